@@ -1,0 +1,5 @@
+"""Graph rewrites. Nothing here needs the QNN SDK, a device or a file."""
+
+from . import rules
+
+__all__ = ["rules"]

@@ -1,0 +1,120 @@
+"""One operator call in a graph, as a rule's check sees it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .internals import OpOverload, aten_op, schema, tree_leaves
+
+if TYPE_CHECKING:
+    from .editor import Editor
+
+
+class Call:
+    """`call["dim"]` or `call[1]` is an argument, with defaults filled in. Tensors have shape and dtype but no data."""
+
+    def __init__(self, node: Node, op: OpOverload, editor: Editor) -> None:
+        self.node, self.op, self._editor = node, op, editor
+
+    @functools.cached_property
+    def operands(self) -> dict[str, Any]:
+        """The arguments by name, in the schema's order, with graph nodes in place of tensors."""
+        given = self.node.args
+        return {
+            name: given[position] if position < len(given) else self.node.kwargs.get(name, default)
+            for position, (name, default) in enumerate(_parameters(self.op))
+        }
+
+    def operand(self, key: int | str) -> Any:
+        return self.operands[key] if isinstance(key, str) else list(self.operands.values())[key]
+
+    def __getitem__(self, key: int | str) -> Any:
+        return map_arg(self.operand(key), self._editor.value)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.operands else default
+
+    @property
+    def x(self) -> Tensor:
+        """The first argument."""
+        return self[0]
+
+    @property
+    def out(self) -> Any:
+        return self._editor.value(self.node)
+
+    @functools.cached_property
+    def inputs(self) -> list[Tensor]:
+        return [value for value in map(self._editor.value, self.node.all_input_nodes) if isinstance(value, Tensor)]
+
+    @functools.cached_property
+    def tensors(self) -> list[Tensor]:
+        """Inputs and outputs."""
+        return self.inputs + [value for value in tree_leaves(self.out) if isinstance(value, Tensor)]
+
+    @property
+    def rank(self) -> int:
+        return max((tensor.dim() for tensor in self.tensors), default=0)
+
+    @property
+    def quantized(self) -> bool:
+        """Whether the graph is quantized or about to be."""
+        return self._editor.quantized
+
+    @functools.cached_property
+    def symbolic(self) -> bool:
+        numbers = [self._editor.value(node) for node in self.node.all_input_nodes]
+        sizes = [size for tensor in self.tensors for size in tensor.shape]
+        return any(isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) for each in numbers + sizes)
+
+    def constant(self, key: int | str) -> Tensor | None:
+        """The data of a tensor argument that does not depend on an input."""
+        operand = self.operand(key)
+        return self._editor.constant(operand) if isinstance(operand, Node) else None
+
+    def is_static(self, key: int | str) -> bool:
+        """Whether an argument is absent, a constant or a quantized constant."""
+        operand = self.operand(key)
+        return not isinstance(operand, Node) or self._editor.is_static(operand)
+
+    def is_mutable_buffer(self, key: int | str) -> bool:
+        return self._editor.is_mutable_buffer(self.operand(key))
+
+    def producer(self, key: int | str = 0, ops: Iterable[OpOverload] | None = None) -> Call | None:
+        """The call that computes an argument, if it is one of `ops`."""
+        found = self._editor.call(self.operand(key))
+        return found if found and (ops is None or found.op in ops) else None
+
+    @property
+    def producers(self) -> list[Call]:
+        return [found for node in self.node.all_input_nodes if (found := self._editor.call(node))]
+
+    @property
+    def consumers(self) -> list[Call | None]:
+        """None stands for the graph's output, or for anything else that is not an operator."""
+        return [self._editor.call(user) for user in self.node.users]
+
+    @property
+    def has_one_consumer(self) -> bool:
+        return len(self.node.users) == 1
+
+    def uses_output(self, index: int) -> bool:
+        return any(user.target is not operator.getitem or (user.args[1] == index and user.users) for user in self.node.users)
+
+
+def call_of(node: object, editor: Editor) -> Call | None:
+    op = aten_op(node.target) if isinstance(node, Node) and node.op == "call_function" else None
+    return Call(node, op, editor) if isinstance(node, Node) and op else None
+
+
+@functools.cache
+def _parameters(op: OpOverload) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in schema(op).arguments]

@@ -1,0 +1,82 @@
+"""Removes mutation from a graph. Rules replace views with copies, which is only sound when nothing writes to them."""
+
+import torch
+from torch import Tensor
+from torch.export import Dim, ExportedProgram
+from torch.fx import GraphModule, Node
+
+from .internals import OpOverload, aten_op, input_spec, is_composite, schema, tree_unflatten
+
+aten = torch.ops.aten
+_WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+# Composites that never return a view of an argument, though nothing in their schema says so.
+_FRESH_COMPOSITES = ("conv", "linear", "matmul", "batch_norm", "instance_norm", "group_norm", "layer_norm", "max_pool", "pad")
+
+
+def make_simple_writes_functional(module: GraphModule) -> bool:
+    """Turns `y.relu_()` into `y.relu()` where nothing else can see `y`. Returns whether that leaves no mutation.
+
+    This spares most models a retrace. The copies that end an unlifted module, to write buffers back, do not count.
+    """
+    nodes = list(module.graph.nodes)[:-1]
+    while nodes and nodes[-1].target is aten.copy_.default and nodes[-1].all_input_nodes[0].op != "call_function":
+        nodes.pop()
+    clean, changed = True, False
+    for node in nodes:
+        op = aten_op(node.target)
+        if op and schema(op).is_mutable:
+            if (functional := _functional_form(op)) and _owns_its_target(node):
+                node.target, changed = functional, True
+            else:
+                clean = False
+        elif getattr(node.target, "__name__", "") in _WRAPPERS or updates_statistics(node):
+            clean = False
+    if changed:
+        module.recompile()
+    return clean
+
+
+def functional_program(program: ExportedProgram) -> ExportedProgram:
+    """`program` must be the caller's own copy."""
+    return program if make_simple_writes_functional(program.graph_module) else program.run_decompositions({})
+
+
+def functional_module(module: GraphModule) -> GraphModule:
+    """The same for the result of `ExportedProgram.module()`."""
+    if make_simple_writes_functional(module) or any(map(updates_statistics, module.graph.nodes)):
+        return module
+    values = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    examples = [torch.zeros([_hint(size) for size in each.shape], dtype=each.dtype) if isinstance(each, Tensor) else each for each in values]
+    shapes = torch.export.ShapesCollection()
+    for example, value in zip(examples, values, strict=True):
+        if isinstance(value, Tensor):
+            shapes[example] = {axis: Dim.AUTO for axis, size in enumerate(value.shape) if isinstance(size, torch.SymInt)}
+    args, kwargs = tree_unflatten(examples, input_spec(module))
+    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes).run_decompositions({}).module()
+
+
+def _hint(size: int | torch.SymInt) -> int:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def updates_statistics(node: Node) -> bool:
+    """Batch norm in training mode writes to its running statistics without saying so."""
+    return node.target is aten.batch_norm.default and node.args[3] is not None and bool(node.args[5])
+
+
+def _functional_form(op: OpOverload) -> OpOverload | None:
+    name, overload = op.__name__.split(".")
+    found = getattr(getattr(aten, name[:-1], None), overload, None) if op.namespace == "aten" and name.endswith("_") else None
+    same = found is not None and [each.name for each in schema(found).arguments] == [each.name for each in schema(op).arguments]
+    return found if same else None
+
+
+def _owns_its_target(node: Node) -> bool:
+    target = node.args[0]
+    if node.target is aten.detach_.default:
+        return True
+    op = aten_op(target.target) if isinstance(target, Node) else None
+    if op is None or not isinstance(target, Node) or op.is_view or schema(op).is_mutable or len(target.users) > 1:
+        return False
+    same_type = all(getattr(each.meta.get("val"), "dtype", None) == target.meta["val"].dtype for each in node.all_input_nodes)
+    return same_type and (not is_composite(op) or op.__name__.startswith(_FRESH_COMPOSITES))

@@ -1,0 +1,73 @@
+"""Every private name of torch and ExecuTorch that the passes use. tests/test_internals.py exercises them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = [
+    "FakeTensorMode",
+    "OpOverload",
+    "OpOverloadPacket",
+    "detect_fake_mode",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def is_edge(target: object) -> bool:
+    return isinstance(target, EdgeOpOverload)
+
+
+def aten_op(target: object) -> OpOverload | None:
+    """The ATen operator behind a node's target, in either dialect."""
+    if isinstance(target, EdgeOpOverload):
+        return target._op
+    return target if isinstance(target, OpOverload) else None
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch defines the operator in terms of others, in C++ or in Python."""
+    return op._can_decompose()
+
+
+def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunction():  # or the tracer records the operator itself
+        return op.decompose(*args, **kwargs)
+
+
+def python_decompositions(op: OpOverload) -> list[Callable[..., Any]]:
+    found = [_core_decompositions().get(op), op.py_kernels.get(_COMPOSITE), decomposition_table.get(op)]
+    return [each for each in dict.fromkeys(found) if each is not None and each is not _composite_marker(op)]
+
+
+def _composite_marker(op: OpOverload) -> object:
+    """The export table wraps C++ composites in a partial; those are not Python decompositions."""
+    entry = _core_decompositions().get(op)
+    return entry if isinstance(entry, functools.partial) else None
+
+
+@functools.cache
+def _core_decompositions() -> Any:
+    return core_aten_decompositions()
+
+
+def input_spec(module: torch.fx.GraphModule) -> Any:
+    """How an unlifted module's (args, kwargs) flatten into its placeholders."""
+    return module._in_spec

@@ -1,0 +1,76 @@
+"""The operators that rules aim for: the stock backend builds them, and its quantizer annotates them."""
+
+import torch
+
+from .rule import overloads
+
+aten = torch.ops.aten
+
+RESHAPES = overloads(
+    aten.reshape.default,
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.unsqueeze.default,
+    aten.flatten.using_ints,
+    aten.unflatten.int,
+)
+# The first argument is the data; any other tensor is an index.
+MOVES = RESHAPES | overloads(
+    aten.permute.default,
+    aten.slice.Tensor,
+    aten.flip.default,
+    aten.expand.default,
+    aten.index_select.default,
+    aten.gather.default,
+    aten.pixel_shuffle.default,
+    aten.pixel_unshuffle.default,
+    aten.channel_shuffle.default,
+    aten.reflection_pad1d.default,
+    aten.reflection_pad2d.default,
+    aten.pad.default,
+)
+# Data movement from several tensors.
+MERGES = overloads(aten.cat.default, aten.index_put.default, aten.scatter.src)
+COMPARISONS = overloads([[op.Tensor, op.Scalar] for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)])
+LOGIC = overloads(aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor, aten.logical_not.default)
+ARITHMETIC = overloads(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+EXTREMES = overloads(aten.maximum.default, aten.minimum.default)
+ROUNDINGS = overloads(aten.floor.default, aten.ceil.default, aten.round.default)
+FLOAT_FUNCTIONS = overloads(
+    [op.default for op in (aten.atan, aten.cos, aten.exp, aten.log, aten.rsqrt, aten.sigmoid, aten.sin, aten.sqrt, aten.tanh)],
+    [op.default for op in (aten.elu, aten.gelu, aten.hardsigmoid, aten.hardswish, aten.leaky_relu, aten.silu)],
+)
+POWERS = overloads(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
+ELEMENTWISE = overloads(
+    [COMPARISONS, LOGIC, ARITHMETIC, EXTREMES, ROUNDINGS, FLOAT_FUNCTIONS, POWERS, aten.where.self],
+    [op.default for op in (aten.abs, aten.clamp, aten.hardtanh, aten.neg, aten.relu, aten.sign, aten._to_copy)],
+)
+REDUCTIONS = overloads(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default)
+ARG_REDUCTIONS = overloads(aten.argmax.default, aten.argmin.default)
+SOFTMAXES = overloads(aten.softmax.int, aten.log_softmax.int)
+CONVOLUTIONS = overloads(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
+TRANSPOSED_CONVOLUTIONS = overloads(aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
+NATIVE = overloads(
+    [MOVES, MERGES, ELEMENTWISE, REDUCTIONS, ARG_REDUCTIONS, SOFTMAXES, CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS],
+    [op.default for op in (aten.cumsum, aten.topk, aten.embedding, aten.prelu, aten.grid_sampler)],
+    [op.default for op in (aten.linear, aten.matmul, aten.mm, aten.bmm)],
+    [op.default for op in (aten.group_norm, aten.layer_norm, aten.rms_norm, aten.avg_pool2d, aten.max_pool2d)],
+    [aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec],
+    [aten.full.default, aten.arange, aten.scalar_tensor.default, aten.rand, aten.randn, aten.rand_like, aten.randn_like],
+)
+
+MAX_RANK = 5
+# At rank 5 the compiler refuses these, or accepts them and then fails, in fp16 or quantized.
+STOP_AT_RANK_4 = overloads(
+    [LOGIC, EXTREMES, ROUNDINGS, ARG_REDUCTIONS],
+    [op.default for op in (aten.atan, aten.cos, aten.log, aten.sin, aten.sqrt, aten.tanh, aten.neg, aten.sign)],
+    [op.default for op in (aten.elu, aten.gelu, aten.hardsigmoid, aten.hardswish, aten._to_copy)],
+    [aten.cumsum.default, aten.log_softmax.int, aten.layer_norm.default, aten.rms_norm.default, aten.group_norm.default],
+)
+
+
+def rank_limit(op: object) -> int:
+    return 4 if op in STOP_AT_RANK_4 else MAX_RANK

@@ -1,0 +1,108 @@
+"""Copies of an ExportedProgram that share its weights, and its constants."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputKind, TensorArgument
+from torch.fx import Graph, GraphModule, Node
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+def copy_module(module: GraphModule) -> GraphModule:
+    """A copy of the graph and its subgraphs, with the same node names and the same tensors."""
+    graph, copies = Graph(), dict[Node, Node]()
+    for node in module.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].name = node.name  # a copy would rename `input`, which the signature refers to
+    result = GraphModule(module, graph)
+    result.meta.update(module.meta)
+    for name, child in list(result.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(result, name, copy_module(child))
+    return result
+
+
+def copy_program(program: ExportedProgram) -> ExportedProgram:
+    return rebuild(program, copy_module(program.graph_module), copy.deepcopy(program.graph_signature), {})
+
+
+def rebuild(program: ExportedProgram, module: GraphModule, signature: ExportGraphSignature, added: dict[str, Tensor]) -> ExportedProgram:
+    targets = {spec.target for spec in signature.input_specs}
+    return ExportedProgram(
+        root=module,
+        graph=module.graph,
+        graph_signature=signature,
+        state_dict={name: data for name, data in (program.state_dict | added).items() if name in targets},
+        range_constraints=dict(program.range_constraints),
+        module_call_graph=copy.deepcopy(program.module_call_graph),
+        example_inputs=program.example_inputs,
+        constants={name: data for name, data in program.constants.items() if name in targets},
+        verifiers=program.verifiers,
+    )
+
+
+def stored_tensors(program: ExportedProgram) -> dict[str, Tensor]:
+    """The data of parameters, buffers and constants, by the name of their placeholder."""
+    stored = program.state_dict | program.constants
+    return {spec.arg.name: stored[spec.target] for spec in program.graph_signature.input_specs if spec.kind in _STORED and spec.target}
+
+
+def lifted_constants(program: ExportedProgram) -> dict[str, Tensor | None]:
+    """The stored tensors, with None for those that the program writes to."""
+    signature = program.graph_signature
+    written = {spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT}
+    mutable = {spec.arg.name for spec in signature.input_specs if spec.target and spec.target in written}
+    return {name: None if name in mutable else data for name, data in stored_tensors(program).items()}
+
+
+def finish(program: ExportedProgram, module: GraphModule | None = None) -> ExportedProgram:
+    """After its graph was edited, or replaced by `module`: lifts new constants to inputs, drops unused ones and renames the outputs."""
+    module = module or program.graph_module
+    graph, signature = module.graph, program.graph_signature
+    unused = {name for name, data in lifted_constants(program).items() if data is not None}
+    specs: dict[Node, InputSpec] = {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        if node.name in unused and not node.users:
+            graph.erase_node(node)
+        else:
+            specs[node] = spec
+    later = (node for node in graph.nodes if node not in specs or specs[node].kind not in (InputKind.TOKEN, *_STORED[:2]))
+    anchor, added = next(later), {}
+    names = _fresh_names([*(node.name for node in graph.nodes), *program.state_dict, *program.constants])
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(data := getattr(module, str(node.target), None), Tensor):
+            with graph.inserting_before(anchor):
+                lifted = graph.placeholder(next(names))
+            lifted.meta["val"], added[lifted.name] = node.meta["val"], data
+            specs[lifted] = InputSpec(InputKind.BUFFER, TensorArgument(lifted.name), lifted.name, persistent=True)
+            node.replace_all_uses_with(lifted)
+            anchor = anchor.next if anchor is node else anchor
+            graph.erase_node(node)
+    outputs = copy.deepcopy(signature.output_specs)
+    for spec, result in zip(outputs, graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
+        if isinstance(result, Node):
+            spec.arg.name = result.name
+    inputs = [specs[node] for node in graph.nodes if node.op == "placeholder"]
+    return rebuild(program, module, ExportGraphSignature(inputs, outputs), added)
+
+
+def _fresh_names(taken: Iterable[str]) -> Iterator[str]:
+    used = set(taken)
+    return (name for number in itertools.count() if (name := f"b_qnn_constant{number}") not in used)
+
+
+def symbolic_dimensions(program: ExportedProgram) -> list[str]:
+    """Such as "dimension 3 of input x"."""
+    values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    return [
+        f"dimension {axis} of input {name}"
+        for name, value in values.items()
+        if isinstance(value, Tensor)
+        for axis, size in enumerate(value.shape)
+        if isinstance(size, torch.SymInt) and not size.node.expr.is_number
+    ]

@@ -1,0 +1,168 @@
+"""Convolutions. The HTP has them in 2-D and 3-D, with stored weights; in 3-D without groups or dilation."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..call import Call
+from ..internals import OpOverload
+from ..ops import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, aten
+from ..rule import builtin
+from ..shapes import along, as_image, from_image, in_planes, indices, pad_axis, part, per_axis, resized, take_windows, within_limit
+
+Sizes = Sequence[int]
+_FORWARD = {3: aten.conv1d.default, 4: aten.conv2d.default, 5: aten.conv3d.default}
+_TRANSPOSED = {3: aten.conv_transpose1d.default, 4: aten.conv_transpose2d.input, 5: aten.conv_transpose3d.input}
+_ALL = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS
+
+
+def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + along(bias, 1, x.dim())
+
+
+@builtin(aten.convolution.default, aten._convolution.default, tidy=True)
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, transposed: bool, extra: Sizes, groups: int, *unused: Any) -> Tensor:
+    """Spells a convolution by its number of dimensions."""
+    if transposed:
+        return _TRANSPOSED[weight.dim()](x, weight, bias, stride, padding, extra, groups, dilation)
+    return _FORWARD[weight.dim()](x, weight, bias, stride, padding, dilation, groups)
+
+
+@builtin(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding)
+def named_padding(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: str, dilation: Sizes, groups: int) -> Tensor:
+    """Stock's quantizer skips padding="same" and "valid" in 1-D and 3-D."""
+    dilation = per_axis(dilation, weight.dim() - 2)
+    totals = [each * (size - 1) * (padding == "same") for each, size in zip(dilation, weight.shape[2:], strict=True)]
+    x = F.pad(x, [amount for total in reversed(totals) for amount in (0, total % 2)])
+    return _FORWARD[weight.dim()](x, weight, bias, stride, [total // 2 for total in totals], dilation, groups)
+
+
+def _is_abbreviated(call: Call) -> bool:
+    lists = [each for each in call.operands.values() if isinstance(each, list)]
+    return call.x.dim() < call[1].dim() or any(len(each) != call[1].dim() - 2 for each in lists)
+
+
+@builtin(_ALL, when=_is_abbreviated)
+def conv_in_full(x: Tensor, weight: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """Stock needs a batch axis, and one stride, padding and dilation for each dimension."""
+    args = tuple(per_axis(each, weight.dim() - 2) if isinstance(each, list) else each for each in args)
+    return op(x.reshape(-1, *x.shape[1 - weight.dim() :]), weight, *args).reshape(out.shape)
+
+
+@builtin(aten.conv1d.default, tidy=True)
+def conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> Tensor:
+    """A 1-D convolution is a 2-D one of height 1."""
+    return aten.conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *stride], [0, *padding], [1, *dilation], groups).squeeze(2)
+
+
+@builtin(aten.conv_transpose1d.default, tidy=True)
+def conv_transpose1d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, extra: Sizes, groups: int, dilation: Sizes) -> Tensor:
+    """A 1-D transposed convolution is a 2-D one of height 1."""
+    return aten.conv_transpose2d(x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *stride], [0, *padding], [0, *extra], groups, [1, *dilation]).squeeze(2)
+
+
+@builtin(_ALL, when=lambda call: not call.is_static("bias"))
+def computed_bias(x: Tensor, weight: Tensor, bias: Tensor, *args: Any, op: OpOverload) -> Tensor:
+    """Stock needs a stored bias."""
+    return _plus(op(x, weight, None, *args), bias)
+
+
+@builtin(CONVOLUTIONS, when=lambda call: not call.is_static("weight"))
+def computed_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int, *, out: Tensor) -> Tensor:
+    """The HTP needs stored weights. A kernel that depends on an input multiplies the windows as a matrix, up to a limit."""
+    spatial, kernel = x.dim() - 2, weight.shape[2:]
+    within_limit(x.shape[0] * x.shape[1] * math.prod(kernel) * math.prod(out.shape[2:]), "the matrix of windows")
+    x = F.pad(x, [amount for amount in reversed(padding) for _ in range(2)])
+    for axis in reversed(range(spatial)):
+        x = take_windows(x, axis + 2, indices(kernel[axis])[:, None] * dilation[axis] + indices(out.shape[axis + 2]) * stride[axis])
+    windows = x.permute(0, 1, *range(2, x.dim(), 2), *range(3, x.dim(), 2)).reshape(x.shape[0], groups, -1, math.prod(out.shape[2:]))
+    return _plus((weight.reshape(1, groups, -1, windows.shape[2]) @ windows).reshape(out.shape), bias)
+
+
+def _overruns_folded_row(call: Call) -> bool:
+    width = call.x.shape[3]
+    return not call.quantized and call.x.shape[2] == 1 and width % 4 == 0 and call["padding"][1] > width // 8
+
+
+@builtin(aten.conv2d.default, when=_overruns_folded_row)
+def short_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> Tensor:
+    """In fp16 a convolution of height 1 is wrong when 8 divides its width and its padding exceeds an eighth of it."""
+    return aten.conv2d(pad_axis(x, 3, padding[1], padding[1]), weight, bias, stride, [padding[0], 0], dilation, groups)
+
+
+@builtin(aten.conv3d.default, when=lambda call: call["groups"] > 1 or max(call["dilation"]) > 1)
+def conv3d_by_planes(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int, *, out: Tensor) -> Tensor:
+    """The HTP's Conv3d has no groups and no dilation: sums a 2-D convolution for each depth of the kernel."""
+    x, total = pad_axis(x, 2, padding[0], padding[0]), None
+    for tap in range(weight.shape[2]):
+        start = tap * dilation[0]
+        frames = part(x, 2, start, start + (out.shape[2] - 1) * stride[0] + 1, stride[0])
+        planes = as_image(frames, -1, *x.shape[3:])
+        term = aten.conv2d(planes, weight[:, :, tap], None if tap else bias, stride[1:], padding[1:], dilation[1:], groups)
+        total = term if total is None else total + term
+    assert total is not None
+    return from_image(total, out.shape[0], *out.shape[2:])
+
+
+def _spread(x: Tensor, steps: Sizes) -> Tensor:
+    """Puts step - 1 zeros between neighbours on each spatial axis."""
+    for axis, step in enumerate(steps, 2):
+        size = x.shape[axis]
+        if step > 1 and size > 1:
+            spaced = pad_axis(x.unsqueeze(axis + 1), axis + 1, 0, step - 1).reshape(resized(x.shape, axis, size * step))
+            x = part(spaced, axis, 0, (size - 1) * step + 1)
+    return x
+
+
+def _has_no_transposed_form(call: Call) -> bool:
+    grouped = call["groups"] > 1 and (call.rank == 5 or call.quantized or any(call["output_padding"]))
+    return grouped or not call.is_static("weight")
+
+
+@builtin(TRANSPOSED_CONVOLUTIONS, when=_has_no_transposed_form)
+def transposed_as_forward(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, extra: Sizes, groups: int, dilation: Sizes) -> Tensor:
+    """With groups, TransposeConv is missing in 3-D and wrong with output padding: convolves the input spread with zeros."""
+    reach = [each * (size - 1) for each, size in zip(dilation, weight.shape[2:], strict=True)]
+    amounts = [(full - cut, full - cut + more) for full, cut, more in zip(reach, padding, extra, strict=True)]
+    x = F.pad(_spread(x, stride), [amount for pair in reversed(amounts) for amount in pair])
+    kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.dim())))
+    return _FORWARD[weight.dim()](x, kernel, bias, [1] * len(stride), [0] * len(stride), dilation, groups)
+
+
+@builtin(TRANSPOSED_CONVOLUTIONS, when=lambda call: any(more > cut or more >= step for more, cut, step in zip(call["output_padding"], call["padding"], call["stride"], strict=True)))
+def wide_output_padding(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, extra: Sizes, groups: int, dilation: Sizes, *, op: OpOverload) -> Tensor:
+    """Output padding beyond the padding or the stride is refused or wrong: crops and pads the full result instead."""
+    none = [0] * len(stride)
+    full = op(x, weight, None, stride, none, none, groups, dilation)
+    return _plus(F.pad(full, [amount for cut, more in zip(padding[::-1], extra[::-1], strict=True) for amount in (-cut, more - cut)]), bias)
+
+
+@builtin(TRANSPOSED_CONVOLUTIONS, when=lambda call: max(call["dilation"]) > 1, tidy=True)
+def dilated_transposed(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, extra: Sizes, groups: int, dilation: Sizes, *, op: OpOverload) -> Tensor:
+    """TransposeConv has no dilation: spreads the kernel with zeros."""
+    return op(x, _spread(weight, dilation), bias, stride, padding, extra, groups, [1] * len(stride))
+
+
+@builtin(aten.im2col, moves_data=True)
+def unfold_image(x: Tensor, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes, *, out: Tensor) -> Tensor:
+    """Stock handles only windows that tile the image: takes a strided slice for each place in the kernel."""
+    x = F.pad(x.reshape(-1, 1, 1, *x.shape[-2:]), [padding[1], padding[1], padding[0], padding[0]])
+    for axis in (1, 0):
+        span = x.shape[axis + 3] - dilation[axis] * (kernel[axis] - 1)
+        starts = range(0, kernel[axis] * dilation[axis], dilation[axis])
+        x = torch.cat([part(x, axis + 3, start, start + span, stride[axis]) for start in starts], axis + 1)
+    return x.reshape(out.shape)
+
+
+@builtin(aten.col2im)
+def fold_image(x: Tensor, size: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes, *, out: Tensor) -> Tensor:
+    """Stock handles only windows that tile the image: overlapping ones add up in a transposed convolution."""
+    spans = [size[axis] + 2 * padding[axis] - dilation[axis] * (kernel[axis] - 1) - 1 for axis in (0, 1)]
+    places = math.prod(kernel)
+    windows = x.reshape(-1, places, spans[0] // stride[0] + 1, spans[1] // stride[1] + 1)
+    weight = torch.eye(places, dtype=x.dtype).reshape(places, 1, *kernel)
+    return aten.conv_transpose2d(windows, weight, None, stride, padding, [spans[0] % stride[0], spans[1] % stride[1]], 1, dilation).reshape(out.shape)

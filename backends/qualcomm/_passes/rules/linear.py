@@ -1,0 +1,69 @@
+"""Matrix products."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..call import Call
+from ..internals import OpOverload
+from ..ops import aten
+from ..rule import builtin
+from ..shapes import at_rank
+
+
+@builtin(aten.linear.default, when=lambda call: not call.is_static(1) or not call.is_static(2) or call[1].dim() != 2 or (call[2] is not None and call[2].shape != call[1].shape[:1]))
+def computed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """FullyConnected needs a stored matrix and a stored vector."""
+    product = x @ weight.t()
+    return product if bias is None else product + bias
+
+
+@builtin(aten.linear.default, when=lambda call: not 2 <= call.rank <= 4 or (len(call.node.args) > 2 and call[2] is None), tidy=True)
+def linear_on_rows(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: Tensor) -> Tensor:
+    """Gives FullyConnected a matrix of rows."""
+    return aten.linear(x.reshape(-1, x.shape[-1]), weight, *([] if bias is None else [bias])).reshape(out.shape)
+
+
+@builtin(aten.addmm.default, aten.addmv, aten.baddbmm.default, aten.addbmm)
+def product_plus(term: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1, *, op: OpOverload) -> Tensor:
+    """The HTP has no product with an added term."""
+    if op is aten.addbmm.default:
+        left, right = left.transpose(0, 1).flatten(1), right.flatten(0, 1)
+    product = left @ right if alpha == 1 else left @ right * alpha
+    return product if beta == 0 else product + (term if beta == 1 else term * beta)
+
+
+def _is_irregular(call: Call) -> bool:
+    left, right = call[0], call[1]
+    return min(left.dim(), right.dim()) < 2 or call.rank > 4 or (right.dim() > 2 and left.shape[:-2] != right.shape[:-2])
+
+
+@builtin(aten.matmul, aten.mv, aten.dot, aten.vdot, when=_is_irregular)
+def matmul_of_matrices(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
+    """MatMul takes neither vectors, nor high ranks, nor every broadcast."""
+    right = right.unsqueeze(-1) if right.dim() == 1 else right
+    if math.prod(right.shape[:-2]) == 1:
+        return (left.reshape(-1, left.shape[-1]) @ right.reshape(right.shape[-2:])).reshape(out.shape)
+    left = at_rank(left, max(left.dim(), 2))
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    left, right = (each.expand(*batch, -1, -1).reshape(-1, *each.shape[-2:]) for each in (left, right))
+    return (left @ right).reshape(out.shape)
+
+
+@builtin(aten.bilinear)
+def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None, *, out: Tensor) -> Tensor:
+    """PyTorch's decomposition ends in an operator with no kernel."""
+    outputs, _, width = weight.shape
+    mixed = aten.linear(left.reshape(-1, left.shape[-1]), weight.transpose(1, 2).flatten(0, 1)).reshape(-1, outputs, width)
+    result = (mixed * right.reshape(-1, 1, width)).sum(2)
+    return (result if bias is None else result + bias).reshape(out.shape)
+
+
+@builtin(aten.linalg_cross, aten.cross)
+def cross(left: Tensor, right: Tensor, dim: int | None = -1, *, out: Tensor) -> Tensor:
+    """PyTorch's decomposition indexes in a way that stock builds wrongly."""
+    dim = list(out.shape).index(3) if dim is None else dim
+    return left.roll(-1, dim) * right.roll(1, dim) - left.roll(1, dim) * right.roll(-1, dim)

@@ -1,0 +1,160 @@
+"""Pads in every mode and spelling. These rules also run in edge dialect and under symbolic shapes."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import QnnPassesError, unknown_name
+from .. import origin
+from ..call import Call
+from ..ops import MAX_RANK, aten
+from ..rule import Decline, Rule, builtin
+from ..shapes import around, indices, resized
+
+STRATEGIES = ("auto", "index_select", "slice", "aligned")
+TILE = 8  # Concat works in place when its pieces are multiples of the HTP's tile
+
+_MODES = {
+    **{getattr(aten, f"reflection_pad{n}d").default: "reflect" for n in (1, 2, 3)},
+    **{getattr(aten, f"replication_pad{n}d").default: "replicate" for n in (1, 2, 3)},
+    aten._pad_circular.default: "circular",
+    aten.constant_pad_nd.default: "constant",
+}
+_PADS = (aten.pad.default, *_MODES)
+Amounts = dict[int, tuple[int, int]]  # axis: before, after
+
+
+def _mode(call: Call) -> str:
+    return _MODES.get(call.op) or call["mode"]
+
+
+def _amounts(x: Tensor, pad: Sequence[int]) -> Amounts:
+    pairs = {x.dim() - 1 - index: pair for index, pair in enumerate(zip(pad[::2], pad[1::2], strict=True))}
+    return {axis: pair for axis, pair in pairs.items() if any(pair)}
+
+
+def _static_amounts(call: Call) -> Amounts:
+    if not all(isinstance(amount, int) for amount in call[1]):
+        raise Decline("the amount of padding is symbolic")
+    return _amounts(call.x, call[1])
+
+
+def _copies_borders(call: Call) -> bool:
+    if _mode(call) == "constant":
+        return False
+    for axis, pair in _static_amounts(call).items():
+        size, reflects = call.x.shape[axis], _mode(call) == "reflect"
+        if _mode(call) != "replicate" and isinstance(size, int) and max(pair) > size - reflects:
+            raise QnnPassesError(
+                f"{origin.origin_of(call.node)}: a {_mode(call)} pad of {max(pair)} must be {'smaller than' if reflects else 'at most'} "
+                f"dimension {axis} of its input, which has size {size}. Pad by less, or use mode='replicate'."
+            )
+    return True
+
+
+@builtin(*_PADS, when=_copies_borders, operands=lambda call: (call.operand(0), call[1], _mode(call)), moves_data=True, symbolic=True)
+def border_pad(x: Tensor, pad: Sequence[int], mode: str, *, strategy: str = "auto") -> Tensor:
+    """The HTP's Pad refuses rank 5 in reflect mode, is wrong in replicate mode, and has no circular mode."""
+    amounts = _amounts(x, pad)
+    if strategy == "auto":
+        strategy = "aligned"
+    # Height, width, then depth: the order with the lowest estimate.
+    order = sorted(amounts, key=lambda axis: (axis < x.dim() - 2, axis))
+    for axis in order:
+        before, after = amounts[axis]
+        if mode == "circular":  # it wraps around what is left after cropping; the other modes read the whole input
+            x, before, after = _crop(x, axis, -before, -after), max(before, 0), max(after, 0)
+        aligned = strategy == "aligned" and axis >= x.dim() - 2 and x.dim() >= 4
+        x = _extend(x, axis, before, after, mode, strategy == "index_select", aligned)
+    return x if any(max(pair) > 0 for pair in amounts.values()) else x.clone()
+
+
+def _extend(x: Tensor, axis: int, before: int, after: int, mode: str, gathers: bool, aligned: bool) -> Tensor:
+    if before <= 0 and after <= 0:
+        return _crop(x, axis, -before, -after)
+    size, border = x.shape[axis], _gathered_border if gathers else _sliced_border
+    surplus = -before % TILE if aligned and before > 0 and isinstance(size, int) and size >= TILE else 0
+    pieces = [aten.slice.Tensor(x, axis, 0, surplus)] if surplus else []
+    pieces += border(x, axis, before, mode, leading=True) if before > 0 else []
+    pieces += [x, *(border(x, axis, after, mode, leading=False) if after > 0 else [])]
+    return _crop(torch.cat(pieces, axis), axis, surplus + max(-before, 0), -after)
+
+
+def _crop(x: Tensor, axis: int, before: int, after: int) -> Tensor:
+    return aten.slice.Tensor(x, axis, max(before, 0), -after if after > 0 else None) if before > 0 or after > 0 else x
+
+
+def _gathered_border(x: Tensor, axis: int, width: int, mode: str, leading: bool) -> list[Tensor]:
+    size = x.shape[axis]
+    if mode == "reflect":
+        index = indices(width, 0, -1) if leading else indices(size - 2, size - 2 - width, -1)
+    elif mode == "circular":
+        index = indices(size - width, size) if leading else indices(0, width)
+    else:
+        index = torch.full((width,), 0 if leading else size - 1, dtype=torch.int32)
+    return [x.index_select(axis, index)]
+
+
+def _sliced_border(x: Tensor, axis: int, width: int, mode: str, leading: bool) -> list[Tensor]:
+    """Counted from the ends, so that a symbolic size is never asked for."""
+
+    def rows(start: int, count: int) -> Tensor:
+        return aten.slice.Tensor(x, axis, start, start + count or None)
+
+    if mode == "circular":
+        return [rows(-width if leading else 0, width)]
+    if mode == "replicate":
+        return [rows(0 if leading else -1, 1)] * width
+    start = 1 if leading else -1 - width
+    if width > TILE:
+        return [rows(start, width).flip(axis)]
+    return [rows(start + offset, 1) for offset in reversed(range(width))]
+
+
+def _fill(call: Call) -> float:
+    return call["value"] or 0
+
+
+def _stock_mishandles_fill(call: Call) -> bool:
+    if _mode(call) != "constant" or not all(isinstance(amount, int) for amount in call[1]):
+        return False
+    crops = min(call[1], default=0) < 0
+    return crops or call.x.dim() > MAX_RANK or not call.x.is_floating_point() or (call.quantized and _fill(call) != 0)
+
+
+@builtin(
+    aten.pad.default,
+    aten.constant_pad_nd,
+    when=_stock_mishandles_fill,
+    operands=lambda call: (call.operand(0), call[1], _fill(call), call.quantized),
+    moves_data=True,
+    symbolic=True,
+)
+def constant_pad(x: Tensor, pad: Sequence[int], value: float, is_quantized: bool) -> Tensor:
+    """Stock gets negative amounts wrong, clips a quantized fill value to the input's range, and stops at rank 5."""
+    amounts = _amounts(x, pad)
+    for axis, (before, after) in amounts.items():
+        shape = x.shape
+        folded = x.dim() > MAX_RANK
+        x, inner = (around(x, axis), 1) if folded else (x, axis)
+        x = _crop(x, inner, -before, -after)
+        before, after = max(before, 0), max(after, 0)
+        if (before or after) and x.is_floating_point() and not (is_quantized and value):
+            x = aten.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - inner) + [before, after], float(value))
+        elif before or after:
+            sides = [[torch.full(resized(x.shape, inner, width), value, dtype=x.dtype)] if width else [] for width in (before, after)]
+            x = torch.cat([*sides[0], x, *sides[1]], inner)
+        x = x.reshape(resized(shape, axis, x.shape[1])) if folded else x
+    return x if any(max(pair) > 0 for pair in amounts.values()) else x.clone()
+
+
+def with_strategy(rules: list[Rule], strategy: Any) -> list[Rule]:
+    """The same rules, with `border_pad` held to one strategy."""
+    if strategy not in STRATEGIES:
+        raise unknown_name("pad strategy", strategy, STRATEGIES)
+    chosen = dataclasses.replace(border_pad, function=functools.partial(border_pad.function, strategy=strategy))
+    return [chosen if each is border_pad and strategy != "auto" else each for each in rules]

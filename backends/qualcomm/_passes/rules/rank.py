@@ -1,0 +1,141 @@
+"""Rank lowering. Each rule reshapes into the HTP's ranks and back; `cleanup` then cancels the reshapes that meet."""
+
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..call import Call
+from ..checks import is_channels_last
+from ..internals import OpOverload
+from ..ops import ELEMENTWISE, MAX_RANK, REDUCTIONS, aten, rank_limit
+from ..rule import builtin
+from ..shapes import around, at_rank, axes_of, part, resized
+
+
+def _is_too_high(call: Call) -> bool:
+    return call.rank > rank_limit(call.op)
+
+
+def _runs(shape: Sequence[int], kinds: Sequence[Hashable]) -> list[list[int]]:
+    """Neighbouring axes of one kind, which can merge. Axes of size 1 belong to none."""
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    return [list(run) for _, run in itertools.groupby(axes, kinds.__getitem__)]
+
+
+def _merged(x: Tensor, runs: Sequence[Sequence[int]]) -> Tensor:
+    return x.reshape([math.prod(x.shape[axis] for axis in run) for run in runs] or [1])
+
+
+def _map_tensors(args: Sequence[Any], function: Any) -> list[Any]:
+    return [function(each) if isinstance(each, Tensor) and each.dim() else each for each in args]
+
+
+def _folds_channels_last(call: Call) -> bool:
+    if call.rank != 5 or not _is_too_high(call):
+        return False
+    leading = {tuple(at_least[index] for index in (0, 2)) for at_least in ([1] * (5 - each.dim()) + list(each.shape) for each in call.tensors)}
+    return leading <= {(1, 1), (call.out.shape[0], call.out.shape[2])} and is_channels_last(call)
+
+
+@builtin(ELEMENTWISE, when=_folds_channels_last, stage="late")
+def elementwise_between_conv3d(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> Tensor:
+    """Many operators stop at rank 4. Between 3-D convolutions, folding frames into the batch costs no Transpose."""
+    result = op(*_map_tensors(args, lambda each: at_rank(each, 5).movedim(1, -1).flatten(0, 1)), **kwargs)
+    return result.reshape(out.shape[0], *out.shape[2:], out.shape[1]).movedim(-1, 1)
+
+
+@builtin(ELEMENTWISE, when=_is_too_high, stage="late")
+def elementwise_rank(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> Tensor:
+    """Merges the axes that broadcast alike. If too many remain, expands operands until they do."""
+    operands = _map_tensors(args, lambda each: at_rank(each, out.dim()))
+    while True:
+        tensors = [each for each in operands if isinstance(each, Tensor) and each.dim()]
+        runs = _runs(out.shape, [tuple(each.shape[axis] == 1 for each in tensors) for axis in range(out.dim())])
+        if len(runs) <= rank_limit(op):
+            return op(*_map_tensors(operands, functools.partial(_merged, runs=runs)), **kwargs).reshape(out.shape)
+        leading = runs[1][-1] + 1
+        operands = _map_tensors(operands, lambda each, leading=leading: each.expand(*out.shape[:leading], *each.shape[leading:]))
+
+
+@builtin(aten.expand.default, when=_is_too_high, moves_data=True, stage="late")
+def expand_rank_down(x: Tensor, size: Sequence[int], *, out: Tensor) -> Tensor:
+    """Merges axes, and expands one run of them at a time if too many remain."""
+    x = at_rank(x, out.dim())
+    runs = _runs(out.shape, [each == 1 for each in x.shape])
+    x, sizes = _merged(x, runs), [math.prod(out.shape[axis] for axis in run) for run in runs]
+    if len(runs) <= MAX_RANK:
+        return x.expand(sizes or [1]).reshape(out.shape)
+    for axis, wanted in enumerate(sizes):
+        x = around(x, axis).expand(-1, wanted, -1).reshape(resized(x.shape, axis, wanted))
+    return x.reshape(out.shape)
+
+
+@builtin(REDUCTIONS, when=_is_too_high, stage="late")
+def reduction_rank(x: Tensor, dim: Any, keepdim: bool, *, op: OpOverload, out: Tensor) -> Tensor:
+    """Merges axes, and reduces one run of them at a time if too many remain."""
+    axes = axes_of(x, dim)
+    runs = _runs(x.shape, [axis in axes for axis in range(x.dim())])
+    x, reduced = _merged(x, runs), [index for index, run in enumerate(runs) if run[0] in axes]
+    if reduced and len(runs) <= MAX_RANK:
+        return op(x, reduced, True).reshape(out.shape)
+    for axis in reduced:
+        x = op(around(x, axis), [1], True).reshape(resized(x.shape, axis, 1))
+    return x.reshape(out.shape)
+
+
+@builtin(aten.slice.Tensor, aten.index_select.default, when=_is_too_high, moves_data=True, stage="late")
+def one_axis_rank(x: Tensor, dim: int, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """An operator on one axis needs only three."""
+    return op(around(x, dim), 1, *args).reshape(out.shape)
+
+
+@builtin(aten.cat.default, when=_is_too_high, moves_data=True, stage="late")
+def cat_rank(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
+    """A cat needs only three axes."""
+    return torch.cat([around(each, dim) for each in tensors], 1).reshape(out.shape)
+
+
+@builtin(aten.flip.default, when=_is_too_high, moves_data=True, stage="late")
+def flip_rank(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """Flips one axis at a time."""
+    for dim in dims:
+        x = around(x, dim).flip(1).reshape(x.shape)
+    return x
+
+
+def _blocks(order: Sequence[int]) -> list[list[int]]:
+    """Runs of axes that stay side by side."""
+    return [[axis for _, axis in run] for _, run in itertools.groupby(enumerate(order), lambda pair: pair[1] - pair[0])]
+
+
+@functools.cache
+def _best_move(labels: tuple[int, ...], limit: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The cuts into at most `limit` pieces, and the order of those, that leave the fewest runs out of place."""
+
+    def left_over(move: tuple[tuple[int, ...], tuple[int, ...]]) -> int:
+        cuts, order = move
+        return len(_blocks([label for piece in order for label in labels[cuts[piece] : cuts[piece + 1]]]))
+
+    inner = itertools.combinations(range(1, len(labels)), min(limit, len(labels)) - 1)
+    return min((((0, *cuts, len(labels)), order) for cuts in inner for order in itertools.permutations(range(len(cuts) + 1))), key=left_over)
+
+
+@builtin(aten.permute.default, when=_is_too_high, moves_data=True, stage="late")
+def permute_rank(x: Tensor, dims: Sequence[int], *, out: Tensor) -> Tensor:
+    """Merges the axes that move together. If too many remain, takes the transposes that each join the most axes."""
+    wanted = [axis % x.dim() for axis in dims if x.shape[axis] != 1]
+    # Each axis is labelled with its final place.
+    axes = [(wanted.index(axis), x.shape[axis]) for axis in sorted(wanted)]
+    while len(runs := _blocks([label for label, _ in axes])) > 1:
+        sizes, firsts = dict(axes), sorted(run[0] for run in runs)
+        axes = [(firsts.index(run[0]), math.prod(sizes[label] for label in run)) for run in runs]
+        cuts, order = _best_move(tuple(label for label, _ in axes), MAX_RANK)
+        pieces = [axes[start:stop] for start, stop in itertools.pairwise(cuts)]
+        x = x.reshape([math.prod(size for _, size in piece) for piece in pieces]).permute(order)
+        axes = [axis for piece in order for axis in pieces[piece]]
+    return x.reshape(out.shape)

@@ -1,0 +1,137 @@
+"""Writing by index. The HTP's scatters overwrite; sums and other reductions go through a one-hot table."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..call import Call
+from ..ops import aten
+from ..rule import Decline, builtin
+from ..shapes import along, around, as_rows, from_rows, indicator, indices, part, resized, scalar, within_limit
+from .indexing import flat_index
+
+
+def _by_mask(call: Call) -> bool:
+    given = [each for each in call[1] if each is not None]
+    return len(given) == 1 and given[0].dtype == torch.bool and call[2].numel() == 1
+
+
+@builtin(aten.index_put.default, when=_by_mask)
+def masked_assignment(x: Tensor, index: Sequence[Tensor | None], value: Tensor, accumulate: bool) -> Tensor:
+    """`x[mask] = value` is a select."""
+    axis, mask = next((axis, each) for axis, each in enumerate(index) if each is not None)
+    mask = mask.reshape([1] * axis + list(mask.shape) + [1] * (x.dim() - axis - mask.dim()))
+    return torch.where(mask, x + value.reshape(()) if accumulate else value.reshape(()), x)
+
+
+@builtin(aten.index_put.default, aten._unsafe_index_put.default, when=lambda call: call["accumulate"])
+def accumulating_put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    """Stock ignores `accumulate`. The cost is positions times rows, up to a limit."""
+    return _put(x, index, values, _add_rows)
+
+
+def _writes_back(call: Call) -> bool:
+    """A cache update, which stock builds as one ScatterNd into the buffer."""
+    *leading, last = call[1]
+    plain = last is not None and last.dim() == 1 and last.dtype != torch.bool and all(each is None for each in leading)
+    return plain and list(call[2].shape) == resized(call.x.shape, len(leading), last.shape[0]) and call.rank <= 4 and call.is_mutable_buffer(0)
+
+
+@builtin(aten.index_put.default, aten._unsafe_index_put.default, when=lambda call: not call["accumulate"] and not _writes_back(call), moves_data=True)
+def index_put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    """Stock mishandles several index tensors, negative positions and broadcast values."""
+    return _put(x, index, values, lambda rows, position, new: rows.scatter(0, position[:, None].expand(new.shape), new))
+
+
+def _put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, write: Any) -> Tensor:
+    axes, position, first = flat_index(x, index)
+    front = x.movedim(axes, list(range(len(axes))))
+    others = list(front.shape[len(axes) :])
+    picked = [*others[:first], *position.shape, *others[first:]]
+    values = values.reshape(values.shape[max(values.dim() - len(picked), 0) :]).to(x.dtype).expand(picked)
+    values = values.movedim(list(range(first, first + position.dim())), list(range(position.dim())))
+    rows = write(front.reshape(-1, math.prod(others)), position.flatten(), values.reshape(position.numel(), -1))
+    return rows.reshape(front.shape).movedim(list(range(len(axes))), axes)
+
+
+def _add_rows(rows: Tensor, position: Tensor, new: Tensor) -> Tensor:
+    within_limit(rows.shape[0] * position.numel(), "the one-hot table")
+    if not rows.is_floating_point():
+        return rows.scatter_add(0, position[:, None].expand(new.shape), new)
+    return rows + indicator(indices(rows.shape[0])[:, None] == position[None], rows.dtype) @ new
+
+
+def _on_axis(x: Tensor, dim: int, index: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    rows = torch.atleast_1d(x)
+    return aten.index_put(rows, [None] * (dim % rows.dim()) + [index.reshape(-1)], values, accumulate).reshape(x.shape)
+
+
+@builtin(aten.index_add.default)
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
+    """As an accumulating put."""
+    return _on_axis(x, dim, index, source if alpha == 1 else source * alpha, True)
+
+
+@builtin(aten.index_copy.default, moves_data=True)
+def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """As a put."""
+    return _on_axis(x, dim, index, source, False)
+
+
+@builtin(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """As a put."""
+    return _on_axis(x, dim, index, value if isinstance(value, Tensor) else scalar(value, x), False)
+
+
+def _in_region(x: Tensor, dim: int, index: Tensor, source: Any, write: Any) -> Tensor:
+    """Calls write(rows, index, source) at rank 2, on the corner of `x` that `index` covers."""
+    whole, index = torch.atleast_1d(x), torch.atleast_1d(index)
+    source = torch.atleast_1d(source) if isinstance(source, Tensor) else torch.full(index.shape, source, dtype=x.dtype)
+    dim, corners = dim % whole.dim(), [whole]
+    for axis, size in enumerate(index.shape):
+        source = part(source, axis, 0, size)
+        corners.append(corners[-1] if axis == dim else part(corners[-1], axis, 0, size))
+    result = from_rows(write(as_rows(corners[-1], dim), as_rows(index, dim).int(), as_rows(source, dim)), corners[-1], dim)
+    for axis in reversed(range(index.dim())):
+        result = result if axis == dim else corners[axis].slice_scatter(result, axis, 0, index.shape[axis])
+    return result.reshape(x.shape)
+
+
+def _scatters_unevenly(call: Call) -> bool:
+    x, dim, index, source = (call[position] for position in range(4))
+    if not isinstance(source, Tensor) or not 1 <= x.dim() == index.dim() <= 3:
+        return True
+    return source.shape != index.shape or resized(x.shape, dim) != resized(index.shape, dim)
+
+
+@builtin(aten.scatter.src, aten.scatter.value, when=_scatters_unevenly, moves_data=True)
+def scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+    """ScatterElements needs operands of matching shapes and low rank."""
+    return _in_region(x, dim, index, source, lambda rows, position, new: rows.scatter(1, position, new))
+
+
+@builtin(aten.scatter_add.default, aten.scatter_reduce.two, aten.scatter.reduce, aten.scatter.value_reduce)
+def reducing_scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str = "sum", include_self: bool = True) -> Tensor:
+    """The HTP's ScatterElements does not reduce. The cost is the index's size times the axis, up to a limit."""
+    reduce = {"add": "sum", "multiply": "prod"}.get(reduce, reduce)
+
+    def write(rows: Tensor, position: Tensor, new: Tensor) -> Tensor:
+        within_limit(position.numel() * rows.shape[1], "the one-hot table")
+        hits = position[:, None] == along(indices(rows.shape[1]), 1, 3)
+        if reduce in ("amax", "amin"):  # a value that cannot win, and stays within the quantized range
+            neutral = (new.amin if reduce == "amax" else new.amax)(1, keepdim=True)[:, None]
+        else:
+            neutral = scalar(reduce == "prod", rows)
+        total = getattr(torch, "sum" if reduce == "mean" else reduce)(torch.where(hits, new[:, None], neutral), 2)
+        if include_self:
+            total = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}.get(reduce, torch.add)(total, rows)  # type: ignore[operator]
+        if reduce == "mean":
+            count = (indicator(hits, rows.dtype).sum(2) + include_self).clamp(min=1)
+            total = total / count if rows.is_floating_point() else total // count
+        return total if include_self and reduce in ("sum", "prod") else torch.where(hits.any(2), total, rows)
+
+    return _in_region(x, dim, index, source, write)

@@ -1,0 +1,34 @@
+"""The errors that the package raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QnnPassesError(Exception):
+    """Base of every error that this package raises. `log` holds QNN's native output, where there is any."""
+
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log
+
+
+class NativeError(QnnPassesError):
+    """The compiler or the simulator failed, crashed or hung."""
+
+
+class DeviceError(QnnPassesError):
+    """A phone or AI Hub could not run the program."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str], hint: str = "") -> QnnPassesError:
+    """An error that suggests the nearest known name, and then gives `hint` or else all the names."""
+    by_lowercase = {each.lower(): each for each in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.4)
+    guess = f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
+    return QnnPassesError(f"Unknown {kind} {name!r}.{guess} {hint or 'Choose from: ' + ', '.join(by_lowercase.values()) + '.'}")
+
+
+def first_line(error: BaseException) -> str:
+    """A foreign exception in a few words."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -1,0 +1,42 @@
+"""Inputs and outputs above rank 5. The delegate sees them at a lower rank, in the same memory."""
+
+import operator
+from collections.abc import Set
+
+import torch
+from executorch.exir.dialects._ops import ops
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from .._passes.internals import aten_op
+
+_RESHAPES = (torch.ops.aten.view_copy.default,)
+
+
+def _is_last_reshape(node: Node) -> bool:
+    source = node.all_input_nodes[0] if aten_op(node.target) in _RESHAPES else None
+    return source is not None and len(source.users) == 1 and all(user.op == "output" for user in node.users)
+
+
+def is_free_reshape(node: Node, delegated: Set[Node]) -> bool:
+    """Whether a reshape left outside the delegate will cost no operator."""
+    if aten_op(node.target) not in _RESHAPES:
+        return False
+    if _is_last_reshape(node):
+        return node.all_input_nodes[0] in delegated
+    return all(user.op != "output" for user in node.users)  # ExecuTorch turns these into views
+
+
+def drop_output_reshapes(program: ExportedProgram) -> None:
+    """Lets a delegate write straight into an output of high rank, where ExecuTorch would copy it on the CPU."""
+    for node in list(program.graph.nodes):
+        if _is_last_reshape(node) and (item := node.all_input_nodes[0]).target is operator.getitem:
+            delegate = item.all_input_nodes[0]
+            if delegate.target is torch.ops.higher_order.executorch_call_delegate:
+                values = list(delegate.meta["val"])
+                item.meta["val"] = values[item.args[1]] = node.meta["val"]  # type: ignore[index]
+                delegate.meta["val"] = values
+                program.graph_signature.replace_all_uses(node.name, item.name)
+                node.replace_all_uses_with(item)
+                program.graph.erase_node(node)
+    program.graph_module.recompile()

@@ -1,0 +1,119 @@
+"""One lowering: rules, quantization, the stock passes and the compiler."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
+from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
+from executorch.backends.qualcomm.utils.utils import qnn_edge_config
+from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
+from executorch.exir.backend.partitioner import PartitionResult
+from torch.export import ExportedProgram
+
+from .. import progress
+from .._passes.editor import Journal
+from .._passes.pipeline import Pipeline
+from .._passes.program import copy_program
+from .._passes.qdq import is_dequantize
+from ..errors import QnnPassesError
+from ..isolation import isolated
+from ..native_log import quiet_python
+from .borders import drop_output_reshapes, is_free_reshape
+from .options import Options, compiler_specs
+from .partitioner import Partitioner
+from .placement import Placement, is_operator, placement
+from .quantizer import quantize
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Build:
+    """`prepared` is the program that went to the backend: rewritten, and with Q and DQ nodes if quantized."""
+
+    prepared: ExportedProgram
+    journal: Journal
+    placements: list[Placement]
+    delegates: int
+    buffer: bytes
+    log: str
+
+
+def is_quantized(program: ExportedProgram) -> bool:
+    return any(map(is_dequantize, program.graph.nodes))
+
+
+def build(program: ExportedProgram, inputs: list[Any], options: Options, compiles: bool = True) -> Build:
+    """Without `compiles`, stops once every operator has its place."""
+    pipeline, quantizes = options.pipeline(), options.precision != "fp16" and not is_quantized(program)
+    with progress.stage("Rewriting"), quiet_python(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        prepared = pipeline.on_program(program, quantized=quantizes)
+    if quantizes:
+        prepared = quantize(prepared, inputs, options)
+    _warm_up()
+    with progress.stage(f"Compiling for {options.soc}" if compiles else f"Checking for {options.soc}"):
+        work = functools.partial(_compile, prepared, options, compiles)
+        (placements, delegates, buffer), log = isolated(work, "The compiler", options.timeout, options.verbose)
+    return Build(prepared, pipeline.journal, placements, delegates, buffer, log)
+
+
+class _Surveyor(Partitioner):
+    """Records the partition, and with `delegates` off does not hand it to the compiler."""
+
+    def __init__(self, specs: list[Any], delegates: bool) -> None:
+        super().__init__(specs, rules=[])
+        self._delegates, self.partitions = delegates, 0
+        self.placements: list[Placement] = []
+
+    def generate_partitions(self, edge_program: ExportedProgram) -> list[Any]:
+        partitions = super().generate_partitions(edge_program)
+        inside = {node for partition in partitions for node in partition.nodes}
+        for node in filter(is_operator, edge_program.graph.nodes):
+            if node in inside:
+                self.placements.append(placement(node, None))
+            elif not is_free_reshape(node, inside):
+                self.placements.append(placement(node, self._refused.get(node, "it depends on no input, and a delegate needs one")))
+        self.partitions = len(partitions)
+        return partitions if self._delegates else []
+
+
+def to_edge(prepared: ExportedProgram, specs: list[Any], delegates: bool = True) -> tuple[EdgeProgramManager, _Surveyor]:
+    partitioner = _Surveyor(specs, delegates)
+    with QnnManagerContext({"forward": specs}):
+        passes = partitioner.edge_passes()
+        edge = to_edge_transform_and_lower(prepared, transform_passes=passes, partitioner=[partitioner], compile_config=qnn_edge_config())
+    return edge, partitioner
+
+
+def _compile(prepared: ExportedProgram, options: Options, compiles: bool) -> tuple[list[Placement], int, bytes]:
+    edge, survey = to_edge(prepared, compiler_specs(options.soc, options.precision), compiles)
+    refused = [each for each in survey.placements if each.reason]
+    if options.precision == "fp16" and any("FP16" in str(each.reason).upper() and "SOC" in str(each.reason).upper() for each in refused):
+        raise QnnPassesError(f"The HTP of {options.soc} has no fp16. Quantize the model: precision='16a8w' or '8a8w'.")
+    if not compiles:
+        return survey.placements, survey.partitions, b""
+    drop_output_reshapes(edge.exported_program())
+    try:
+        return survey.placements, survey.partitions, bytes(edge.to_executorch().buffer)
+    except Exception as error:
+        lacking = [each for each in refused if each.op.split(".")[1:2] and f"::{each.op.split('.')[1]}" in str(error)]
+        if not lacking:
+            raise
+        raise QnnPassesError(
+            f"{lacking[0].origin} runs neither on the HTP ({lacking[0].reason}) nor on ExecuTorch's CPU runtime. "
+            "Give it a rule of your own (extra_rules=), or write that line with other operators."
+        ) from error
+
+
+@functools.cache
+def _warm_up() -> None:
+    """Stock reads the CPU's vendor once for each process, which takes a second. Each child inherits the answer."""
+    enabled = torch.backends.mkldnn.enabled
+    disable_mkldnn_on_amd()
+    torch.backends.mkldnn.enabled = enabled

@@ -1,0 +1,98 @@
+"""Amends stock's annotations so that moving data never requantizes it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import MinMaxObserver
+from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, SharedQuantizationSpec
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
+
+from .._passes import origin
+from .._passes.ops import MERGES, MOVES
+
+aten = torch.ops.aten
+# Their result is a choice among the input's values.
+_KEEP_ENCODING = MOVES | {aten.max_pool2d.default, aten.amax.default, aten.amin.default, aten.upsample_nearest2d.vec}
+
+
+def share_encodings(model: GraphModule) -> None:
+    """Stock gives each slice, flip and pad a range of its own, and a scatter the range of only one of its inputs."""
+    roots: dict[Node, Node] = {}  # the node that owns each shared encoding
+    for node in model.graph.nodes:
+        own = _annotation(node)
+        if own is None or not _is_float(node) or origin.is_kept_on_cpu(node):
+            continue
+        sources = [each for each in node.all_input_nodes if _is_float(each)]
+        if node.target in _KEEP_ENCODING and not (node.target is aten.pad.default and any(node.args[3:])):
+            _follow(node, sources[0], own, roots)
+        elif node.target in MERGES and all(map(_output_spec, sources)) and len({roots.get(each, each) for each in sources}) == 1:
+            _follow(node, sources[0], own, roots)
+            own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources})
+        elif node.target in MERGES:
+            _merge(node, sources, own)
+
+
+def _follow(node: Node, source: Node, own: QuantizationAnnotation, roots: dict[Node, Node]) -> None:
+    roots[node] = roots.get(source, source)
+    if _output_spec(source) and (source not in own.input_qspec_map or _same_width(own.input_qspec_map[source], _output_spec(source))):
+        own.input_qspec_map = {source: SharedQuantizationSpec(source)}
+        own.output_qspec = SharedQuantizationSpec(source)
+    elif source in own.input_qspec_map:
+        own.output_qspec = SharedQuantizationSpec((source, node))
+
+
+def _merge(node: Node, sources: list[Node], own: QuantizationAnnotation) -> None:
+    plain = next(filter(None, (_resolve(spec) for spec in own.input_qspec_map.values())), None)
+    if plain is None:
+        return
+    observed = _observed_like(plain)
+    if node.target is not aten.cat.default:  # a scatter needs one encoding throughout
+        first = SharedQuantizationSpec((sources[0], node))
+        own.input_qspec_map = {each: observed if each is sources[0] else first for each in sources}
+        own.output_qspec, own.allow_implicit_sharing = first, True
+        return
+    own.output_qspec = observed
+    for source in sources:
+        spec, annotation = _output_spec(source), _annotation(source)
+        if annotation and isinstance(spec, QuantizationSpec) and len(source.users) == 1 and not _is_fixed(spec) and _same_width(spec, observed):
+            # Only the cat reads it, so it may as well be written in the cat's encoding.
+            annotation.output_qspec = own.input_qspec_map[source] = SharedQuantizationSpec(node)
+        elif spec:
+            own.input_qspec_map[source] = SharedQuantizationSpec(source)
+
+
+def _observed_like(spec: QuantizationSpec) -> QuantizationSpec:
+    if not _is_fixed(spec):
+        return spec
+    return QuantizationSpec(spec.dtype, MinMaxObserver.with_args(eps=2**-20), spec.quant_min, spec.quant_max, torch.per_tensor_affine)
+
+
+def _resolve(spec: Any) -> QuantizationSpec | None:
+    while isinstance(spec, SharedQuantizationSpec):
+        other = spec.edge_or_node
+        spec = _output_spec(other) if isinstance(other, Node) else other[1].meta[Q_ANNOTATION_KEY].input_qspec_map[other[0]]
+    return spec if isinstance(spec, QuantizationSpec) else None
+
+
+def _same_width(first: Any, second: Any) -> bool:
+    """They differ where the user quantizes one module more finely than the next."""
+    return getattr(_resolve(first), "dtype", None) == getattr(_resolve(second), "dtype", None)
+
+
+def _is_fixed(spec: QuantizationSpec) -> bool:
+    return "FixedQParams" in repr(spec.observer_or_fake_quant_ctr)
+
+
+def _annotation(node: Node) -> QuantizationAnnotation | None:
+    return node.meta.get(Q_ANNOTATION_KEY)
+
+
+def _output_spec(node: Node) -> Any:
+    return getattr(_annotation(node), "output_qspec", None)
+
+
+def _is_float(node: Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.is_floating_point()

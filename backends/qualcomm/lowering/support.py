@@ -1,0 +1,77 @@
+"""Asks the stock backend whether it takes a node, and keeps the reason when it does not."""
+
+import operator
+import re
+import warnings
+from collections.abc import Iterable, Set
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm.partition.qnn_partitioner import QnnOperatorSupport
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from .._passes import origin
+from .._passes.internals import aten_op, tree_leaves
+from ..errors import first_line
+from ..native_log import capture_logs, quiet_python
+
+KEPT = "kept on the CPU as you asked"
+NO_BUILDER = "the stock backend has no builder for it"
+_CASTS = ("_to_copy.default", "_to_dim_order_copy.default")
+_PREFIX = re.compile(r"^.*?(QnnDsp <E>|\[Qnn ExecuTorch\]:|Op Builder\]:)\s*(QnnDsp <E>)?\s*")
+_BOILERPLATE = re.compile(r"validateOpConfig|Failed to validate|Op validation failed|^Qnn Backend op validation", re.IGNORECASE)
+
+
+def refusals(program: ExportedProgram, nodes: Iterable[Node], specs: list[Any], skip_ids: Set[str], skip_ops: Set[str]) -> dict[Node, str]:
+    """The reason for each of `nodes` that must stay on the CPU. A builder that raises refuses only its own node."""
+    found = {}
+    with capture_logs() as log, quiet_python():
+        support = QnnOperatorSupport(program, specs, skip_ids, skip_ops)
+        for node in nodes:
+            name = getattr(node.target, "__name__", "")
+            if origin.is_kept_on_cpu(node) or node.name in skip_ids or name in skip_ops:
+                found[node] = KEPT
+            elif node.target is operator.getitem:
+                found |= {node: found[source] for source in node.all_input_nodes if source in found}
+            elif aten_op(node.target) is None:
+                found[node] = "it is control flow or arithmetic on sizes, which runs on the CPU"
+            elif reason := _known_to_be_wrong(node):
+                found[node] = reason
+            else:
+                log.read_new()
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("always")
+                    try:
+                        if support.is_node_supported(None, node):
+                            continue
+                        lines = [str(each.message) for each in caught] + log.read_new().splitlines()
+                        found[node] = _summarize(lines) or (NO_BUILDER if name not in support.node_visitors else _silent_refusal(node))
+                    except Exception as error:
+                        support.nodes_to_wrappers.clear()
+                        found[node] = f"the stock builder raised {first_line(error)}"
+    return found
+
+
+def _summarize(lines: list[str]) -> str:
+    said = [_PREFIX.sub("", line).strip() for line in lines if _PREFIX.match(line) and "[INFO]" not in line]
+    telling = [line for line in dict.fromkeys(said) if line and not _BOILERPLATE.search(line)] or said[:1]
+    return "QNN refused it: " + " ".join(telling[:2])[:400] if telling else ""
+
+
+def _silent_refusal(node: Node) -> str:
+    values = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    if any(isinstance(each, Tensor) and (each.is_complex() or each.dtype == torch.bfloat16) for each in values):
+        return "the HTP has no complex and no bfloat16 type"
+    return "the stock backend refuses it with these arguments"
+
+
+def _known_to_be_wrong(node: Node) -> str | None:
+    if not getattr(node.target, "__name__", "").endswith(_CASTS):
+        return None
+    ends = [node, node.all_input_nodes[0]]
+    if any(each.meta.get(QCOM_QUANT_ATTRS) for each in ends) and not all(each.meta["val"].is_floating_point() for each in ends):
+        return "the HTP casts the stored integers of a quantized tensor, not its values"
+    return None

@@ -1,0 +1,88 @@
+"""Captures what native code writes to the standard streams."""
+
+import contextlib
+import ctypes
+import io
+import logging
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+# Printed on every good compile or run.
+_HARMLESS = re.compile(r"GraphHtpSettings option 66|LIBNATIVE|^\s*$|^\[INFO\]|^\s*\[[# ]+\]|(Starting|Completed) stage|_bytes=|=====")
+
+
+class NativeLog:
+    """`text` is all that was captured so far."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file: IO[bytes] | None = file
+        self._text = ""
+        self._offset = 0
+
+    def read_new(self) -> str:
+        """What was written since the last call."""
+        if self._file is None:
+            return ""
+        flush()
+        descriptor = self._file.fileno()
+        data = os.pread(descriptor, os.fstat(descriptor).st_size - self._offset, self._offset)
+        self._offset += len(data)
+        self._text += (new := data.decode(errors="replace"))
+        return new
+
+    @property
+    def text(self) -> str:
+        self.read_new()
+        return self._text
+
+    def close(self) -> None:
+        self.read_new()
+        self._file = None
+
+
+def flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    ctypes.CDLL(None).fflush(None)
+
+
+@contextlib.contextmanager
+def capture_logs() -> Iterator[NativeLog]:
+    """Keeps QNN's output off the terminal, for a flow of your own. `lower` and `run` do this by themselves.
+
+    It redirects the whole process's standard streams, so other threads are silent too.
+    """
+    flush()
+    saved = [os.dup(stream) for stream in (1, 2)]
+    with tempfile.TemporaryFile() as file:
+        log = NativeLog(file)
+        try:
+            for stream in (1, 2):
+                os.dup2(file.fileno(), stream)
+            yield log
+        finally:
+            log.close()
+            for stream, copy in enumerate(saved, 1):
+                os.dup2(copy, stream)
+                os.close(copy)
+
+
+@contextlib.contextmanager
+def quiet_python() -> Iterator[None]:
+    """Stock prints and logs a line for each node."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def tail(text: str, lines: int = 8) -> str:
+    """The last lines that say something."""
+    return "\n".join([f"  {line.strip()[:240]}" for line in text.splitlines() if not _HARMLESS.search(line)][-lines:])

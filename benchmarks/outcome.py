@@ -1,0 +1,57 @@
+"""Judges one case from outside the package: lower it, run it on the simulator, compare it with eager PyTorch."""
+
+import time
+
+import torch
+from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.runtime import Runtime
+from torch.utils._pytree import tree_leaves
+
+# Largest error over the largest expected value. Integers must be equal.
+OPERATOR_TOLERANCE = {"fp16": 0.02, "16a8w": 0.02, "8a8w": 0.05}
+MODEL_TOLERANCE = {"fp16": 0.05, "16a8w": 0.1, "8a8w": 0.3}
+
+
+def error_of(outputs, expected):
+    if [o.shape for o in outputs] != [e.shape for e in expected]:
+        return float("inf")
+    worst = 0.0
+    for got, want in zip(outputs, expected, strict=True):
+        if not want.is_floating_point():
+            worst = max(worst, 0.0 if torch.equal(got.long(), want.long()) else float("inf"))
+        elif (finite := want.abs() < 65504).any():
+            gap = (got.double() - want.double())[finite].abs().nan_to_num(float("inf"))
+            worst = max(worst, float(gap.max()) / max(float(want[finite].abs().max()), 1e-3))
+    return worst
+
+
+def instantiate(make):
+    """A case's module and inputs, seeded, with inputs that fp16 holds exactly."""
+    torch.manual_seed(0)
+    module, inputs = make()
+    return module, tuple((x.half().to(x.dtype) if x.is_floating_point() else x).contiguous() for x in inputs)
+
+
+def measure(make, route, precision, tolerance):
+    """The outcome is ok (one delegate, nothing on the CPU, right numbers), cpu, wrong or unexportable."""
+    try:
+        module, inputs = instantiate(make)
+        with torch.no_grad():
+            expected = tree_leaves(module(*(x.clone() for x in inputs)))
+        program = torch.export.export(module, inputs)
+    except Exception as error:
+        return {"outcome": "unexportable", "why": type(error).__name__}
+    start = time.perf_counter()
+    buffer = route(program, inputs, precision)
+    seconds = round(time.perf_counter() - start, 1)
+    plan = deserialize_pte_binary(buffer).program.execution_plan[0]
+    result = {"seconds": seconds, "delegates": len(plan.delegates), "cpu": sorted({op.name for op in plan.operators})}
+    try:
+        outputs = Runtime.get().load_program(buffer).load_method("forward").execute([x.clone() for x in inputs])
+    except RuntimeError as error:
+        if "Missing operator" not in str(error):
+            raise
+        return {"outcome": "cpu"} | result
+    error = error_of(list(outputs)[-len(expected) :], expected)
+    whole = result["delegates"] <= 1 and not result["cpu"]
+    return {"outcome": "wrong" if error > tolerance else "ok" if whole else "cpu", "error": round(error, 4)} | result
