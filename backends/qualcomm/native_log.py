@@ -45,9 +45,10 @@ class NativeLog:
 
 
 def flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    ctypes.CDLL(None).fflush(None)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    if os.name == "posix":
+        ctypes.CDLL(None).fflush(None)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+from torch.utils._pytree import register_pytree_node, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = [
     "FakeTensorMode",
@@ -66,6 +66,20 @@ def _composite_marker(op: OpOverload) -> object:
 @functools.cache
 def _core_decompositions() -> Any:
     return core_aten_decompositions()
+
+
+def is_cpp_composite(op: OpOverload) -> bool:
+    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+
+
+@functools.cache
+def aten_names() -> frozenset[str]:
+    return frozenset(name[6:].split(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+
+
+def register_list_type(cls: type) -> None:
+    """Lets PyTorch's tree functions look inside a subclass of list."""
+    register_pytree_node(cls, lambda values: (list(values), None), lambda values, _: cls(values))
 
 
 def input_spec(module: torch.fx.GraphModule) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -117,6 +118,18 @@ def in_planes(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     batch, _, depth, height, width = x.shape
     result = function(as_image(x, batch * depth, height, width))
     return from_image(result, batch, depth, *result.shape[2:])
+
+
+def in_frames(op: Callable[..., Tensor], args: Sequence[Any], out: Tensor) -> Tensor:
+    """Applies an elementwise operator of rank 5 at rank 4, channels last, with the frames folded into the batch."""
+
+    def fold(x: Tensor) -> Tensor:
+        x = at_rank(x, 5)
+        x = x if x.shape[0] == x.shape[2] == 1 else x.expand(out.shape[0], -1, out.shape[2], -1, -1)
+        return x.movedim(1, -1).flatten(0, 1)
+
+    result = op(*(fold(each) if isinstance(each, Tensor) and each.dim() else each for each in args))
+    return result.reshape(out.shape[0], *out.shape[2:], out.shape[1]).movedim(-1, 1)
 
 
 def in_depth(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

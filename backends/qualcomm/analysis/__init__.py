@@ -1,0 +1,1 @@
+"""What a lowering did, whether it is right, and what it costs."""

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Set
 
 import torch
-from executorch.exir.dialects._ops import ops
+from executorch.exir.passes.spec_prop_pass import make_spec
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -33,9 +33,10 @@ def drop_output_reshapes(program: ExportedProgram) -> None:
         if _is_last_reshape(node) and (item := node.all_input_nodes[0]).target is operator.getitem:
             delegate = item.all_input_nodes[0]
             if delegate.target is torch.ops.higher_order.executorch_call_delegate:
-                values = list(delegate.meta["val"])
-                item.meta["val"] = values[item.args[1]] = node.meta["val"]  # type: ignore[index]
-                delegate.meta["val"] = values
+                # Specs are what the .pte records; values are recomputed on the way there.
+                specs = list(delegate.meta.get("spec") or map(make_spec, delegate.meta["val"]))
+                specs[item.args[1]] = make_spec(node.meta["val"].contiguous())  # type: ignore[index]
+                delegate.meta["spec"] = specs
                 program.graph_signature.replace_all_uses(node.name, item.name)
                 node.replace_all_uses_with(item)
                 program.graph.erase_node(node)

@@ -48,6 +48,16 @@ def is_quantized(program: ExportedProgram) -> bool:
     return any(map(is_dequantize, program.graph.nodes))
 
 
+def precision_of(program: ExportedProgram) -> str:
+    """Of a program that came quantized, from the ranges of its activations and weights."""
+    bits: dict[bool, list[int]] = {True: [], False: []}
+    for node in filter(is_dequantize, program.graph.nodes):
+        bounds = [each for each in node.args[1:] if isinstance(each, int)][-2:]
+        if len(bounds) == 2 and (width := (bounds[1] - bounds[0]).bit_length()) <= 16:
+            bits[node.all_input_nodes[0].op == "placeholder"].append(width)
+    return f"{max(bits[False]) if bits[False] else 'fp16'}a{min(bits[True], default=8)}w"
+
+
 def build(program: ExportedProgram, inputs: list[Any], options: Options, compiles: bool = True) -> Build:
     """Without `compiles`, stops once every operator has its place."""
     pipeline, quantizes = options.pipeline(), options.precision != "fp16" and not is_quantized(program)

@@ -11,7 +11,7 @@ from ..checks import is_integer
 from ..internals import OpOverload
 from ..ops import ARITHMETIC, ROUNDINGS, aten
 from ..rule import builtin
-from ..shapes import FP16_EXACT, FP16_MAX, FP16_TINY, indicator, scalar
+from ..shapes import FP16_EXACT, FP16_MAX, FP16_TINY, in_frames, scalar
 
 _TENSOR_FORMS = {op.Scalar: op.Tensor for op in (aten.add, aten.sub, aten.mul, aten.div)}
 _INT32_MAX = 2**31 - 1
@@ -55,6 +55,30 @@ def factor_outside_fp16(x: Tensor, factor: float, *, op: OpOverload) -> Tensor:
     """A factor that fp16 rounds to zero or infinity is applied as two square roots."""
     root = min(max(math.sqrt(abs(factor)), FP16_TINY), FP16_MAX)
     return op(op(x, root), math.copysign(root, factor))
+
+
+def _largest_term(call: Call) -> float:
+    """Of the constant operand of a sum at rank 5; infinity if there is none."""
+    if call.rank != 5 or not call.out.is_floating_point():
+        return math.inf
+    terms = [call.constant(index) if isinstance(call[index], Tensor) else torch.tensor(call[index]) for index in (0, 1)]
+    return min((float(each.detach().abs().max()) for each in terms if each is not None), default=math.inf)
+
+
+def _adds_zero(call: Call) -> bool:
+    return _largest_term(call) == 0 and call.constant(0) is None and call.x.shape == call.out.shape
+
+
+@builtin(aten.add.Tensor, aten.sub.Tensor, when=_adds_zero, operands=lambda call: (call.operand(0),))
+def drop_zero_term(x: Tensor) -> Tensor:
+    """At rank 5 the compiler turns the addition of zeros into garbage."""
+    return x
+
+
+@builtin(aten.add.Tensor, aten.sub.Tensor, when=lambda call: not call.quantized and _largest_term(call) < FP16_TINY)
+def vanishing_term(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
+    """The same goes for a constant that fp16 rounds to zero: adds it at rank 4."""
+    return in_frames(op, (x, y), out)
 
 
 @builtin(aten.neg, aten.sign, aten.relu, ROUNDINGS, aten.trunc, when=is_integer)

@@ -89,9 +89,30 @@ def _overruns_folded_row(call: Call) -> bool:
 
 
 @builtin(aten.conv2d.default, when=_overruns_folded_row)
-def short_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> Tensor:
-    """In fp16 a convolution of height 1 is wrong when 8 divides its width and its padding exceeds an eighth of it."""
-    return aten.conv2d(pad_axis(x, 3, padding[1], padding[1]), weight, bias, stride, [padding[0], 0], dilation, groups)
+def short_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int, *, out: Tensor) -> Tensor:
+    """In fp16 a convolution of height 1 is wrong when 8 divides its width and its padding exceeds an eighth of it.
+
+    An explicit pad does not help, as the compiler fuses it back. One more column of zeros does.
+    """
+    return part(aten.conv2d(pad_axis(x, 3, 0, 1), weight, bias, stride, padding, dilation, groups), 3, 0, out.shape[3])
+
+
+def _merged_padding(call: Call) -> tuple[Any, ...] | None:
+    pad = call.producer(0, [aten.pad.default])
+    if pad is None or pad["mode"] != "constant" or pad["value"] or pad.rank != call[1].dim():
+        return None
+    before, after = pad[1][::2], pad[1][1::2]
+    if before != after or len(before) > pad.rank - 2 or min(before, default=0) < 0:
+        return None
+    amounts = [0] * (pad.rank - 2 - len(before)) + before[::-1]
+    padding = [own + more for own, more in zip(call["padding"], amounts, strict=True)]
+    return tuple((call.operands | {"input": pad.operand(0), "padding": padding}).values())
+
+
+@builtin(aten.conv2d.default, aten.conv3d.default, when=_merged_padding, operands=_merged_padding, tidy=True)
+def zero_pad_into_conv(*args: Any, op: OpOverload) -> Tensor:
+    """A convolution pads with zeros for free."""
+    return op(*args)
 
 
 @builtin(aten.conv3d.default, when=lambda call: call["groups"] > 1 or max(call["dilation"]) > 1)

@@ -94,12 +94,17 @@ def extreme_of_two(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
 
 @builtin(aten.isnan.default, aten.isinf.default, aten.isfinite.default)
 def classify(x: Tensor, *, op: OpOverload, quantized: bool) -> Tensor:
-    """By comparisons, which NaN fails; the compiler fails on IsNan. Integers and quantized values are all finite."""
+    """By comparisons, as the compiler fails on IsInf. The HTP has one value for NaN and infinity, which both tests find.
+
+    Integers and quantized values are all finite.
+    """
     if quantized or not x.is_floating_point():
         return torch.full(x.shape, op is aten.isfinite.default)
     if op is aten.isnan.default:
-        return ~(x.abs() >= 0)
-    return x.abs() == math.inf if op is aten.isinf.default else x.abs() < math.inf
+        return x != x
+    finite, quarter = x.abs() < math.inf, x * 0.25
+    # That value fails every comparison, but a quarter of it is an ordinary number.
+    return ~finite & (quarter == quarter) if op is aten.isinf.default else finite
 
 
 @builtin(aten.fmax, aten.fmin)

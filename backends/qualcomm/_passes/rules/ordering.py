@@ -27,7 +27,9 @@ def sort(x: Tensor, dim: int, descending: bool, stable: bool | None, *, out: Any
     """Stock sorts along the last axis only. TopK orders ties as it likes, so a stable sort ranks every pair, up to a limit."""
     rows = as_rows(x, dim)
     size = rows.shape[1]
-    values, order = rows.topk(size, -1, descending)
+    # The simulator's TopK puts the later of two equal values first, and PyTorch the earlier.
+    values, order = rows.flip(1).topk(size, -1, descending)
+    order = size - 1 - order
     if stable:
         within_limit(rows.numel() * size, "the table of pairs")
         mine, other = rows[:, :, None], rows[:, None]

@@ -123,16 +123,16 @@ def adaptive_max_pool(x: Tensor, size: Sizes, values_only: bool) -> Any:
 
 
 def _averages_oddly(call: Call) -> bool:
-    return not _is_native(call) or call.get("divisor_override") is not None or len(call.node.args) > 6
+    return not _is_native(call) or any(call["padding"]) or len(call.node.args) > 6
 
 
 @builtin(*_AVERAGE.values(), when=_averages_oddly, operands=lambda call: (*_window(call), call["count_include_pad"], call.get("divisor_override")))
 def average_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, size: Sizes, counts_pad: bool, divisor: int | None) -> Tensor:
-    """Stock divides by the wrong count with ceil_mode, with a divisor, and with padding in 3-D."""
+    """The HTP's average pool is wrong with many paddings, and stock's with ceil_mode or a divisor: pads, pools and rescales."""
     overhangs, lengths = _overhangs(x, kernel, stride, padding, size), x.shape[-len(size) :]
-    if divisor is None and all(after <= before for before, after in zip(padding, overhangs, strict=True)):
-        return _separably(x, lambda image, *lists: aten.avg_pool2d(image, *lists, False, counts_pad), kernel, stride, padding)
     means = _separably(F.pad(x, _pads(padding, overhangs)), aten.avg_pool2d, kernel, stride, [0] * len(size))
+    if divisor is None and all(max(before, after) <= before * counts_pad for before, after in zip(padding, overhangs, strict=True)):
+        return means
     counts = torch.ones(())
     for length, k, s, p, n in zip(lengths, kernel, stride, padding, size, strict=True):
         start, margin = indices(n) * s - p, p if counts_pad else 0

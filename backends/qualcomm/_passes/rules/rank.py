@@ -14,7 +14,7 @@ from ..checks import is_channels_last
 from ..internals import OpOverload
 from ..ops import ELEMENTWISE, MAX_RANK, REDUCTIONS, aten, rank_limit
 from ..rule import builtin
-from ..shapes import around, at_rank, axes_of, part, resized
+from ..shapes import around, at_rank, axes_of, in_frames, resized
 
 
 def _is_too_high(call: Call) -> bool:
@@ -36,17 +36,13 @@ def _map_tensors(args: Sequence[Any], function: Any) -> list[Any]:
 
 
 def _folds_channels_last(call: Call) -> bool:
-    if call.rank != 5 or not _is_too_high(call):
-        return False
-    leading = {tuple(at_least[index] for index in (0, 2)) for at_least in ([1] * (5 - each.dim()) + list(each.shape) for each in call.tensors)}
-    return leading <= {(1, 1), (call.out.shape[0], call.out.shape[2])} and is_channels_last(call)
+    return call.rank == 5 and _is_too_high(call) and is_channels_last(call)
 
 
 @builtin(ELEMENTWISE, when=_folds_channels_last, stage="late")
 def elementwise_between_conv3d(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> Tensor:
     """Many operators stop at rank 4. Between 3-D convolutions, folding frames into the batch costs no Transpose."""
-    result = op(*_map_tensors(args, lambda each: at_rank(each, 5).movedim(1, -1).flatten(0, 1)), **kwargs)
-    return result.reshape(out.shape[0], *out.shape[2:], out.shape[1]).movedim(-1, 1)
+    return in_frames(functools.partial(op, **kwargs), args, out)
 
 
 @builtin(ELEMENTWISE, when=_is_too_high, stage="late")

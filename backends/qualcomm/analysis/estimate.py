@@ -1,0 +1,102 @@
+"""The compiler's own estimate of what a program costs."""
+
+import collections
+import functools
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from executorch.exir import EdgeProgramManager
+from executorch.exir.lowered_backend_module import get_lowered_submodules
+from torch.export import ExportedProgram
+
+from .. import progress, sdk
+from .._passes import origin
+from .._passes.program import copy_program
+from ..errors import QnnPassesError
+from ..isolation import isolated
+from ..lowering.build import to_edge
+from ..lowering.internals import SOC_INFO, get_qnn_pass_manager_cls
+from ..lowering.options import Options, compiler_specs, htp_arch, soc_name
+from . import htp_profile
+
+FORMAT_VERSION = 1
+ESTIMATED_SOCS = ("QCS9100", "SA8797")  # HTP v73 and v81. The compiler has no cost model for a phone's chip.
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Not a measurement. `soc` is the chip that the figures are for."""
+
+    soc: str
+    cycles: int
+    cycles_low: int
+    cycles_high: int
+    ddr_bytes: int
+    spill_bytes: int
+    transposes: int
+    uncosted_ops: int
+    not_counted: list[str]
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1)
+
+    def __str__(self) -> str:
+        lines = [
+            f"The compiler's estimate for {self.soc} (HTP v{htp_arch(self.soc)}), not a measurement:",
+            f"  cycles      {self.cycles:,} (from {self.cycles_low:,} to {self.cycles_high:,})",
+            f"  DDR traffic {self.ddr_bytes:,} bytes, of which {self.spill_bytes:,} spill",
+            f"  Transposes  {self.transposes}",
+        ]
+        if self.uncosted_ops:
+            lines.append(f"  The compiler has no cost for {self.uncosted_ops} of its operators, so the cycles are too few.")
+        if self.not_counted:
+            lines.append(f"  Not counted, as they run on the CPU: {', '.join(self.not_counted)}")
+        return "\n".join(lines)
+
+
+def estimate(prepared: ExportedProgram, options: Options, soc: str | None) -> Estimate:
+    chip = soc_name(soc) if soc else min(ESTIMATED_SOCS, key=lambda each: abs(htp_arch(each) - htp_arch(options.soc)))
+    if chip not in ESTIMATED_SOCS:
+        raise QnnPassesError(f"The compiler estimates cycles only for {' and '.join(ESTIMATED_SOCS)}, not for {chip}.")
+
+    def compose() -> tuple[list[tuple[bytes, int]], list[str]]:
+        edge, survey = to_edge(prepared, compiler_specs(options.soc, options.precision, online_prepare=True))
+        return delegate_graphs(edge), list(dict.fromkeys(each.op for each in survey.placements if each.reason))
+
+    with progress.stage(f"Estimating cycles for {chip}"):
+        (graphs, on_cpu), _ = isolated(compose, "The compiler", options.timeout, options.verbose)
+        return estimate_graphs(graphs, on_cpu, chip, options.precision.startswith("fp16"), options.timeout)
+
+
+def delegate_graphs(edge: EdgeProgramManager) -> list[tuple[bytes, int]]:
+    """For each delegate of a program lowered with online_prepare, its DLC and its number of Transposes."""
+    modules = [module for _, module, _ in get_lowered_submodules(edge.exported_program().graph_module)]
+    return [(bytes(each.processed_bytes), _transposes(each.original_module)) for each in modules]
+
+
+def _transposes(program: ExportedProgram) -> int:
+    """As QNN gets them, after the stock layout pass."""
+    graph = get_qnn_pass_manager_cls()().transform_for_preprocess_pipeline(copy_program(program)).graph
+    orders = [list(node.args[1]) for node in graph.nodes if origin.op_name(node) == "aten.permute_copy.default"]
+    return sum(order != sorted(order) for order in orders)
+
+
+def estimate_graphs(graphs: list[tuple[bytes, int]], on_cpu: list[str], chip: str, fp16: bool, timeout: float) -> Estimate:
+    total: collections.Counter[Any] = collections.Counter()
+    for dlc, _ in graphs:
+        events, log = isolated(functools.partial(_finalize, dlc, chip, fp16), "The estimate", timeout)
+        total.update({kind: value for kind, value, _ in events})
+        total.update({name: int(value) for name, value in re.findall(r"(\w+)_bytes=(\d+)", log)})
+    cycles = (total[kind] for kind in (htp_profile.CYCLES, htp_profile.CYCLES_LOW, htp_profile.CYCLES_HIGH))
+    traffic, transposes = total["read_total"] + total["write_total"], sum(count for _, count in graphs)
+    return Estimate(chip, *cycles, traffic, total["spill"] + total["fill"], transposes, total[htp_profile.UNCOSTED], on_cpu)  # type: ignore[call-arg,arg-type]
+
+
+def _finalize(dlc: bytes, chip: str, fp16: bool) -> list[tuple[int, int, str]]:
+    info, file = SOC_INFO[QcomChipset[chip]], Path("graph.dlc")
+    file.write_bytes(dlc)
+    return htp_profile.finalize(sdk.require().libraries, file, info.soc_model.value, info.htp_info.vtcm_size_in_mb, fp16)

@@ -1,0 +1,175 @@
+"""Who handles an operator: our rules, the stock backend and PyTorch. Everything comes from their live registries."""
+
+import ast
+import contextlib
+import functools
+import inspect
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from .._passes.internals import OpOverload, aten_names, aten_op, is_cpp_composite, python_decompositions, schema
+from .._passes.ops import NATIVE
+from .._passes.rule import REGISTRY, overloads
+from .._passes.rules.decompose import decomposed, has_decomposition
+from ..errors import unknown_name
+from ..lowering.internals import BUILDERS, get_qnn_pass_manager_cls
+
+aten = torch.ops.aten
+_PREFIXES = r"^(torch\.ops\.|exir_ops\.edge\.|executorch\.exir\.dialects\.edge\._ops\.)?(torch\.)?(nn\.functional\.|F\.|Tensor\.)?"
+
+
+@dataclass(frozen=True)
+class Finding:
+    who: str
+    what: str
+    place: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    op: str
+    findings: list[Finding]
+    becomes: list[str]
+
+    def __str__(self) -> str:
+        lines = [self.op]
+        for each in self.findings:
+            lines += [f"  {each.who:<14} {each.what}", *([f"  {'':<14} {each.place}"] if each.place else [])]
+        return "\n".join(lines + ([f"  {'turns into':<14} {', '.join(self.becomes)}"] if self.becomes else []))
+
+
+def explain(spelling: str) -> list[Explanation]:
+    ops = _operators(spelling.strip().removesuffix("()").replace("::", "."))
+    if not ops:
+        raise unknown_name("operator", spelling, [f"aten.{name}" for name in aten_names()], "Spell it like aten.elu, F.pad or nn.MaxPool3d.")
+    return [Explanation(str(op), [*_ours(op), *_stock(op), *_pytorch(op)], _becomes(op)) for op in ops]
+
+
+def _operators(spelling: str) -> list[OpOverload]:
+    name = re.sub(_PREFIXES, "", spelling)
+    if isinstance(layer := getattr(torch.nn, name.removeprefix("nn."), None), type):
+        return _called_by(layer)
+    words = name.removeprefix("aten.").split(".")
+    namespace = aten
+    if words[0] in ("fft", "linalg", "special") and len(words) > 1:
+        words = [f"{words[0]}_{words[1]}", *words[2:]]
+    elif len(words) > 1 and not name.startswith("aten.") and words[0] not in aten_names():
+        namespace, words = getattr(torch.ops, words[0], None), words[1:]
+    packet = getattr(namespace, words[0], None) or getattr(namespace, words[0].lower(), None)
+    if not hasattr(packet, "overloads"):
+        function = getattr(torch.nn.functional, words[0], None)
+        return _called_by(function) if inspect.isfunction(function) else []
+    if len(words) > 1:
+        return [getattr(packet, words[1])] if words[1] in packet.overloads() else []  # type: ignore[union-attr]
+    return sorted(overloads(packet) or packet.op_overloads(), key=str)  # type: ignore[union-attr,arg-type]
+
+
+def _called_by(code: Any) -> list[OpOverload]:
+    """The operators that a layer or a Python function of torch.nn calls, read from its source."""
+    parts = [getattr(code, name) for name in ("forward", "_conv_forward") if hasattr(code, name)] or [code]
+    calls = re.findall(r"\b(?:F|_VF|torch|_nn|input)\.(\w+)\(", "".join(map(inspect.getsource, parts)))
+    names = [name for name in dict.fromkeys(calls) if name != getattr(code, "__name__", "")]
+    return list(dict.fromkeys(op for name in names for op in _operators(name) if overloads(op.overloadpacket)))
+
+
+def place_of(code: Any) -> str:
+    code = inspect.unwrap(code)
+    try:
+        return f"{inspect.getsourcefile(code)}:{inspect.getsourcelines(code)[1]}"
+    except (OSError, TypeError):
+        return ""
+
+
+def _ours(op: OpOverload) -> Iterator[Finding]:
+    rules = [each for each in REGISTRY.values() if op in each.ops]
+    for each in rules:
+        yield Finding("our rule", f"{each.name}: {each.summary}", place_of(each.function))
+    if op not in NATIVE and has_decomposition(op) and all(each.when for each in rules):
+        fallback = REGISTRY["pytorch_decomposition"]
+        yield Finding("our rule", f"{fallback.name}: applies PyTorch's decomposition, then the rules for its pieces", place_of(fallback.function))
+    elif not rules:
+        yield Finding("our rule", "none", "")
+
+
+def _stock(op: OpOverload) -> Iterator[Finding]:
+    namespace, name, overload = str(op).split(".")
+    builder = BUILDERS.get(str(op)) or BUILDERS.get(f"{namespace}.{name}_copy.{overload}")
+    yield Finding("stock builder", builder.__name__, place_of(builder)) if builder else Finding("stock builder", "none", "")
+    for stock_pass, mentions in _stock_passes().items():
+        if str(op) in mentions:
+            yield Finding("stock pass", stock_pass.__name__, f"{inspect.getsourcefile(stock_pass)}:{mentions[str(op)]}")
+
+
+@functools.cache
+def _stock_passes() -> dict[type, dict[str, int]]:
+    """The passes that rewrite, each with the operators that it names and does not create, and their lines."""
+    manager = get_qnn_pass_manager_cls()
+    found = {}
+    for each in dict.fromkeys([*manager.get_annotation_passes(), *manager.get_export_passes(), *manager.get_capture_program_passes()]):
+        if each.__name__.startswith(("Decompose", "Convert", "Canonicalize")):
+            tree = ast.parse(inspect.getsource(sys.modules[each.__module__]))
+            tests = list(filter(_picks_operators, ast.walk(tree)))
+            names = [(re.search(r"aten\.\w+\.\w+$", ast.unparse(node)), node) for test in tests for node in ast.walk(test) if isinstance(node, ast.Attribute)]
+            found[each] = {match[0]: node.lineno for match, node in reversed(names) if match}
+    return found
+
+
+def _picks_operators(node: ast.AST) -> bool:
+    if isinstance(node, ast.Assign):
+        return isinstance(node.value, ast.List | ast.Tuple) or "self." in ast.unparse(node.targets[0])
+    return isinstance(node, ast.Compare | ast.Set | ast.Dict)
+
+
+def _pytorch(op: OpOverload) -> Iterator[Finding]:
+    functions = python_decompositions(op)
+    for module, name, place in dict.fromkeys((inspect.unwrap(each).__module__, each.__name__, place_of(each)) for each in functions):
+        yield Finding("PyTorch", f"decomposition {module}.{name}", place)
+    if is_cpp_composite(op):
+        yield Finding("PyTorch", "a C++ composite (CompositeImplicitAutograd)", _declaration(op))
+    elif not functions:
+        yield Finding("PyTorch", "no decomposition", _declaration(op))
+
+
+def _declaration(op: OpOverload) -> str:
+    import torchgen
+
+    file = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    wanted = f"- func: {op.__name__.removesuffix('.default')}("
+    lines = file.read_text(encoding="utf-8").splitlines() if op.namespace == "aten" and file.is_file() else []
+    return next((f"{file}:{number}" for number, line in enumerate(lines, 1) if line.startswith(wanted)), "")
+
+
+def _becomes(op: OpOverload) -> list[str]:
+    """Traces PyTorch's decomposition on made-up arguments: the first rank and list length that it accepts."""
+    if not has_decomposition(op):
+        return []
+    required = [each for each in schema(op).arguments if not each.has_default_value()]
+    for rank, length in ((rank, length) for rank in (2, 3, 4, 5, 1, 0) for length in (2, 1, 3)):
+        with contextlib.suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            values = {each.name: _made_up(each, rank, length) for each in required}
+            keywords = {each.name: values.pop(each.name) for each in required if each.kwarg_only}
+            graph = make_fx(lambda: decomposed(op, *values.values(), **keywords))().graph  # noqa: B023 (called at once)
+            names = dict.fromkeys(str(found) for node in graph.nodes if (found := aten_op(node.target)))
+            if names:
+                return list(names)
+    return []
+
+
+def _made_up(argument: Any, rank: int, length: int) -> Any:
+    kind = str(argument.type)
+    if kind.startswith("Optional"):
+        return None
+    if "Tensor" in kind:
+        tensor = torch.ones([4] * rank, dtype=torch.int64 if "ind" in argument.name else torch.bool if argument.name in ("mask", "condition") else torch.float32)
+        return [tensor, tensor] if kind.startswith("List") else tensor
+    number = False if "bool" in kind else 3 if argument.name == "steps" else 1
+    return [number] * (argument.N or length) if kind.startswith("List") else number

@@ -1,0 +1,109 @@
+"""Finalizes a graph through QNN's public C API and reads the profile, which ExecuTorch asks for and never reads."""
+
+import ctypes
+import struct
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from ..errors import NativeError, QnnPassesError
+
+# Positions in the function tables of QnnInterface.h and QnnSystemInterface.h.
+_HTP = {
+    "backendCreate": 1,
+    "contextCreate": 9,
+    "graphSetConfig": 17,
+    "graphFinalize": 19,
+    "graphRetrieve": 20,
+    "logCreate": 25,
+    "profileCreate": 28,
+    "profileSetConfig": 29,
+    "getEvents": 30,
+    "getSubEvents": 31,
+    "getEventData": 32,
+    "deviceCreate": 40,
+}
+_SYSTEM = {"dlcCreateFromFile": 8, "dlcComposeGraphs": 10}
+# dlcComposeGraphs takes QnnInterface_t by value, and a wrong size crashes. By core API version.
+INTERFACE_BYTES = {(2, 40): 640}
+# From QnnHtpProfile.h.
+CYCLES, CYCLES_LOW, CYCLES_HIGH, UNCOSTED = 2006, 2007, 2008, 2017
+_INFO, _DETAILED = 3, 2
+
+
+class _Event(ctypes.Structure):
+    _fields_ = [("type", c_uint32), ("unit", c_uint32), ("value", c_uint64), ("name", c_char_p)]
+
+
+class _Table:
+    def __init__(self, library: Path, symbol: str, offset: int, positions: dict[str, int]) -> None:
+        providers = ctypes.POINTER(c_void_p)()
+        getattr(ctypes.CDLL(str(library)), symbol)(byref(providers), byref(c_uint32()))
+        self.address, self._offset, self._positions = providers[0], offset, positions
+
+    def __call__(self, name: str, *args: Any) -> None:
+        types = [type(each) if isinstance(each, c_uint32 | c_uint64 | c_char_p | ctypes.Structure) else c_void_p for each in args]
+        function = c_void_p.from_address(self.address + self._offset + 8 * self._positions[name]).value
+        if status := ctypes.CFUNCTYPE(c_uint64, *types)(function or 0)(*args):
+            raise NativeError(f"The estimate failed: QNN's {name} returned error {status & 0xFFFF}.")
+
+
+class _Memory:
+    """C structures that stay alive as long as this does."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Any] = []
+
+    def pack(self, layout: str, *values: float) -> int:
+        self._buffers.append(ctypes.create_string_buffer(struct.pack(layout, *values), 128))
+        return ctypes.addressof(self._buffers[-1])
+
+    def array(self, *pointers: int) -> c_void_p:
+        return c_void_p(self.pack(f"{len(pointers) + 1}Q", *pointers, 0))
+
+    def custom(self, layout: str, *values: float) -> int:
+        return self.pack("I4xQ", 0, self.pack("I4x" + layout, *values))
+
+
+def interface_bytes(version: tuple[int, ...]) -> int:
+    if version not in INTERFACE_BYTES:
+        known = ", ".join(".".join(map(str, each)) for each in INTERFACE_BYTES)
+        raise QnnPassesError(f"The estimate knows QNN's C API {known}, and this SDK has {'.'.join(map(str, version))}. Unset QNN_SDK_ROOT to use the pip package.")
+    return INTERFACE_BYTES[version]  # type: ignore[index]
+
+
+def finalize(libraries: Path, dlc: Path, soc_id: int, vtcm_mb: int, fp16: bool) -> list[tuple[int, int, str]]:
+    """The profile's events as (type, value, name), with the graph options of ExecuTorch's own compile."""
+    htp = _Table(libraries / "libQnnHtp.so", "QnnInterface_getProviders", 40, _HTP)
+    system = _Table(libraries / "libQnnSystem.so", "QnnSystemInterface_getProviders", 32, _SYSTEM)
+    size = interface_bytes(struct.unpack("2I", ctypes.string_at(htp.address + 16, 8)))
+
+    class Interface(ctypes.Structure):
+        _fields_ = [("words", c_uint64 * (size // 8))]
+
+    memory = _Memory()
+    log, backend, device, context, profile, container, graph, infos = (c_void_p() for _ in range(8))
+    htp("logCreate", None, c_uint32(_INFO), byref(log))  # prints the DDR summary
+    htp("backendCreate", log, None, byref(backend))
+    htp("deviceCreate", log, memory.array(memory.custom("I", 0, soc_id)), byref(device))
+    htp("contextCreate", backend, device, None, byref(context))
+    htp("profileCreate", backend, c_uint32(_DETAILED), byref(profile))
+    htp("profileSetConfig", profile, memory.array(memory.pack("I4xB", 2, 1)))  # optrace
+    system("dlcCreateFromFile", None, c_char_p(bytes(dlc)), byref(container))
+    interface = Interface.from_address(htp.address)
+    system("dlcComposeGraphs", container, None, c_uint32(0), backend, context, interface, c_uint32(1), byref(infos), byref(c_uint32()))
+    htp("graphRetrieve", context, c_char_p(b"forward"), byref(graph))
+    level, vtcm, precision = memory.custom("If", 1, 3, 3.0), memory.custom("I", 3, vtcm_mb), memory.custom("I", 2, 1)
+    htp("graphSetConfig", graph, memory.array(level, vtcm, *[precision] * fp16))
+    htp("graphFinalize", graph, profile, None)
+
+    def walk(getter: str, handle: Any) -> Iterator[tuple[int, int, str]]:
+        ids, count = ctypes.POINTER(c_uint64)(), c_uint32()
+        htp(getter, handle, byref(ids), byref(count))
+        for each in map(c_uint64, ids[: count.value]):
+            htp("getEventData", each, byref(event := _Event()))
+            yield event.type, event.value, (event.name or b"").decode(errors="replace")
+            yield from walk("getSubEvents", each)
+
+    return list(walk("getEvents", profile))

@@ -1,0 +1,142 @@
+"""What runs where, which rules fired, and why anything is left on the CPU."""
+
+import collections
+import json
+import textwrap
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .._passes.origin import Origin
+from ..lowering.build import Build
+from .advice import explain_refusal
+
+FORMAT_VERSION = 1
+_SHOWN = 3  # modules named for one group
+
+
+@dataclass(frozen=True)
+class CpuOp:
+    """An operator left on the CPU. `origin` is the operator of your model that it came from."""
+
+    op: str
+    origin: Origin
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    reason: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.origin}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Declined:
+    rule: str
+    origin: Origin
+    reason: str
+
+
+@dataclass(frozen=True)
+class ModelOp:
+    """An operator of your model. `place` is "htp", "rewritten" (and then on the HTP, or folded away) or "cpu"."""
+
+    origin: Origin
+    place: str
+    rules: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """`rewrites` counts, for each rule, the operators of your model that it changed."""
+
+    soc: str
+    precision: str
+    delegates: int
+    htp_ops: int
+    cpu_ops: list[CpuOp]
+    rewrites: dict[str, int]
+    declined: list[Declined]
+    missing_kernels: list[str]
+    operators: list[ModelOp] = field(repr=False)
+
+    @property
+    def htp_share(self) -> float:
+        total = self.htp_ops + len(self.cpu_ops)
+        return self.htp_ops / total if total else 1.0
+
+    @property
+    def fully_delegated(self) -> bool:
+        return not self.cpu_ops and self.delegates <= 1
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, "htp_share": self.htp_share, "fully_delegated": self.fully_delegated, **asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1)
+
+    def __str__(self) -> str:
+        total, share = self.htp_ops + len(self.cpu_ops), int(self.htp_share * 100)
+        lines = [f"{self.soc}, {self.precision}: {_count(self.delegates, 'delegate')}, {self.htp_ops} of {_count(total, 'operator')} on the HTP ({share} %)"]
+        if self.rewrites:
+            lines.append(_wrap("Rewrites: " + ", ".join(f"{name}\0x{count}" for name, count in self.rewrites.items())).replace("\0", " "))
+        for (rule, reason), group in _grouped(self.declined, lambda each: (each.rule, each.reason)).items():
+            lines.append(_wrap(f"Declined: {rule} x{len(group)}, first {group[0].origin}: {reason}"))
+        for group in _grouped(self.cpu_ops, lambda each: (each.origin.op, each.origin.file, each.origin.line, each.reason)).values():
+            lines += ["", *_describe(group)]
+        if self.missing_kernels:
+            lines += ["", _wrap(f"This .pte will not load: ExecuTorch's runtime has no CPU kernel for {', '.join(self.missing_kernels)}.")]
+        return "\n".join(lines)
+
+
+def _describe(group: list[CpuOp]) -> list[str]:
+    first = group[0]
+    where, ops = first.origin, list(dict.fromkeys(each.op for each in group))
+    modules = list(dict.fromkeys(each.origin.module for each in group if each.origin.module))
+    more = f" and {len(modules) - _SHOWN} more" if len(modules) > _SHOWN else ""
+    lines = [f"On the CPU: {where.op} x{len({each.origin for each in group})}" + (f", as {', '.join(ops)}" if ops != [where.op] else "")]
+    lines += [f"  at      {where.file}:{where.line}", f"          {where.code}"] if where.file else []
+    lines += [f"  module  {', '.join(modules[:_SHOWN])}{more}"] if modules else []
+    shapes = f"  shapes  {', '.join(first.inputs)} -> {', '.join(first.outputs)}"
+    return [*lines, *(_wrap(text, 10) for text in (shapes, f"  why     {first.reason}", f"  try     {first.advice}"))]
+
+
+def _grouped(items: list[Any], key: Any) -> dict[Any, list[Any]]:
+    groups = collections.defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _wrap(text: str, indent: int = 2) -> str:
+    return textwrap.fill(text, 100, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def make_report(build: Build, origins: list[Origin], soc: str, precision: str, missing_kernels: list[str]) -> Report:
+    """`origins` are the operators of the user's model, in order."""
+    known = {each.node: each for each in origins}
+    fired: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    declined: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for rule, origin in build.journal.fired:
+        fired[origin.node][rule] = None
+    for (rule, origin), reason in build.journal.declined.items():
+        if rule not in fired.get(origin.node, ()):
+            declined[origin.node][rule] = reason
+            known.setdefault(origin.node, origin)
+    cpu_ops = [
+        CpuOp(each.op, known.get(each.origin.node, each.origin), each.inputs, each.outputs, *explain_refusal(each, declined.get(each.origin.node, {})))
+        for each in build.placements
+        if each.reason
+    ]
+    reasons = {each.origin.node: each.reason for each in cpu_ops}
+    operators = [
+        ModelOp(each, "cpu" if each.node in reasons else "rewritten" if each.node in fired else "htp", tuple(fired.get(each.node, ())), reasons.get(each.node, ""))
+        for each in origins
+    ]
+    rewrites = dict(collections.Counter(rule for rules in fired.values() for rule in rules).most_common())
+    refusals = [Declined(rule, known[node], reason) for node, rules in declined.items() for rule, reason in rules.items()]
+    return Report(soc, precision, build.delegates, len(build.placements) - len(cpu_ops), cpu_ops, rewrites, refusals, missing_kernels, operators)

@@ -1,0 +1,74 @@
+"""The adb program, with a time-out on every call and its failures in plain words."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+from ..errors import DeviceError
+
+_STATES = {
+    "unauthorized": "is unauthorized. Unlock it and accept the USB debugging prompt.",
+    "offline": "is offline. Plug it in again, or run `adb reconnect`.",
+}
+
+
+@dataclass(frozen=True)
+class AdbClient:
+    """`host` is an adb server, as HOST or HOST:PORT."""
+
+    host: str | None
+    timeout: float
+    serial: str | None = None
+
+    def pick(self, serial: str | None) -> "AdbClient":
+        """The named device, the one in ANDROID_SERIAL, or the only one."""
+        rows = (line.split("\t") for line in self.call("devices").splitlines() if "\t" in line)
+        states = {name: state.strip() for name, state, *_ in rows}
+        serial = serial or os.environ.get("ANDROID_SERIAL") or None
+        if not states:
+            raise DeviceError("adb finds no device. Connect one and turn on USB debugging.")
+        if serial is None and len(states) > 1:
+            raise DeviceError(f"adb finds several devices: {', '.join(states)}. Name one, as in adb:{next(iter(states))}.")
+        serial = serial or next(iter(states))
+        if serial not in states:
+            raise DeviceError(f"adb has no device {serial}. It finds: {', '.join(states)}.")
+        if states[serial] != "device":
+            raise DeviceError(f"Device {serial} {_STATES.get(states[serial], f'is not ready ({states[serial]}).')}")
+        return AdbClient(self.host, self.timeout, serial)
+
+    def call(self, *arguments: str) -> str:
+        status, text = self.attempt(*arguments)
+        if status:
+            raise DeviceError(f"`adb {arguments[0]}` failed: {last_lines(text)}", text)
+        return text
+
+    def attempt(self, *arguments: str) -> tuple[int, str]:
+        """The exit status and output. A full disk and a lost device raise."""
+        program = shutil.which("adb")
+        if program is None:
+            raise DeviceError("adb is not on PATH. Install Android's platform tools, such as Debian's package adb.")
+        host, _, port = (self.host or "").partition(":")
+        options = [word for flag, value in (("-H", host), ("-P", port), ("-s", self.serial)) if value for word in (flag, value)]
+        try:
+            done = subprocess.run(
+                [program, *options, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                timeout=self.timeout,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise DeviceError(f"`adb {arguments[0]}` did not finish in {self.timeout:g} s. Check the device, or raise `timeout`.") from None
+        if done.returncode and "No space left" in done.stdout:
+            raise DeviceError(f"Device {self.serial} has no space left. Free some under /data/local/tmp.", done.stdout)
+        if done.returncode and self.serial and f"{self.serial}\tdevice" not in AdbClient(self.host, self.timeout).call("devices"):
+            raise DeviceError(f"Device {self.serial} was disconnected during the run. Reconnect it and try again.", done.stdout)
+        return done.returncode, done.stdout
+
+
+def last_lines(text: str) -> str:
+    return " / ".join(text.strip().splitlines()[-4:])[:600]

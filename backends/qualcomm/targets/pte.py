@@ -1,0 +1,97 @@
+"""What a target needs to know about a .pte, read from its bytes alone."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch_option
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+from executorch.exir import schema
+from executorch.exir.tensor import get_scalar_type
+from executorch.runtime import Runtime
+from torch import Tensor
+
+from ..errors import DeviceError, QnnPassesError
+from ..lowering.capture import describe
+from ..lowering.internals import deserialize_pte_binary
+
+_BUILD_ID = re.compile(rb"v(\d+)\.(\d+)\.\d+\.\d{6}")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor that goes in or out."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def from_bytes(self, data: bytes) -> Tensor:
+        return torch.frombuffer(bytearray(data), dtype=self.dtype).reshape(self.shape) if data else torch.zeros(self.shape, dtype=self.dtype)
+
+    def __str__(self) -> str:
+        return describe(torch.empty(self.shape, dtype=self.dtype, device="meta"))
+
+
+class Pte:
+    """A slot is None where the value is no tensor."""
+
+    def __init__(self, buffer: bytes, name: str = "The program") -> None:
+        self.buffer = buffer
+        try:
+            program = deserialize_pte_binary(buffer).program if buffer[4:6] == b"ET" else None
+        except Exception:
+            program = None
+        plans = [plan for plan in program.execution_plan if plan.name == "forward"] if program else []
+        if not program or not plans:
+            raise QnnPassesError(f"{name} is not a whole .pte file with a forward method. Make one with `qnn-passes lower`.")
+        self.plan = plan = plans[0]
+        self.inputs, self.outputs = ([self._slot(index) for index in side] for side in (plan.inputs, plan.outputs))
+        self.cpu_kernels = [f"{op.name}.{op.overload}".rstrip(".") for op in plan.operators]
+        ours = [each for each in plan.delegates if each.id == "QnnBackend"]
+        self.contexts = [program.backend_delegate_data[each.processed.index].data for each in ours]
+        options = flatbuffer_to_option(generate_qnn_executorch_option(ours[0].compile_specs)) if ours else None
+        self.soc: str | None = options.soc_info.soc_model.name if options else None
+
+    def _slot(self, index: int) -> Slot | None:
+        value = self.plan.values[index].val
+        return Slot(tuple(value.sizes), get_scalar_type(value.scalar_type)) if isinstance(value, schema.Tensor) else None
+
+    @property
+    def qnn_version(self) -> tuple[int, int] | None:
+        """Of the compiler that built it."""
+        return qnn_version_in(self.contexts[0]) if self.contexts else None
+
+    @property
+    def missing_kernels(self) -> list[str]:
+        """CPU operators that this machine's ExecuTorch runtime cannot run."""
+        known = Runtime.get().operator_registry.operator_names
+        return [name for name in self.cpu_kernels if name not in known]
+
+    def check_inputs(self, inputs: Sequence[Any]) -> None:
+        if len(inputs) != len(self.inputs):
+            raise QnnPassesError(f"The program takes {len(self.inputs)} inputs, and {len(inputs)} were given.")
+        for index, (value, slot) in enumerate(zip(inputs, self.inputs, strict=True)):
+            if slot and (not isinstance(value, Tensor) or Slot(tuple(value.shape), value.dtype) != slot):
+                raise QnnPassesError(f"Input {index} must be {slot}, not {describe(value)}.")
+
+    def tensor_slots(self, target: str) -> tuple[list[Slot], list[Slot]]:
+        if None in self.inputs or None in self.outputs:
+            raise DeviceError(f"{target} passes tensors only, and this program takes or returns another value. Wrap the model so that it does not.")
+        return list(filter(None, self.inputs)), list(filter(None, self.outputs))
+
+    def require_soc(self, soc: str, device: str) -> None:
+        if self.soc and self.soc != soc:
+            raise DeviceError(f"The program was compiled for {self.soc}, and {device} has {soc}. Lower it again with soc={soc!r}.")
+
+
+def qnn_version_in(binary: bytes) -> tuple[int, int] | None:
+    """QNN writes its build id, such as v2.51.0.260929, into its libraries and into what they compile."""
+    found = _BUILD_ID.search(binary)
+    return (int(found[1]), int(found[2])) if found else None
