@@ -128,6 +128,7 @@ def lower(
     extra_rules: Iterable[Rule] = (),
     keep_on_cpu: str | Iterable[str] = (),
     timeout: float = 1800,
+    locate_fault: bool = True,
     verbose: bool = False,
 ) -> Lowered:
     """Compiles a model for the HTP. The model is not changed. docs/reference.md describes each argument."""
@@ -136,6 +137,8 @@ def lower(
     try:
         return Lowered(program, flat, options, build(program, flat, options))
     except NativeError as error:
+        if not locate_fault:
+            raise
         raise _with_culprit(error, program, lambda part: build(part, flat, options)) from None
 
 

@@ -15,7 +15,7 @@ _shown: list[Progress] = []
 @contextlib.contextmanager
 def stage(text: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """Yields a function that advances the bar by one step."""
-    logger.info(text)
+    logger.debug(text)
     with contextlib.ExitStack() as stack:
         if not _shown:
             console = Console(file=sys.stderr)

@@ -24,4 +24,6 @@ class DecomposePad(ExportPass):
 
     def call(self, graph_module: GraphModule) -> PassResult:
         editor = apply_rules(graph_module, self._rules, Journal(), folds=False)
+        if editor.modified:
+            graph_module.recompile()
         return PassResult(graph_module, editor.modified)

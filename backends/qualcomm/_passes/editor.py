@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from . import origin
 from .call import Call, call_of
-from .internals import FakeTensorMode, detect_fake_mode, tree_leaves
+from .internals import FakeTensorMode, detect_fake_mode, empty_fake, tree_leaves
 from .origin import Origin
 from .qdq import is_dequantize, unquantized
 
@@ -68,8 +68,7 @@ class Editor:
             node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
     def fake_like(self, tensor: Tensor) -> Tensor:
-        with self.fake_mode:
-            return torch.empty(tensor.shape, dtype=tensor.dtype)
+        return empty_fake(self.fake_mode, tensor)
 
     def constant(self, node: Node) -> Tensor | None:
         if node.op == "placeholder":

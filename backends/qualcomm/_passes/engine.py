@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ..errors import QnnPassesError
 from . import origin, qdq
@@ -32,7 +32,10 @@ def apply_rules(
     quantized: bool = False,
     folds: bool = True,
 ) -> Editor:
-    """Rewrites `module` and its control-flow subgraphs in place. `folds` evaluates the constants that rules compute."""
+    """Rewrites `module` and its control-flow subgraphs in place, and leaves recompiling `module` to the caller.
+
+    `folds` evaluates the constants that rules compute.
+    """
     editor = Editor(module, lifted or {}, quantized, journal)
     Engine(editor, rules, folds).run()
     for child in module.children():
@@ -41,8 +44,8 @@ def apply_rules(
             inner = apply_rules(child, [each for each in rules if each.stage != "graph"], journal, quantized=quantized, folds=False)
             editor.modified |= inner.modified
             editor.mended |= inner.mended
-    if editor.modified:
-        module.recompile()
+            if inner.modified:
+                child.recompile()
     return editor
 
 
@@ -126,7 +129,7 @@ class Engine:
                 raise Decline("its input is not quantized per tensor")
         return True
 
-    def _splice(self, rule: Rule, call: Call, traced: GraphModule, inputs: list[Node]) -> list[Node]:
+    def _splice(self, rule: Rule, call: Call, traced: Graph, inputs: list[Node]) -> list[Node]:
         editor, old = self._editor, call.node
         self._sizes = {size: node for size, node in self._sizes.items() if is_alive(node)}
         new, result = inline(editor, old, None if rule.tidy else rule.name, traced, inputs, self._sizes)

@@ -1,12 +1,11 @@
 """The one inliner: splices a traced rule into the graph, in the dialect of the node that it replaces."""
 
-import operator
 from typing import Any
 
 import torch
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge, should_lower_to_edge
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from . import origin
@@ -14,28 +13,24 @@ from .editor import Editor
 from .internals import OpOverload, is_edge, tree_map_only
 
 aten = torch.ops.aten
-_TENSOR_LITERAL = {aten.lift_fresh_copy.default, aten.detach_.default}
 
 
-def inline(editor: Editor, old: Node, rule: str | None, traced: GraphModule, inputs: list[Node], sizes: dict[str, Node]) -> tuple[list[Node], Any]:
+def inline(editor: Editor, old: Node, rule: str | None, traced: Graph, inputs: list[Node], sizes: dict[str, Node]) -> tuple[list[Node], Any]:
     """Copies `traced` in front of `old`. Returns the new nodes and the result.
 
     `sizes` holds the graph's earlier shape queries by their expression, so that none is asked twice.
     """
-    copies: dict[Node, Node] = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    copies: dict[Node, Node] = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
     new: list[Node] = []
-    for node in traced.graph.nodes:
+    for node in traced.nodes:
         value = node.meta.get("val")
         if node.op in ("placeholder", "output"):
-            continue
-        if node.target in _TENSOR_LITERAL:
-            copies[node] = copies[node.args[0]]
             continue
         if isinstance(value, torch.SymInt) and str(value) in sizes:
             copies[node] = sizes[str(value)]
             continue
         if node.op == "get_attr":
-            copy = editor.add_constant(operator.attrgetter(node.target)(traced), old)
+            copy = editor.add_constant(node.meta["data"].clone(), old)
         else:
             args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
             target = node.target
@@ -49,7 +44,7 @@ def inline(editor: Editor, old: Node, rule: str | None, traced: GraphModule, inp
             sizes[str(value)] = copy
         copies[node] = copy
         new.append(copy)
-    return new, map_arg(traced.graph.output_node().args[0], copies.__getitem__)
+    return new, map_arg(traced.output_node().args[0], copies.__getitem__)
 
 
 def _in_edge_dialect(op: OpOverload, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

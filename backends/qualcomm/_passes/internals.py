@@ -9,13 +9,15 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import register_pytree_node, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = [
     "FakeTensorMode",
     "OpOverload",
     "OpOverloadPacket",
+    "TorchDispatchMode",
     "detect_fake_mode",
     "tree_flatten",
     "tree_leaves",
@@ -25,6 +27,19 @@ __all__ = [
 ]
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def empty_fake(mode: FakeTensorMode, like: torch.Tensor) -> torch.Tensor:
+    """A contiguous fake tensor. Built directly where it can be, as that is many times faster than dispatching."""
+    if all(isinstance(size, int) for size in like.shape):
+        return FakeTensor(mode, torch.empty(like.shape, dtype=like.dtype, device="meta"), torch.device("cpu"))
+    with mode, mode.shape_env.suppress_guards():  # type: ignore[union-attr]
+        return torch.empty(like.shape, dtype=like.dtype)
+
+
+def mkldnn(enabled: bool) -> Any:
+    """Sets this one flag for a block, and restores it after, whatever the block does to it."""
+    return torch.backends.mkldnn.flags(enabled=enabled, deterministic=None, allow_tf32=None, fp32_precision=None)
 
 
 def is_edge(target: object) -> bool:

@@ -43,6 +43,7 @@ class Pipeline:
         if self.rules:
             module = functional_module(module)
             apply_rules(module, self.rules, self.journal, quantized=True)
+            module.recompile()
         return module
 
 

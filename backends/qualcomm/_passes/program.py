@@ -13,29 +13,33 @@ from torch.fx import Graph, GraphModule, Node
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
-def copy_module(module: GraphModule) -> GraphModule:
-    """A copy of the graph and its subgraphs, with the same node names and the same tensors."""
-    graph, copies = Graph(), dict[Node, Node]()
-    for node in module.graph.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+def _copy_graph(graph: Graph) -> Graph:
+    result, copies = Graph(), dict[Node, Node]()
+    for node in graph.nodes:
+        copies[node] = result.node_copy(node, copies.__getitem__)
         copies[node].name = node.name  # a copy would rename `input`, which the signature refers to
-    result = GraphModule(module, graph)
-    result.meta.update(module.meta)
-    for name, child in list(result.named_children()):
-        if isinstance(child, GraphModule):
-            setattr(result, name, copy_module(child))
     return result
 
 
+def _own_subgraphs(module: GraphModule) -> None:
+    for name, child in list(module.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(module, name, own := GraphModule(child, _copy_graph(child.graph)))
+            _own_subgraphs(own)
+
+
 def copy_program(program: ExportedProgram) -> ExportedProgram:
-    return rebuild(program, copy_module(program.graph_module), copy.deepcopy(program.graph_signature), {})
+    """With graphs of its own, the same node names and the same tensors."""
+    result = rebuild(program, program.graph_module, copy.deepcopy(program.graph_signature), {}, _copy_graph(program.graph))
+    _own_subgraphs(result.graph_module)
+    return result
 
 
-def rebuild(program: ExportedProgram, module: GraphModule, signature: ExportGraphSignature, added: dict[str, Tensor]) -> ExportedProgram:
+def rebuild(program: ExportedProgram, module: GraphModule, signature: ExportGraphSignature, added: dict[str, Tensor], graph: Graph | None = None) -> ExportedProgram:
     targets = {spec.target for spec in signature.input_specs}
     return ExportedProgram(
         root=module,
-        graph=module.graph,
+        graph=graph or module.graph,
         graph_signature=signature,
         state_dict={name: data for name, data in (program.state_dict | added).items() if name in targets},
         range_constraints=dict(program.range_constraints),

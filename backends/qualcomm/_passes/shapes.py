@@ -103,14 +103,22 @@ def batched(x: Tensor, spatial: int, function: Callable[[Tensor], Tensor]) -> Te
 # The stock backend keeps tensors channels-last between convolutions. Ranks folded in that order cost no Transpose.
 
 
+def channels_last(x: Tensor) -> Tensor:
+    return x.permute(0, *range(2, x.dim()), 1)
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return x.permute(0, x.dim() - 1, *range(1, x.dim() - 1))
+
+
 def as_image(x: Tensor, *sizes: int) -> Tensor:
     """(N, C, ...) as (N', C, H, W), for `sizes` = N', H, W."""
-    return x.movedim(1, -1).reshape(*sizes, x.shape[1]).movedim(-1, 1)
+    return channels_first(channels_last(x).reshape(*sizes, x.shape[1]))
 
 
 def from_image(image: Tensor, *sizes: int) -> Tensor:
     """Undoes `as_image`, for `sizes` = N and the spatial sizes."""
-    return image.movedim(1, -1).reshape(*sizes, image.shape[1]).movedim(-1, 1)
+    return channels_first(channels_last(image).reshape(*sizes, image.shape[1]))
 
 
 def in_planes(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -126,10 +134,10 @@ def in_frames(op: Callable[..., Tensor], args: Sequence[Any], out: Tensor) -> Te
     def fold(x: Tensor) -> Tensor:
         x = at_rank(x, 5)
         x = x if x.shape[0] == x.shape[2] == 1 else x.expand(out.shape[0], -1, out.shape[2], -1, -1)
-        return x.movedim(1, -1).flatten(0, 1)
+        return channels_last(x).flatten(0, 1)
 
     result = op(*(fold(each) if isinstance(each, Tensor) and each.dim() else each for each in args))
-    return result.reshape(out.shape[0], *out.shape[2:], out.shape[1]).movedim(-1, 1)
+    return channels_first(result.reshape(out.shape[0], *out.shape[2:], out.shape[1]))
 
 
 def in_depth(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

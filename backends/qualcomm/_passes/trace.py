@@ -8,29 +8,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from ..errors import QnnPassesError, first_line
 from .call import Call
 from .editor import Editor
-from .internals import aten_op, is_edge, schema, tree_leaves
+from .internals import is_edge, mkldnn, schema, tree_leaves, tree_map_only
+from .record import record
 from .rule import Decline, Rule
 
 
 class Tracer:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
-        self._traces: dict[Hashable, GraphModule | str] = {}
+        self._traces: dict[Hashable, Graph | str] = {}
 
-    def trace(self, rule: Rule, call: Call) -> tuple[GraphModule, list[Node]]:
+    def trace(self, rule: Rule, call: Call) -> tuple[Graph, list[Node]]:
         """The rule's graph for this call, and the nodes that its placeholders stand for."""
         arguments = _arguments(rule, call)
         inputs: list[Node] = []
         map_arg(arguments, inputs.append)
         used = [call.uses_output(index) for index in range(len(call.out))] if isinstance(call.out, list | tuple) else None
-        key = rule, call.node.target, repr((map_arg(arguments, self._describe), used))
+        key = rule, call.node.target, repr((map_arg(arguments, self._describe), self._describe(call.node), used))
         if key not in self._traces:
             try:
                 self._traces[key] = self._trace(rule, call, arguments, inputs, used)
@@ -48,10 +48,9 @@ class Tracer:
         return found, inputs
 
     def _describe(self, node: Node) -> Any:
-        value = self._editor.value(node)
-        return (tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value
+        return tree_map_only(Tensor, lambda each: (tuple(each.shape), each.dtype), self._editor.value(node))
 
-    def _trace(self, rule: Rule, call: Call, arguments: Any, inputs: list[Node], used: list[bool] | None) -> GraphModule:
+    def _trace(self, rule: Rule, call: Call, arguments: Any, inputs: list[Node], used: list[bool] | None) -> Graph:
         editor = self._editor
         extras = {"op": call.op, "out": call.out, "quantized": call.quantized}
         extras = {name: value for name, value in extras.items() if name in _keywords(rule.function)}
@@ -67,20 +66,13 @@ class Tracer:
 
         shapes = editor.fake_mode.shape_env
         no_guards = shapes.suppress_guards() if shapes else contextlib.nullcontext()
-        with no_guards, torch.no_grad(), torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
+        with no_guards, torch.no_grad(), mkldnn(False):  # or an LSTM decomposes into one CPU kernel
             values = [editor.fake_like(each) if isinstance(each, Tensor) else each for each in map(editor.value, inputs)]
             with editor.fake_mode:
-                # Pre-dispatch keeps linear, reshape and the like whole, as the quantizer expects.
-                traced = make_fx(flat, pre_dispatch=not is_edge(call.node.target))(*values)
-                if any((op := aten_op(node.target)) and schema(op).is_mutable and op != _DETACH for node in traced.graph.nodes):
-                    traced = make_fx(torch.func.functionalize(flat))(*values)
-        traced.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-        if call.op in {node.target for node in traced.graph.nodes} and rule.stage == "fallback":
+                traced = record(flat, values, symbolic=call.symbolic, whole_composites=not is_edge(call.node.target))
+        if call.op in {node.target for node in traced.nodes} and rule.stage == "fallback":
             raise Decline("PyTorch has no decomposition of it for these arguments")
         return traced
-
-
-_DETACH = torch.ops.aten.detach_.default
 
 
 def _arguments(rule: Rule, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from .. import progress
 from .._passes.editor import Journal
-from .._passes.pipeline import Pipeline
+from .._passes.internals import mkldnn
 from .._passes.program import copy_program
 from .._passes.qdq import is_dequantize
 from ..errors import QnnPassesError
@@ -124,6 +124,5 @@ def _compile(prepared: ExportedProgram, options: Options, compiles: bool) -> tup
 @functools.cache
 def _warm_up() -> None:
     """Stock reads the CPU's vendor once for each process, which takes a second. Each child inherits the answer."""
-    enabled = torch.backends.mkldnn.enabled
-    disable_mkldnn_on_amd()
-    torch.backends.mkldnn.enabled = enabled
+    with mkldnn(torch.backends.mkldnn.enabled):
+        disable_mkldnn_on_amd()

@@ -16,7 +16,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from .. import progress
 from .._passes import origin
-from .._passes.internals import tree_map_only, tree_unflatten
+from .._passes.internals import mkldnn, tree_map_only, tree_unflatten
 from .._passes.pipeline import Pipeline
 from .._passes.program import lifted_constants
 from .._passes.rule import Names, Rule
@@ -78,7 +78,7 @@ def quantize(program: ExportedProgram, inputs: list[Any], options: Options) -> E
     try:
         with progress.stage(f"Calibrating for {options.precision}"), quiet_python(), warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
-            with torch.backends.mkldnn.flags(enabled=torch.backends.mkldnn.enabled, deterministic=None, allow_tf32=None, fp32_precision=None):
+            with mkldnn(torch.backends.mkldnn.enabled):
                 module = prepare_pt2e(program.module(check_guards=False), _configured(options))
                 for sample in options.calibration:
                     flat = tree_map_only(Tensor, torch.clone, checked_inputs(program, sample))

@@ -21,13 +21,16 @@ class AdbClient:
     timeout: float
     serial: str | None = None
 
+    def devices(self) -> dict[str, str]:
+        """The state of each device, by serial."""
+        rows = [line.split("\t") for line in self.call("devices").splitlines() if "\t" in line]
+        if not rows:
+            raise DeviceError("adb finds no device. Connect one and turn on USB debugging.")
+        return {name: state.strip() for name, state, *_ in rows}
+
     def pick(self, serial: str | None) -> "AdbClient":
         """The named device, the one in ANDROID_SERIAL, or the only one."""
-        rows = (line.split("\t") for line in self.call("devices").splitlines() if "\t" in line)
-        states = {name: state.strip() for name, state, *_ in rows}
-        serial = serial or os.environ.get("ANDROID_SERIAL") or None
-        if not states:
-            raise DeviceError("adb finds no device. Connect one and turn on USB debugging.")
+        states, serial = self.devices(), serial or os.environ.get("ANDROID_SERIAL") or None
         if serial is None and len(states) > 1:
             raise DeviceError(f"adb finds several devices: {', '.join(states)}. Name one, as in adb:{next(iter(states))}.")
         serial = serial or next(iter(states))

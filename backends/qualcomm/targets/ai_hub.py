@@ -89,8 +89,7 @@ class AiHub(Target):
         if self.client is None:
             import qai_hub  # slow to import, and few runs need it
 
-            if not is_configured():
-                raise DeviceError("AI Hub is not configured. Run `qai-hub configure --api_token TOKEN`.")
+            require_configuration()
             self.client = qai_hub.Client()
             self.client.set_verbose(False)
         devices = {each.name.lower(): each for each in self.client.get_devices() if "framework:qnn" in each.attributes}
@@ -135,11 +134,12 @@ class AiHub(Target):
             raise DeviceError(f"AI Hub failed: {words[:400]}") from None
 
 
-def is_configured() -> bool:
+def require_configuration() -> None:
     """Without contacting Hub."""
     from qai_hub.api_utils import get_config_path
 
-    return Path(get_config_path()).is_file()
+    if not Path(get_config_path()).is_file():
+        raise DeviceError("AI Hub is not configured. Run `qai-hub configure --api_token TOKEN`.")
 
 
 def _soc(device: Any) -> str:

@@ -1,0 +1,56 @@
+"""From the command line's values to the package's arguments."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import qnn_passes
+from qnn_passes import QnnPassesError, sdk
+
+from .loading import load_calibration, load_model, load_rules, load_tensors
+
+_PASSED_ON = ("precision", "rules", "strategy", "verbose")
+
+
+def start(given: dict[str, Any]) -> None:
+    """Refuses a bad output path before the long work. Where no terminal can show a spinner, stages go to standard error as lines."""
+    sdk.require()
+    for path in filter(None, (given.get("output"), given.get("html"))):
+        path = Path(path).expanduser()
+        if path.is_dir() or not path.absolute().parent.is_dir():
+            raise QnnPassesError(f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}.")
+    logger = logging.getLogger("qnn_passes")
+    if not sys.stderr.isatty():
+        logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
+        logger.setLevel(logging.DEBUG)
+
+
+def target_of(given: dict[str, Any]) -> Any:
+    from qnn_passes.targets import Adb, Simulator, resolve
+
+    target = resolve(given.get("target", "simulator"))
+    if isinstance(target, Adb):
+        return Adb(target.serial, given["adb_host"], given["build_folder"], given["device_sdk"])
+    return Simulator(verbose=given["verbose"]) if isinstance(target, Simulator) else target
+
+
+def model_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """For `lower` and `check`."""
+    start(given)
+    model, inputs = load_model(given["model"])
+    arguments = {name: given[name] for name in _PASSED_ON}
+    if given.get("calibration"):
+        arguments["calibration"] = load_calibration(given["calibration"])
+    return arguments | {
+        "model": model,
+        "inputs": load_tensors(given["inputs"]) if given["inputs"] else inputs,
+        "soc": given["soc"] or target_of(given).soc() or "SM8650",
+        "skip": ",".join(given["skip"] or ()),
+        "extra_rules": load_rules(given["extra_rules"] or ()),
+        "keep_on_cpu": given["keep_on_cpu"] or (),
+    }
+
+
+def lowered(given: dict[str, Any]) -> qnn_passes.Lowered:
+    return qnn_passes.lower(**model_arguments(given))

@@ -1,0 +1,123 @@
+"""Models and tensors from the files that the user names."""
+
+import contextlib
+import io
+import runpy
+import sys
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from qnn_passes import QnnPassesError
+from qnn_passes._passes.rule import Rule
+from qnn_passes.errors import first_line, unknown_name
+from qnn_passes.files import write_atomically
+from qnn_passes.native_log import quiet_python
+
+_MODEL_FORMS = "Give a .pt2 from torch.export.save, or file.py:function that returns a module and its inputs."
+
+
+def existing(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise QnnPassesError(f"{name} is a folder, not a file." if path.is_dir() else f"There is no file {name}.")
+    return path
+
+
+def load_model(name: str) -> tuple[Any, Any]:
+    """The model and its example inputs. Both forms run code from the file."""
+    file, _, function = name.rpartition(":")
+    if file.endswith(".py"):
+        return _from_function(file, function)
+    path = existing(name)
+    if path.suffix == ".py":
+        raise QnnPassesError(f"Name the function that returns the module and its inputs, as in {name}:make_model.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [Path(each).name for each in archive.namelist()]
+    except zipfile.BadZipFile:
+        raise QnnPassesError(f"{name} is truncated or is no .pt2 file. {_MODEL_FORMS}") from None
+    if "data.pkl" in members:
+        raise QnnPassesError(f"{name} comes from torch.save or TorchScript, and holds no exported graph. {_MODEL_FORMS}")
+    try:
+        with quiet_python(), path.open("rb") as data:
+            program = torch.export.load(data)
+    except Exception:
+        raise QnnPassesError(f"torch {torch.__version__} cannot load {name}: it is damaged, foreign or from another version. {_MODEL_FORMS}") from None
+    return program, None
+
+
+def _run_file(name: str) -> dict[str, Any]:
+    path = existing(name).absolute()
+    sys.path.insert(0, str(path.parent))  # as `python file.py` would
+    with _user_code(name):
+        return runpy.run_path(str(path))
+
+
+@contextlib.contextmanager
+def _user_code(name: str) -> Any:
+    """What it prints must stay out of a JSON result."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except Exception as error:
+        raise QnnPassesError(f"{name} raised {first_line(error).rstrip('.')}.") from error
+
+
+def _from_function(file: str, name: str) -> tuple[Any, Any]:
+    functions = {key: value for key, value in _run_file(file).items() if callable(value) and not key.startswith("__")}
+    if name not in functions:
+        raise unknown_name("function", name, functions, f"{file} does not define it.")
+    with _user_code(f"{file}:{name}"):
+        result = functions[name]()
+    if isinstance(result, ExportedProgram):
+        return result, None
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], torch.nn.Module | ExportedProgram)):
+        raise QnnPassesError(f"{file}:{name} must return a module and its inputs, as in `return model, (x,)`.")
+    return result[0], result[1]
+
+
+def load_rules(files: Sequence[Path]) -> list[Rule]:
+    rules = []
+    for file in files:
+        if not (found := [each for each in _run_file(str(file)).values() if isinstance(each, Rule)]):
+            raise QnnPassesError(f"{file} defines no rule. Decorate a function with @qnn_passes.rule(...).")
+        rules += found
+    return rules
+
+
+def load_tensors(files: Sequence[Path]) -> list[Tensor]:
+    """Each .npy is one tensor. A .npz has them in the order in which they were saved."""
+    tensors = []
+    for file in files:
+        path = existing(file)
+        try:
+            loaded = np.load(path)
+            arrays = [loaded] if isinstance(loaded, np.ndarray) else [loaded[name] for name in loaded.files]
+            tensors += [torch.from_numpy(each.astype(each.dtype.newbyteorder("="), order="C")) for each in arrays]
+        except Exception:
+            raise QnnPassesError(f"{file} is not a whole .npy or .npz file of numbers. Write it with numpy.save or numpy.savez.") from None
+    return tensors
+
+
+def load_calibration(files: Sequence[Path]) -> list[tuple[Tensor, ...]]:
+    """Each file is one sample; a folder stands for the .npy and .npz files in it."""
+    found = [each for file in files for each in (sorted(file.glob("*.np[yz]")) if file.is_dir() else [file])]
+    return [tuple(load_tensors([each])) for each in found]
+
+
+def save_tensors(path: Path, values: Sequence[Any]) -> None:
+    arrays, data = [np.asarray(each) for each in values], io.BytesIO()
+    if path.suffix.lower() != ".npy":
+        np.savez(data, **{f"output_{index}": each for index, each in enumerate(arrays)})  # type: ignore[arg-type]
+    elif len(arrays) == 1:
+        np.save(data, arrays[0])
+    else:
+        raise QnnPassesError(f"The model has {len(arrays)} outputs, and a .npy holds one. Name a .npz file.")
+    write_atomically(path, data.getvalue())

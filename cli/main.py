@@ -1,0 +1,205 @@
+"""The commands. Each passes its `locals()` on, as most of them take the same options."""
+
+import dataclasses
+import importlib.metadata
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from . import options as o
+
+FAILED, ERROR = 1, 2
+app = typer.Typer(
+    help="Put a whole PyTorch model on the Snapdragon NPU (HTP), or learn which line is in the way.",
+    epilog="Exit codes: 0 success, 1 a check failed, 2 bad input or an error, 130 interrupted.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"qnn-passes {importlib.metadata.version('executorch-qnn-passes')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")] = False) -> None:
+    pass
+
+
+def _print(as_json: bool, text: object, **data: Any) -> None:
+    print(json.dumps({"version": 1, **data}, indent=1) if as_json else text)
+
+
+@app.command()
+def doctor(as_json: o.Json = False) -> None:
+    """Check the installation, with a one-operator compile and run."""
+    from .doctor import examine
+
+    rows = examine()
+    _print(as_json, "\n".join(f"{row['check']:<22} {row['status']:<7} {row['detail']}" for row in rows), checks=rows)
+    raise typer.Exit(FAILED * any(row["status"] == "failed" for row in rows))
+
+
+@app.command()
+def check(
+    model: o.Model, inputs: o.Inputs = None, soc: o.Soc = None, precision: o.Precision = "fp16",
+    rules: o.Rules = None, skip: o.Skip = None, strategy: o.Strategy = "auto", extra_rules: o.ExtraRules = None,
+    keep_on_cpu: o.KeepOnCpu = None, require_full: o.RequireFull = False,
+    html: o.Html = None, as_json: o.Json = False, verbose: o.Verbose = False,
+) -> None:  # fmt: skip
+    """List all that keeps a model off the HTP, without the final compile."""
+    given = dict(locals())
+    import qnn_passes
+
+    from .arguments import model_arguments
+
+    report = qnn_passes.check(**model_arguments(given))
+    _print(as_json, report, **report.to_dict())
+    _write_page(html, report, None)
+    raise typer.Exit(FAILED * (require_full and not report.fully_delegated))
+
+
+@app.command()
+def lower(
+    model: o.Model, output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
+    inputs: o.Inputs = None, soc: o.Soc = None, precision: o.Precision = "fp16", calibration: o.Calibration = None,
+    rules: o.Rules = None, skip: o.Skip = None, strategy: o.Strategy = "auto", extra_rules: o.ExtraRules = None,
+    keep_on_cpu: o.KeepOnCpu = None, require_full: o.RequireFull = False,
+    verify: Annotated[bool, typer.Option(help="Compare with PyTorch on the simulator before writing.")] = True,
+    tolerance: o.Tolerance = None, html: o.Html = None, as_json: o.Json = False, verbose: o.Verbose = False,
+) -> None:  # fmt: skip
+    """Compile a model to a .pte. The file is written only if it verifies."""
+    given = dict(locals())
+    from .arguments import lowered
+
+    result = lowered(given)
+    report = result.report
+    verdict = result.verify(tolerance=tolerance) if verify and not report.missing_kernels else None
+    good = (not verify or bool(verdict)) and (report.fully_delegated or not require_full)
+    if good:
+        result.save(output)
+    ending = f"Wrote {output} ({len(result.buffer):,} bytes)." if good else f"{output} was not written."
+    text = "\n\n".join(str(each) for each in (report, verdict, ending) if each is not None)
+    _print(as_json, text, written=good, report=report.to_dict(), verification=None if verdict is None else verdict.to_dict())
+    _write_page(html, report, verdict)
+    raise typer.Exit(FAILED * (not good))
+
+
+@app.command()
+def verify(
+    model: o.Model, inputs: o.Inputs = None, target: o.Target = "simulator", soc: o.Soc = None,
+    precision: o.Precision = "fp16", calibration: o.Calibration = None,
+    rules: o.Rules = None, skip: o.Skip = None, strategy: o.Strategy = "auto", extra_rules: o.ExtraRules = None,
+    keep_on_cpu: o.KeepOnCpu = None, tolerance: o.Tolerance = None,
+    adb_host: o.AdbHost = None, build_folder: o.BuildFolder = None, device_sdk: o.DeviceSdk = None,
+    html: o.Html = None, as_json: o.Json = False, verbose: o.Verbose = False,
+) -> None:  # fmt: skip
+    """Compile a model, run it and compare it with PyTorch. If it differs, find the operator at fault."""
+    given = dict(locals())
+    from .arguments import lowered, target_of
+
+    result = lowered(given)
+    verdict = result.verify(target=target_of(given), tolerance=tolerance)
+    _print(as_json, verdict, **verdict.to_dict())
+    _write_page(html, result.report, verdict)
+    raise typer.Exit(FAILED * (not verdict.ok))
+
+
+@app.command()
+def run(
+    program: Annotated[Path, typer.Argument(metavar="PTE", help="A .pte file.")],
+    files: Annotated[list[Path] | None, typer.Argument(metavar="[INPUTS]...", help="A .npy for each input, or one .npz.")] = None,
+    inputs: Annotated[list[Path] | None, typer.Option("--input", "-i", help="The same as INPUTS.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A .npz for the outputs, or a .npy for a single one.")] = None,
+    target: o.Target = "simulator", adb_host: o.AdbHost = None, build_folder: o.BuildFolder = None, device_sdk: o.DeviceSdk = None,
+    as_json: o.Json = False, verbose: o.Verbose = False,
+) -> None:  # fmt: skip
+    """Run a .pte on the simulator or a device."""
+    given = dict(locals())
+    from .loading import existing, load_tensors, save_tensors
+    from .arguments import start, target_of
+
+    start(given)
+    from qnn_passes.lowering.capture import describe
+    from qnn_passes.targets.pte import Pte
+
+    values = target_of(given).run(Pte(existing(program).read_bytes(), str(program)), load_tensors([*(files or ()), *(inputs or ())]))
+    if output:
+        save_tensors(output, values)
+    types = list(map(describe, values))
+    lines = [f"output {index}: {each}" for index, each in enumerate(types)]
+    lines += [f"latency: {values.latency_ms:.3g} ms"] if values.latency_ms else []
+    _print(as_json, "\n".join(lines), outputs=types, latency_ms=values.latency_ms, profile=values.profile)
+
+
+@app.command()
+def estimate(
+    model: o.Model, inputs: o.Inputs = None, soc: o.Soc = None, precision: o.Precision = "fp16", calibration: o.Calibration = None,
+    rules: o.Rules = None, skip: o.Skip = None, strategy: o.Strategy = "auto", extra_rules: o.ExtraRules = None,
+    keep_on_cpu: o.KeepOnCpu = None, as_json: o.Json = False, verbose: o.Verbose = False,
+) -> None:  # fmt: skip
+    """The compiler's estimate of cycles and memory traffic."""
+    given = dict(locals())
+    from .arguments import lowered
+
+    figures = lowered(given).estimate()
+    print(figures.to_json() if as_json else figures)
+
+
+@app.command()
+def rules(word: Annotated[str, typer.Argument(help="Part of a name, a family, an operator or a description.")] = "", as_json: o.Json = False) -> None:
+    """List or search the rules."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from qnn_passes._passes.rule import REGISTRY
+
+    rows = [{"name": each.name, "family": each.family, "ops": sorted(map(str, each.ops)), "why": each.summary} for each in REGISTRY.values()]
+    rows = [row for row in rows if word.strip().lower().replace("::", ".") in " ".join(map(str, row.values())).lower()]
+    if as_json or not rows:
+        _print(as_json, f"No rule mentions {word!r}. `qnn-passes explain` shows who handles an operator.", rules=rows)
+        raise typer.Exit(FAILED * (not rows))
+    table = Table("Rule", "Family", "Why", box=None, pad_edge=False)
+    table.columns[0].no_wrap = table.columns[1].no_wrap = True
+    for row in rows:
+        table.add_row(*(Text(str(row[key])) for key in ("name", "family", "why")))
+    Console().print(table)
+
+
+@app.command()
+def explain(op: Annotated[str, typer.Argument(help="Such as aten.linspace.Tensor_Tensor, aten::reflection_pad3d, F.pad or nn.MaxPool3d.")], as_json: o.Json = False) -> None:
+    """Show who handles an operator, with file and line: our rules, the stock backend and PyTorch."""
+    from qnn_passes import sdk
+
+    sdk.require()
+    from qnn_passes.analysis.explain import explain
+
+    found = explain(op)
+    _print(as_json, "\n\n".join(map(str, found)), operators=list(map(dataclasses.asdict, found)))
+
+
+def _write_page(path: Path | None, report: Any, verdict: Any) -> None:
+    if path:
+        from qnn_passes.analysis.page import render
+        from qnn_passes.files import write_atomically
+
+        write_atomically(path, render(report, verdict).encode())
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:
+        from qnn_passes import QnnPassesError
+
+        if not isinstance(error, QnnPassesError):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(ERROR)
