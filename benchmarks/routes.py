@@ -1,6 +1,7 @@
 """The two things compared. Each takes (program, inputs, precision) and returns the bytes of a .pte for SM8650."""
 
 import qnn_passes  # isort: skip (first, so that ExecuTorch finds the SDK)
+import torch
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils.utils import (
@@ -8,6 +9,7 @@ from executorch.backends.qualcomm.utils.utils import (
     generate_qnn_executorch_compiler_spec,
     to_edge_transform_and_lower_to_qnn,
 )
+from executorch.exir import to_edge_transform_and_lower
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 
@@ -15,16 +17,35 @@ def ours(program, inputs, precision):
     return qnn_passes.lower(program, inputs, precision=precision).buffer
 
 
-def stock(program, inputs, precision, **options):
-    if precision != "fp16":
-        quantizer = QnnQuantizer(soc_model=QcomChipset.SM8650)
-        quantizer.set_default_quant_config(QuantDtype[f"use_{precision}"])
-        module = prepare_pt2e(program.module(), quantizer)
-        module(*inputs)
-        program = convert_pt2e(module)
+def stock(program, inputs, precision):
+    return stock_edge(program, inputs, precision).to_executorch().buffer
+
+
+def stock_edge(program, inputs, precision, **options):
+    program = quantized(program, inputs, precision, QnnQuantizer)
+    return to_edge_transform_and_lower_to_qnn(program, None, specs(precision, **options))
+
+
+def our_edge(program, inputs, precision, choice=None, **options):
+    """Through ExecuTorch's standard call. `choice` holds rules=, skip= or strategy=."""
+    program = quantized(program, inputs, precision, qnn_passes.Quantizer, **choice or {})
+    partitioner = qnn_passes.Partitioner(specs(precision, **options), **choice or {})
+    return to_edge_transform_and_lower(program, transform_passes=partitioner.edge_passes(), partitioner=[partitioner])
+
+
+def quantized(program, inputs, precision, quantizer_class, **options):
+    if precision == "fp16":
+        return program
+    quantizer = quantizer_class(soc_model=QcomChipset.SM8650, **options)
+    quantizer.set_default_quant_config(QuantDtype[f"use_{precision}"])
+    module = prepare_pt2e(program.module(), quantizer)
+    module(*inputs)
+    return torch.export.export(convert_pt2e(module), inputs, strict=quantizer_class is QnnQuantizer)  # stock's own call is strict
+
+
+def specs(precision, **options):
     htp = generate_htp_compiler_spec(use_fp16=precision == "fp16")
-    specs = generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, htp, **options)
-    return to_edge_transform_and_lower_to_qnn(program, inputs, specs).to_executorch().buffer
+    return generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, htp, **options)
 
 
 ROUTES = {"stock": stock, "qnn_passes": ours}

@@ -1,5 +1,7 @@
 """The operators that rules aim for: the stock backend builds them, and its quantizer annotates them."""
 
+from collections.abc import Iterable
+
 import torch
 
 from .rule import overloads
@@ -72,5 +74,6 @@ STOP_AT_RANK_4 = overloads(
 )
 
 
-def rank_limit(op: object) -> int:
-    return 4 if op in STOP_AT_RANK_4 else MAX_RANK
+def rank_limit(op: object, tensors: Iterable[torch.Tensor] = ()) -> int:
+    """Integers and booleans stop at rank 4 in every operator: above it some crash the compiler."""
+    return 4 if op in STOP_AT_RANK_4 or not all(each.is_floating_point() for each in tensors) else MAX_RANK

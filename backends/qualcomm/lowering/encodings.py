@@ -1,5 +1,6 @@
-"""Amends stock's annotations so that moving data never requantizes it."""
+"""Amends stock's annotations so that moving data never requantizes it, and around two faults that encodings trigger."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -15,23 +16,39 @@ from .._passes.ops import MERGES, MOVES
 aten = torch.ops.aten
 # Their result is a choice among the input's values.
 _KEEP_ENCODING = MOVES | {aten.max_pool2d.default, aten.amax.default, aten.amin.default, aten.upsample_nearest2d.vec}
+# A 16-bit Log returns a constant when its output's step is under about 2 ** -14.
+_FINEST_LOG_STEP = 2.0**-12
 
 
 def share_encodings(model: GraphModule) -> None:
     """Stock gives each slice, flip and pad a range of its own, and a scatter the range of only one of its inputs."""
     roots: dict[Node, Node] = {}  # the node that owns each shared encoding
     for node in model.graph.nodes:
+        _give_one_encoding(node)
         own = _annotation(node)
         if own is None or not _is_float(node) or origin.is_kept_on_cpu(node):
             continue
         sources = [each for each in node.all_input_nodes if _is_float(each)]
-        if node.target in _KEEP_ENCODING and not (node.target is aten.pad.default and any(node.args[3:])):
+        if node.target is aten.log.default and _is_adjustable(own.output_qspec) and own.output_qspec.dtype == torch.int32:
+            observer = own.output_qspec.observer_or_fake_quant_ctr.with_args(eps=_FINEST_LOG_STEP)
+            own.output_qspec = dataclasses.replace(own.output_qspec, observer_or_fake_quant_ctr=observer)
+        elif node.target in _KEEP_ENCODING and not (node.target is aten.pad.default and any(node.args[3:])):
             _follow(node, sources[0], own, roots)
         elif node.target in MERGES and all(map(_output_spec, sources)) and len({roots.get(each, each) for each in sources}) == 1:
             _follow(node, sources[0], own, roots)
             own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources})
         elif node.target in MERGES:
             _merge(node, sources, own)
+
+
+def _give_one_encoding(node: Node) -> None:
+    """An input that two operators want in different encodings gets one of its own; stock keeps only the last."""
+    if node.op != "placeholder" or _output_spec(node):
+        return
+    wanted = [_resolve(own.input_qspec_map.get(node)) for own in map(_annotation, node.users) if own]
+    specs = {(each.dtype, each.qscheme): each for each in wanted if each}
+    if len(specs) > 1:
+        node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(output_qspec=next(iter(specs.values())), _annotated=True)
 
 
 def _follow(node: Node, source: Node, own: QuantizationAnnotation, roots: dict[Node, Node]) -> None:
@@ -54,13 +71,16 @@ def _merge(node: Node, sources: list[Node], own: QuantizationAnnotation) -> None
         own.output_qspec, own.allow_implicit_sharing = first, True
         return
     own.output_qspec = observed
-    for source in sources:
-        spec, annotation = _output_spec(source), _annotation(source)
-        if annotation and isinstance(spec, QuantizationSpec) and len(source.users) == 1 and not _is_fixed(spec) and _same_width(spec, observed):
-            # Only the cat reads it, so it may as well be written in the cat's encoding.
-            annotation.output_qspec = own.input_qspec_map[source] = SharedQuantizationSpec(node)
-        elif spec:
-            own.input_qspec_map[source] = SharedQuantizationSpec(source)
+    own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources if _output_spec(each)})
+    # What only the cat reads may as well be written in the cat's encoding. The earliest such value owns it.
+    private = sorted(each for each in sources if len(each.users) == 1 and each.target is not aten.log.default)
+    private = [each for each in private if _is_adjustable(_output_spec(each)) and _same_width(_output_spec(each), observed)]
+    for each in [*private[1:], node] if private else []:
+        each.meta[Q_ANNOTATION_KEY].output_qspec = SharedQuantizationSpec(private[0])
+
+
+def _is_adjustable(spec: Any) -> bool:
+    return isinstance(spec, QuantizationSpec) and not _is_fixed(spec)
 
 
 def _observed_like(spec: QuantizationSpec) -> QuantizationSpec:

@@ -21,7 +21,7 @@ from ..native_log import capture_logs, quiet_python
 KEPT = "kept on the CPU as you asked"
 NO_BUILDER = "the stock backend has no builder for it"
 _CASTS = ("_to_copy.default", "_to_dim_order_copy.default")
-_PREFIX = re.compile(r"^.*?(QnnDsp <E>|\[Qnn ExecuTorch\]:|Op Builder\]:)\s*(QnnDsp <E>)?\s*")
+_PREFIX = re.compile(r"^.*?(QnnDsp <E>|\[Qnn ExecuTorch\]:|Op Builder\]:)\s*(QnnDsp)?\s*(<E>)?\s*(\[4294967295\])?\s*")
 _BOILERPLATE = re.compile(r"validateOpConfig|Failed to validate|Op validation failed|^Qnn Backend op validation", re.IGNORECASE)
 
 

@@ -81,6 +81,16 @@ def vanishing_term(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
     return in_frames(op, (x, y), out)
 
 
+def broadcasts_both(call: Call, shapes: Any) -> bool:
+    return call.quantized and call.op is aten.mul.Tensor and all(math.prod(each) < call.out.numel() for each in shapes)
+
+
+@builtin(aten.mul.Tensor, when=lambda call: len(call.inputs) == 2 and call.rank <= 5 and broadcasts_both(call, [each.shape for each in call.inputs]), stage="late")
+def outer_product(x: Tensor, y: Tensor, *, out: Tensor) -> Tensor:
+    """A quantized Multiply can be wrong when both operands broadcast: expands one of them."""
+    return x.expand(out.shape) * y
+
+
 @builtin(aten.neg, aten.sign, aten.relu, ROUNDINGS, aten.trunc, when=is_integer)
 def integer_unary(x: Tensor, *, op: OpOverload) -> Tensor:
     """The HTP has these for floats only."""

@@ -14,6 +14,7 @@ from ..internals import schema
 from ..ops import ELEMENTWISE, NATIVE, RESHAPES, aten
 from ..qdq import is_dequantize
 from ..rule import builtin, graph_rule
+from .arithmetic import broadcasts_both
 
 _PERMUTE = [aten.permute.default]
 
@@ -48,7 +49,7 @@ def _only_spreads(call: Call) -> list[Any] | None:
     if not any(found) or len(call.inputs) < 2:
         return None
     shapes = [each.x.shape if each else getattr(call[index], "shape", ()) for index, each in enumerate(found)]
-    if torch.broadcast_shapes(*shapes) != call.out.shape:
+    if torch.broadcast_shapes(*shapes) != call.out.shape or broadcasts_both(call, shapes):
         return None
     return [each.operand(0) if each else argument for each, argument in zip(found, call.node.args, strict=True)]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...errors import QnnPassesError, unknown_name
 from .. import origin
 from ..call import Call
+from ..checks import is_channels_last
 from ..ops import MAX_RANK, aten
 from ..rule import Decline, Rule, builtin
 from ..shapes import around, indices, resized
@@ -137,7 +138,7 @@ def _stock_mishandles_fill(call: Call) -> bool:
 def constant_pad(x: Tensor, pad: Sequence[int], value: float, is_quantized: bool) -> Tensor:
     """Stock gets negative amounts wrong, clips a quantized fill value to the input's range, and stops at rank 5."""
     amounts = _amounts(x, pad)
-    for axis, (before, after) in amounts.items():
+    for axis, (before, after) in sorted(amounts.items()):
         shape = x.shape
         folded = x.dim() > MAX_RANK
         x, inner = (around(x, axis), 1) if folded else (x, axis)
@@ -150,6 +151,38 @@ def constant_pad(x: Tensor, pad: Sequence[int], value: float, is_quantized: bool
             x = torch.cat([*sides[0], x, *sides[1]], inner)
         x = x.reshape(resized(shape, axis, x.shape[1])) if folded else x
     return x if any(max(pair) > 0 for pair in amounts.values()) else x.clone()
+
+
+def _zero_amounts(call: Call | None) -> list[int] | None:
+    """Of a pad with zeros that crops nothing."""
+    if call is None or call.op not in _PADS or _mode(call) != "constant" or _fill(call) or call.symbolic or min(call[1], default=0) < 0:
+        return None
+    return [*call[1], *[0] * (2 * call.rank - len(call[1]))]
+
+
+def _innermost_axis(call: Call) -> int:
+    return 1 if call.rank >= 4 and any((_zero_amounts(call) or [])[-4:-2]) and is_channels_last(call) else call.rank - 1
+
+
+def _pads_innermost_too_early(call: Call) -> tuple[Any, ...] | None:
+    """The input, all amounts and the innermost axis, if that is padded at its end only, and not after all the others."""
+    own, before = _zero_amounts(call) if call.quantized else None, call.producer()
+    if own is None or call.rank > MAX_RANK:
+        return None
+    earlier = _zero_amounts(before)
+    source = before if before and earlier else call
+    total = [first + second for first, second in zip(own, earlier or [0] * len(own), strict=True)]
+    axis = _innermost_axis(source)
+    at = 2 * (call.rank - 1 - axis)
+    risky = (_zero_amounts(source) or own)[at + 1] and not total[at] and any(own[:at] + own[at + 2 :])
+    return (source.operand(0), total, axis) if risky else None
+
+
+@builtin(aten.pad.default, aten.constant_pad_nd, when=_pads_innermost_too_early, operands=_pads_innermost_too_early, moves_data=True)
+def innermost_pad_last(x: Tensor, pad: Sequence[int], axis: int) -> Tensor:
+    """A quantized Pad is wrong when it extends the end of the innermost axis along with another one, or before it."""
+    at = 2 * (x.dim() - 1 - axis)
+    return aten.constant_pad_nd(aten.constant_pad_nd(x, [*pad[:at], 0, 0, *pad[at + 2 :]], 0.0), [0] * at + [0, pad[at + 1]], 0.0)
 
 
 def with_strategy(rules: list[Rule], strategy: Any) -> list[Rule]:

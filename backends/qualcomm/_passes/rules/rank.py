@@ -12,13 +12,13 @@ from torch import Tensor
 from ..call import Call
 from ..checks import is_channels_last
 from ..internals import OpOverload
-from ..ops import ELEMENTWISE, MAX_RANK, REDUCTIONS, aten, rank_limit
+from ..ops import ELEMENTWISE, REDUCTIONS, aten, rank_limit
 from ..rule import builtin
 from ..shapes import around, at_rank, axes_of, in_frames, resized
 
 
 def _is_too_high(call: Call) -> bool:
-    return call.rank > rank_limit(call.op)
+    return call.rank > rank_limit(call.op, [each for each in call.tensors if each.dim() > 4])
 
 
 def _runs(shape: Sequence[int], kinds: Sequence[Hashable]) -> list[list[int]]:
@@ -52,7 +52,7 @@ def elementwise_rank(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> 
     while True:
         tensors = [each for each in operands if isinstance(each, Tensor) and each.dim()]
         runs = _runs(out.shape, [tuple(each.shape[axis] == 1 for each in tensors) for axis in range(out.dim())])
-        if len(runs) <= rank_limit(op):
+        if len(runs) <= rank_limit(op, [*tensors, out]):
             return op(*_map_tensors(operands, functools.partial(_merged, runs=runs)), **kwargs).reshape(out.shape)
         leading = runs[1][-1] + 1
         operands = _map_tensors(operands, lambda each, leading=leading: each.expand(*out.shape[:leading], *each.shape[leading:]))
@@ -64,7 +64,7 @@ def expand_rank_down(x: Tensor, size: Sequence[int], *, out: Tensor) -> Tensor:
     x = at_rank(x, out.dim())
     runs = _runs(out.shape, [each == 1 for each in x.shape])
     x, sizes = _merged(x, runs), [math.prod(out.shape[axis] for axis in run) for run in runs]
-    if len(runs) <= MAX_RANK:
+    if len(runs) <= rank_limit(aten.expand.default, [x]):
         return x.expand(sizes or [1]).reshape(out.shape)
     for axis, wanted in enumerate(sizes):
         x = around(x, axis).expand(-1, wanted, -1).reshape(resized(x.shape, axis, wanted))
@@ -77,7 +77,7 @@ def reduction_rank(x: Tensor, dim: Any, keepdim: bool, *, op: OpOverload, out: T
     axes = axes_of(x, dim)
     runs = _runs(x.shape, [axis in axes for axis in range(x.dim())])
     x, reduced = _merged(x, runs), [index for index, run in enumerate(runs) if run[0] in axes]
-    if reduced and len(runs) <= MAX_RANK:
+    if reduced and len(runs) <= rank_limit(op, [x]):
         return op(x, reduced, True).reshape(out.shape)
     for axis in reduced:
         x = op(around(x, axis), [1], True).reshape(resized(x.shape, axis, 1))
@@ -130,7 +130,7 @@ def permute_rank(x: Tensor, dims: Sequence[int], *, out: Tensor) -> Tensor:
     while len(runs := _blocks([label for label, _ in axes])) > 1:
         sizes, firsts = dict(axes), sorted(run[0] for run in runs)
         axes = [(firsts.index(run[0]), math.prod(sizes[label] for label in run)) for run in runs]
-        cuts, order = _best_move(tuple(label for label, _ in axes), MAX_RANK)
+        cuts, order = _best_move(tuple(label for label, _ in axes), rank_limit(aten.permute.default, [x]))
         pieces = [axes[start:stop] for start, stop in itertools.pairwise(cuts)]
         x = x.reshape([math.prod(size for _, size in piece) for piece in pieces]).permute(order)
         axes = [axis for piece in order for axis in pieces[piece]]

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint table fuzz zoo census bench
+
+# uv installs the pinned torch in seconds, also where pip is held to an older one.
+$(READY): setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[test,lint,models,bench]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/qualcomm/hunyuan_video_encoder.py
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+# mypy cannot follow an editable install, so it reads the packages through links with their import names.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/mypy
+	ln -sfn ../../backends/qualcomm build/mypy/qnn_passes
+	ln -sfn ../../cli build/mypy/qnn_passes_cli
+	MYPYPATH=build/mypy $(BIN)/mypy -p qnn_passes -p qnn_passes_cli
+
+table: $(READY)
+	$(BIN)/pytest backends/qualcomm/tests/test_case_table.py --update-table
+
+fuzz zoo census bench: $(READY)
+	$(BIN)/python -m benchmarks.$@ $(ARGS)

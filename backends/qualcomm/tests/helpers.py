@@ -1,0 +1,107 @@
+"""Small models and checks that the tests share."""
+
+import contextlib
+import functools
+import threading
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import qnn_passes
+from benchmarks.outcome import OPERATOR_TOLERANCE, error_of
+
+
+class Fn(nn.Module):
+    """forward(*inputs) is function(*inputs, *held), where `held` are submodules or buffers."""
+
+    def __init__(self, function, *held):
+        super().__init__()
+        self.function, self.names = function, [f"held{index}" for index in range(len(held))]
+        for name, value in zip(self.names, held, strict=True):
+            (self.add_module if isinstance(value, nn.Module) else self.register_buffer)(name, value)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(*inputs, *(getattr(self, name) for name in self.names))
+
+
+class Together(nn.Module):
+    """Several (function, *inputs) forms side by side, which spares each a lowering of its own."""
+
+    def __init__(self, forms):
+        super().__init__()
+        self.parts = nn.ModuleList(each if isinstance(each, nn.Module) else Fn(each) for each, *_ in forms)
+        self.counts = [len(form) - 1 for form in forms]
+        self.inputs = tuple(make_input(each) for _, *inputs in forms for each in inputs)
+        self.eval()
+
+    def forward(self, *inputs):
+        supply = iter(inputs)
+        return tree_leaves([part(*(next(supply) for _ in range(count))) for part, count in zip(self.parts, self.counts, strict=True)])
+
+
+def make_input(value):
+    """A tuple is the shape of a random tensor that fp16 holds exactly."""
+    return torch.randn(value).half().float() if isinstance(value, tuple) else value.clone()
+
+
+def export(function, *inputs, **options):
+    module = function.eval() if isinstance(function, nn.Module) else Fn(function)
+    return torch.export.export(module, tuple(map(make_input, inputs)), **options)
+
+
+def ops(program):
+    return [getattr(node.target, "__name__", "") for node in program.graph.nodes if node.op == "call_function"]
+
+
+def assert_same(program, rewritten, *inputs, atol=1e-4, rtol=1e-4):
+    inputs = inputs or program.example_inputs[0]
+    got, want = (each.module()(*(x.clone() for x in inputs)) for each in (rewritten, program))
+    torch.testing.assert_close(got, want, atol=atol, rtol=rtol, equal_nan=True, check_stride=False)
+
+
+def simulator_errors(model, lowered):
+    with torch.no_grad():
+        expected = model(*model.inputs)
+    return [error_of([got], [want]) for got, want in zip(lowered.run(*model.inputs), expected, strict=True)]
+
+
+def assert_right_and_whole(forms, precision="fp16", tolerance=None, **options):
+    model = Together(forms)
+    lowered = qnn_passes.lower(model, model.inputs, precision=precision, locate_fault=False, **options)
+    assert lowered.report.fully_delegated, str(lowered.report)
+    errors = simulator_errors(model, lowered)
+    assert max(errors) <= (OPERATOR_TOLERANCE[precision] if tolerance is None else tolerance), errors
+    return lowered
+
+
+@contextlib.contextmanager
+def serving(server):
+    thread = threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02})
+    thread.start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
+        thread.join()
+
+
+class Tangle(nn.Module):
+    """Inputs used out of order, and outputs of several types, so that a target that mixes them up fails."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 2, 1)
+        self.inputs = torch.randn(1, 3, 4, 5), torch.tensor([1, 0, 1]), torch.randn(1, 3, 4, 5)
+
+    def forward(self, x, index, y):
+        late = self.conv(y * 2 - x)
+        return late.index_select(1, index), x > 0.123, y.sin(), index + 1
+
+
+@functools.cache
+def lowered_tangle():
+    model = Tangle().eval()
+    return model, qnn_passes.lower(model, model.inputs)

@@ -1,0 +1,81 @@
+"""Runs the case table on a target, and holds the README's op-support table to the simulator's results."""
+
+import functools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from case_table import ON_THE_CPU, ROWS
+from helpers import Together
+
+import qnn_passes
+from benchmarks import routes, sweep
+from benchmarks.outcome import OPERATOR_TOLERANCE, error_of, measure
+from qnn_passes.files import write_atomically
+from qnn_passes.targets import resolve
+from qnn_passes.targets.pte import Pte
+
+PRECISIONS = ("fp16", "16a8w", "8a8w")
+README = Path(__file__).parents[3] / "README.md"
+TABLE = re.compile(r"(?<=<!-- op-support -->\n).*?(?=<!-- /op-support -->)", re.DOTALL)
+WORDS = {"ok": "yes", "cpu": "partly CPU", "wrong": "**wrong**"}
+
+pytestmark = pytest.mark.xdist_group("case-table")
+
+
+def make(row):
+    torch.manual_seed(0)
+    model = Together(ROWS[row]())
+    return model, model.inputs
+
+
+def run_table(target, cases):
+    """The outcome of each (row, precision). All are compiled first, so that a device farm can run them side by side."""
+    soc, built, outcomes = target.soc() or "SM8650", {}, {}
+    for row, precision in cases:
+        model, inputs = make(row)
+        try:
+            built[row, precision] = model, qnn_passes.lower(model, inputs, soc, precision, locate_fault=False)
+        except qnn_passes.QnnPassesError as error:
+            outcomes[row, precision] = str(error)
+    results = target.run_many([(Pte(lowered.buffer), model.inputs) for model, lowered in built.values()])
+    for (case, (model, lowered)), outputs in zip(built.items(), results, strict=True):
+        whole = "ok" if lowered.report.fully_delegated else "cpu"
+        if isinstance(outputs, Exception):
+            outcomes[case] = whole if whole == "cpu" and target.name == "aihub" else str(outputs)
+        else:
+            with torch.no_grad():
+                outcomes[case] = whole if error_of(outputs, model(*model.inputs)) <= OPERATOR_TOLERANCE[case[1]] else "wrong"
+    return outcomes
+
+
+@pytest.fixture(scope="module")
+def outcomes(request):
+    """Of the cases that this run selects; the README's test needs them all."""
+    mine = [item for item in request.session.items if item.module is request.module]
+    cases = [(item.callspec.params["row"], item.callspec.params["precision"]) for item in mine if hasattr(item, "callspec")]
+    everything = [(row, precision) for row in ROWS for precision in PRECISIONS]
+    return run_table(resolve(request.config.getoption("--target")), cases if len(cases) == len(mine) else everything)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("row", ROWS)
+def test_case(outcomes, row, precision):
+    assert outcomes[row, precision] == ("cpu" if (row, precision) in ON_THE_CPU else "ok")
+
+
+def test_readme_table_is_current(outcomes, request):
+    if request.config.getoption("--target") != "simulator":
+        pytest.skip("the README's table is the simulator's")
+    works = {row: functools.partial(measure, functools.partial(make, row), routes.stock, "fp16", OPERATOR_TOLERANCE["fp16"]) for row in ROWS}
+    stock = sweep.run(works, jobs=1, seconds=120)
+    lines = ["| PyTorch | Stock, fp16 | " + " | ".join(PRECISIONS) + " |", "|---" * 5 + "|"]
+    for row in ROWS:
+        cells = [stock[row]["outcome"], *(outcomes[row, precision] for precision in PRECISIONS)]
+        lines.append(f"| {row} | " + " | ".join(WORDS.get(cell, "fails") for cell in cells) + " |")
+    table, text = "\n".join(lines) + "\n", README.read_text(encoding="utf-8")
+    if request.config.getoption("--update-table"):
+        write_atomically(README, TABLE.sub(lambda _: table, text).encode())
+    else:
+        assert TABLE.search(text)[0] == table, "run `make table`"

@@ -1,0 +1,146 @@
+"""The qnn-passes command. It runs in this process, which spares each test the imports."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import export
+
+from qnn_passes_cli.main import main
+
+MODELS = """import torch
+print("loading")
+class Odd(torch.nn.Module):
+    def forward(self, x):
+        return torch.lgamma(x.abs() + 1)
+def odd(): return Odd(), (torch.randn(2, 4),)
+def selu(): return torch.nn.SELU(), (torch.randn(2, 4),)
+def lonely(): return torch.nn.SELU()
+"""
+OWN_RULE = """import torch, qnn_passes
+@qnn_passes.rule(torch.ops.aten.lgamma)
+def stirling(x):
+    y = x + 1
+    return (y - 0.5) * y.log() - y + 0.9189385 + 1 / (12 * y) - x.log()
+"""
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my models.py").write_text(MODELS, encoding="utf-8-sig", newline="\r\n")
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["qnn-passes", *arguments])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_and_version_do_not_import_torch(flag):
+    code = f"import sys; sys.modules['torch'] = None; sys.argv = ['qnn-passes', '{flag}']; from qnn_passes_cli.main import main; main()"
+    assert "qnn-passes" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+def test_doctor(command, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: None)  # the real adb would start a server
+    status, out, _ = command("doctor", "--json")
+    rows = {row["check"]: row["status"] for row in json.loads(out)["checks"]}
+    assert (status, rows["QNN"], rows["compile and run"], rows["adb"], rows["AI Hub"]) == (0, "ok", "ok", "absent", "absent")
+
+
+def test_check_leads_to_the_line_and_an_own_rule_mends_it(command, tmp_path):
+    status, out, _ = command("check", "my models.py:odd", "--require-full", "--html", "report.html")
+    assert status == 1
+    assert "my models.py:5" in out
+    assert "extra_rules" in out
+    assert "torch.lgamma" in (tmp_path / "report.html").read_text()
+    (tmp_path / "rules.py").write_text(OWN_RULE)
+    status, out, _ = command("lower", "my models.py:odd", "-o", "odd.pte", "--require-full", "--extra-rules", "rules.py", "--json")
+    assert (status, json.loads(out)["report"]["rewrites"]) == (0, {"stirling": 1})
+
+
+def test_lower_then_run(command, tmp_path):
+    x = torch.randn(2, 4)
+    torch.export.save(export(torch.nn.SELU(), x), tmp_path / "model.pt2")
+    (tmp_path / "samples").mkdir()
+    np.savez(tmp_path / "samples" / "first.npz", x=x.numpy() * 2)
+    np.save(tmp_path / "x.npy", np.asfortranarray(x.numpy()))
+    status, out, err = command("lower", "model.pt2", "-o", "model.pte", "--soc", "sm8750", "--precision", "16a8w", "--calibration", "samples")
+    assert (status, "Verified on simulator" in out, "Compiling" in out) == (0, True, False)
+    assert command("run", "model.pte", "x.npy", "-o", "y.npy")[:2] == (0, "output 0: float32[2, 4]\n")
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), torch.selu(x), atol=0.01)
+    np.save(tmp_path / "x.npy", np.zeros((2, 5)))
+    assert command("run", "model.pte", "x.npy")[::2] == (2, "error: Input 0 must be float32[2, 4], not float64[2, 5].\n")
+
+
+def test_wrong_result_never_replaces_a_good_file(command, tmp_path):
+    (tmp_path / "model.pte").write_bytes(b"good")
+    status, out, _ = command("lower", "my models.py:selu", "-o", "model.pte", "--rules", "")
+    assert (status, "WRONG" in out, (tmp_path / "model.pte").read_bytes()) == (1, True, b"good")
+
+
+def test_verify_and_estimate(command):
+    assert json.loads(command("verify", "my models.py:selu", "--json")[1])["ok"]
+    assert json.loads(command("estimate", "my models.py:selu", "--json")[1])["cycles"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "absent.pt2"], "There is no file absent.pt2"),
+        (["check", "cut.pt2"], "truncated"),
+        (["check", "weights.pt"], "holds no exported graph"),
+        (["check", "x.npz"], "cannot load"),
+        (["check", "my models.py"], "Name the function"),
+        (["check", "my models.py:seluu"], "Did you mean 'selu'"),
+        (["check", "my models.py:lonely"], "must return a module and its inputs"),
+        (["check", "whole.pt2", "-i", "x.npz"], "must be float32[2], not float64[3]"),
+        (["check", "whole.pt2", "-i", "cut.pt2"], "not a whole .npy"),
+        (["check", "whole.pt2", "--soc", "sm865"], "Unknown SoC"),
+        (["check", "whole.pt2", "--skip", "pad,nrom"], "Did you mean 'norm'"),
+        (["lower", "whole.pt2", "-o", "absent/model.pte"], "its folder does not exist"),
+        (["verify", "whole.pt2", "--target", "phone"], "Unknown target"),
+        (["run", "whole.pt2"], "not a whole .pte"),
+        (["explain", "aten.refection_pad3d"], "Did you mean 'aten.reflection_pad3d'"),
+    ],
+)
+def test_bad_input_gets_one_line(command, tmp_path, arguments, message):
+    torch.export.save(export(torch.sin, (2,)), tmp_path / "whole.pt2")
+    (tmp_path / "cut.pt2").write_bytes((tmp_path / "whole.pt2").read_bytes()[:300])
+    torch.save({"weight": torch.ones(2)}, tmp_path / "weights.pt")
+    np.savez(tmp_path / "x.npz", np.zeros(3))
+    status, out, err = command(*arguments)
+    (line,) = err.removeprefix("loading\n").splitlines()
+    assert (status, out) == (2, "")
+    assert message in line
+
+
+def test_rules(command):
+    assert "border_pad" in [row["name"] for row in json.loads(command("rules", "aten::Reflection_pad3d", "--json")[1])["rules"]]
+    assert "nearest_resize" in command("rules")[1]
+    assert command("rules", "nothing like it")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("spelling", "expected"),
+    [
+        ("aten.linspace.Tensor_Tensor", ["rules/arithmetic.py:", "torch/_refs/__init__.py:", "turns into"]),
+        ("aten::reflection_pad3d", ["border_pad", "_decomp/decompositions.py:", "index.Tensor"]),
+        ("F.pad", ["border_pad", "decompose_pad.py:", "C++ composite", "native_functions.yaml:"]),
+        ("nn.MaxPool3d", ["aten.max_pool3d.default", "rules/pooling.py:", "DecomposeMaxPool3d"]),
+        ("torch.sin", ["op_sin.py:"]),
+        ("F.interpolate", ["nearest_resize", "linear_resize"]),
+        ("torch.nn.Conv3d", ["conv3d_by_planes"]),
+    ],
+)
+def test_explain(command, spelling, expected):
+    status, out, _ = command("explain", spelling)
+    assert (status, [each for each in expected if each not in out]) == (0, [])

@@ -1,0 +1,78 @@
+"""The private names of torch and ExecuTorch that the package leans on, and the table of ranks against the compiler."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from executorch.exir.dialects._ops import ops as exir_ops
+from helpers import Together, assert_right_and_whole
+
+import qnn_passes
+from qnn_passes._passes import internals
+from qnn_passes._passes.ops import ELEMENTWISE, STOP_AT_RANK_4
+from qnn_passes.lowering import internals as stock
+
+aten = torch.ops.aten
+RANK_5 = (2, 3, 4, 5, 6)
+
+
+def test_operators_and_decompositions():
+    assert internals.aten_op(exir_ops.edge.aten.sin.default) is aten.sin.default
+    assert internals.is_cpp_composite(aten.selu.default)
+    assert not internals.is_composite(aten.sin.default)
+    assert [each.__module__ for each in internals.python_decompositions(aten.reflection_pad3d.default)] == ["torch._decomp.decompositions"]
+    assert internals.call_composite(aten.selu.default, torch.ones(1)).item() == pytest.approx(1.0507, abs=1e-4)
+    assert "linspace" in internals.aten_names()
+
+
+def test_stock_registries():
+    assert stock.BUILDERS["aten.constant_pad_nd.default"].__name__ == "Pad"
+    assert {chip.name: int(info.htp_info.htp_arch) for chip, info in stock.SOC_INFO.items()}["SM8650"] == 75
+
+
+def test_private_modules_are_imported_in_two_files_only():
+    package = Path(qnn_passes.__file__).parent
+    private = re.compile(r"^\s*(from|import) (torch|executorch)[\w.]*\._", re.MULTILINE)
+    files = [file for file in package.rglob("*.py") if "tests" not in file.relative_to(package).parts and private.search(file.read_text())]
+    assert {file.name for file in files} == {"internals.py"}
+
+
+def at_rank_5(op):
+    """A form that calls the operator on fitting operands."""
+    x, flags = torch.randint(1, 9, RANK_5) / 4 + 0.125, torch.rand(RANK_5) > 0.5
+    name, arguments = op.__name__.split(".")[0], internals.schema(op).arguments
+    fixed = {
+        **dict.fromkeys(["argmax", "argmin", "cumsum", "log_softmax"], (-1,)),
+        **dict.fromkeys(["layer_norm", "rms_norm"], ([6],)),
+        "group_norm": (3,),
+        "clamp": (0.5, 1.0),
+    }
+    if name.startswith(("bitwise", "logical")):
+        return op, *[flags] * len(arguments)
+    if name == "_to_copy":
+        return lambda mask: op(mask, dtype=torch.float32) * 2, flags
+    if name == "where":
+        return op, flags, x, -x
+    if name in fixed or len(arguments) == 1 or arguments[1].has_default_value():
+        return lambda y: op(y, *fixed.get(name, ())), x
+    return (op, x, x.flip(0)) if "Tensor" in str(arguments[1].type) else (lambda y: op(y, 1.5), x)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w"])
+def test_operators_outside_the_table_take_rank_5(precision):
+    assert_right_and_whole([at_rank_5(op) for op in sorted(ELEMENTWISE - STOP_AT_RANK_4, key=str)], precision, skip="rank")
+
+
+def test_operators_in_the_table_stop_at_rank_4():
+    only_in_the_compiler = {aten.sign.default, aten._to_copy.default}  # the partitioner takes them
+    listed = sorted(STOP_AT_RANK_4 - only_in_the_compiler, key=str)
+    model = Together(list(map(at_rank_5, listed)))
+    reports = [qnn_passes.check(model, model.inputs, precision=precision, rules=[]) for precision in ("fp16", "8a8w")]
+    refused = {each.origin.op for report in reports for each in report.cpu_ops}
+    decomposed_instead = {str(op) for op in (aten.hardsigmoid.default, aten.hardswish.default, aten.rms_norm.default, aten.elu.default)}
+    assert set(map(str, listed)) - refused <= decomposed_instead
+    for op in only_in_the_compiler:
+        model = Together([at_rank_5(op)])
+        with pytest.raises(qnn_passes.QnnPassesError, match="The compiler failed"):
+            qnn_passes.lower(model, model.inputs, rules=[], locate_fault=False)
