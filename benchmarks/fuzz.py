@@ -84,7 +84,7 @@ def table(*shape):
 class Step(nn.Module):
     def __init__(self, text):
         super().__init__()
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         self.function = eval(text if text.startswith("nn.") else f"lambda x: {text}", {"torch": torch, "nn": nn, "F": F, "table": table})
         if "Norm" in text or "PReLU" in text:
             for tensor in self.state_dict().values():

@@ -1,5 +1,6 @@
 """Runs many jobs, each in a process of its own under limits of time and memory, and resumes where it stopped."""
 
+import atexit
 import collections
 import contextlib
 import gc
@@ -69,6 +70,7 @@ def warm_up():
     disable_mkldnn_on_amd()
     to_edge(torch.export.export(torch.nn.Linear(2, 2), (torch.randn(2),))).to_executorch()
     gc.freeze()
+    atexit.register(gc.unfreeze)
 
 
 def _start(work, report, seconds):

@@ -122,8 +122,8 @@ def run(
 ) -> None:  # fmt: skip
     """Run a .pte on the simulator or a device."""
     given = dict(locals())
-    from .loading import existing, load_tensors, save_tensors
     from .arguments import start, target_of
+    from .loading import existing, load_tensors, save_tensors
 
     start(given)
     from qnn_passes.lowering.capture import describe

@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import pickle
@@ -81,6 +82,8 @@ def _serve(work: Callable[[], object], folder: str, output: IO[bytes], reply: IO
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.disable()
+        gc.freeze()  # a collection would touch, and so copy, every page of the parent
+        gc.set_threshold(50_000)
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)
         sys.stdout = sys.stderr = open(1, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115 (lives as long as the process)

@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .internals import OpOverload, aten_op, schema, tree_leaves
+from .qdq import real_users, unquantized
 
 if TYPE_CHECKING:
     from .editor import Editor
@@ -77,7 +78,9 @@ class Call:
 
     def constant(self, key: int | str) -> Tensor | None:
         """The data of a tensor argument that does not depend on an input."""
-        operand = self.operand(key)
+        return self.data_of(self.operand(key))
+
+    def data_of(self, operand: object) -> Tensor | None:
         return self._editor.constant(operand) if isinstance(operand, Node) else None
 
     def is_static(self, key: int | str) -> bool:
@@ -101,6 +104,12 @@ class Call:
     def consumers(self) -> list[Call | None]:
         """None stands for the graph's output, or for anything else that is not an operator."""
         return [self._editor.call(user) for user in self.node.users]
+
+    @property
+    def neighbours(self) -> list[Call]:
+        """The producer of the first argument and the consumers, looking through Q and DQ nodes."""
+        nodes = [*map(unquantized, self.node.all_input_nodes[:1]), *real_users(self.node)]
+        return [found for node in nodes if (found := self._editor.call(node))]
 
     @property
     def has_one_consumer(self) -> bool:

@@ -54,7 +54,7 @@ class Engine:
         self._editor, self._tracer, self._folds = editor, Tracer(editor), folds
         self._graph_rules = [each for each in rules if each.stage == "graph"]
         self._node_rules = sorted((each for each in rules if each.stage != "graph"), key=lambda each: _ORDER.index(each.stage))
-        self._by_op: dict[OpOverload, list[Rule]] = {}
+        self._by_op: dict[tuple[OpOverload, str], list[Rule]] = {}
         self._sizes: dict[str, Node] = {}
         self._restrided: set[Node] = set()
         self._changes: collections.Counter[str] = collections.Counter()
@@ -64,11 +64,12 @@ class Engine:
         for each in self._graph_rules:
             if each.name == "fold_constants":
                 each(editor)
-        # Late rules wait one sweep, so that they see chains of operators already merged.
-        self._sweep(late=False)
+        # First rules see the graph as it was written; late ones see chains of operators already merged.
+        self._sweep("first")
+        self._sweep("main")
         for _ in range(MAX_ROUNDS):
             before = self._changes.copy()
-            self._sweep(late=True)
+            self._sweep("fallback")
             if self._changes == before:
                 break
         else:
@@ -77,22 +78,21 @@ class Engine:
             each(editor)
         self._relax_views()
 
-    def _sweep(self, late: bool) -> None:
+    def _sweep(self, stage: str) -> None:
+        """Applies the rules of this stage and the earlier ones."""
         self._sizes.clear()
         for node in list(self._editor.graph.nodes):
             if isinstance(value := node.meta.get("val"), torch.SymInt) and is_alive(node):
                 self._sizes.setdefault(str(value), node)
-            self._visit(node, late, 0)
+            self._visit(node, stage, 0)
 
-    def _visit(self, node: Node, late: bool, depth: int) -> None:
+    def _visit(self, node: Node, stage: str, depth: int) -> None:
         call = self._editor.call(node) if is_alive(node) else None
         if call is None or schema(call.op).is_mutable or origin.is_kept_on_cpu(node) or (call.out is not None and not node.users):
             return
         declined = False
-        for rule in self._rules_for(call.op):
-            if rule.stage == "late" and not late:
-                continue
-            if rule.stage == "fallback" and (declined or not late and any(each.stage == "late" and each.ops for each in self._rules_for(call.op))):
+        for rule in self._rules_for(call.op, stage):
+            if rule.stage == "fallback" and declined:
                 continue
             try:
                 if not self._applies(rule, call):
@@ -106,13 +106,16 @@ class Engine:
             if depth == MAX_DEPTH:
                 raise _endless(rule.name)
             for each in self._splice(rule, call, traced, inputs):
-                self._visit(each, late, depth + 1)
+                self._visit(each, stage, depth + 1)
             return
 
-    def _rules_for(self, op: OpOverload) -> list[Rule]:
-        if op not in self._by_op:
-            self._by_op[op] = [each for each in self._node_rules if op in each.ops or not each.ops]
-        return self._by_op[op]
+    def _rules_for(self, op: OpOverload, stage: str) -> list[Rule]:
+        if (op, stage) not in self._by_op:
+            rules = [each for each in self._node_rules if op in each.ops or not each.ops]
+            # The fallback need only wait for an operator that a late rule is after.
+            reach = "fallback" if stage == "main" and not any(each.stage == "late" for each in rules) else stage
+            self._by_op[op, stage] = [each for each in rules if _ORDER.index(each.stage) <= _ORDER.index(reach)]
+        return self._by_op[op, stage]
 
     def _applies(self, rule: Rule, call: Call) -> bool:
         if call.symbolic and not rule.symbolic:

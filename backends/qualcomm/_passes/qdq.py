@@ -36,6 +36,11 @@ def unquantized(node: Node) -> Node:
     return node
 
 
+def real_users(node: Node) -> list[Node]:
+    """The users behind any Q and DQ nodes."""
+    return [each for user in node.users for each in (real_users(user) if is_quantize(user) or is_dequantize(user) else [user])]
+
+
 def encoding_of(node: Node) -> Encoding | None:
     """The arguments of a per-tensor Q or DQ node."""
     per_tensor = _is_named(node, "quantize_per_tensor.default") or _is_named(node, "dequantize_per_tensor.default")

@@ -1,9 +1,10 @@
-"""Inputs and outputs above rank 5. The delegate sees them at a lower rank, in the same memory."""
+"""Inputs and outputs of high rank. The delegate sees them at a lower rank, in the same memory."""
 
 import operator
 from collections.abc import Set
 
 import torch
+from executorch.exir.dialects._ops import ops
 from executorch.exir.passes.spec_prop_pass import make_spec
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -11,6 +12,25 @@ from torch.fx import Node
 from .._passes.internals import aten_op
 
 _RESHAPES = (torch.ops.aten.view_copy.default,)
+
+
+def cast_below_rank_5(program: ExportedProgram) -> None:
+    """Stock casts an int64 input or output at the border, where a high rank crashes the compiler: reshapes outside that cast."""
+    graph, view = program.graph, ops.edge.aten.view_copy.default
+    for cast in [node for node in graph.nodes if node.target is ops.edge.aten._to_copy.default and node.meta["val"].dim() > 4]:
+        source, value = cast.all_input_nodes[0], cast.meta["val"]
+        with graph.inserting_before(cast):
+            flat = graph.call_function(view, (source, [value.numel()]))
+            converted = graph.call_function(cast.target, (flat,), cast.kwargs)
+        if source.target is view and len(source.users) == 2:
+            flat.replace_input_with(source, source.all_input_nodes[0])
+        flat.meta, converted.meta = (cast.meta | {"val": each.flatten()} for each in (source.meta["val"], value))
+        cast.target, cast.args, cast.kwargs = view, (converted, list(value.shape)), {}
+        for user in [user for user in cast.users if user.target is view]:
+            user.replace_input_with(cast, converted)
+        for node in (cast, source):
+            if not node.users and node.op == "call_function":
+                graph.erase_node(node)
 
 
 def _is_last_reshape(node: Node) -> bool:

@@ -1,9 +1,7 @@
 """One lowering: rules, quantization, the stock passes and the compiler."""
 
 import functools
-import operator
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,14 +9,14 @@ import torch
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
 from executorch.backends.qualcomm.utils.utils import qnn_edge_config
-from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
-from executorch.exir.backend.partitioner import PartitionResult
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch.export import ExportedProgram
 
 from .. import progress
 from .._passes.editor import Journal
 from .._passes.internals import mkldnn
-from .._passes.program import copy_program
+from .._passes.program import lifted_constants, stored_tensors
 from .._passes.qdq import is_dequantize
 from ..errors import QnnPassesError
 from ..isolation import isolated
@@ -76,8 +74,8 @@ def build(program: ExportedProgram, inputs: list[Any], options: Options, compile
 class _Surveyor(Partitioner):
     """Records the partition, and with `delegates` off does not hand it to the compiler."""
 
-    def __init__(self, specs: list[Any], delegates: bool) -> None:
-        super().__init__(specs, rules=[])
+    def __init__(self, specs: list[Any], delegates: bool, skip_mutable_buffer: bool) -> None:
+        super().__init__(specs, skip_mutable_buffer=skip_mutable_buffer, rules=[])
         self._delegates, self.partitions = delegates, 0
         self.placements: list[Placement] = []
 
@@ -93,8 +91,14 @@ class _Surveyor(Partitioner):
         return partitions if self._delegates else []
 
 
+def _has_initial_state(program: ExportedProgram) -> bool:
+    """A delegate's mutable buffers start as zeros. Any other start must be stored, and so stay outside it."""
+    stored = stored_tensors(program)
+    return any(stored[name].any() for name, data in lifted_constants(program).items() if data is None)
+
+
 def to_edge(prepared: ExportedProgram, specs: list[Any], delegates: bool = True) -> tuple[EdgeProgramManager, _Surveyor]:
-    partitioner = _Surveyor(specs, delegates)
+    partitioner = _Surveyor(specs, delegates, skip_mutable_buffer=_has_initial_state(prepared))
     with QnnManagerContext({"forward": specs}):
         passes = partitioner.edge_passes()
         edge = to_edge_transform_and_lower(prepared, transform_passes=passes, partitioner=[partitioner], compile_config=qnn_edge_config())
@@ -109,8 +113,9 @@ def _compile(prepared: ExportedProgram, options: Options, compiles: bool) -> tup
     if not compiles:
         return survey.placements, survey.partitions, b""
     drop_output_reshapes(edge.exported_program())
+    config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])] * _has_initial_state(prepared))
     try:
-        return survey.placements, survey.partitions, bytes(edge.to_executorch().buffer)
+        return survey.placements, survey.partitions, bytes(edge.to_executorch(config).buffer)
     except Exception as error:
         lacking = [each for each in refused if each.op.split(".")[1:2] and f"::{each.op.split('.')[1]}" in str(error)]
         if not lacking:

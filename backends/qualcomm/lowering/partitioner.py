@@ -21,6 +21,7 @@ from .._passes.refused import decompose_refused
 from .._passes.rule import Names, Rule
 from ..errors import QnnPassesError
 from ..native_log import quiet_python
+from .borders import cast_below_rank_5
 from .internals import drop_unusable, get_qnn_pass_manager_cls
 from .support import refusals
 
@@ -87,13 +88,19 @@ class Partitioner(QnnPartitioner):
         return self._run_stock_passes(decompose_refused(program, reasons)) if reasons else result
 
     def _run_stock_passes(self, program: ExportedProgram) -> ExportedProgram:
+        for node in program.graph.find_nodes(op="placeholder"):
+            # Stock takes an int64 value that still remembers its data for a float. The retrace that we spare would clear it.
+            if getattr(value := node.meta.get("val"), "dtype", None) == torch.int64:
+                value.constant = None
         passes = get_qnn_pass_manager_cls(self.backend)().get_to_edge_transform_passes(
             program,
             compiler_specs=self.compiler_specs_snapshot,
             skip_node_id_set=self.skip_node_id_set,
             skip_node_op_set=self.skip_node_op_set,
         )
-        return ExportedProgramPassManager(passes)(program).exported_program
+        program = ExportedProgramPassManager(passes)(program).exported_program
+        cast_below_rank_5(program)
+        return program
 
 
 class _EdgePasses(ExportedProgramPassBase):

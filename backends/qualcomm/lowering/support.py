@@ -69,6 +69,9 @@ def _silent_refusal(node: Node) -> str:
 
 
 def _known_to_be_wrong(node: Node) -> str | None:
+    if aten_op(node.target) is torch.ops.aten.view_copy.default and node.meta["val"].dtype == torch.int64:
+        if max(each.meta["val"].dim() for each in (node, *node.all_input_nodes)) > 4:
+            return "the compiler crashes on int64 above rank 4"
     if not getattr(node.target, "__name__", "").endswith(_CASTS):
         return None
     ends = [node, node.all_input_nodes[0]]

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from executorch.exir import EdgeCompileConfig, to_edge
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
-from helpers import Fn, assert_right_and_whole, assert_same, export, ops
+from helpers import assert_right_and_whole, assert_same, export, ops
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn

@@ -24,6 +24,7 @@ FP16 = {
     "short conv1d": ("short_conv1d", lambda: (nn.Conv1d(8, 8, 7, padding=9, dilation=3), (1, 8, 64))),
     "padded before a short conv": ("short_conv1d", lambda: (nn.Sequential(nn.ZeroPad2d((3, 3, 0, 0)), nn.Conv2d(8, 8, (1, 7))), (1, 8, 1, 16))),
     "grouped transposed": ("transposed_as_forward", lambda: (nn.ConvTranspose2d(4, 4, 3, 2, (0, 1), (0, 1), 4), (1, 4, 5, 8))),
+    "padding beyond the kernel": ("padding_beyond_kernel", lambda: (nn.Conv2d(4, 2, (1, 3), padding=(0, 3)), (1, 4, 5, 10))),
     "sin squared": ("short_power", lambda: (lambda x: (x * 0.01).sin().pow(2), (1, 8, 256))),
     "adding zeros": ("drop_zero_term", lambda: (Fn(lambda x, zeros: x.relu() + zeros, torch.zeros(1, 4, 1, 1, 1)), (1, 4, 4, 6, 8))),
     "selu": ("scaled_elu", lambda: (F.selu, (2, 8))),
@@ -42,12 +43,14 @@ FP16 = {
     "large norm": ("vector_norm", lambda: (lambda x: torch.linalg.vector_norm(x * 200, dim=1), (2, 32))),
     "adaptive max pool": ("adaptive_max_pool", lambda: (nn.AdaptiveMaxPool2d(4), -ramp(1, 1, 7, 7))),
     "average pool ceil": ("average_pool", lambda: (nn.AvgPool2d(2, ceil_mode=True), torch.ones(1, 1, 5, 5))),
+    "pad before an average pool": ("average_pool", lambda: (nn.Sequential(nn.ZeroPad2d(1), nn.AvgPool2d(2, 1)), (1, 3, 2, 2))),
     "average pool padding": ("average_pool", lambda: (nn.AvgPool2d(2, 2, 1), (1, 8, 9, 10))),
     "max pool 3-D": ("max_pool", lambda: (nn.MaxPool3d(2), (1, 2, 4, 4, 4))),
     "topk indices": ("int32_indices", lambda: (lambda x: x.topk(2)[1], RANKED)),
     "two index tensors": ("advanced_index", lambda: (lambda x, i, j: x[i, j], ramp(4, 4), tensor([[3], [2], [1], [0]]), tensor([1, 3]))),
     "any": ("any_or_all", lambda: (lambda x: (x > 0).any(), (2, 3))),
     "negative pad": ("constant_pad", lambda: (lambda x: F.pad(x, (-1, 2)), (1, 3, 9))),
+    "end pad": ("innermost_end_pad", lambda: (nn.Sequential(nn.ConstantPad1d((0, 1), 1.5), nn.Linear(3, 8)), (1, 2))),
     "mistaken for pixel_unshuffle": (
         "permute_rank",
         lambda: (lambda x: x.reshape(1, 4, 4, 2, 4, 2).permute(0, 2, 4, 3, 5, 1).reshape(1, -1, 4, 4).relu(), (1, 4, 8, 8)),
@@ -57,7 +60,8 @@ QUANTIZED = {
     "row assignment": ("slice_assignment", lambda: (lambda x, row: assign(x, (slice(None), 1), row * 5), (3, 4, 5), (3, 5))),
     "power of a number": ("power_of_number", lambda: (lambda x: 3.0**x, ramp(2, 8) / 8)),
     "fill value": ("constant_pad", lambda: (lambda x: F.pad(x, (1, 1), value=7.5), (2, 3, 8))),
-    "innermost pad": ("innermost_pad_last", lambda: (lambda x: F.pad(x, (0, 2, 1, 3)), (1, 3, 8, 9))),
+    "two axes padded": ("innermost_end_pad", lambda: (lambda x: F.pad(x, (0, 2, 1, 3)), (1, 3, 8, 9))),
+    "cat of zeros": ("innermost_end_fill", lambda: (Fn(lambda x, zeros, layer: layer(torch.cat([x[:, :3], zeros], 2)), torch.zeros(5, 3, 3), nn.Linear(10, 6)), (5, 6, 7))),
     "outer product": ("outer_product", lambda: (torch.mul, (4, 1, 48), (1, 4, 48))),
 }
 FAULTS = {name: ("fp16", *each) for name, each in FP16.items()} | {name: ("8a8w", *each) for name, each in QUANTIZED.items()}

@@ -178,11 +178,20 @@ def test_inputs_and_outputs_above_rank_5():
     assert_right_and_whole([(lambda x: x.softmax(1).permute(5, 3, 1, 0, 2, 4), (2, 4, 3, 2, 5, 6))])
 
 
+def test_mutable_buffer_keeps_its_initial_value():
+    assert lower(Fn(lambda x, total: total.add_(x) * 2, torch.full((3,), 5.0)), torch.randn(3)).verify(locate_fault=False).ok
+
+
+def test_integer_scalars_and_borders():
+    numbers = torch.randint(-3, 9, (2, 3, 2, 2, 2))
+    assert_right_and_whole([(lambda x: 10 + x, numbers[0, 0]), (lambda x: x * 3, numbers), (lambda x: x.argmax(1), (2, 4, 3, 2, 2, 2))])
+
+
 def test_cache_update_stays_on_the_htp():
     def decode(row, position, cache):
         cache[:, position] = row
         return cache.sum(1)
 
-    lowered = lower(Fn(decode, torch.ones(2, 5, 3) * 0), (torch.randn(2, 1, 3), torch.tensor([3])))
+    lowered = lower(Fn(decode, torch.zeros(2, 5, 3)), (torch.randn(2, 1, 3), torch.tensor([3])))
     assert lowered.report.fully_delegated
     assert lowered.verify().ok

@@ -1,14 +1,13 @@
 """Activations."""
 
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..call import Call
-from ..ops import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, aten
-from ..qdq import is_dequantize, is_quantize
+from ..checks import LAYOUT_SENSITIVE
+from ..ops import aten
 from ..rule import builtin
 from ..shapes import along
 
@@ -33,15 +32,12 @@ def _slopes_miss_their_axis(call: Call) -> bool:
         return True
     if call[1].numel() == 1 or call.rank == 2:
         return False
-    before = call.producer()
-    while before and (is_dequantize(before.node) or is_quantize(before.node)):
-        before = before.producer()
-    return before is None or before.op not in CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS or call.rank < 4
+    return call.rank < 4 or not any(each.op in LAYOUT_SENSITIVE for each in call.neighbours)
 
 
 @builtin(aten.prelu, when=_slopes_miss_their_axis)
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    """The HTP lays the slopes along the last axis, which holds the channels only right after a convolution."""
+    """The HTP lays the slopes along the last axis, which holds the channels only right beside a convolution."""
     return x.relu() + x.clamp(max=0.0) * (along(slope, 1, x.dim()) if slope.numel() > 1 else slope.reshape(()))
 
 

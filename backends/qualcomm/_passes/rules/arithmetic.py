@@ -9,7 +9,7 @@ from torch import Tensor
 from ..call import Call
 from ..checks import is_integer
 from ..internals import OpOverload
-from ..ops import ARITHMETIC, ROUNDINGS, aten
+from ..ops import ROUNDINGS, aten
 from ..rule import builtin
 from ..shapes import FP16_EXACT, FP16_MAX, FP16_TINY, in_frames, scalar
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..call import Call
 from ..internals import OpOverload
-from ..ops import RESHAPES, SOFTMAXES, aten, rank_limit
+from ..ops import RESHAPES, SOFTMAXES, aten
 from ..rule import Decline, builtin
 from ..shapes import as_rows, from_rows, scalar
 

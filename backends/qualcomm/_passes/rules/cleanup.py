@@ -10,9 +10,7 @@ from torch.fx import Node
 from .. import origin
 from ..call import Call
 from ..editor import Editor
-from ..internals import schema
 from ..ops import ELEMENTWISE, NATIVE, RESHAPES, aten
-from ..qdq import is_dequantize
 from ..rule import builtin, graph_rule
 from .arithmetic import broadcasts_both
 

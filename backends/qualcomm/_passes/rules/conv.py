@@ -12,7 +12,19 @@ from ..call import Call
 from ..internals import OpOverload
 from ..ops import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, aten
 from ..rule import builtin
-from ..shapes import along, as_image, from_image, in_planes, indices, pad_axis, part, per_axis, resized, take_windows, within_limit
+from ..shapes import (
+    along,
+    as_image,
+    from_image,
+    indices,
+    pad_axis,
+    part,
+    per_axis,
+    resized,
+    take_windows,
+    within_limit,
+)
+from .pad import TILE
 
 Sizes = Sequence[int]
 _FORWARD = {3: aten.conv1d.default, 4: aten.conv2d.default, 5: aten.conv3d.default}
@@ -51,6 +63,32 @@ def conv_in_full(x: Tensor, weight: Tensor, *args: Any, op: OpOverload, out: Ten
     """Stock needs a batch axis, and one stride, padding and dilation for each dimension."""
     args = tuple(per_axis(each, weight.dim() - 2) if isinstance(each, list) else each for each in args)
     return op(x.reshape(-1, *x.shape[1 - weight.dim() :]), weight, *args).reshape(out.shape)
+
+
+def _with_border_pad(call: Call) -> tuple[Any, ...] | None:
+    """Of a long 1-D convolution that keeps the length of the input of the pad before it."""
+    pad = call.producer(0, [aten.pad.default])
+    if pad is None or pad.symbolic or pad["mode"] == "constant" or not pad.has_one_consumer or pad.x.dim() != 3 or len(pad[1]) != 2:
+        return None
+    length = pad.x.shape[2]
+    plain = call["stride"] == [1] and call["padding"] == [0] and call.is_static("weight") and min(pad[1]) >= 0
+    if not (plain and call.out.shape[2] == length and length % TILE == 0 and length >= 32 * max(TILE, *pad[1])):
+        return None
+    return pad.operand(0), pad[1], pad["mode"], *(call.operand(name) for name in ("weight", "bias", "dilation", "groups"))
+
+
+@builtin(aten.conv1d.default, when=_with_border_pad, operands=_with_border_pad, stage="first")
+def border_pad_into_conv1d(x: Tensor, pad: Sizes, mode: str, weight: Tensor, bias: Tensor | None, dilation: Sizes, groups: int) -> Tensor:
+    """The compiler spreads a row over its tiles only if the convolution keeps its length: pads with zeros, and redoes the ends."""
+    x, weight, amounts = x.unsqueeze(2), weight.unsqueeze(2), [*pad, 0, 0]
+    end, length = -(-max(*pad, 1) // TILE) * TILE, x.shape[3]
+
+    def convolve(padded: Tensor) -> Tensor:
+        return aten.conv2d(padded, weight, bias, [1, 1], [0, 0], [1, *dilation], groups)
+
+    ends = convolve(F.pad(torch.cat([part(x, 3, 0, 2 * end), part(x, 3, length - 2 * end, length)], 3), amounts, mode))
+    middle = part(convolve(F.pad(x, amounts)), 3, end, length - end)
+    return torch.cat([part(ends, 3, 0, end), middle, part(ends, 3, 3 * end, 4 * end)], 3).squeeze(2)
 
 
 @builtin(aten.conv1d.default, tidy=True)
@@ -113,6 +151,30 @@ def _merged_padding(call: Call) -> tuple[Any, ...] | None:
 def zero_pad_into_conv(*args: Any, op: OpOverload) -> Tensor:
     """A convolution pads with zeros for free."""
     return op(*args)
+
+
+def _with_wide_padding(call: Call) -> tuple[Any, ...] | None:
+    """The rule's arguments, if the zeros on some side, with those of a pad before, fill a whole window."""
+    pad = call.producer(0, [aten.pad.default])
+    pad = pad if pad and pad["mode"] == "constant" and not pad["value"] and len(pad[1]) <= 2 * (call.rank - 2) else None
+    explicit = [*(pad[1] if pad else []), *[0] * 6]
+    sides = [(own + explicit[2 * index], own + explicit[2 * index + 1]) for index, own in enumerate(call["padding"][::-1])][::-1]
+    spans = [step * (size - 1) + 1 for step, size in zip(call["dilation"], call[1].shape[2:], strict=True)]
+    if not any(1 < span <= max(pair) for span, pair in zip(spans, sides, strict=True)):
+        return None
+    return (pad or call).operand(0), [before for before, _ in sides], spans, *(call.operand(name) for name in ("weight", "bias", "stride", "dilation", "groups"))
+
+
+@builtin(aten.conv2d.default, aten.conv3d.default, when=_with_wide_padding, operands=_with_wide_padding)
+def padding_beyond_kernel(x: Tensor, befores: Sizes, spans: Sizes, weight: Tensor, bias: Tensor | None, stride: Sizes, dilation: Sizes, groups: int, *, op: OpOverload, out: Tensor) -> Tensor:
+    """A convolution is wrong when a window lies wholly in its padding: leaves those windows out, and pads the result."""
+    inner: list[int] = []
+    outer: list[int] = []
+    for size, count, before, span, step in zip(x.shape[2:], out.shape[2:], befores, spans, stride, strict=True):
+        sides = before, (count - 1) * step + span - before - size
+        empty = [max(0, (side - span) // step + 1) for side in sides]
+        inner, outer = [side - windows * step for side, windows in zip(sides, empty, strict=True)] + inner, empty + outer
+    return _plus(F.pad(op(F.pad(x, inner), weight, None, stride, [0] * len(spans), dilation, groups), outer), bias)
 
 
 @builtin(aten.conv3d.default, when=lambda call: call["groups"] > 1 or max(call["dilation"]) > 1)

@@ -1,6 +1,5 @@
 """Reading by index. The HTP has Gather along one axis by a vector, and GatherElements."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 

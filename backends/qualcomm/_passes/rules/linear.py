@@ -1,8 +1,6 @@
 """Matrix products."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor

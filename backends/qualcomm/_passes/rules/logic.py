@@ -11,7 +11,7 @@ from ..checks import is_integer
 from ..internals import OpOverload
 from ..ops import aten
 from ..rule import builtin, overloads
-from ..shapes import FP16_MAX, indicator, scalar
+from ..shapes import indicator
 from .arithmetic import as_tensor
 
 _LOGICAL = {aten.logical_and.default: torch.bitwise_and, aten.logical_or.default: torch.bitwise_or, aten.logical_xor.default: torch.bitwise_xor}

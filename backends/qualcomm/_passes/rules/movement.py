@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ..call import Call
-from ..checks import is_channels_last
 from ..internals import OpOverload
-from ..ops import ELEMENTWISE, RESHAPES, aten
-from ..rule import Decline, builtin
-from ..shapes import along, around, at_rank, indices, pad_axis, part, resized, scalar, take_windows, within_limit
+from ..ops import ELEMENTWISE, aten
+from ..rule import builtin
+from ..shapes import at_rank, indices, pad_axis, part, resized, scalar, take_windows, within_limit
 
 FEW = 16  # pieces that are still cheaper to concatenate than to gather
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ..call import Call
-from ..internals import OpOverload
 from ..ops import aten
 from ..rule import Decline, builtin
-from ..shapes import FP16_EXACT, along, as_rows, from_rows, indicator, indices, part, within_limit
+from ..shapes import FP16_EXACT, as_rows, from_rows, indices, part, within_limit
 
 
 def _is_off_rows(call: Call) -> bool:

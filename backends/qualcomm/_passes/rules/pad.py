@@ -11,7 +11,7 @@ from torch import Tensor
 from ...errors import QnnPassesError, unknown_name
 from .. import origin
 from ..call import Call
-from ..checks import is_channels_last
+from ..checks import LAYOUT_SENSITIVE
 from ..ops import MAX_RANK, aten
 from ..rule import Decline, Rule, builtin
 from ..shapes import around, indices, resized
@@ -61,15 +61,14 @@ def _copies_borders(call: Call) -> bool:
 def border_pad(x: Tensor, pad: Sequence[int], mode: str, *, strategy: str = "auto") -> Tensor:
     """The HTP's Pad refuses rank 5 in reflect mode, is wrong in replicate mode, and has no circular mode."""
     amounts = _amounts(x, pad)
-    if strategy == "auto":
-        strategy = "aligned"
-    # Height, width, then depth: the order with the lowest estimate.
-    order = sorted(amounts, key=lambda axis: (axis < x.dim() - 2, axis))
+    # By the estimate, height before width is cheapest, except in a volume of few channels. Depth comes last.
+    thin_volume = x.dim() == 5 and isinstance(x.shape[1], int) and x.shape[1] < 32
+    order = sorted(amounts, key=lambda axis: -axis if thin_volume else (axis < x.dim() - 2) * x.dim() + axis)
     for axis in order:
         before, after = amounts[axis]
         if mode == "circular":  # it wraps around what is left after cropping; the other modes read the whole input
             x, before, after = _crop(x, axis, -before, -after), max(before, 0), max(after, 0)
-        aligned = strategy == "aligned" and axis >= x.dim() - 2 and x.dim() >= 4
+        aligned = strategy in ("auto", "aligned") and axis >= x.dim() - 2 and x.dim() >= 4
         x = _extend(x, axis, before, after, mode, strategy == "index_select", aligned)
     return x if any(max(pair) > 0 for pair in amounts.values()) else x.clone()
 
@@ -78,7 +77,8 @@ def _extend(x: Tensor, axis: int, before: int, after: int, mode: str, gathers: b
     if before <= 0 and after <= 0:
         return _crop(x, axis, -before, -after)
     size, border = x.shape[axis], _gathered_border if gathers else _sliced_border
-    surplus = -before % TILE if aligned and before > 0 and isinstance(size, int) and size >= TILE else 0
+    tiles = (TILE, TILE // 2) if axis == x.dim() - 1 else (TILE,)
+    surplus = next((-before % tile for tile in tiles if size >= tile), 0) if aligned and before > 0 and isinstance(size, int) else 0
     pieces = [aten.slice.Tensor(x, axis, 0, surplus)] if surplus else []
     pieces += border(x, axis, before, mode, leading=True) if before > 0 else []
     pieces += [x, *(border(x, axis, after, mode, leading=False) if after > 0 else [])]
@@ -153,41 +153,54 @@ def constant_pad(x: Tensor, pad: Sequence[int], value: float, is_quantized: bool
     return x if any(max(pair) > 0 for pair in amounts.values()) else x.clone()
 
 
-def _zero_amounts(call: Call | None) -> list[int] | None:
-    """Of a pad with zeros that crops nothing."""
-    if call is None or call.op not in _PADS or _mode(call) != "constant" or _fill(call) or call.symbolic or min(call[1], default=0) < 0:
+def _may_be_innermost(call: Call, axis: int) -> bool:
+    """In memory, where stock holds what touches a convolution or a pool channels-last."""
+    beside = {each.op for each in call.neighbours}
+    if call.rank >= 4 and (axis == 1 or beside & LAYOUT_SENSITIVE):
+        return axis == 1
+    return axis == call.rank - 1 or aten.permute.default in beside  # the compiler moves a pad across a transpose
+
+
+def _off_innermost(x: Tensor, axis: int) -> Tensor:
+    """Another rank, with the axis second to last."""
+    return around(x, axis).unsqueeze(0) if x.dim() == 3 else around(x, axis)
+
+
+def _innermost_end(call: Call) -> tuple[Any, ...] | None:
+    """The rule's arguments, if the innermost axis is padded at its end only."""
+    if _mode(call) != "constant" or call.symbolic or not call.x.is_floating_point():
         return None
-    return [*call[1], *[0] * (2 * call.rank - len(call[1]))]
+    axes = [axis for axis, (before, after) in _amounts(call.x, call[1]).items() if before == 0 < after and _may_be_innermost(call, axis)]
+    return (call.operand(0), call[1], _fill(call), axes[0]) if axes else None
 
 
-def _innermost_axis(call: Call) -> int:
-    return 1 if call.rank >= 4 and any((_zero_amounts(call) or [])[-4:-2]) and is_channels_last(call) else call.rank - 1
+@builtin(aten.pad.default, aten.constant_pad_nd, when=_innermost_end, operands=_innermost_end, moves_data=True)
+def innermost_end_pad(x: Tensor, pad: Sequence[int], value: float, axis: int) -> Tensor:
+    """The compiler does not fill the end of the innermost axis when only that end is padded: pads it in another shape."""
+    others, at = list(pad), 2 * (x.dim() - 1 - axis) + 1
+    others[at] = 0
+    x = aten.constant_pad_nd(_off_innermost(x, axis), [0, 0, 0, pad[at]], float(value)).reshape(resized(x.shape, axis, -1))
+    return aten.constant_pad_nd(x, others, float(value)) if any(others) else x
 
 
-def _pads_innermost_too_early(call: Call) -> tuple[Any, ...] | None:
-    """The input, all amounts and the innermost axis, if that is padded at its end only, and not after all the others."""
-    own, before = _zero_amounts(call) if call.quantized else None, call.producer()
-    if own is None or call.rank > MAX_RANK:
-        return None
-    earlier = _zero_amounts(before)
-    source = before if before and earlier else call
-    total = [first + second for first, second in zip(own, earlier or [0] * len(own), strict=True)]
-    axis = _innermost_axis(source)
-    at = 2 * (call.rank - 1 - axis)
-    risky = (_zero_amounts(source) or own)[at + 1] and not total[at] and any(own[:at] + own[at + 2 :])
-    return (source.operand(0), total, axis) if risky else None
+def _ends_in_fill(call: Call) -> bool:
+    first, last = (call.data_of(call.operand(0)[index]) for index in (0, -1))
+    if first is not None or last is None or not last.is_floating_point() or not last.numel():
+        return False
+    return _may_be_innermost(call, call["dim"] % call.rank) and bool(last.min() == last.max()) and (call.quantized or not last.any())
 
 
-@builtin(aten.pad.default, aten.constant_pad_nd, when=_pads_innermost_too_early, operands=_pads_innermost_too_early, moves_data=True)
-def innermost_pad_last(x: Tensor, pad: Sequence[int], axis: int) -> Tensor:
-    """A quantized Pad is wrong when it extends the end of the innermost axis along with another one, or before it."""
-    at = 2 * (x.dim() - 1 - axis)
-    return aten.constant_pad_nd(aten.constant_pad_nd(x, [*pad[:at], 0, 0, *pad[at + 2 :]], 0.0), [0] * at + [0, pad[at + 1]], 0.0)
+@builtin(aten.cat.default, when=_ends_in_fill, moves_data=True)
+def innermost_end_fill(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
+    """The compiler takes a cat that ends in a uniform constant for such a pad."""
+    return torch.cat([_off_innermost(each, dim) for each in tensors if each.numel()], -2).reshape(out.shape)
 
 
 def with_strategy(rules: list[Rule], strategy: Any) -> list[Rule]:
     """The same rules, with `border_pad` held to one strategy."""
     if strategy not in STRATEGIES:
         raise unknown_name("pad strategy", strategy, STRATEGIES)
+    if strategy == "auto":
+        return rules
     chosen = dataclasses.replace(border_pad, function=functools.partial(border_pad.function, strategy=strategy))
-    return [chosen if each is border_pad and strategy != "auto" else each for each in rules]
+    return [chosen if each is border_pad else each for each in rules if each.name != "border_pad_into_conv1d"]

@@ -10,10 +10,19 @@ from torch import Tensor
 
 from ..call import Call
 from ..checks import only_first_output
-from ..internals import OpOverload
 from ..ops import aten
 from ..rule import builtin, overloads
-from ..shapes import apply_matrix, at_rank, batched, in_depth, in_planes, indices, part, per_axis, take_windows, within_limit
+from ..shapes import (
+    apply_matrix,
+    at_rank,
+    batched,
+    in_depth,
+    in_planes,
+    indices,
+    per_axis,
+    take_windows,
+    within_limit,
+)
 
 Sizes = Sequence[int]
 _MAX = {n: overloads(getattr(aten, f"max_pool{n}d"), getattr(aten, f"max_pool{n}d_with_indices")) for n in (1, 2, 3)}
@@ -122,15 +131,23 @@ def adaptive_max_pool(x: Tensor, size: Sizes, values_only: bool) -> Any:
     return _max_of_windows(x, tables)
 
 
+def _box_filter(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes) -> Tensor:
+    """In place of an average pool after a pad, which the compiler would fuse back into the faulty form."""
+    weight = torch.full((x.shape[1], 1, *kernel), 1 / math.prod(kernel), dtype=x.dtype)
+    return aten.conv2d(x, weight, None, stride, padding, [1, 1], x.shape[1])
+
+
 def _averages_oddly(call: Call) -> bool:
-    return not _is_native(call) or any(call["padding"]) or len(call.node.args) > 6
+    pad = call.producer(0, [aten.pad.default])
+    return not _is_native(call) or any(call["padding"]) or pad is not None or len(call.node.args) > 6
 
 
-@builtin(*_AVERAGE.values(), when=_averages_oddly, operands=lambda call: (*_window(call), call["count_include_pad"], call.get("divisor_override")))
-def average_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, size: Sizes, counts_pad: bool, divisor: int | None) -> Tensor:
-    """The HTP's average pool is wrong with many paddings, and stock's with ceil_mode or a divisor: pads, pools and rescales."""
+@builtin(*_AVERAGE.values(), when=_averages_oddly, operands=lambda call: (*_window(call), call["count_include_pad"], call.get("divisor_override"), call.producer(0, [aten.pad.default]) is not None))
+def average_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, size: Sizes, counts_pad: bool, divisor: int | None, padded: bool) -> Tensor:
+    """The HTP's average pool is wrong with many paddings, and stock's with ceil_mode or a divisor: pads, filters and rescales."""
     overhangs, lengths = _overhangs(x, kernel, stride, padding, size), x.shape[-len(size) :]
-    means = _separably(F.pad(x, _pads(padding, overhangs)), aten.avg_pool2d, kernel, stride, [0] * len(size))
+    amounts = _pads(padding, overhangs)
+    means = _separably(F.pad(x, amounts), _box_filter if padded or any(amounts) else aten.avg_pool2d, kernel, stride, [0] * len(size))
     if divisor is None and all(max(before, after) <= before * counts_pad for before, after in zip(padding, overhangs, strict=True)):
         return means
     counts = torch.ones(())

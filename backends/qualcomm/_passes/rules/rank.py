@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..call import Call
-from ..checks import is_channels_last
+from ..checks import is_channels_last, wants_channels_last
 from ..internals import OpOverload
 from ..ops import ELEMENTWISE, REDUCTIONS, aten, rank_limit
 from ..rule import builtin
-from ..shapes import around, at_rank, axes_of, in_frames, resized
+from ..shapes import around, at_rank, axes_of, channels_first, channels_last, in_frames, resized
 
 
 def _is_too_high(call: Call) -> bool:
@@ -121,17 +121,39 @@ def _best_move(labels: tuple[int, ...], limit: int) -> tuple[tuple[int, ...], tu
     return min((((0, *cuts, len(labels)), order) for cuts in inner for order in itertools.permutations(range(len(cuts) + 1))), key=left_over)
 
 
-@builtin(aten.permute.default, when=_is_too_high, moves_data=True, stage="late")
-def permute_rank(x: Tensor, dims: Sequence[int], *, out: Tensor) -> Tensor:
-    """Merges the axes that move together. If too many remain, takes the transposes that each join the most axes."""
-    wanted = [axis % x.dim() for axis in dims if x.shape[axis] != 1]
-    # Each axis is labelled with its final place.
-    axes = [(wanted.index(axis), x.shape[axis]) for axis in sorted(wanted)]
+def _permutes_too_high(call: Call) -> bool:
+    """At rank 5 only the two changes of layout stay, as they cancel against those of stock's layout pass."""
+    changes_layout = [axis % call.rank for axis in call[1]] in ([0, 2, 3, 4, 1], [0, 4, 1, 2, 3])
+    return call.rank > 4 and not (changes_layout and call.x.is_floating_point())
+
+
+def _with_layouts(call: Call) -> tuple[Any, ...]:
+    volume = call.rank == 5 and call.x.is_floating_point()
+    return call.operand(0), call[1], volume and wants_channels_last(call.producer()), volume and any(map(wants_channels_last, call.consumers))
+
+
+@builtin(aten.permute.default, when=_permutes_too_high, operands=_with_layouts, moves_data=True, stage="late")
+def permute_rank(x: Tensor, dims: Sequence[int], from_last: bool, to_last: bool, *, out: Tensor) -> Tensor:
+    """Transpose refuses rank 6, and at rank 5 the compiler fails on some shapes. Merges the axes that move together.
+
+    If over four remain, takes the transposes that each join the most. Beside a Conv3d it starts or ends channels-last.
+    """
+    order, last = [axis % x.dim() for axis in dims], [0, 2, 3, 4, 1]
+    if from_last:
+        x, order = channels_last(x), [last.index(axis) for axis in order]
+    if to_last:
+        return channels_first(_transposed(x, [order[axis] for axis in last]))
+    return _transposed(x, order)
+
+
+def _transposed(x: Tensor, order: Sequence[int]) -> Tensor:
+    shape, wanted = [x.shape[axis] for axis in order], [axis for axis in order if x.shape[axis] != 1]
+    axes = [(wanted.index(axis), x.shape[axis]) for axis in sorted(wanted)]  # each is labelled with its final place
     while len(runs := _blocks([label for label, _ in axes])) > 1:
         sizes, firsts = dict(axes), sorted(run[0] for run in runs)
         axes = [(firsts.index(run[0]), math.prod(sizes[label] for label in run)) for run in runs]
-        cuts, order = _best_move(tuple(label for label, _ in axes), rank_limit(aten.permute.default, [x]))
+        cuts, move = _best_move(tuple(label for label, _ in axes), 4)
         pieces = [axes[start:stop] for start, stop in itertools.pairwise(cuts)]
-        x = x.reshape([math.prod(size for _, size in piece) for piece in pieces]).permute(order)
-        axes = [axis for piece in order for axis in pieces[piece]]
-    return x.reshape(out.shape)
+        x = x.reshape([math.prod(size for _, size in piece) for piece in pieces]).permute(move)
+        axes = [axis for piece in move for axis in pieces[piece]]
+    return x.reshape(shape)

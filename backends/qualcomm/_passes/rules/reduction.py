@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..call import Call
-from ..checks import is_integer
 from ..internals import OpOverload
 from ..ops import ARG_REDUCTIONS, REDUCTIONS, aten
 from ..rule import builtin

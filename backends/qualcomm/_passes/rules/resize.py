@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..call import Call
 from ..internals import OpOverload
 from ..ops import aten
 from ..rule import builtin, overloads
-from ..shapes import along, apply_matrix, in_depth, in_planes, indices, within_limit
+from ..shapes import along, apply_matrix, in_depth, in_planes, within_limit
 
 Scales = Sequence[float | None]
 _NEAREST = overloads(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)

@@ -1,7 +1,6 @@
 """Running totals. The HTP has the cumulative sum; the others double their reach in log n steps."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor

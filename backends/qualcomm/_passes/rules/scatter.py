@@ -1,16 +1,28 @@
 """Writing by index. The HTP's scatters overwrite; sums and other reductions go through a one-hot table."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import origin
 from ..call import Call
 from ..ops import aten
-from ..rule import Decline, builtin
-from ..shapes import along, around, as_rows, from_rows, indicator, indices, part, resized, scalar, within_limit
+from ..rule import builtin
+from ..shapes import (
+    along,
+    apply_matrix,
+    around,
+    as_rows,
+    from_rows,
+    indicator,
+    indices,
+    part,
+    resized,
+    scalar,
+    within_limit,
+)
 from .indexing import flat_index
 
 
@@ -33,35 +45,38 @@ def accumulating_put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, 
     return _put(x, index, values, _add_rows)
 
 
-def _writes_back(call: Call) -> bool:
-    """A cache update, which stock builds as one ScatterNd into the buffer."""
+def _is_plain_put(call: Call) -> bool:
+    """One vector of positions and values of the full shape, where no position is negative: ours, or a cache's."""
     *leading, last = call[1]
-    plain = last is not None and last.dim() == 1 and last.dtype != torch.bool and all(each is None for each in leading)
-    return plain and list(call[2].shape) == resized(call.x.shape, len(leading), last.shape[0]) and call.rank <= 4 and call.is_mutable_buffer(0)
+    if last is None or last.dim() != 1 or last.dtype == torch.bool or any(each is not None for each in leading) or call.rank > 4:
+        return False
+    wrapped = "index_put" in origin.rules_of(call.node) or call.is_mutable_buffer(0)
+    return wrapped and list(call[2].shape) == resized(call.x.shape, len(leading), last.shape[0])
 
 
-@builtin(aten.index_put.default, aten._unsafe_index_put.default, when=lambda call: not call["accumulate"] and not _writes_back(call), moves_data=True)
+@builtin(aten.index_put.default, aten._unsafe_index_put.default, when=lambda call: not call["accumulate"] and not _is_plain_put(call), moves_data=True)
 def index_put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
     """Stock mishandles several index tensors, negative positions and broadcast values."""
-    return _put(x, index, values, lambda rows, position, new: rows.scatter(0, position[:, None].expand(new.shape), new))
+    return _put(x, index, values, lambda rows, position, new: aten.index_put(rows, [None, position], new))
 
 
 def _put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, write: Any) -> Tensor:
+    """Calls write(rows, positions, values) at rank 3, with the indexed axes as one in the middle."""
     axes, position, first = flat_index(x, index)
-    front = x.movedim(axes, list(range(len(axes))))
-    others = list(front.shape[len(axes) :])
-    picked = [*others[:first], *position.shape, *others[first:]]
+    places = list(range(first, first + len(axes)))
+    together = x.movedim(axes, places)
+    flat = together.flatten(first, places[-1])
+    picked = resized(flat.shape, first, *position.shape)
     values = values.reshape(values.shape[max(values.dim() - len(picked), 0) :]).to(x.dtype).expand(picked)
-    values = values.movedim(list(range(first, first + position.dim())), list(range(position.dim())))
-    rows = write(front.reshape(-1, math.prod(others)), position.flatten(), values.reshape(position.numel(), -1))
-    return rows.reshape(front.shape).movedim(list(range(len(axes))), axes)
+    rows = around(flat, first)
+    return write(rows, position.flatten(), values.reshape(resized(rows.shape, 1, -1))).reshape(together.shape).movedim(places, axes)
 
 
 def _add_rows(rows: Tensor, position: Tensor, new: Tensor) -> Tensor:
-    within_limit(rows.shape[0] * position.numel(), "the one-hot table")
+    within_limit(rows.shape[1] * position.numel(), "the one-hot table")
     if not rows.is_floating_point():
-        return rows.scatter_add(0, position[:, None].expand(new.shape), new)
-    return rows + indicator(indices(rows.shape[0])[:, None] == position[None], rows.dtype) @ new
+        return rows.scatter_add(1, along(position, 1, 3).expand(new.shape), new)
+    return rows + apply_matrix(new, 1, indicator(position[:, None] == indices(rows.shape[1])[None]))
 
 
 def _on_axis(x: Tensor, dim: int, index: Tensor, values: Tensor, accumulate: bool) -> Tensor:

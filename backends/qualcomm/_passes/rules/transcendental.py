@@ -5,7 +5,6 @@ Each is within 1e-3 of the true value, relative to the larger of that value and 
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,6 @@ from ..internals import OpOverload
 from ..ops import aten
 from ..rule import builtin
 from ..shapes import FP16_TINY, scalar
-from .arithmetic import as_tensor
 
 SMALL = 0.125  # below this a short series beats a formula that subtracts
 

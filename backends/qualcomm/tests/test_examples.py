@@ -1,0 +1,24 @@
+"""The examples run as they are. The Whisper one downloads a model and takes minutes, so it is left out."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+import qnn_passes
+
+EXAMPLES = Path(__file__).parents[3] / "examples/qualcomm"
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
+def test_hunyuan_video_encoder(precision):
+    model, inputs = runpy.run_path(str(EXAMPLES / "hunyuan_video_encoder.py"))["make_model"]()
+    lowered = qnn_passes.lower(model, inputs, precision=precision)
+    verdict = lowered.verify(locate_fault=False)
+    assert lowered.report.fully_delegated, str(lowered.report)
+    assert verdict.ok, str(verdict)
+
+
+def test_reflection_pad3d(capsys):
+    runpy.run_path(str(EXAMPLES / "reflection_pad3d.py"), run_name="__main__")
+    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines() if "largest error" in line] == ["fp16", "8a8w", "16a8w"]

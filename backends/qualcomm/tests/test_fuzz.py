@@ -1,0 +1,28 @@
+"""A short run of the fuzzer, and everything that long runs have found."""
+
+import pytest
+
+from benchmarks import fuzz
+
+FINDS = {
+    "fp16": [
+        ((1, 2), ["F.pad(x, (0, 1), value=1.5)", "nn.Linear(3, 8, bias=True)"]),
+        ((1, 4, 2), ["nn.Conv1d(4, 2, 2, 1, 3)"]),
+    ],
+}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
+def test_short_run(precision):
+    assert fuzz.fuzz_batch(f"test/{precision}", precision) == []
+
+
+@pytest.mark.parametrize("precision", FINDS)
+def test_past_finds(precision):
+    assert not any(fuzz.problems(FINDS[precision], precision))
+
+
+def test_a_fault_is_found_and_shrunk(monkeypatch):
+    lower = fuzz.qnn_passes.lower
+    monkeypatch.setattr(fuzz.qnn_passes, "lower", lambda *args, **kwargs: lower(*args, **kwargs, rules=[]))
+    assert fuzz.shrink(((2, 8), ["x*3+1", "F.selu(x)", "x.abs()"]), "", "fp16")[0] == ((2, 8), ["F.selu(x)"])

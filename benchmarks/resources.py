@@ -1,0 +1,72 @@
+"""Time and peak memory of a lowering, and of our passes alone."""
+
+import os
+import subprocess
+import sys
+import time
+
+import torch
+from executorch.backends.qualcomm._passes import DecomposePad as StockDecomposePad
+from torch import nn
+
+import qnn_passes
+
+from .outcome import instantiate
+from .routes import ROUTES
+
+# Sums the proportional set size of a process and its children, so that pages shared after a fork count once.
+WATCHER = """
+import contextlib, os, select, sys, psutil
+root, peak = psutil.Process(int(sys.argv[1])), 0
+print(flush=True)
+while not select.select([sys.stdin], [], [], 0.1)[0]:
+    with contextlib.suppress(psutil.Error):
+        peak = max(peak, sum(p.memory_full_info().pss for p in [root, *root.children(recursive=True)] if p.pid != os.getpid()))
+print(peak)
+"""
+
+
+def seconds(work, *args):
+    start = time.perf_counter()
+    work(*args)
+    return time.perf_counter() - start
+
+
+def lowering_time(make, route):
+    module, inputs = instantiate(make)
+    program = torch.export.export(module, inputs)
+    result = {"nodes": len(program.graph.nodes), "lowering": seconds(ROUTES[route], program, inputs, "fp16")}
+    return result if route == "stock" else result | {"passes": seconds(qnn_passes.rewrite, program)}
+
+
+def peak_memory(make, route):
+    module, inputs = instantiate(make)
+    program = torch.export.export(module, inputs)
+    with subprocess.Popen([sys.executable, "-c", WATCHER, str(os.getpid())], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as watcher:
+        watcher.stdout.readline()
+        ROUTES[route](program, inputs, "fp16")
+        return {"peak": int(watcher.communicate()[0])}
+
+
+def deep(nodes):
+    """Blocks of pad, convolution, norm and activation: eight nodes each, with their weights."""
+    layers = [layer for _ in range(nodes // 8) for layer in (nn.ReflectionPad3d(1), nn.Conv3d(4, 4, 3), nn.GroupNorm(2, 4), nn.Tanh())]
+    return nn.Sequential(*layers).eval(), (torch.randn(1, 4, 4, 8, 8),)
+
+
+def heavy():
+    """200 MB of weights."""
+    return nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(2048, 2048), nn.GELU()))).eval(), (torch.randn(8, 2048),)
+
+
+def pass_time(nodes):
+    return {"passes": seconds(qnn_passes.rewrite, torch.export.export(*deep(nodes)))}
+
+
+def hundred_pads(route):
+    class Pads(nn.Module):
+        def forward(self, x):
+            return [nn.functional.pad(x + index, [1] * 6, "reflect") for index in range(100)]
+
+    module = torch.export.export(Pads(), (torch.randn(1, 4, 4, 8, 8),)).graph_module
+    return {"passes": seconds(StockDecomposePad() if route == "stock" else qnn_passes.DecomposePad(), module)}
