@@ -5,7 +5,7 @@ import re
 from ..lowering.placement import Placement
 from ..lowering.support import KEPT, NO_BUILDER
 
-_OWN_RULE = "Write that line with other operators, or give it a rule of your own (extra_rules=)."
+_OWN_RULE = "Write that line with other operators, or give it a rule of your own (extra_rules=, --extra-rules)."
 # Pattern in the reason, plain words, what to try.
 _KNOWN = [
     (re.escape(KEPT), None, "Take it out of keep_on_cpu to move it back."),

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
@@ -27,7 +27,7 @@ from .partitioner import Partitioner
 from .placement import Placement, is_operator, placement
 from .quantizer import quantize
 
-T = TypeVar("T")
+CACHE_BYTES = 128 << 10  # a mutable buffer of zeros that is at least this large is taken for a cache
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,10 @@ class _Surveyor(Partitioner):
 
 
 def _has_initial_state(program: ExportedProgram) -> bool:
-    """A delegate's mutable buffers start as zeros. Any other start must be stored, and so stay outside it."""
+    """A delegate does not initialize its mutable buffers, so state stays outside it. Caches, written before they are read, go in."""
     stored = stored_tensors(program)
-    return any(stored[name].any() for name, data in lifted_constants(program).items() if data is None)
+    written = [stored[name] for name, data in lifted_constants(program).items() if data is None]
+    return any(each.nbytes < CACHE_BYTES or each.any() for each in written)
 
 
 def to_edge(prepared: ExportedProgram, specs: list[Any], delegates: bool = True) -> tuple[EdgeProgramManager, _Surveyor]:

@@ -190,8 +190,8 @@ def test_integer_scalars_and_borders():
 def test_cache_update_stays_on_the_htp():
     def decode(row, position, cache):
         cache[:, position] = row
-        return cache.sum(1)
+        return cache.index_select(1, position)
 
-    lowered = lower(Fn(decode, torch.zeros(2, 5, 3)), (torch.randn(2, 1, 3), torch.tensor([3])))
+    lowered = lower(Fn(decode, torch.zeros(2, 512, 64)), (torch.randn(2, 1, 64), torch.tensor([3])))
     assert lowered.report.fully_delegated
     assert lowered.verify().ok
