@@ -116,7 +116,7 @@ def is_fair(chain, precision):
             exact, noisy = step(exact), step(noisy)
             if not 0 < exact.numel() <= LARGEST or exact.dim() > 7 or not 0.01 < exact.abs().max() < 1000:
                 return False
-            scale = noisy.abs() if precision == "fp16" else noisy.abs().max()
+            scale = noisy.abs() + noisy.abs().mean() if precision == "fp16" else noisy.abs().max()
             noisy = noisy + torch.randn(noisy.shape) * scale * 2.0**-bits
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
         return False

@@ -14,7 +14,7 @@ from .editor import Editor, Journal, is_alive
 from .fold import fold
 from .inline import inline
 from .internals import OpOverload, is_edge, schema, tree_leaves
-from .rule import Decline, Rule
+from .rule import REGISTRY, Decline, Rule
 from .trace import Tracer
 
 aten = torch.ops.aten
@@ -55,6 +55,8 @@ class Engine:
         self._graph_rules = [each for each in rules if each.stage == "graph"]
         self._node_rules = sorted((each for each in rules if each.stage != "graph"), key=lambda each: _ORDER.index(each.stage))
         self._by_op: dict[tuple[OpOverload, str], list[Rule]] = {}
+        chosen = {each.name for each in rules}
+        self._left_to_stock = {op for each in REGISTRY.values() if each.name not in chosen and not each.tidy for op in each.ops}
         self._sizes: dict[str, Node] = {}
         self._restrided: set[Node] = set()
         self._changes: collections.Counter[str] = collections.Counter()
@@ -92,7 +94,7 @@ class Engine:
             return
         declined = False
         for rule in self._rules_for(call.op, stage):
-            if rule.stage == "fallback" and declined:
+            if rule.stage == "fallback" and (declined or call.op in self._left_to_stock):
                 continue
             try:
                 if not self._applies(rule, call):

@@ -1,5 +1,7 @@
 """Removes mutation from a graph. Rules replace views with copies, which is only sound when nothing writes to them."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
@@ -56,7 +58,7 @@ def functional_module(module: GraphModule) -> GraphModule:
 
 
 def _hint(size: int | torch.SymInt) -> int:
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    return cast(int, size.node.hint) if isinstance(size, torch.SymInt) else size
 
 
 def updates_statistics(node: Node) -> bool:

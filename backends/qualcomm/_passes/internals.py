@@ -37,8 +37,9 @@ def empty_fake(mode: FakeTensorMode, like: torch.Tensor) -> torch.Tensor:
         return torch.empty(like.shape, dtype=like.dtype)
 
 
-def mkldnn(enabled: bool) -> Any:
-    """Sets this one flag for a block, and restores it after, whatever the block does to it."""
+def mkldnn(enabled: bool | None = None) -> Any:
+    """Sets this one flag for a block, or leaves it, and restores it after, whatever the block does to it."""
+    enabled = bool(torch.backends.mkldnn.enabled) if enabled is None else enabled
     return torch.backends.mkldnn.flags(enabled=enabled, deterministic=None, allow_tf32=None, fp32_precision=None)
 
 
@@ -59,7 +60,7 @@ def schema(op: OpOverload) -> Any:
 
 def is_composite(op: OpOverload) -> bool:
     """Whether PyTorch defines the operator in terms of others, in C++ or in Python."""
-    return op._can_decompose()
+    return _COMPOSITE in op.py_kernels or is_cpp_composite(op)
 
 
 def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,8 @@ class Origin:
 
 
 def op_name(node: Node) -> str:
-    return str(aten_op(node.target) or getattr(node.target, "__name__", node.target))
+    op = aten_op(node.target)
+    return str(op) if op else getattr(node.target, "__name__", str(node.target))
 
 
 def record(node: Node) -> dict[str, Any]:

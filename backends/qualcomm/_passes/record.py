@@ -66,7 +66,7 @@ class _Recorder(TorchDispatchMode):
             self._nodes[id(result)] = node = self._operand(args[0])
             node.meta.setdefault("aliases", []).append(result)
         elif schema(op).is_mutable or (id(result) not in self._nodes and _holds_tensors(result)):
-            self._bind(result, self._graph.call_function(op, *map_aggregate((args, kwargs or {}), self._operand)))  # type: ignore[misc,arg-type]
+            self._bind(result, self._graph.call_function(op, *map_aggregate((args, kwargs or {}), self._operand)))
         return result
 
     def _operand(self, value: Any) -> Any:

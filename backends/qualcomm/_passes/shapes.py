@@ -68,7 +68,7 @@ def part(x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
 
 
 def indices(*bounds: int) -> Tensor:
-    return torch.arange(*bounds, dtype=torch.int32)  # type: ignore[call-overload]
+    return torch.arange(*bounds, dtype=torch.int32)
 
 
 def scalar(value: float, like: Tensor) -> Tensor:

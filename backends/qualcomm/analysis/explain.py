@@ -50,7 +50,8 @@ def explain(spelling: str) -> list[Explanation]:
     ops = _operators(spelling.strip().removesuffix("()").replace("::", "."))
     if not ops:
         raise unknown_name("operator", spelling, [f"aten.{name}" for name in aten_names()], "Spell it like aten.elu, F.pad or nn.MaxPool3d.")
-    return [Explanation(str(op), [*_ours(op), *_stock(op), *_pytorch(op)], _becomes(op)) for op in ops]
+    pieces = {op: _becomes(op) for op in ops}
+    return [Explanation(str(op), [*_ours(op), *_stock(op, pieces[op]), *_pytorch(op)], pieces[op]) for op in ops]
 
 
 def _operators(spelling: str) -> list[OpOverload]:
@@ -58,7 +59,7 @@ def _operators(spelling: str) -> list[OpOverload]:
     if isinstance(layer := getattr(torch.nn, name.removeprefix("nn."), None), type):
         return _called_by(layer)
     words = name.removeprefix("aten.").split(".")
-    namespace = aten
+    namespace: Any = aten
     if words[0] in ("fft", "linalg", "special") and len(words) > 1:
         words = [f"{words[0]}_{words[1]}", *words[2:]]
     elif len(words) > 1 and not name.startswith("aten.") and words[0] not in aten_names():
@@ -76,7 +77,7 @@ def _called_by(code: Any) -> list[OpOverload]:
     """The operators that a layer or a Python function of torch.nn calls, read from its source."""
     parts = [getattr(code, name) for name in ("forward", "_conv_forward") if hasattr(code, name)] or [code]
     calls = re.findall(r"\b(?:F|_VF|torch|_nn|input)\.(\w+)\(", "".join(map(inspect.getsource, parts)))
-    names = [name for name in dict.fromkeys(calls) if name != getattr(code, "__name__", "")]
+    names = [name for name in dict.fromkeys(calls) if name != getattr(code, "__name__", "") and (name in aten_names() or not inspect.isfunction(code))]
     return list(dict.fromkeys(op for name in names for op in _operators(name) if overloads(op.overloadpacket)))
 
 
@@ -92,20 +93,21 @@ def _ours(op: OpOverload) -> Iterator[Finding]:
     rules = [each for each in REGISTRY.values() if op in each.ops]
     for each in rules:
         yield Finding("our rule", f"{each.name}: {each.summary}", place_of(each.function))
-    if op not in NATIVE and has_decomposition(op) and all(each.when for each in rules):
+    if op not in NATIVE and has_decomposition(op) and not rules:
         fallback = REGISTRY["pytorch_decomposition"]
         yield Finding("our rule", f"{fallback.name}: applies PyTorch's decomposition, then the rules for its pieces", place_of(fallback.function))
     elif not rules:
         yield Finding("our rule", "none", "")
 
 
-def _stock(op: OpOverload) -> Iterator[Finding]:
+def _stock(op: OpOverload, pieces: list[str]) -> Iterator[Finding]:
     namespace, name, overload = str(op).split(".")
     builder = BUILDERS.get(str(op)) or BUILDERS.get(f"{namespace}.{name}_copy.{overload}")
     yield Finding("stock builder", builder.__name__, place_of(builder)) if builder else Finding("stock builder", "none", "")
+    names = [str(op), *(pieces if len(pieces) == 1 else [])]  # an alias is handled under its other name
     for stock_pass, mentions in _stock_passes().items():
-        if str(op) in mentions:
-            yield Finding("stock pass", stock_pass.__name__, f"{inspect.getsourcefile(stock_pass)}:{mentions[str(op)]}")
+        if lines := [mentions[each] for each in names if each in mentions]:
+            yield Finding("stock pass", stock_pass.__name__, f"{inspect.getsourcefile(stock_pass)}:{lines[0]}")
 
 
 @functools.cache

@@ -70,7 +70,7 @@ def interface_bytes(version: tuple[int, ...]) -> int:
     if version not in INTERFACE_BYTES:
         known = ", ".join(".".join(map(str, each)) for each in INTERFACE_BYTES)
         raise QnnPassesError(f"The estimate knows QNN's C API {known}, and this SDK has {'.'.join(map(str, version))}. Unset QNN_SDK_ROOT to use the pip package.")
-    return INTERFACE_BYTES[version]  # type: ignore[index]
+    return INTERFACE_BYTES[version]
 
 
 def finalize(libraries: Path, dlc: Path, soc_id: int, vtcm_mb: int, fp16: bool) -> list[tuple[int, int, str]]:

@@ -75,7 +75,8 @@ def _dependent(program: ExportedProgram) -> set[Node]:
 
 def _cuts(program: ExportedProgram) -> list[tuple[Node, str]]:
     """Each operator, with the name of the last node that belongs to it: its getitems, its Q and DQ."""
-    dependent, cuts = _dependent(program), []
+    dependent = _dependent(program)
+    cuts: list[tuple[Node, str]] = []
     for node in program.graph.nodes:
         if node not in dependent or not node.users:
             continue
@@ -101,6 +102,6 @@ def _beginning(program: ExportedProgram, last: str) -> ExportedProgram:
     results = list(dict.fromkeys(filter(_is_comparable, live)))
     graph.output_node().args = (tuple(results),)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-    program.module_call_graph[0].signature.out_spec = tree_flatten(tuple(range(len(results))))[1]  # type: ignore[union-attr]
+    program.module_call_graph[0].signature.out_spec = tree_flatten(tuple(range(len(results))))[1]
     outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in results]
     return rebuild(program, program.graph_module, ExportGraphSignature(program.graph_signature.input_specs, outputs), {})

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Set
 
 import torch
-from executorch.exir.dialects._ops import ops
+from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
 from executorch.exir.passes.spec_prop_pass import make_spec
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -16,8 +16,8 @@ _RESHAPES = (torch.ops.aten.view_copy.default,)
 
 def cast_below_rank_5(program: ExportedProgram) -> None:
     """Stock casts an int64 input or output at the border, where a high rank crashes the compiler: reshapes outside that cast."""
-    graph, view = program.graph, ops.edge.aten.view_copy.default
-    for cast in [node for node in graph.nodes if node.target is ops.edge.aten._to_copy.default and node.meta["val"].dim() > 4]:
+    graph, view = program.graph, aten_to_edge(torch.ops.aten.view_copy.default)
+    for cast in [node for node in graph.nodes if aten_op(node.target) is torch.ops.aten._to_copy.default and node.meta["val"].dim() > 4]:
         source, value = cast.all_input_nodes[0], cast.meta["val"]
         with graph.inserting_before(cast):
             flat = graph.call_function(view, (source, [value.numel()]))
@@ -55,7 +55,7 @@ def drop_output_reshapes(program: ExportedProgram) -> None:
             if delegate.target is torch.ops.higher_order.executorch_call_delegate:
                 # Specs are what the .pte records; values are recomputed on the way there.
                 specs = list(delegate.meta.get("spec") or map(make_spec, delegate.meta["val"]))
-                specs[item.args[1]] = make_spec(node.meta["val"].contiguous())  # type: ignore[index]
+                specs[item.args[1]] = make_spec(node.meta["val"].contiguous())
                 delegate.meta["spec"] = specs
                 program.graph_signature.replace_all_uses(node.name, item.name)
                 node.replace_all_uses_with(item)

@@ -130,5 +130,5 @@ def _compile(prepared: ExportedProgram, options: Options, compiles: bool) -> tup
 @functools.cache
 def _warm_up() -> None:
     """Stock reads the CPU's vendor once for each process, which takes a second. Each child inherits the answer."""
-    with mkldnn(torch.backends.mkldnn.enabled):
+    with mkldnn():
         disable_mkldnn_on_amd()

@@ -30,7 +30,8 @@ def share_encodings(model: GraphModule) -> None:
             continue
         sources = [each for each in node.all_input_nodes if _is_float(each)]
         if node.target is aten.log.default and _is_adjustable(own.output_qspec) and own.output_qspec.dtype == torch.int32:
-            observer = own.output_qspec.observer_or_fake_quant_ctr.with_args(eps=_FINEST_LOG_STEP)
+            made = own.output_qspec.observer_or_fake_quant_ctr.p
+            observer = made.func.with_args(**made.keywords | {"eps": _FINEST_LOG_STEP})
             own.output_qspec = dataclasses.replace(own.output_qspec, observer_or_fake_quant_ctr=observer)
         elif node.target in _KEEP_ENCODING and not (node.target is aten.pad.default and any(node.args[3:])):
             _follow(node, sources[0], own, roots)

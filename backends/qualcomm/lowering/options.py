@@ -1,6 +1,5 @@
 """Chips and precisions by name, and the compiler specs that they lead to."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +47,7 @@ class Options:
     soc: str
     precision: str
     rules: list[Rule]
-    calibration: Iterable[tuple[Any, ...]]
+    calibration: list[list[Any]]
     timeout: float
     verbose: bool
 

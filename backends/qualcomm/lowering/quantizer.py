@@ -78,7 +78,7 @@ def quantize(program: ExportedProgram, inputs: list[Any], options: Options) -> E
     try:
         with progress.stage(f"Calibrating for {options.precision}"), quiet_python(), warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
-            with mkldnn(torch.backends.mkldnn.enabled):
+            with mkldnn():
                 module = prepare_pt2e(program.module(check_guards=False), _configured(options))
                 for sample in options.calibration:
                     flat = tree_map_only(Tensor, torch.clone, checked_inputs(program, sample))

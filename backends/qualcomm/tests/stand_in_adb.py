@@ -1,6 +1,7 @@
 """An adb server on loopback with one phone behind it. The phone is a folder, and its runner is the HTP simulator."""
 
 import os
+import socket
 import socketserver
 import stat
 import struct
@@ -87,6 +88,7 @@ class _Connection(socketserver.StreamRequestHandler):
         try:
             status, text = self.server.shell(command)
             self.wfile.write(struct.pack("<BI", 1, len(text)) + text.encode() + struct.pack("<BIB", 3, 1, status))
+            self.connection.shutdown(socket.SHUT_WR)
             self.rfile.read()  # closing over the client's unread packets would reset the connection
         except ConnectionError:
             pass

@@ -25,6 +25,7 @@ FP16 = {
     "padded before a short conv": ("short_conv1d", lambda: (nn.Sequential(nn.ZeroPad2d((3, 3, 0, 0)), nn.Conv2d(8, 8, (1, 7))), (1, 8, 1, 16))),
     "grouped transposed": ("transposed_as_forward", lambda: (nn.ConvTranspose2d(4, 4, 3, 2, (0, 1), (0, 1), 4), (1, 4, 5, 8))),
     "padding beyond the kernel": ("padding_beyond_kernel", lambda: (nn.Conv2d(4, 2, (1, 3), padding=(0, 3)), (1, 4, 5, 10))),
+    "dilated depthwise": ("dilated_depthwise", lambda: (nn.Conv2d(8, 32, 3, dilation=2, groups=8), (2, 8, 8, 12))),
     "sin squared": ("short_power", lambda: (lambda x: (x * 0.01).sin().pow(2), (1, 8, 256))),
     "adding zeros": ("drop_zero_term", lambda: (Fn(lambda x, zeros: x.relu() + zeros, torch.zeros(1, 4, 1, 1, 1)), (1, 4, 4, 6, 8))),
     "selu": ("scaled_elu", lambda: (F.selu, (2, 8))),
@@ -59,10 +60,11 @@ FP16 = {
 QUANTIZED = {
     "row assignment": ("slice_assignment", lambda: (lambda x, row: assign(x, (slice(None), 1), row * 5), (3, 4, 5), (3, 5))),
     "power of a number": ("power_of_number", lambda: (lambda x: 3.0**x, ramp(2, 8) / 8)),
+    "thin depthwise": ("thin_depthwise", lambda: (nn.Conv2d(4, 4, 2, 2, groups=4), (1, 4, 8, 9))),
     "fill value": ("constant_pad", lambda: (lambda x: F.pad(x, (1, 1), value=7.5), (2, 3, 8))),
     "two axes padded": ("innermost_end_pad", lambda: (lambda x: F.pad(x, (0, 2, 1, 3)), (1, 3, 8, 9))),
     "cat of zeros": ("innermost_end_fill", lambda: (Fn(lambda x, zeros, layer: layer(torch.cat([x[:, :3], zeros], 2)), torch.zeros(5, 3, 3), nn.Linear(10, 6)), (5, 6, 7))),
-    "outer product": ("outer_product", lambda: (torch.mul, (4, 1, 48), (1, 4, 48))),
+    "outer product": ("outer_product", lambda: (lambda x: x[:192].reshape(4, 1, 48) * x[192:].reshape(1, 4, 48), (384,))),
 }
 FAULTS = {name: ("fp16", *each) for name, each in FP16.items()} | {name: ("8a8w", *each) for name, each in QUANTIZED.items()}
 FAULTS["narrow log"] = ("16a8w", None, lambda: (lambda x: (x + 1).log(), ramp(2, 8) / 16))

@@ -107,7 +107,7 @@ def short_power(x: Tensor, exponent: Any = 2, *, out: Tensor) -> Tensor:
     """The compiler fuses `sin(x).pow(2)` into something else, and has no power of integers."""
     x = x.to(out.dtype)
     if exponent in _SHORT_POWERS:
-        return _SHORT_POWERS[exponent](x)  # type: ignore[operator]
+        return _SHORT_POWERS[exponent](x)
     return (x * x).pow(exponent // 2) * x if exponent % 2 else (x * x).pow(exponent // 2)
 
 

@@ -39,7 +39,7 @@ def _hide(scores: Tensor, visible: Tensor, quantized: bool) -> Tensor:
 
 
 @builtin(aten.scaled_dot_product_attention)
-def attention(
+def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool,
     scale: float | None = None, enable_gqa: bool = False, *, quantized: bool,
 ) -> Tensor:

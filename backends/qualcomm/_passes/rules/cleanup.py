@@ -36,7 +36,7 @@ def _combined_order(call: Call) -> tuple[Any, ...]:
 
 
 @builtin(_PERMUTE, when=lambda call: call.producer(0, _PERMUTE), operands=_combined_order, moves_data=True, tidy=True)
-def merge_permutes(x: Tensor, order: Sequence[int]) -> Tensor:
+def merge_permutes(x: Tensor, order: list[int]) -> Tensor:
     """Two permutes are one."""
     return x if order == sorted(order) else x.permute(order)
 

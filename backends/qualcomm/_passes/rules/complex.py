@@ -23,11 +23,15 @@ def _takes_complex(call: Call) -> bool:
     return any(each.is_complex() for each in call.tensors)
 
 
+def _operands_before(call: Call) -> tuple[Any, ...]:
+    return call.operand(0).args
+
+
 def _made_of(call: Call) -> Call | None:
     return call.producer(0, [aten.complex.default])
 
 
-@builtin(aten.real, aten.imag, when=_made_of, operands=lambda call: tuple(_made_of(call).operands.values()), tidy=True, moves_data=True)
+@builtin(aten.real, aten.imag, when=_made_of, operands=_operands_before, tidy=True, moves_data=True)
 def complex_parts(real: Tensor, imag: Tensor, *, op: OpOverload, out: Tensor) -> Tensor:
     """Takes a part of a complex value from where it was made."""
     return (real if op is aten.real.default else imag).expand(out.shape)
@@ -103,7 +107,7 @@ def _magnitude(call: Call) -> Call | None:
     return call.producer(0, [aten.hypot.default]) if call.get("exponent", 2) == 2 else None
 
 
-@builtin(aten.pow.Tensor_Scalar, aten.square, when=_magnitude, operands=lambda call: tuple(_magnitude(call).operands.values()))
+@builtin(aten.pow.Tensor_Scalar, aten.square, when=_magnitude, operands=_operands_before)
 def power_spectrum(real: Tensor, imag: Tensor) -> Tensor:
     """A squared magnitude needs no root."""
     return real * real + imag * imag

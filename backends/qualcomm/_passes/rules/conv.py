@@ -121,30 +121,40 @@ def computed_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Size
     return _plus((weight.reshape(1, groups, -1, windows.shape[2]) @ windows).reshape(out.shape), bias)
 
 
-def _overruns_folded_row(call: Call) -> bool:
-    width = call.x.shape[3]
-    return not call.quantized and call.x.shape[2] == 1 and width % 4 == 0 and call["padding"][1] > width // 8
+def _zero_padding(call: Call) -> tuple[Any, list[tuple[int, int]]]:
+    """The unpadded input and the zeros on both sides of each axis, with those of a pad before, which the compiler fuses."""
+    pad = call.producer(0, [aten.pad.default])
+    pad = pad if pad and pad["mode"] == "constant" and not pad["value"] and len(pad[1]) <= 2 * (call.rank - 2) else None
+    explicit = [*(pad[1] if pad else []), *[0] * 6]
+    sides = [(own + explicit[2 * index], own + explicit[2 * index + 1]) for index, own in enumerate(call["padding"][::-1])]
+    return (pad or call).operand(0), sides[::-1]
 
 
-@builtin(aten.conv2d.default, when=_overruns_folded_row)
-def short_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int, *, out: Tensor) -> Tensor:
+def _kernel_arguments(call: Call) -> list[Any]:
+    return [call.operand(name) for name in ("weight", "bias", "stride", "dilation", "groups")]
+
+
+def _with_short_row(call: Call) -> tuple[Any, ...] | None:
+    source, (rows, columns) = _zero_padding(call)
+    width = call.x.shape[3] + 2 * call["padding"][1] - sum(columns)
+    overruns = call.x.shape[2] == 1 and not any(rows) and width % 4 == 0 and max(columns) > width // 8
+    return (source, columns, *_kernel_arguments(call)) if overruns and not call.quantized else None
+
+
+@builtin(aten.conv2d.default, when=_with_short_row, operands=_with_short_row)
+def short_conv1d(x: Tensor, columns: Sizes, weight: Tensor, bias: Tensor | None, stride: Sizes, dilation: Sizes, groups: int) -> Tensor:
     """In fp16 a convolution of height 1 is wrong when 8 divides its width and its padding exceeds an eighth of it.
 
-    An explicit pad does not help, as the compiler fuses it back. One more column of zeros does.
+    The pad is made at rank 3, where the compiler does not fuse it back.
     """
-    return part(aten.conv2d(pad_axis(x, 3, 0, 1), weight, bias, stride, padding, dilation, groups), 3, 0, out.shape[3])
+    return aten.conv2d(F.pad(x.squeeze(2), columns).unsqueeze(2), weight, bias, stride, [0, 0], dilation, groups)
 
 
 def _merged_padding(call: Call) -> tuple[Any, ...] | None:
-    pad = call.producer(0, [aten.pad.default])
-    if pad is None or pad["mode"] != "constant" or pad["value"] or pad.rank != call[1].dim():
+    source, sides = _zero_padding(call)
+    if source is call.operand(0) or any(before != after or before < 0 for before, after in sides):
         return None
-    before, after = pad[1][::2], pad[1][1::2]
-    if before != after or len(before) > pad.rank - 2 or min(before, default=0) < 0:
-        return None
-    amounts = [0] * (pad.rank - 2 - len(before)) + before[::-1]
-    padding = [own + more for own, more in zip(call["padding"], amounts, strict=True)]
-    return tuple((call.operands | {"input": pad.operand(0), "padding": padding}).values())
+    return tuple((call.operands | {"input": source, "padding": [before for before, _ in sides]}).values())
 
 
 @builtin(aten.conv2d.default, aten.conv3d.default, when=_merged_padding, operands=_merged_padding, tidy=True)
@@ -155,14 +165,11 @@ def zero_pad_into_conv(*args: Any, op: OpOverload) -> Tensor:
 
 def _with_wide_padding(call: Call) -> tuple[Any, ...] | None:
     """The rule's arguments, if the zeros on some side, with those of a pad before, fill a whole window."""
-    pad = call.producer(0, [aten.pad.default])
-    pad = pad if pad and pad["mode"] == "constant" and not pad["value"] and len(pad[1]) <= 2 * (call.rank - 2) else None
-    explicit = [*(pad[1] if pad else []), *[0] * 6]
-    sides = [(own + explicit[2 * index], own + explicit[2 * index + 1]) for index, own in enumerate(call["padding"][::-1])][::-1]
+    source, sides = _zero_padding(call)
     spans = [step * (size - 1) + 1 for step, size in zip(call["dilation"], call[1].shape[2:], strict=True)]
     if not any(1 < span <= max(pair) for span, pair in zip(spans, sides, strict=True)):
         return None
-    return (pad or call).operand(0), [before for before, _ in sides], spans, *(call.operand(name) for name in ("weight", "bias", "stride", "dilation", "groups"))
+    return source, [before for before, _ in sides], spans, *_kernel_arguments(call)
 
 
 @builtin(aten.conv2d.default, aten.conv3d.default, when=_with_wide_padding, operands=_with_wide_padding)
@@ -175,6 +182,27 @@ def padding_beyond_kernel(x: Tensor, befores: Sizes, spans: Sizes, weight: Tenso
         empty = [max(0, (side - span) // step + 1) for side in sides]
         inner, outer = [side - windows * step for side, windows in zip(sides, empty, strict=True)] + inner, empty + outer
     return _plus(F.pad(op(F.pad(x, inner), weight, None, stride, [0] * len(spans), dilation, groups), outer), bias)
+
+
+def _multiplies_dilated_channels(call: Call) -> bool:
+    return call[1].shape[0] > call["groups"] == call.x.shape[1] > 1 and max(call["dilation"]) > 1
+
+
+@builtin(aten.conv2d.default, when=_multiplies_dilated_channels)
+def dilated_depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> Tensor:
+    """A dilated depthwise convolution is wrong with several filters for each channel: repeats the channels."""
+    return aten.conv2d(x.repeat_interleave(len(weight) // groups, 1), weight, bias, stride, padding, dilation, len(weight))
+
+
+def _strides_thin_depthwise(call: Call) -> bool:
+    return call.quantized and 1 < call["groups"] == call.x.shape[1] < 32 and max(call["stride"]) > 1 and max(call[1].shape[2:]) <= 2
+
+
+@builtin(aten.conv2d.default, when=_strides_thin_depthwise)
+def thin_depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> Tensor:
+    """In 8 bits a strided depthwise convolution with few channels and a kernel of 1 or 2 is wrong: makes it dense."""
+    mask = torch.eye(groups, dtype=weight.dtype).repeat_interleave(len(weight) // groups, 0)
+    return aten.conv2d(x, weight * mask[:, :, None, None], bias, stride, padding, dilation, 1)
 
 
 @builtin(aten.conv3d.default, when=lambda call: call["groups"] > 1 or max(call["dilation"]) > 1)

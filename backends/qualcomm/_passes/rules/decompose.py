@@ -19,7 +19,9 @@ def has_decomposition(op: OpOverload) -> bool:
 def decomposed(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """The first of PyTorch's definitions that takes these arguments."""
     candidates = python_decompositions(op)
-    for function in [functools.partial(call_composite, op), *candidates] if is_composite(op) else candidates:
+    if is_composite(op):
+        candidates.insert(0, functools.partial(call_composite, op))
+    for function in candidates:
         if (result := function(*args, **kwargs)) is not NotImplemented:
             return result
     raise Decline("PyTorch has no decomposition of it for these arguments")

@@ -24,7 +24,7 @@ def _casts(source: int, target: int) -> Any:
     return lambda call: (_kind(call.x), _kind(call.out)) == (source, target) and not call.x.is_complex()
 
 
-@builtin(aten._to_copy, when=lambda call: _casts(2, 1)(call) and not _is_rounded(call))
+@builtin(aten._to_copy, when=lambda call: _casts(2, 1)(call) and not call.quantized and not _is_rounded(call))
 def truncating_cast(x: Tensor, *, out: Tensor) -> Tensor:
     """The HTP rounds a float where PyTorch truncates it, and stock drops a cast to integer that is cast back."""
     return x.trunc().round().to(out.dtype)

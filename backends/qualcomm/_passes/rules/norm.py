@@ -21,6 +21,7 @@ _BATCH_NORMS = overloads(
     aten._native_batch_norm_legit_no_training.default,
     aten._native_batch_norm_legit.no_stats,
 )
+_HIDE_LAYOUT = RESHAPES | {aten.permute.default, aten.linear.default, aten.matmul.default}
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -121,6 +122,22 @@ def norm_weights(x: Tensor, layout: Any, weight: Tensor | None, bias: Tensor | N
     return _affine(result, *(along(each, 1, x.dim()) if grouped and each is not None else each for each in (weight, bias)))
 
 
+def _normalized(call: Call) -> tuple[Any, ...] | None:
+    """The input, axis and eps of F.normalize, which arrives as x / norm(x).clamp(min=eps)."""
+    bound = call.producer(1, [aten.clamp.default])
+    norm = bound.producer(0, [aten.linalg_vector_norm.default]) if bound and bound["max"] is None and 0 < bound["min"] <= 1e-6 else None
+    if bound and norm and norm.operand(0) is call.operand(0) and norm["ord"] == 2 and norm["keepdim"] and len(norm["dim"] or ()) == 1:
+        return (call.operand(0), norm["dim"][0], bound["min"]) if call.rank and call.x.is_floating_point() else None
+    return None
+
+
+@builtin(aten.div.Tensor, when=_normalized, operands=_normalized)
+def normalize(x: Tensor, dim: int, eps: float) -> Tensor:
+    """As one RmsNorm, whose squares neither overflow fp16 nor get quantized."""
+    size = x.shape[dim]
+    return aten.rms_norm(x.movedim(dim, -1), [size], torch.full([size], size**-0.5, dtype=x.dtype), eps * eps / size).movedim(-1, dim)
+
+
 @builtin(aten.group_norm, when=lambda call: call.rank != 4)
 def group_norm_at_rank_4(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, cudnn: bool) -> Tensor:
     """GroupNorm refuses rank 5, and is wrong at rank 3 with a batch."""
@@ -128,11 +145,18 @@ def group_norm_at_rank_4(x: Tensor, groups: int, weight: Tensor | None, bias: Te
     return from_image(aten.group_norm(image, groups, weight, bias, eps), x.shape[0], *x.shape[2:])
 
 
-@builtin(aten.layer_norm, aten.rms_norm, when=lambda call: len(call[1]) > 1 or not 2 <= call.rank <= 4 or call["eps"] is None)
+def _is_off_last_axis(call: Call) -> bool:
+    if call.op is aten.layer_norm.default and call.rank == 4 and not is_dequantize(call.operand(0)):
+        return len(call[1]) > 1 or any(each and each.op not in _HIDE_LAYOUT for each in call.consumers)
+    return len(call[1]) > 1 or not 2 <= call.rank <= 4 or call["eps"] is None
+
+
+@builtin(aten.layer_norm, aten.rms_norm, when=_is_off_last_axis)
 def norm_over_last_axis(x: Tensor, shape: Sequence[int], *args: Any, op: OpOverload) -> Tensor:
-    """LayerNorm and RmsNorm cover one axis and stop at rank 4."""
+    """LayerNorm and RmsNorm cover one axis and stop at rank 4, and stock's layout pass fails on a LayerNorm before a convolution."""
     outer = list(x.shape[: x.dim() - len(shape)]) or [1]
-    rows = x.reshape(-1, *outer[1:][-2:], math.prod(shape))
+    kept = 1 if op is aten.layer_norm.default and x.dim() == 4 else 2
+    rows = x.reshape(-1, *outer[1:][-kept:], math.prod(shape))
     args = tuple(each.flatten() if isinstance(each, Tensor) else each for each in args)
     if op is aten.rms_norm.default and args[1] is None:
         args = args[0], torch.finfo(x.dtype).eps

@@ -14,18 +14,18 @@ from ..rule import builtin
 from ..shapes import FP16_MAX, FP16_TINY, around, axes_of, indicator, part, within_limit
 
 Dims = int | Sequence[int] | None
-_WHOLE = {aten.sum.default: torch.sum, aten.mean.default: torch.mean, aten.max.default: torch.amax, aten.min.default: torch.amin}
+_WHOLE: dict[OpOverload, Any] = {aten.sum.default: torch.sum, aten.mean.default: torch.mean, aten.max.default: torch.amax, aten.min.default: torch.amin}
 
 
 def _reduced(call: Call) -> tuple[Any, ...]:
     return call.operand(0), axes_of(call.x, call.get("dim"))
 
 
-def _with_axis(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Sequence[int]]:
+def _with_axis(x: Tensor, axes: list[int]) -> tuple[Tensor, list[int]]:
     return (x, axes) if x.dim() else (x.reshape(1), [0])
 
 
-def _as_one_axis(x: Tensor, axes: Sequence[int]) -> Tensor:
+def _as_one_axis(x: Tensor, axes: list[int]) -> Tensor:
     """Rank 3, with all that is reduced in the middle."""
     x, axes = _with_axis(x, axes)
     x = x.movedim(tuple(axes), tuple(range(axes[0], axes[0] + len(axes))))
@@ -33,7 +33,7 @@ def _as_one_axis(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 @builtin(aten.sum.default, aten.sum.dim_IntList, when=lambda call: not call.out.is_floating_point() and not call.out.is_complex(), operands=_reduced)
-def integer_sum(x: Tensor, axes: Sequence[int], *, out: Tensor) -> Tensor:
+def integer_sum(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
     """ReduceSum takes no integers, but CumulativeSum does, exactly."""
     rows = _as_one_axis(x.int(), axes)
     return part(rows.cumsum(1), 1, rows.shape[1] - 1, rows.shape[1]).reshape(out.shape)
@@ -46,7 +46,7 @@ def _lacks_plain_axes(call: Call) -> bool:
 
 
 @builtin(_WHOLE, REDUCTIONS, when=_lacks_plain_axes, operands=_reduced)
-def reduce_named_axes(x: Tensor, axes: Sequence[int], *, op: OpOverload, out: Tensor) -> Tensor:
+def reduce_named_axes(x: Tensor, axes: list[int], *, op: OpOverload, out: Tensor) -> Tensor:
     """The HTP needs the axes named and cannot reduce to rank 0; stock mislays amin's axes beside a convolution."""
     if not axes:
         return x
@@ -81,7 +81,7 @@ def count_nonzero(x: Tensor, dim: Dims) -> Tensor:
 
 
 @builtin(aten.prod.default, aten.prod.dim_int, operands=_reduced)
-def product(x: Tensor, axes: Sequence[int], *, out: Tensor) -> Tensor:
+def product(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
     """The HTP has no product: multiplies halves, in log n steps."""
     rows = _as_one_axis(x.to(out.dtype), axes)
     while (size := rows.shape[1]) > 1:
@@ -90,7 +90,7 @@ def product(x: Tensor, axes: Sequence[int], *, out: Tensor) -> Tensor:
     return rows.reshape(out.shape)
 
 
-def _power_mean(x: Tensor, axes: Sequence[int], order: float, factor: float, quantized: bool) -> Tensor:
+def _power_mean(x: Tensor, axes: list[int], order: float, factor: float, quantized: bool) -> Tensor:
     """(factor * mean(|x| ** order)) ** (1 / order). In fp16 the values are scaled to 1 first, or their powers overflow."""
     size = x.abs()
     if quantized or order == 1:
@@ -116,7 +116,7 @@ def _correction(call: Call) -> float:
     when=lambda call: call.x.is_floating_point(),
     operands=lambda call: (*_reduced(call), _correction(call)),
 )
-def variance(x: Tensor, axes: Sequence[int], correction: float, *, op: OpOverload, out: Any, quantized: bool) -> Any:
+def variance(x: Tensor, axes: list[int], correction: float, *, op: OpOverload, out: Any, quantized: bool) -> Any:
     """The HTP has no variance. Centres first, so nothing cancels."""
     x, axes = _with_axis(x, axes)
     count, mean = math.prod(x.shape[axis] for axis in axes), x.mean(axes, keepdim=True)
@@ -135,7 +135,7 @@ def variance(x: Tensor, axes: Sequence[int], correction: float, *, op: OpOverloa
     operands=lambda call: (*_reduced(call), call[1]),
     stage="late",
 )
-def vector_norm(x: Tensor, axes: Sequence[int], order: float | None, *, out: Tensor, quantized: bool) -> Tensor:
+def vector_norm(x: Tensor, axes: list[int], order: float | None, *, out: Tensor, quantized: bool) -> Tensor:
     """Stock is wrong for orders 0 and infinity, and overflows in fp16 once a norm passes 256."""
     x, axes = _with_axis(x.abs() if x.is_complex() else x, axes)
     order = 2 if order is None else order
@@ -168,7 +168,7 @@ def distances_within(x: Tensor, order: float, *, out: Tensor) -> Tensor:
 
 
 @builtin(aten.logsumexp.default, operands=_reduced)
-def logsumexp(x: Tensor, axes: Sequence[int], *, out: Tensor) -> Tensor:
+def logsumexp(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
     """Shifts by the greatest value, held finite, without the comparisons of PyTorch's decomposition."""
     x, axes = _with_axis(x.to(out.dtype), axes)
     top = x.amax(axes, keepdim=True).clamp(-FP16_MAX, FP16_MAX)

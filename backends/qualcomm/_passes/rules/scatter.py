@@ -124,7 +124,7 @@ def _scatters_unevenly(call: Call) -> bool:
 
 
 @builtin(aten.scatter.src, aten.scatter.value, when=_scatters_unevenly, moves_data=True)
-def scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+def uneven_scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     """ScatterElements needs operands of matching shapes and low rank."""
     return _in_region(x, dim, index, source, lambda rows, position, new: rows.scatter(1, position, new))
 
@@ -143,7 +143,7 @@ def reducing_scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: st
             neutral = scalar(reduce == "prod", rows)
         total = getattr(torch, "sum" if reduce == "mean" else reduce)(torch.where(hits, new[:, None], neutral), 2)
         if include_self:
-            total = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}.get(reduce, torch.add)(total, rows)  # type: ignore[operator]
+            total = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}.get(reduce, torch.add)(total, rows)
         if reduce == "mean":
             count = (indicator(hits, rows.dtype).sum(2) + include_self).clamp(min=1)
             total = total / count if rows.is_floating_point() else total // count
