@@ -1,6 +1,6 @@
 """Estimated cycles, compile time and memory, beside stock. It resumes, and writes docs/performance.md.
 
-    python -m benchmarks.bench [pads] [blocks] [models] [time]
+python -m benchmarks.bench [pads] [blocks] [models] [time]
 """
 
 import io
@@ -49,31 +49,55 @@ def pads():
         def make(key):
             return padded(*PADS[key[0]][:2], mode or PADS[key[0]][2])
 
-        return run(name, route, {key: partial(cycles, partial(make, key), route, key[1], CHIPS, **choice) for key in keys})
+        return run(
+            name, route, {key: partial(cycles, partial(make, key), route, key[1], CHIPS, **choice) for key in keys}
+        )
 
-    floor, stock, ours = measure("pad-floor", "stock", mode="zeros"), measure("pads", "stock"), measure("pads", "qnn_passes")
-    ratios = {(route, chip): [ratio(found[key], floor[key], chip) for key in keys] for route, found in zip(ROUTES, (stock, ours), strict=True) for chip in CHIPS}
+    floor, stock, ours = (
+        measure("pad-floor", "stock", mode="zeros"),
+        measure("pads", "stock"),
+        measure("pads", "qnn_passes"),
+    )
+    ratios = {
+        (route, chip): [ratio(found[key], floor[key], chip) for key in keys]
+        for route, found in zip(ROUTES, (stock, ours), strict=True)
+        for chip in CHIPS
+    }
     rows = [
-        [f"`{name}`", f"{shape}, {mode} {pad}", *(show(ratio(found[name, each], floor[name, each])) for each in PRECISIONS for found in (stock, ours))]
+        [
+            f"`{name}`",
+            f"{shape}, {mode} {pad}",
+            *(show(ratio(found[name, each], floor[name, each])) for each in PRECISIONS for found in (stock, ours)),
+        ]
         for name, (shape, pad, mode) in PADS.items()
     ]
     few = [key for key in keys if key[0] in STRATEGY_CHECKS]
     others = {each: measure(f"pads-{each}", "qnn_passes", few, strategy=each) for each in ("slice", "index_select")}
     strategies = [
-        [f"`{each}`", *(show(statistics.geometric_mean(ratio(found[key], floor[key], chip) for key in few)) for chip in CHIPS)]
+        [
+            f"`{each}`",
+            *(show(statistics.geometric_mean(ratio(found[key], floor[key], chip) for key in few)) for chip in CHIPS),
+        ]
         for each, found in ({"aligned": ours} | others).items()
     ]
     chart({route: ratios[route, CHIPS[0]] for route in ROUTES})
     return {
-        "pad-totals": pages.table(["", "Chip", "Whole on the HTP", "Geometric mean", "Worst"], [[*key, *spread(values)] for key, values in ratios.items()]),
-        "pads": pages.table(["Network", "Feature map and pad", *(f"{route}, {each}" for each in PRECISIONS for route in ROUTES)], rows),
+        "pad-totals": pages.table(
+            ["", "Chip", "Whole on the HTP", "Geometric mean", "Worst"],
+            [[*key, *spread(values)] for key, values in ratios.items()],
+        ),
+        "pads": pages.table(
+            ["Network", "Feature map and pad", *(f"{route}, {each}" for each in PRECISIONS for route in ROUTES)], rows
+        ),
         "strategies": pages.table(["Strategy", *CHIPS], strategies),
     }
 
 
 def chart(ratios):
     figure = Figure(figsize=(9, 7.5), layout="constrained")
-    for index, (axes, precision) in enumerate(zip(figure.subplots(1, 2, sharey=True, sharex=True), PRECISIONS, strict=True)):
+    for index, (axes, precision) in enumerate(
+        zip(figure.subplots(1, 2, sharey=True, sharex=True), PRECISIONS, strict=True)
+    ):
         axes.axvline(1, color="0.6", linewidth=1)
         for (route, values), marker, color in zip(ratios.items(), "xo", ("#c8401c", "#2f6fc4"), strict=True):
             axes.plot([each or float("nan") for each in values[index::2]], list(PADS), marker, color=color, label=route)
@@ -88,28 +112,52 @@ def chart(ratios):
 
 def norm_blocks():
     shape, norms = (1, 32, 8, 32, 32), ("group_norm", "instance_norm")
-    floor = run("block-floor", "stock", {(each,): partial(cycles, partial(blocks, shape, None), "stock", each, CHIPS) for each in PRECISIONS})
+    floor = run(
+        "block-floor",
+        "stock",
+        {(each,): partial(cycles, partial(blocks, shape, None), "stock", each, CHIPS) for each in PRECISIONS},
+    )
     found = {
-        route: run("blocks", route, {(norm, each): partial(cycles, partial(blocks, shape, norm), route, each, CHIPS) for norm in norms for each in PRECISIONS})
+        route: run(
+            "blocks",
+            route,
+            {
+                (norm, each): partial(cycles, partial(blocks, shape, norm), route, each, CHIPS)
+                for norm in norms
+                for each in PRECISIONS
+            },
+        )
         for route in ROUTES
     }
     rows = [
-        [*key, show(ratio(found["stock"][key], floor[key[1:]])), *(show(ratio(result, floor[key[1:]], chip)) for chip in CHIPS)]
+        [
+            *key,
+            show(ratio(found["stock"][key], floor[key[1:]])),
+            *(show(ratio(result, floor[key[1:]], chip)) for chip in CHIPS),
+        ]
         for key, result in found["qnn_passes"].items()
     ]
     return {"blocks": pages.table(["Norm", "Precision", "Stock", *(f"qnn_passes, {chip}" for chip in CHIPS)], rows)}
 
 
 def whole_in_stock():
-    return [name for name, result in zoo.run("stock", "fp16").items() if result.get("delegates") == 1 and not result["cpu"]]
+    return [
+        name for name, result in zoo.run("stock", "fp16").items() if result.get("delegates") == 1 and not result["cpu"]
+    ]
 
 
 def models():
     keys = [(name, precision) for name in whole_in_stock() for precision in PRECISIONS]
-    stock, ours = (run("model-cycles", route, {key: partial(cycles, CASES[key[0]], route, key[1]) for key in keys}) for route in ROUTES)
+    stock, ours = (
+        run("model-cycles", route, {key: partial(cycles, CASES[key[0]], route, key[1]) for key in keys})
+        for route in ROUTES
+    )
 
     def cells(key):
-        return [f"{each[key][CHIPS[0]]:,}" if each[key]["outcome"] == "ok" else each[key]["outcome"] for each in (stock, ours)]
+        return [
+            f"{each[key][CHIPS[0]]:,}" if each[key]["outcome"] == "ok" else each[key]["outcome"]
+            for each in (stock, ours)
+        ]
 
     rows = [[f"`{key[0]}`", key[1], *cells(key), show(ratio(ours[key], stock[key]))] for key in keys]
     return {"model-cycles": pages.table(["Model", "Precision", "Stock", "qnn_passes", "Ratio"], rows)}
@@ -120,18 +168,30 @@ def time_and_memory():
     names, found = whole_in_stock(), {}
     for route in ROUTES:
         works = {(name,): partial(resources.lowering_time, CASES[name], route) for name in names}
-        works |= {("memory",): partial(resources.peak_memory, resources.heavy, route), ("pads",): partial(resources.hundred_pads, route)}
+        works |= {
+            ("memory",): partial(resources.peak_memory, resources.heavy, route),
+            ("pads",): partial(resources.hundred_pads, route),
+        }
         works |= {(str(nodes),): partial(resources.pass_time, nodes) for nodes in (500, 5000) if route != "stock"}
         found[route] = {key[0]: result for key, result in run("time", route, works, jobs=1).items()}
     stock, ours = found.values()
     rows = [
-        [f"`{name}`", ours[name]["nodes"], f"{stock[name]['lowering']:.1f}", f"{ours[name]['lowering']:.1f}", f"{ours[name]['passes'] / ours[name]['lowering']:.0%}"]
+        [
+            f"`{name}`",
+            ours[name]["nodes"],
+            f"{stock[name]['lowering']:.1f}",
+            f"{ours[name]['lowering']:.1f}",
+            f"{ours[name]['passes'] / ours[name]['lowering']:.0%}",
+        ]
         for name in names
     ]
     others = [
         ["DecomposePad on 100 pads of one shape", *(f"{each['pads']['passes']:.2f} s" for each in (stock, ours))],
         *([f"`rewrite` at {nodes} nodes", "", f"{ours[nodes]['passes']:.1f} s"] for nodes in ("500", "5000")),
-        ["Peak memory, lowering 200 MB of weights", *(f"{each['memory']['peak'] / 1e6:,.0f} MB" for each in (stock, ours))],
+        [
+            "Peak memory, lowering 200 MB of weights",
+            *(f"{each['memory']['peak'] / 1e6:,.0f} MB" for each in (stock, ours)),
+        ],
     ]
     return {
         "time": pages.table(["Model", "Nodes", "Stock, s", "qnn_passes, s", "Our passes' share"], rows),

@@ -1,6 +1,6 @@
 """Up to five OpInfo samples of each operator, and the stock backend's own test modules, beside stock. It resumes.
 
-    python -m benchmarks.census
+python -m benchmarks.census
 """
 
 import collections
@@ -17,9 +17,17 @@ NEVER = ("wrong", "crash", "timeout", "error")
 def run(name, cases):
     results = {}
     for route, lower in ROUTES.items():
-        works = {case: functools.partial(measure, make, lower, "fp16", OPERATOR_TOLERANCE["fp16"]) for case, make in cases.items()}
-        results[route] = {case: result["outcome"] for case, result in sweep.run(works, sweep.journal(name, route)).items()}
-    return {route: {case: outcome for case, outcome in found.items() if outcome != "unexportable"} for route, found in results.items()}
+        works = {
+            case: functools.partial(measure, make, lower, "fp16", OPERATOR_TOLERANCE["fp16"])
+            for case, make in cases.items()
+        }
+        results[route] = {
+            case: result["outcome"] for case, result in sweep.run(works, sweep.journal(name, route)).items()
+        }
+    return {
+        route: {case: outcome for case, outcome in found.items() if outcome != "unexportable"}
+        for route, found in results.items()
+    }
 
 
 def summary(outcomes):
@@ -38,14 +46,23 @@ def by_operator(results):
 def main():
     samples, modules = run("census-fp16", opinfo_cases.cases(5)), run("stock-tests-fp16", stock_test_cases.cases())
     operators = {route: by_operator(found) for route, found in samples.items()}
-    cleared = {route: f"{sum(set(each) == {'ok'} for each in groups.values())} of {len(groups)}" for route, groups in operators.items()}
+    cleared = {
+        route: f"{sum(set(each) == {'ok'} for each in groups.values())} of {len(groups)}"
+        for route, groups in operators.items()
+    }
     totals = [
         ["OpInfo samples", *(summary(samples[route].values()) for route in ROUTES)],
         ["Operators with every sample ok", *cleared.values()],
         ["Modules of the stock backend's tests", *(summary(modules[route].values()) for route in ROUTES)],
     ]
-    rows = [[f"`{name}`", *(summary(operators[route][name]) for route in ROUTES)] for name in sorted(operators["stock"])]
-    left = [[f"`{case}`", modules["stock"][case], outcome] for case, outcome in modules["qnn_passes"].items() if outcome != "ok"]
+    rows = [
+        [f"`{name}`", *(summary(operators[route][name]) for route in ROUTES)] for name in sorted(operators["stock"])
+    ]
+    left = [
+        [f"`{case}`", modules["stock"][case], outcome]
+        for case, outcome in modules["qnn_passes"].items()
+        if outcome != "ok"
+    ]
     header = ["Stock", "qnn_passes"]
     pages.update(
         "operators.md",

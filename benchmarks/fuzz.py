@@ -24,10 +24,11 @@ from .outcome import OPERATOR_TOLERANCE, error_of
 CHAINS_IN_A_BATCH = 6  # a lowering costs a second before its first operator
 LARGEST = 20_000  # elements
 SIZES = (1, 1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 32)
-UNARY = """x.sin() x.cos() x.tanh() x.sigmoid() x.relu() x.abs() -x x.atan() x.erf() x.asinh() x.pow(2) x.pow(3) x.square()
-F.gelu(x) F.silu(x) F.elu(x) F.selu(x) F.mish(x) F.softplus(x) F.hardswish(x) F.hardsigmoid(x) F.leaky_relu(x) F.relu6(x)
-x.abs().sqrt() (x.abs()+1).log() (x*x+1).rsqrt() x.clamp(-0.5,0.8) x.clamp(max=2).exp() x*0.01 x*3+1 1-x x/7 x+0.0 x*x.sigmoid()
-x+x x.contiguous() torch.where(x>0.3,x,x*0.5+0.15) x.sum() x.amax()-x x.flatten()""".split()
+UNARY = """x.sin() x.cos() x.tanh() x.sigmoid() x.relu() x.abs() -x x.atan() x.erf() x.asinh() x.pow(2) x.pow(3)
+x.square() F.gelu(x) F.silu(x) F.elu(x) F.selu(x) F.mish(x) F.softplus(x) F.hardswish(x) F.hardsigmoid(x)
+F.leaky_relu(x) F.relu6(x) x.abs().sqrt() (x.abs()+1).log() (x*x+1).rsqrt() x.clamp(-0.5,0.8)
+x.clamp(max=2).exp() x*0.01 x*3+1 1-x x/7 x+0.0 x*x.sigmoid() x+x x.contiguous()
+torch.where(x>0.3,x,x*0.5+0.15) x.sum() x.amax()-x x.flatten()""".split()
 
 
 def random_step(rng, shape):
@@ -37,7 +38,10 @@ def random_step(rng, shape):
         return pick(UNARY)
     axis, n = rng.randrange(-rank, rank), min(max(rank - 2, 1), 3)
     size, channels, keep = shape[axis], shape[min(1, rank - 1)], pick((True, False))
-    groups, factor = pick([g for g in (1, 1, 2, channels) if channels % g == 0]), pick([f for f in range(1, size + 1) if size % f == 0])
+    groups, factor = (
+        pick([g for g in (1, 1, 2, channels) if channels % g == 0]),
+        pick([f for f in range(1, size + 1) if size % f == 0]),
+    )
     other = tuple(pick((1, each)) for each in shape[number(0, rank - 1) :])
 
     def each(low, high):
@@ -85,7 +89,9 @@ class Step(nn.Module):
     def __init__(self, text):
         super().__init__()
         torch.default_generator.manual_seed(0)
-        self.function = eval(text if text.startswith("nn.") else f"lambda x: {text}", {"torch": torch, "nn": nn, "F": F, "table": table})
+        self.function = eval(
+            text if text.startswith("nn.") else f"lambda x: {text}", {"torch": torch, "nn": nn, "F": F, "table": table}
+        )
         if "Norm" in text or "PReLU" in text:
             for tensor in self.state_dict().values():
                 tensor.copy_(torch.rand(tensor.shape) + 0.5)
@@ -98,7 +104,9 @@ class Chains(nn.Module):
     def __init__(self, chains):
         super().__init__()
         self.chains = nn.ModuleList(nn.Sequential(*map(Step, steps)) for _, steps in chains)
-        self.inputs = tuple(torch.randn(shape, generator=torch.Generator().manual_seed(0)).half().float() for shape, _ in chains)
+        self.inputs = tuple(
+            torch.randn(shape, generator=torch.Generator().manual_seed(0)).half().float() for shape, _ in chains
+        )
         self.eval()
 
     def forward(self, *inputs):
@@ -143,7 +151,10 @@ def problems(chains, precision):
         lowered = qnn_passes.lower(model, model.inputs, precision=precision, timeout=120, locate_fault=False)
         if lowered.report.cpu_ops:
             return [f"on the CPU: {lowered.report.cpu_ops[0]}"] * len(chains)
-        return [f"error {each.error:.3g}: {each.problem}" if each.problem else "" for each in lowered.verify(locate_fault=False).outputs]
+        return [
+            f"error {each.error:.3g}: {each.problem}" if each.problem else ""
+            for each in lowered.verify(locate_fault=False).outputs
+        ]
     except qnn_passes.QnnPassesError as error:
         return [" ".join(str(error).split())[:300]] * len(chains)
 
@@ -165,7 +176,9 @@ def fuzz_batch(seed, precision):
     torch.manual_seed(0)
     chains = [random_chain(rng, precision) for _ in range(CHAINS_IN_A_BATCH)]
     together = problems(chains, precision)
-    suspects = [(chain, problems([chain], precision)[0]) for chain, problem in zip(chains, together, strict=True) if problem]
+    suspects = [
+        (chain, problems([chain], precision)[0]) for chain, problem in zip(chains, together, strict=True) if problem
+    ]
     finds = [shrink(chain, problem, precision) for chain, problem in suspects if problem]
     return finds or [(chains, f"only together: {problem}") for problem in together if problem][:1]
 

@@ -27,8 +27,19 @@ heaviside eq ne lt le gt ge isclose logical_and logical_or logical_xor logical_n
 bitwise_not abs neg sign signbit ceil floor round trunc frac exp exp2 expm1 log log2 log10 log1p logit sigmoid sqrt rsqrt
 square reciprocal sin cos asin acos atan sinh cosh tanh asinh acosh atanh sinc erf erfc deg2rad linspace bool int long
 stft fft.fft fft.rfft fft.irfft fft.rfft2 fft.irfft2""".split()
-SKIPPED_VARIANTS = {"with_dtype", "nuc", "partial_views", "decomposed", "triton_optimized", "list_of_tensors", "unbiased",
-                    "decimals_neg_3", "list_args", "complex", "without_cudnn"}
+SKIPPED_VARIANTS = {
+    "with_dtype",
+    "nuc",
+    "partial_views",
+    "decomposed",
+    "triton_optimized",
+    "list_of_tensors",
+    "unbiased",
+    "decimals_neg_3",
+    "list_args",
+    "complex",
+    "without_cudnn",
+}
 HOLDS_WEIGHTS = re.compile(r"functional\.(conv|.*_norm$|linear|bilinear|prelu)")
 
 
@@ -37,7 +48,9 @@ class Sample(torch.nn.Module):
 
     def __init__(self, info, sample):
         super().__init__()
-        leaves, spec = tree_flatten((sample.input, sample.args, sample.kwargs), is_leaf=lambda a: isinstance(a, torch.Size))
+        leaves, spec = tree_flatten(
+            (sample.input, sample.args, sample.kwargs), is_leaf=lambda a: isinstance(a, torch.Size)
+        )
         slots = [i for i, a in enumerate(leaves) if isinstance(a, torch.Tensor)]
         held = slots[1:] if HOLDS_WEIGHTS.search(info.name) else slots[:1] if "embedding" in info.name else []
         fed = [i for i in slots if i not in held]
@@ -79,7 +92,9 @@ def samples(info):
     """(index, sample) pairs, highest rank first."""
     torch.manual_seed(0)
     dtype = torch.int64 if "one_hot" in info.name else torch.bool if info.name.startswith("bitwise") else torch.float32
-    usable = [p for p in enumerate(itertools.islice(info.sample_inputs("cpu", dtype), 1500)) if is_inference(info, p[1])]
+    usable = [
+        p for p in enumerate(itertools.islice(info.sample_inputs("cpu", dtype), 1500)) if is_inference(info, p[1])
+    ]
     return sorted(usable, key=lambda p: (-max(t.dim() for t in tensors(p[1])), -min(tensors(p[1])[0].numel(), 64)))
 
 

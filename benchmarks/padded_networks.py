@@ -1,4 +1,7 @@
-"""Pads between convolutions, at the feature-map sizes of real models. A pad measured alone ranks its lowerings differently."""
+"""Pads between convolutions, at the feature-map sizes of real models.
+
+A pad measured alone ranks its lowerings differently.
+"""
 
 from torch import nn, randn
 
@@ -42,15 +45,29 @@ PADS = {
 def padded(shape, pad, mode):
     """Convolution, pad, convolution. With mode "zeros" it is the floor."""
     conv, channels = getattr(nn, f"Conv{len(shape) - 2}d"), shape[1]
-    layers = [conv(channels, channels, 3, padding=1), conv(channels, channels, 2 * pad + 1, padding=pad, padding_mode=mode)]
+    layers = [
+        conv(channels, channels, 3, padding=1),
+        conv(channels, channels, 2 * pad + 1, padding=pad, padding_mode=mode),
+    ]
     return nn.Sequential(*layers).eval(), (randn(shape),)
 
 
 def blocks(shape, norm):
-    """Three blocks of a video VAE: norm, SiLU, replicate pad, Conv3d. With no norm it is the floor, padded with zeros."""
+    """Three blocks of a video VAE: norm, SiLU, replicate pad, Conv3d.
+
+    With no norm it is the floor, padded with zeros.
+    """
     channels = shape[1]
-    make = {"group_norm": lambda: nn.GroupNorm(8, channels), "instance_norm": lambda: nn.InstanceNorm3d(channels, affine=True), None: nn.Identity}[norm]
+    make = {
+        "group_norm": lambda: nn.GroupNorm(8, channels),
+        "instance_norm": lambda: nn.InstanceNorm3d(channels, affine=True),
+        None: nn.Identity,
+    }[norm]
     layers = [nn.Conv3d(channels, channels, 3, padding=1)]
     for _ in range(3):
-        layers += [make(), nn.SiLU(), nn.Conv3d(channels, channels, 3, padding=1, padding_mode="replicate" if norm else "zeros")]
+        layers += [
+            make(),
+            nn.SiLU(),
+            nn.Conv3d(channels, channels, 3, padding=1, padding_mode="replicate" if norm else "zeros"),
+        ]
     return nn.Sequential(*layers).eval(), (randn(shape),)

@@ -21,7 +21,8 @@ root, peak = psutil.Process(int(sys.argv[1])), 0
 print(flush=True)
 while not select.select([sys.stdin], [], [], 0.1)[0]:
     with contextlib.suppress(psutil.Error):
-        peak = max(peak, sum(p.memory_full_info().pss for p in [root, *root.children(recursive=True)] if p.pid != os.getpid()))
+        family = [each for each in [root, *root.children(recursive=True)] if each.pid != os.getpid()]
+        peak = max(peak, sum(each.memory_full_info().pss for each in family))
 print(peak)
 """
 
@@ -42,7 +43,9 @@ def lowering_time(make, route):
 def peak_memory(make, route):
     module, inputs = instantiate(make)
     program = torch.export.export(module, inputs)
-    with subprocess.Popen([sys.executable, "-c", WATCHER, str(os.getpid())], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as watcher:
+    with subprocess.Popen(
+        [sys.executable, "-c", WATCHER, str(os.getpid())], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as watcher:
         watcher.stdout.readline()
         ROUTES[route](program, inputs, "fp16")
         return {"peak": int(watcher.communicate()[0])}
@@ -50,13 +53,19 @@ def peak_memory(make, route):
 
 def deep(nodes):
     """Blocks of pad, convolution, norm and activation: eight nodes each, with their weights."""
-    layers = [layer for _ in range(nodes // 8) for layer in (nn.ReflectionPad3d(1), nn.Conv3d(4, 4, 3), nn.GroupNorm(2, 4), nn.Tanh())]
+    layers = [
+        layer
+        for _ in range(nodes // 8)
+        for layer in (nn.ReflectionPad3d(1), nn.Conv3d(4, 4, 3), nn.GroupNorm(2, 4), nn.Tanh())
+    ]
     return nn.Sequential(*layers).eval(), (torch.randn(1, 4, 4, 8, 8),)
 
 
 def heavy():
     """200 MB of weights."""
-    return nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(2048, 2048), nn.GELU()))).eval(), (torch.randn(8, 2048),)
+    return nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(2048, 2048), nn.GELU()))).eval(), (
+        torch.randn(8, 2048),
+    )
 
 
 def pass_time(nodes):

@@ -40,7 +40,9 @@ def quantized(program, inputs, precision, quantizer_class, **options):
     quantizer.set_default_quant_config(QuantDtype[f"use_{precision}"])
     module = prepare_pt2e(program.module(), quantizer)
     module(*inputs)
-    return torch.export.export(convert_pt2e(module), inputs, strict=quantizer_class is QnnQuantizer)  # stock's own call is strict
+    return torch.export.export(
+        convert_pt2e(module), inputs, strict=quantizer_class is QnnQuantizer
+    )  # stock's own call is strict
 
 
 def specs(precision, **options):

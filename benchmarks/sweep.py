@@ -27,7 +27,9 @@ MEMORY_LIMIT = 9 << 30
 
 def journal(name, route):
     """The file of a sweep's results. Its name changes with the code measured, so stale results are never resumed."""
-    digest = hashlib.sha256(" ".join(map(importlib.metadata.version, ("executorch", "torch", "onnxruntime-qnn"))).encode())
+    digest = hashlib.sha256(
+        " ".join(map(importlib.metadata.version, ("executorch", "torch", "onnxruntime-qnn"))).encode()
+    )
     if route != "stock":
         package = Path(qnn_passes.__file__).parent
         for file in sorted([*package.glob("_passes/**/*.py"), *package.glob("lowering/*.py")]):
@@ -51,7 +53,9 @@ def run(works, file=None, jobs=2, seconds=600):
             if pid in running:
                 name, report = running.pop(pid)
                 results[name] = _collect(report, status)
-                print(f"[{len(works) - len(waiting) - len(running)}/{len(works)}]", name, results[name], file=sys.stderr)
+                print(
+                    f"[{len(works) - len(waiting) - len(running)}/{len(works)}]", name, results[name], file=sys.stderr
+                )
                 if file:
                     file.parent.mkdir(parents=True, exist_ok=True)
                     with file.open("a") as lines:
@@ -88,7 +92,10 @@ def _start(work, report, seconds):
                 result = work()
         except Exception as error:
             ours = type(error).__module__.startswith("qnn_passes")
-            result = {"outcome": "refused" if ours else "error", "why": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"}
+            result = {
+                "outcome": "refused" if ours else "error",
+                "why": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}",
+            }
         json.dump(result, report)
         report.flush()
     finally:

@@ -1,6 +1,6 @@
 """Lowers real architectures and checks them on the simulator, beside stock. It resumes.
 
-    python -m benchmarks.zoo
+python -m benchmarks.zoo
 """
 
 import functools
@@ -16,7 +16,10 @@ COLUMNS = [("stock", "fp16"), ("qnn_passes", "fp16"), ("qnn_passes", "16a8w")]
 
 
 def run(route, precision):
-    works = {name: functools.partial(measure, make, ROUTES[route], precision, MODEL_TOLERANCE[precision]) for name, make in CASES.items()}
+    works = {
+        name: functools.partial(measure, make, ROUTES[route], precision, MODEL_TOLERANCE[precision])
+        for name, make in CASES.items()
+    }
     return sweep.run(works, sweep.journal(f"zoo-{precision}", route))
 
 

@@ -58,43 +58,101 @@ def vae(name, cls, video, latent, **config):
 
 
 vae(
-    "cosmos", "AutoencoderKLCosmos", (1, 3, 9, 32, 32), (1, 4, 3, 4, 4),
-    latent_channels=4, encoder_block_out_channels=(8, 8, 8, 8), decode_block_out_channels=(8, 8, 8, 8),
-    attention_resolutions=(8,), resolution=64, num_layers=1, patch_size=4,
-    spatial_compression_ratio=8, temporal_compression_ratio=4,
+    "cosmos",
+    "AutoencoderKLCosmos",
+    (1, 3, 9, 32, 32),
+    (1, 4, 3, 4, 4),
+    latent_channels=4,
+    encoder_block_out_channels=(8, 8, 8, 8),
+    decode_block_out_channels=(8, 8, 8, 8),
+    attention_resolutions=(8,),
+    resolution=64,
+    num_layers=1,
+    patch_size=4,
+    spatial_compression_ratio=8,
+    temporal_compression_ratio=4,
 )
 vae(
-    "hunyuan", "AutoencoderKLHunyuanVideo", (1, 3, 5, 16, 16), (1, 4, 2, 2, 2),
-    latent_channels=4, block_out_channels=(8, 8, 8, 8), layers_per_block=1, norm_num_groups=4,
+    "hunyuan",
+    "AutoencoderKLHunyuanVideo",
+    (1, 3, 5, 16, 16),
+    (1, 4, 2, 2, 2),
+    latent_channels=4,
+    block_out_channels=(8, 8, 8, 8),
+    layers_per_block=1,
+    norm_num_groups=4,
 )
 vae(
-    "wan", "AutoencoderKLWan", (1, 3, 5, 16, 16), (1, 16, 2, 4, 4),
-    base_dim=8, dim_mult=[1, 1, 1], num_res_blocks=1, temperal_downsample=[True, True], scale_factor_spatial=4,
+    "wan",
+    "AutoencoderKLWan",
+    (1, 3, 5, 16, 16),
+    (1, 16, 2, 4, 4),
+    base_dim=8,
+    dim_mult=[1, 1, 1],
+    num_res_blocks=1,
+    temperal_downsample=[True, True],
+    scale_factor_spatial=4,
 )
 vae(
-    "cogvideox", "AutoencoderKLCogVideoX", (1, 3, 5, 16, 16), (1, 4, 3, 2, 2),
-    latent_channels=4, block_out_channels=(8, 8, 8, 8), layers_per_block=1, norm_num_groups=2,
+    "cogvideox",
+    "AutoencoderKLCogVideoX",
+    (1, 3, 5, 16, 16),
+    (1, 4, 3, 2, 2),
+    latent_channels=4,
+    block_out_channels=(8, 8, 8, 8),
+    layers_per_block=1,
+    norm_num_groups=2,
 )
 vae(
-    "ltx", "AutoencoderKLLTXVideo", (1, 3, 5, 32, 32), (1, 8, 2, 4, 4),
-    latent_channels=8, block_out_channels=(8, 8), decoder_block_out_channels=(8, 8),
-    down_block_types=("LTXVideoDownBlock3D",) * 2, layers_per_block=(1, 1, 1), decoder_layers_per_block=(1, 1, 1),
-    spatio_temporal_scaling=(True, False), decoder_spatio_temporal_scaling=(True, False), patch_size=4,
-    decoder_inject_noise=(False,) * 3, upsample_residual=(False,) * 2, upsample_factor=(1, 1),
+    "ltx",
+    "AutoencoderKLLTXVideo",
+    (1, 3, 5, 32, 32),
+    (1, 8, 2, 4, 4),
+    latent_channels=8,
+    block_out_channels=(8, 8),
+    decoder_block_out_channels=(8, 8),
+    down_block_types=("LTXVideoDownBlock3D",) * 2,
+    layers_per_block=(1, 1, 1),
+    decoder_layers_per_block=(1, 1, 1),
+    spatio_temporal_scaling=(True, False),
+    decoder_spatio_temporal_scaling=(True, False),
+    patch_size=4,
+    decoder_inject_noise=(False,) * 3,
+    upsample_residual=(False,) * 2,
+    upsample_factor=(1, 1),
 )
 vae(  # LTX-2 is the LTX VAE that has the reflect-padding option
-    "ltx2_reflect", "AutoencoderKLLTX2Video", (1, 3, 5, 32, 32), (1, 8, 2, 4, 4),
-    latent_channels=8, block_out_channels=(16, 32), decoder_block_out_channels=(16, 32),
-    down_block_types=("LTX2VideoDownBlock3D",) * 2, layers_per_block=(1, 1, 1), decoder_layers_per_block=(1, 1, 1),
-    spatio_temporal_scaling=(True, True), decoder_spatio_temporal_scaling=(True, True),
-    downsample_type=("spatial", "spatiotemporal"), patch_size=2,
-    decoder_inject_noise=(False,) * 3, upsample_residual=(True, True), upsample_factor=(2, 2),
-    encoder_spatial_padding_mode="reflect", decoder_spatial_padding_mode="reflect",
+    "ltx2_reflect",
+    "AutoencoderKLLTX2Video",
+    (1, 3, 5, 32, 32),
+    (1, 8, 2, 4, 4),
+    latent_channels=8,
+    block_out_channels=(16, 32),
+    decoder_block_out_channels=(16, 32),
+    down_block_types=("LTX2VideoDownBlock3D",) * 2,
+    layers_per_block=(1, 1, 1),
+    decoder_layers_per_block=(1, 1, 1),
+    spatio_temporal_scaling=(True, True),
+    decoder_spatio_temporal_scaling=(True, True),
+    downsample_type=("spatial", "spatiotemporal"),
+    patch_size=2,
+    decoder_inject_noise=(False,) * 3,
+    upsample_residual=(True, True),
+    upsample_factor=(2, 2),
+    encoder_spatial_padding_mode="reflect",
+    decoder_spatial_padding_mode="reflect",
 )
 vae(
-    "mochi", "AutoencoderKLMochi", (1, 3, 7, 16, 16), (1, 12, 2, 4, 4),
-    encoder_block_out_channels=(32, 32), decoder_block_out_channels=(32, 32), layers_per_block=(1, 1, 1),
-    temporal_expansions=(2,), spatial_expansions=(2,), add_attention_block=(False, True, True),
+    "mochi",
+    "AutoencoderKLMochi",
+    (1, 3, 7, 16, 16),
+    (1, 12, 2, 4, 4),
+    encoder_block_out_channels=(32, 32),
+    decoder_block_out_channels=(32, 32),
+    layers_per_block=(1, 1, 1),
+    temporal_expansions=(2,),
+    spatial_expansions=(2,),
+    add_attention_block=(False, True, True),
 )
 
 # ---- MONAI 3-D networks ---------------------------------------------------
@@ -112,24 +170,60 @@ def monai(name, cls, shape, **config):
 
 VOLUME = (1, 1, 16, 16, 16)
 monai("unet", "UNet", VOLUME, in_channels=1, out_channels=2, channels=(4, 8, 16), strides=(2, 2), num_res_units=1)
-monai("segresnet", "SegResNet", VOLUME, in_channels=1, out_channels=2, init_filters=8, blocks_down=(1, 1, 1), blocks_up=(1, 1))
+monai(
+    "segresnet",
+    "SegResNet",
+    VOLUME,
+    in_channels=1,
+    out_channels=2,
+    init_filters=8,
+    blocks_down=(1, 1, 1),
+    blocks_up=(1, 1),
+)
 monai("basicunet", "BasicUNet", (1, 1, 32, 32, 32), in_channels=1, out_channels=2, features=(4, 4, 8, 8, 8, 4))
 monai(
-    "dynunet", "DynUNet", VOLUME, in_channels=1, out_channels=2,
-    kernel_size=(3, 3, 3), strides=(1, 2, 2), upsample_kernel_size=(2, 2), filters=(4, 8, 16),
+    "dynunet",
+    "DynUNet",
+    VOLUME,
+    in_channels=1,
+    out_channels=2,
+    kernel_size=(3, 3, 3),
+    strides=(1, 2, 2),
+    upsample_kernel_size=(2, 2),
+    filters=(4, 8, 16),
 )
 monai(
-    "resnet3d", "ResNet", VOLUME, block="basic", layers=(1, 1, 1, 1), block_inplanes=(8, 8, 16, 16),
-    n_input_channels=1, conv1_t_size=3, num_classes=10,
+    "resnet3d",
+    "ResNet",
+    VOLUME,
+    block="basic",
+    layers=(1, 1, 1, 1),
+    block_inplanes=(8, 8, 16, 16),
+    n_input_channels=1,
+    conv1_t_size=3,
+    num_classes=10,
 )
 monai(
-    "densenet3d", "DenseNet", (1, 1, 32, 32, 32), in_channels=1, out_channels=10,
-    init_features=8, growth_rate=4, block_config=(2, 2),
+    "densenet3d",
+    "DenseNet",
+    (1, 1, 32, 32, 32),
+    in_channels=1,
+    out_channels=10,
+    init_features=8,
+    growth_rate=4,
+    block_config=(2, 2),
 )
 monai("vnet", "VNet", VOLUME, in_channels=1, out_channels=2)
 monai(
-    "swinunetr", "SwinUNETR", (1, 1, 32, 32, 64), in_channels=1, out_channels=2,
-    feature_size=12, depths=(2, 1, 1, 1), num_heads=(1, 1, 1, 1), window_size=3,
+    "swinunetr",
+    "SwinUNETR",
+    (1, 1, 32, 32, 64),
+    in_channels=1,
+    out_channels=2,
+    feature_size=12,
+    depths=(2, 1, 1, 1),
+    num_heads=(1, 1, 1, 1),
+    window_size=3,
 )
 
 # ---- transformers ---------------------------------------------------------
@@ -144,16 +238,26 @@ def _static_pads(codec):
                     value = int(getattr(layer, name))
                     delattr(layer, name)
                     setattr(layer, name, value)
-            layer._get_extra_padding_for_conv1d = lambda h, c=layer: -(h.shape[-1] - c.kernel_size + c.padding_total) % c.stride
+            layer._get_extra_padding_for_conv1d = lambda h, c=layer: (
+                -(h.shape[-1] - c.kernel_size + c.padding_total) % c.stride
+            )
     return codec
 
 
 def _encodec():
     from transformers import EncodecConfig, EncodecModel
 
-    return _static_pads(EncodecModel(EncodecConfig(
-        hidden_size=16, num_filters=4, upsampling_ratios=[4, 2], num_lstm_layers=1, codebook_size=64,
-    )))
+    return _static_pads(
+        EncodecModel(
+            EncodecConfig(
+                hidden_size=16,
+                num_filters=4,
+                upsampling_ratios=[4, 2],
+                num_lstm_layers=1,
+                codebook_size=64,
+            )
+        )
+    )
 
 
 @model((1, 1, 64))
@@ -169,11 +273,25 @@ def encodec_dec():
 def _mimi():
     from transformers import MimiConfig, MimiModel
 
-    return _static_pads(MimiModel(MimiConfig(
-        hidden_size=32, num_filters=4, upsampling_ratios=[4, 2], num_hidden_layers=1, intermediate_size=64,
-        num_attention_heads=2, num_key_value_heads=2, head_dim=16, codebook_size=64, codebook_dim=16,
-        vector_quantization_hidden_dimension=16, num_quantizers=2, upsample_groups=32,
-    )))
+    return _static_pads(
+        MimiModel(
+            MimiConfig(
+                hidden_size=32,
+                num_filters=4,
+                upsampling_ratios=[4, 2],
+                num_hidden_layers=1,
+                intermediate_size=64,
+                num_attention_heads=2,
+                num_key_value_heads=2,
+                head_dim=16,
+                codebook_size=64,
+                codebook_dim=16,
+                vector_quantization_hidden_dimension=16,
+                num_quantizers=2,
+                upsample_groups=32,
+            )
+        )
+    )
 
 
 def _mimi_latents(m, x):
@@ -200,9 +318,15 @@ def mimi_dec():
 def dac():
     from transformers import DacConfig, DacModel
 
-    net = DacModel(DacConfig(
-        encoder_hidden_size=8, downsampling_ratios=[2, 4], decoder_hidden_size=32, n_codebooks=2, codebook_size=64,
-    ))
+    net = DacModel(
+        DacConfig(
+            encoder_hidden_size=8,
+            downsampling_ratios=[2, 4],
+            decoder_hidden_size=32,
+            n_codebooks=2,
+            codebook_size=64,
+        )
+    )
     return Call(net, lambda m, x: m.decoder(m.encoder(x)))
 
 
@@ -210,17 +334,26 @@ def dac():
 def speecht5_hifigan():
     from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
 
-    return SpeechT5HifiGan(SpeechT5HifiGanConfig(
-        model_in_dim=20, upsample_initial_channel=32, upsample_rates=[4, 4], upsample_kernel_sizes=[8, 8],
-        resblock_kernel_sizes=[3, 7], resblock_dilation_sizes=[[1, 3, 5], [1, 3, 5]], initializer_range=0.1,
-    ))
+    return SpeechT5HifiGan(
+        SpeechT5HifiGanConfig(
+            model_in_dim=20,
+            upsample_initial_channel=32,
+            upsample_rates=[4, 4],
+            upsample_kernel_sizes=[8, 8],
+            resblock_kernel_sizes=[3, 7],
+            resblock_dilation_sizes=[[1, 3, 5], [1, 3, 5]],
+            initializer_range=0.1,
+        )
+    )
 
 
 @model((1, 3, 16, 16))
 def swin2sr():
     from transformers import Swin2SRConfig, Swin2SRForImageSuperResolution
 
-    net = Swin2SRForImageSuperResolution(Swin2SRConfig(image_size=16, embed_dim=16, depths=[2], num_heads=[2], window_size=4))
+    net = Swin2SRForImageSuperResolution(
+        Swin2SRConfig(image_size=16, embed_dim=16, depths=[2], num_heads=[2], window_size=4)
+    )
     return Call(net, lambda m, x: m(x).reconstruction)
 
 
@@ -228,10 +361,18 @@ def swin2sr():
 def videomae():
     from transformers import VideoMAEConfig, VideoMAEForVideoClassification
 
-    net = VideoMAEForVideoClassification(VideoMAEConfig(
-        image_size=32, patch_size=8, num_frames=4, hidden_size=32, num_hidden_layers=1,
-        num_attention_heads=2, intermediate_size=64, num_labels=10,
-    ))
+    net = VideoMAEForVideoClassification(
+        VideoMAEConfig(
+            image_size=32,
+            patch_size=8,
+            num_frames=4,
+            hidden_size=32,
+            num_hidden_layers=1,
+            num_attention_heads=2,
+            intermediate_size=64,
+            num_labels=10,
+        )
+    )
     return Call(net, lambda m, x: m(x).logits)
 
 
@@ -308,11 +449,20 @@ def cyclegan3d(c=8):
         for _ in range(2)
     ]
     return nn.Sequential(
-        pad(3), conv(1, c, 7), norm(c), nn.ReLU(),
-        conv(c, 2 * c, 3, 2, 1), norm(2 * c), nn.ReLU(),
+        pad(3),
+        conv(1, c, 7),
+        norm(c),
+        nn.ReLU(),
+        conv(c, 2 * c, 3, 2, 1),
+        norm(2 * c),
+        nn.ReLU(),
         *blocks,
-        nn.ConvTranspose3d(2 * c, c, 3, 2, 1, output_padding=1), norm(c), nn.ReLU(),
-        pad(3), conv(c, 1, 7), nn.Tanh(),
+        nn.ConvTranspose3d(2 * c, c, 3, 2, 1, output_padding=1),
+        norm(c),
+        nn.ReLU(),
+        pad(3),
+        conv(c, 1, 7),
+        nn.Tanh(),
     )
 
 
@@ -342,32 +492,46 @@ CLIP = (1, 3, 8, 16, 16)
 @model(CLIP)
 def c3d():
     return nn.Sequential(
-        nn.Conv3d(3, 8, 3, padding=1), nn.ReLU(), nn.MaxPool3d((1, 2, 2)),
-        nn.Conv3d(8, 16, 3, padding=1), nn.ReLU(), nn.MaxPool3d(2),
-        nn.Conv3d(16, 16, 3, padding=1), nn.ReLU(), nn.MaxPool3d(2, padding=(0, 1, 1)),
-        nn.Flatten(), nn.Linear(16 * 2 * 3 * 3, 10),
+        nn.Conv3d(3, 8, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool3d((1, 2, 2)),
+        nn.Conv3d(8, 16, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool3d(2),
+        nn.Conv3d(16, 16, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool3d(2, padding=(0, 1, 1)),
+        nn.Flatten(),
+        nn.Linear(16 * 2 * 3 * 3, 10),
     )
 
 
 def _conv_bn(cin, cout, kernel, stride=1):
     return nn.Sequential(
-        nn.Conv3d(cin, cout, kernel, stride, tuple(k // 2 for k in kernel), bias=False), nn.BatchNorm3d(cout), nn.ReLU(),
+        nn.Conv3d(cin, cout, kernel, stride, tuple(k // 2 for k in kernel), bias=False),
+        nn.BatchNorm3d(cout),
+        nn.ReLU(),
     )
 
 
 @model(CLIP)
 def r2plus1d():
     return nn.Sequential(
-        _conv_bn(3, 12, (1, 7, 7), (1, 2, 2)), _conv_bn(12, 16, (3, 1, 1)),
+        _conv_bn(3, 12, (1, 7, 7), (1, 2, 2)),
+        _conv_bn(12, 16, (3, 1, 1)),
         nn.MaxPool3d((1, 3, 3), (1, 2, 2), (0, 1, 1)),
         Residual(_conv_bn(16, 24, (1, 3, 3)), _conv_bn(24, 16, (3, 1, 1))),
-        nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(16, 10),
+        nn.AdaptiveAvgPool3d(1),
+        nn.Flatten(),
+        nn.Linear(16, 10),
     )
 
 
 def _padded_convs(dims, mode):
     conv = getattr(nn, f"Conv{dims}d")
-    return nn.Sequential(conv(4, 8, 3, padding=1, padding_mode=mode), nn.ReLU(), conv(8, 4, 5, padding=2, padding_mode=mode))
+    return nn.Sequential(
+        conv(4, 8, 3, padding=1, padding_mode=mode), nn.ReLU(), conv(8, 4, 5, padding=2, padding_mode=mode)
+    )
 
 
 for _dims in (1, 2, 3):

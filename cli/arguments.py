@@ -14,12 +14,17 @@ _PASSED_ON = ("precision", "rules", "strategy", "verbose")
 
 
 def start(given: dict[str, Any]) -> None:
-    """Refuses a bad output path before the long work. Where no terminal can show a spinner, stages go to standard error as lines."""
+    """Refuses a bad output path before the long work.
+
+    Where no terminal can show a spinner, stages go to standard error as lines.
+    """
     sdk.require()
     for path in filter(None, (given.get("output"), given.get("html"))):
         path = Path(path).expanduser()
         if path.is_dir() or not path.absolute().parent.is_dir():
-            raise QnnPassesError(f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}.")
+            raise QnnPassesError(
+                f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
+            )
     logger = logging.getLogger("qnn_passes")
     if not sys.stderr.isatty():
         logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False

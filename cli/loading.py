@@ -44,12 +44,17 @@ def load_model(name: str) -> tuple[Any, Any]:
     except zipfile.BadZipFile:
         raise QnnPassesError(f"{name} is truncated or is no .pt2 file. {_MODEL_FORMS}") from None
     if "data.pkl" in members:
-        raise QnnPassesError(f"{name} comes from torch.save or TorchScript, and holds no exported graph. {_MODEL_FORMS}")
+        raise QnnPassesError(
+            f"{name} comes from torch.save or TorchScript, and holds no exported graph. {_MODEL_FORMS}"
+        )
     try:
         with quiet_python(), path.open("rb") as data:
             program = torch.export.load(data)
     except Exception:
-        raise QnnPassesError(f"torch {torch.__version__} cannot load {name}: it is damaged, foreign or from another version. {_MODEL_FORMS}") from None
+        raise QnnPassesError(
+            f"torch {torch.__version__} cannot load {name}: it is damaged, foreign or from another "
+            f"version. {_MODEL_FORMS}"
+        ) from None
     return program, None
 
 
@@ -78,7 +83,11 @@ def _from_function(file: str, name: str) -> tuple[Any, Any]:
         result = functions[name]()
     if isinstance(result, ExportedProgram):
         return result, None
-    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], torch.nn.Module | ExportedProgram)):
+    if not (
+        isinstance(result, tuple | list)
+        and len(result) == 2
+        and isinstance(result[0], torch.nn.Module | ExportedProgram)
+    ):
         raise QnnPassesError(f"{file}:{name} must return a module and its inputs, as in `return model, (x,)`.")
     return result[0], result[1]
 
@@ -102,7 +111,9 @@ def load_tensors(files: Sequence[Path]) -> list[Tensor]:
             arrays = [loaded] if isinstance(loaded, np.ndarray) else [loaded[name] for name in loaded.files]
             tensors += [torch.from_numpy(each.astype(each.dtype.newbyteorder("="), order="C")) for each in arrays]
         except Exception:
-            raise QnnPassesError(f"{file} is not a whole .npy or .npz file of numbers. Write it with numpy.save or numpy.savez.") from None
+            raise QnnPassesError(
+                f"{file} is not a whole .npy or .npz file of numbers. Write it with numpy.save or numpy.savez."
+            ) from None
     return tensors
 
 

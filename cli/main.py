@@ -28,7 +28,11 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _common(version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")] = False) -> None:
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     pass
 
 
@@ -86,7 +90,13 @@ def lower(
         result.save(output)
     ending = f"Wrote {output} ({len(result.buffer):,} bytes)." if good else f"{output} was not written."
     text = "\n\n".join(str(each) for each in (report, verdict, ending) if each is not None)
-    _print(as_json, text, written=good, report=report.to_dict(), verification=None if verdict is None else verdict.to_dict())
+    _print(
+        as_json,
+        text,
+        written=good,
+        report=report.to_dict(),
+        verification=None if verdict is None else verdict.to_dict(),
+    )
     _write_page(html, report, verdict)
     raise typer.Exit(FAILED * (not good))
 
@@ -116,7 +126,8 @@ def run(
     program: Annotated[Path, typer.Argument(metavar="PTE", help="A .pte file.")],
     files: Annotated[list[Path] | None, typer.Argument(metavar="[INPUTS]...", help="A .npy for each input, or one .npz.")] = None,
     inputs: Annotated[list[Path] | None, typer.Option("--input", "-i", help="The same as INPUTS.")] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A .npz for the outputs, or a .npy for a single one.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help=("A .npz for the outputs, or a .npy for a single "
+    "one."))] = None,
     target: o.Target = "simulator", adb_host: o.AdbHost = None, build_folder: o.BuildFolder = None, device_sdk: o.DeviceSdk = None,
     as_json: o.Json = False, verbose: o.Verbose = False,
 ) -> None:  # fmt: skip
@@ -129,7 +140,9 @@ def run(
     from qnn_passes.lowering.capture import describe
     from qnn_passes.targets.pte import Pte
 
-    values = target_of(given).run(Pte(existing(program).read_bytes(), str(program)), load_tensors([*(files or ()), *(inputs or ())]))
+    values = target_of(given).run(
+        Pte(existing(program).read_bytes(), str(program)), load_tensors([*(files or ()), *(inputs or ())])
+    )
     if output:
         save_tensors(output, values)
     types = list(map(describe, values))
@@ -153,7 +166,10 @@ def estimate(
 
 
 @app.command()
-def rules(word: Annotated[str, typer.Argument(help="Part of a name, a family, an operator or a description.")] = "", as_json: o.Json = False) -> None:
+def rules(
+    word: Annotated[str, typer.Argument(help="Part of a name, a family, an operator or a description.")] = "",
+    as_json: o.Json = False,
+) -> None:
     """List or search the rules."""
     from rich.console import Console
     from rich.table import Table
@@ -161,7 +177,10 @@ def rules(word: Annotated[str, typer.Argument(help="Part of a name, a family, an
 
     from qnn_passes._passes.rule import REGISTRY
 
-    rows = [{"name": each.name, "family": each.family, "ops": sorted(map(str, each.ops)), "why": each.summary} for each in REGISTRY.values()]
+    rows = [
+        {"name": each.name, "family": each.family, "ops": sorted(map(str, each.ops)), "why": each.summary}
+        for each in REGISTRY.values()
+    ]
     rows = [row for row in rows if word.strip().lower().replace("::", ".") in " ".join(map(str, row.values())).lower()]
     if as_json or not rows:
         _print(as_json, f"No rule mentions {word!r}. `qnn-passes explain` shows who handles an operator.", rules=rows)
@@ -174,7 +193,12 @@ def rules(word: Annotated[str, typer.Argument(help="Part of a name, a family, an
 
 
 @app.command()
-def explain(op: Annotated[str, typer.Argument(help="Such as aten.linspace.Tensor_Tensor, aten::reflection_pad3d, F.pad or nn.MaxPool3d.")], as_json: o.Json = False) -> None:
+def explain(
+    op: Annotated[
+        str, typer.Argument(help="Such as aten.linspace.Tensor_Tensor, aten::reflection_pad3d, F.pad or nn.MaxPool3d.")
+    ],
+    as_json: o.Json = False,
+) -> None:
     """Show who handles an operator, with file and line: our rules, the stock backend and PyTorch."""
     from qnn_passes import sdk
 

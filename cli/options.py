@@ -5,12 +5,24 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A .pt2 file, or file.py:function that returns a module and its inputs. Both run code.")]
-Inputs = Annotated[list[Path] | None, Option("--input", "-i", help="A .npy for each input, or one .npz. Default: the model's example inputs.")]
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL", help="A .pt2 file, or file.py:function that returns a module and its inputs. Both run code."
+    ),
+]
+Inputs = Annotated[
+    list[Path] | None,
+    Option("--input", "-i", help="A .npy for each input, or one .npz. Default: the model's example inputs."),
+]
 Soc = Annotated[str | None, Option(help="The chip, such as SM8650. Default: the target's, or SM8650.")]
 Precision = Annotated[str, Option(help="fp16, 8a8w, 16a8w, 16a4w, ...")]
-Calibration = Annotated[list[Path] | None, Option(help="A .npy or .npz for each sample, or a folder of them. Default: the inputs.")]
-Rules = Annotated[str | None, Option(help="Only these rules or families, separated by commas. '' is stock's behaviour.")]
+Calibration = Annotated[
+    list[Path] | None, Option(help="A .npy or .npz for each sample, or a folder of them. Default: the inputs.")
+]
+Rules = Annotated[
+    str | None, Option(help="Only these rules or families, separated by commas. '' is stock's behaviour.")
+]
 Skip = Annotated[list[str] | None, Option(help="Rules or families to switch off, separated by commas.")]
 Strategy = Annotated[str, Option(help="How pads are built: auto, index_select, slice or aligned.")]
 ExtraRules = Annotated[list[Path] | None, Option(help="A Python file with rules of your own.")]
@@ -18,7 +30,9 @@ KeepOnCpu = Annotated[list[str] | None, Option(help="A module path, an operator 
 Target = Annotated[str, Option(help="simulator, adb, adb:SERIAL or aihub:DEVICE.")]
 AdbHost = Annotated[str | None, Option(help="A remote adb server, as HOST or HOST:PORT.", rich_help_panel="adb")]
 BuildFolder = Annotated[Path | None, Option(help="ExecuTorch's build-android folder.", rich_help_panel="adb")]
-DeviceSdk = Annotated[Path | None, Option(help="A QNN SDK with the Android libraries. Default: QNN_SDK_ROOT.", rich_help_panel="adb")]
+DeviceSdk = Annotated[
+    Path | None, Option(help="A QNN SDK with the Android libraries. Default: QNN_SDK_ROOT.", rich_help_panel="adb")
+]
 Tolerance = Annotated[float | None, Option(help="Largest error over largest value. Default: by precision.")]
 RequireFull = Annotated[bool, Option("--require-full", help="Exit with 1 unless everything is on the HTP.")]
 Html = Annotated[Path | None, Option(help="Also write the report as one HTML page.")]

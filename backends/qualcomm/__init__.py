@@ -8,10 +8,10 @@ from .native_log import capture_logs
 with capture_logs():  # torch and QNN greet on import
     _has_sdk = isinstance(sdk.activate(), sdk.Sdk)
 
-from ._passes.decompose_pad import DecomposePad  # noqa: E402
-from ._passes.pipeline import rewrite  # noqa: E402
-from ._passes.rule import Decline, rule  # noqa: E402
-from .errors import QnnPassesError  # noqa: E402
+from ._passes.decompose_pad import DecomposePad
+from ._passes.pipeline import rewrite
+from ._passes.rule import Decline, rule
+from .errors import QnnPassesError
 
 if _has_sdk or TYPE_CHECKING:
     from .api import Lowered, check, lower

@@ -53,7 +53,10 @@ class Lowered:
         write_atomically(path, render(self.report, verification).encode())
 
     def run(self, *inputs: Any, target: str | Target = "simulator") -> Outputs:
-        """The model's outputs as a flat list. `target` is "simulator", "adb[:SERIAL]", "aihub:DEVICE", an Adb or an AiHub."""
+        """The model's outputs as a flat list.
+
+        `target` is "simulator", "adb[:SERIAL]", "aihub:DEVICE", an Adb or an AiHub.
+        """
         flat, place = checked_inputs(self._program, inputs), self._target(target)
         try:
             return self._execute(flat, place)
@@ -74,7 +77,9 @@ class Lowered:
         When an output is wrong, finds the first operator that diverges, in about log n more compilations.
         """
         flat, place = self._inputs if inputs is None else checked_inputs(self._program, inputs), self._target(target)
-        limits = Tolerance(default_tolerance(self._options.precision).total if tolerance is None else tolerance, htp_tolerance)
+        limits = Tolerance(
+            default_tolerance(self._options.precision).total if tolerance is None else tolerance, htp_tolerance
+        )
         if not (limits.total >= 0 and (limits.htp or 0) >= 0):
             raise QnnPassesError("A tolerance must be a number that is zero or more.")
         outputs = self.run(*flat, target=place)
@@ -97,14 +102,20 @@ class Lowered:
 
     def _target(self, target: str | Target) -> Target:
         place = targets.resolve(target)
-        return targets.Simulator(self._options.timeout, self._options.verbose) if place is not target and place.name == "simulator" else place
+        return (
+            targets.Simulator(self._options.timeout, self._options.verbose)
+            if place is not target and place.name == "simulator"
+            else place
+        )
 
     def _lower(self, part: ExportedProgram) -> "Lowered":
         return Lowered(part, self._inputs, self._options, build(part, self._inputs, self._options))
 
     def _execute(self, inputs: list[Any], target: Target) -> Outputs:
         outputs = target.run(self._pte, inputs)
-        del outputs[: len(outputs) - len(self._program.graph_signature.user_outputs)]  # inputs that the model writes to come first
+        del outputs[
+            : len(outputs) - len(self._program.graph_signature.user_outputs)
+        ]  # inputs that the model writes to come first
         return outputs
 
     def _compare(self, outputs: Outputs, inputs: list[Any], limits: Tolerance) -> list[Comparison]:
@@ -162,7 +173,15 @@ def check(
 
 
 def _prepare(
-    model: Any, inputs: Any, soc: Any, precision: Any, calibration: Any, rules: list[Rule], keep_on_cpu: Any, timeout: float, verbose: bool
+    model: Any,
+    inputs: Any,
+    soc: Any,
+    precision: Any,
+    calibration: Any,
+    rules: list[Rule],
+    keep_on_cpu: Any,
+    timeout: float,
+    verbose: bool,
 ) -> tuple[ExportedProgram, list[Any], Options]:
     precision = precision_name(precision)
     if isinstance(soc, Target) or str(soc).strip().lower().startswith(("adb", "aihub:")):
@@ -172,13 +191,22 @@ def _prepare(
         raise QnnPassesError(f"timeout must be a positive number of seconds, not {timeout}.")
     program, flat = capture(model, inputs)
     if dimensions := symbolic_dimensions(program):
-        raise QnnPassesError(f"The HTP needs static shapes, and these are symbolic: {', '.join(dimensions)}. Export once for each size that you need.")
+        raise QnnPassesError(
+            f"The HTP needs static shapes, and these are symbolic: {', '.join(dimensions)}. Export once "
+            "for each size that you need."
+        )
     mark_for_cpu(program, keep_on_cpu)
     if is_quantized(program):
         precision = precision_of(program)
-    samples = [flat] if calibration is None or precision == "fp16" else [checked_inputs(program, each) for each in calibration]
+    samples = (
+        [flat]
+        if calibration is None or precision == "fp16"
+        else [checked_inputs(program, each) for each in calibration]
+    )
     if not samples:
-        raise QnnPassesError("calibration is empty. Give at least one tuple of inputs, or leave it out to use the example inputs.")
+        raise QnnPassesError(
+            "calibration is empty. Give at least one tuple of inputs, or leave it out to use the example inputs."
+        )
     return program, flat, Options(soc, precision, rules, samples, timeout, verbose)
 
 

@@ -16,4 +16,6 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
             draft.write_bytes(data)
             draft.replace(target)
     except OSError as error:
-        raise QnnPassesError(f"Cannot write {path}: {error.strerror}. Name a file in a folder that exists and is writable.") from None
+        raise QnnPassesError(
+            f"Cannot write {path}: {error.strerror}. Name a file in a folder that exists and is writable."
+        ) from None

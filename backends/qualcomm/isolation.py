@@ -30,12 +30,18 @@ def isolated(work: Callable[[], T], what: str, timeout: float, verbose: bool = F
 
     The child is forked: a new interpreter would pay ten seconds of imports and copy the weights.
     """
-    with tempfile.TemporaryDirectory(prefix="qnn_passes-") as folder, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as reply:
+    with (
+        tempfile.TemporaryDirectory(prefix="qnn_passes-") as folder,
+        tempfile.TemporaryFile() as output,
+        tempfile.TemporaryFile() as reply,
+    ):
         log = native_log.NativeLog(output)
         native_log.flush()
         watch, alive = os.pipe()
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # about torch's idle threads, which the child does not use
+            warnings.simplefilter(
+                "ignore", DeprecationWarning
+            )  # about torch's idle threads, which the child does not use
             pid = os.fork()
         if not pid:
             _serve(work, folder, output, reply)
@@ -64,6 +70,10 @@ def isolated(work: Callable[[], T], what: str, timeout: float, verbose: bool = F
         raise NativeError(f"{what} {problem}." + (f" The end of its log:\n{ending}" if ending else ""), log.text)
 
 
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _wait(pipe: int, deadline: float, echo: native_log.NativeLog | None) -> bool:
     """The pipe closes when the child ends."""
     while True:
@@ -79,7 +89,7 @@ def _serve(work: Callable[[], object], folder: str, output: IO[bytes], reply: IO
     try:
         import resource  # absent on Windows, where the passes still have to import
 
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.disable()
         gc.freeze()  # a collection would touch, and so copy, every page of the parent

@@ -12,7 +12,9 @@ from collections.abc import Iterator
 from typing import IO
 
 # Printed on every good compile or run.
-_HARMLESS = re.compile(r"GraphHtpSettings option 66|LIBNATIVE|^\s*$|^\[INFO\]|^\s*\[[# ]+\]|(Starting|Completed) stage|_bytes=|=====")
+_HARMLESS = re.compile(
+    r"GraphHtpSettings option 66|LIBNATIVE|^\s*$|^\[INFO\]|^\s*\[[# ]+\]|(Starting|Completed) stage|_bytes=|====="
+)
 
 
 class NativeLog:

@@ -60,7 +60,10 @@ def activate() -> Sdk | str:
     root = Path(os.environ["QNN_SDK_ROOT"]).absolute()
     sdk = Sdk(root, from_wheel=(root / HOST_LIBRARIES).resolve() == wheel)
     if not (sdk.libraries / "libQnnHtp.so").is_file():
-        return f"QNN_SDK_ROOT is {root}, which has no {HOST_LIBRARIES}/libQnnHtp.so. Correct it, or unset it to use the pip package."
+        return (
+            f"QNN_SDK_ROOT is {root}, which has no {HOST_LIBRARIES}/libQnnHtp.so. Correct it, or unset it to "
+            "use the pip package."
+        )
     try:
         # The order matters: loading QNN before torch and ExecuTorch crashes the process.
         importlib.import_module("executorch.backends.qualcomm.utils.utils")
@@ -70,7 +73,9 @@ def activate() -> Sdk | str:
     except ImportError as error:
         return f"This ExecuTorch has no Qualcomm backend ({first_line(error)}). Its Linux x86-64 wheel has one."
     except OSError as error:
-        return f"The QNN libraries do not load ({error}). They need glibc 2.35 or later and the system package libatomic1."
+        return (
+            f"The QNN libraries do not load ({error}). They need glibc 2.35 or later and the system package libatomic1."
+        )
     return sdk
 
 

@@ -15,7 +15,9 @@ import qnn_passes
 class Encoder(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.vae = AutoencoderKLHunyuanVideo(latent_channels=4, block_out_channels=(8, 8, 8, 8), layers_per_block=1, norm_num_groups=4)
+        self.vae = AutoencoderKLHunyuanVideo(
+            latent_channels=4, block_out_channels=(8, 8, 8, 8), layers_per_block=1, norm_num_groups=4
+        )
 
     def forward(self, video):
         return self.vae.encode(video).latent_dist.mode()

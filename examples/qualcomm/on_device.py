@@ -1,8 +1,8 @@
 """Lowers ReflectionPad3d in fp16 and 8a8w, and checks it on any target.
 
-    python on_device.py                                      # the simulator
-    python on_device.py --target adb
-    python on_device.py --target "aihub:Samsung Galaxy S24"
+python on_device.py                                      # the simulator
+python on_device.py --target adb
+python on_device.py --target "aihub:Samsung Galaxy S24"
 """
 
 import argparse
@@ -21,7 +21,9 @@ def main(arguments=None):
     verdicts = []
     try:
         for precision in ("fp16", "8a8w"):
-            lowered = qnn_passes.lower(model, inputs, soc="SM8650" if target == "simulator" else target, precision=precision)
+            lowered = qnn_passes.lower(
+                model, inputs, soc="SM8650" if target == "simulator" else target, precision=precision
+            )
             verdicts.append(lowered.verify(target=target))
             print(verdicts[-1])
     except qnn_passes.QnnPassesError as error:

@@ -28,10 +28,16 @@ def compile_and_run(program, inputs, fp16):
 def main():
     torch.manual_seed(0)
     model, inputs = torch.nn.ReflectionPad3d(2), (torch.randn(1, 3, 6, 8, 9),)
-    for name, dtype, tolerance in [("fp16", None, 0.002), ("8a8w", QuantDtype.use_8a8w, 0.03), ("16a8w", QuantDtype.use_16a8w, 0.002)]:
+    for name, dtype, tolerance in [
+        ("fp16", None, 0.002),
+        ("8a8w", QuantDtype.use_8a8w, 0.03),
+        ("16a8w", QuantDtype.use_16a8w, 0.002),
+    ]:
         with qnn_passes.capture_logs():
             program = torch.export.export(model, inputs)
-            output = compile_and_run(program if dtype is None else quantize(program, inputs, dtype), inputs, fp16=dtype is None)
+            output = compile_and_run(
+                program if dtype is None else quantize(program, inputs, dtype), inputs, fp16=dtype is None
+            )
         torch.testing.assert_close(output, model(*inputs), atol=tolerance, rtol=0)
         print(f"{name}: largest error {(output - model(*inputs)).abs().max():.2g} on the simulator")
 

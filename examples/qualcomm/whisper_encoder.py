@@ -1,4 +1,5 @@
-"""OpenAI's pretrained Whisper tiny encoder at its real size, from 30 s of samples, with the log-mel front end on the HTP too.
+"""OpenAI's pretrained Whisper tiny encoder at its real size, from 30 s of samples, with the log-mel front end on
+the HTP too.
 
 It downloads openai/whisper-tiny from huggingface.co. The simulator needs some minutes for one run.
 """
@@ -18,7 +19,9 @@ class Listener(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.encoder = WhisperModel.from_pretrained(NAME).encoder
-        self.register_buffer("filters", torch.tensor(WhisperFeatureExtractor.from_pretrained(NAME).mel_filters).float().T)
+        self.register_buffer(
+            "filters", torch.tensor(WhisperFeatureExtractor.from_pretrained(NAME).mel_filters).float().T
+        )
         self.register_buffer("window", torch.hann_window(400))
 
     def forward(self, samples):

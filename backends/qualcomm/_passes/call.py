@@ -116,7 +116,9 @@ class Call:
         return len(self.node.users) == 1
 
     def uses_output(self, index: int) -> bool:
-        return any(user.target is not operator.getitem or (user.args[1] == index and user.users) for user in self.node.users)
+        return any(
+            user.target is not operator.getitem or (user.args[1] == index and user.users) for user in self.node.users
+        )
 
 
 def call_of(node: object, editor: Editor) -> Call | None:

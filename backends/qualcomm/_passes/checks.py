@@ -3,7 +3,14 @@
 from .call import Call
 from .ops import CONVOLUTIONS, ELEMENTWISE, TRANSPOSED_CONVOLUTIONS, aten
 
-_KEEP_LAYOUT = ELEMENTWISE | {aten.cat.default, aten.slice.Tensor, aten.pad.default, aten.flip.default, aten.mean.dim, aten.prelu.default}
+_KEEP_LAYOUT = ELEMENTWISE | {
+    aten.cat.default,
+    aten.slice.Tensor,
+    aten.pad.default,
+    aten.flip.default,
+    aten.mean.dim,
+    aten.prelu.default,
+}
 _NEED_CHANNELS_LAST = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {aten.group_norm.default}
 LAYOUT_SENSITIVE = _NEED_CHANNELS_LAST | {aten.avg_pool2d.default, aten.max_pool2d.default}
 _NEAR = 64  # calls looked at, which keeps a sweep linear
@@ -18,7 +25,9 @@ def only_first_output(call: Call) -> bool:
 
 
 def is_to_channels_first(call: Call | None) -> bool:
-    return call is not None and call.op is aten.permute.default and call[1] == [0, call.rank - 1, *range(1, call.rank - 1)]
+    return (
+        call is not None and call.op is aten.permute.default and call[1] == [0, call.rank - 1, *range(1, call.rank - 1)]
+    )
 
 
 def wants_channels_last(call: Call | None) -> bool:

@@ -30,14 +30,19 @@ class Journal:
 class Editor:
     """`lifted` holds the data of stored placeholders by name, and None for those that the program writes to."""
 
-    def __init__(self, module: GraphModule, lifted: Mapping[str, Tensor | None], quantized: bool, journal: Journal) -> None:
+    def __init__(
+        self, module: GraphModule, lifted: Mapping[str, Tensor | None], quantized: bool, journal: Journal
+    ) -> None:
         self.module, self.graph, self.journal = module, module.graph, journal
         self.quantized = quantized or any(map(is_dequantize, self.graph.nodes))
         self.fake_mode = _fake_mode(module)
         self.modified = False
         self.mended = False  # whether any change was more than tidying
         self._lifted = lifted
-        self._written = {node.args[0].target for node in self.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)}
+        self._written = {
+            node.args[0].target
+            for node in self.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        }
         self._numbers = itertools.count()
         self._added: set[str] = set()
         reserve_node_names(module)

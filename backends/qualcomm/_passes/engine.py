@@ -41,7 +41,9 @@ def apply_rules(
     for child in module.children():
         if isinstance(child, GraphModule) and child.graph.find_nodes(op="placeholder"):
             # A subgraph cannot own tensors, so its constants stay as the operators that compute them.
-            inner = apply_rules(child, [each for each in rules if each.stage != "graph"], journal, quantized=quantized, folds=False)
+            inner = apply_rules(
+                child, [each for each in rules if each.stage != "graph"], journal, quantized=quantized, folds=False
+            )
             editor.modified |= inner.modified
             editor.mended |= inner.mended
             if inner.modified:
@@ -53,10 +55,14 @@ class Engine:
     def __init__(self, editor: Editor, rules: Sequence[Rule], folds: bool) -> None:
         self._editor, self._tracer, self._folds = editor, Tracer(editor), folds
         self._graph_rules = [each for each in rules if each.stage == "graph"]
-        self._node_rules = sorted((each for each in rules if each.stage != "graph"), key=lambda each: _ORDER.index(each.stage))
+        self._node_rules = sorted(
+            (each for each in rules if each.stage != "graph"), key=lambda each: _ORDER.index(each.stage)
+        )
         self._by_op: dict[tuple[OpOverload, str], list[Rule]] = {}
         chosen = {each.name for each in rules}
-        self._left_to_stock = {op for each in REGISTRY.values() if each.name not in chosen and not each.tidy for op in each.ops}
+        self._left_to_stock = {
+            op for each in REGISTRY.values() if each.name not in chosen and not each.tidy for op in each.ops
+        }
         self._sizes: dict[str, Node] = {}
         self._restrided: set[Node] = set()
         self._changes: collections.Counter[str] = collections.Counter()
@@ -90,7 +96,12 @@ class Engine:
 
     def _visit(self, node: Node, stage: str, depth: int) -> None:
         call = self._editor.call(node) if is_alive(node) else None
-        if call is None or schema(call.op).is_mutable or origin.is_kept_on_cpu(node) or (call.out is not None and not node.users):
+        if (
+            call is None
+            or schema(call.op).is_mutable
+            or origin.is_kept_on_cpu(node)
+            or (call.out is not None and not node.users)
+        ):
             return
         declined = False
         for rule in self._rules_for(call.op, stage):
@@ -129,7 +140,10 @@ class Engine:
             return False
         if encodings := qdq.input_encodings(call.node):
             if not rule.moves_data:
-                raise Decline("the graph is already quantized and the rewrite needs new ranges: quantize with qnn_passes.Quantizer")
+                raise Decline(
+                    "the graph is already quantized and the rewrite needs new ranges: quantize with "
+                    "qnn_passes.Quantizer"
+                )
             if None in encodings:
                 raise Decline("its input is not quantized per tensor")
         return True
@@ -161,4 +175,6 @@ class Engine:
 
 
 def _endless(rule: str) -> QnnPassesError:
-    return QnnPassesError(f"Rule {rule} keeps matching its own output. Give it a `when` check that its output fails, or skip it.")
+    return QnnPassesError(
+        f"Rule {rule} keeps matching its own output. Give it a `when` check that its output fails, or skip it."
+    )

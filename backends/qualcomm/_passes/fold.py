@@ -22,7 +22,13 @@ WORK_LIMIT = 1 << 30  # bytes of one intermediate value
 _BROADCASTS = overloads(aten.expand, aten.expand_copy, aten.expand_as, aten.broadcast_to, aten.repeat, aten.tile)
 _UNINITIALIZED = overloads(aten.empty, aten.empty_strided, aten.empty_permuted, aten.empty_like, aten.new_empty)
 _TAKE_WEIGHTS = overloads(
-    aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d
+    aten.convolution,
+    aten.conv1d,
+    aten.conv2d,
+    aten.conv3d,
+    aten.conv_transpose1d,
+    aten.conv_transpose2d,
+    aten.conv_transpose3d,
 )
 
 
@@ -33,7 +39,9 @@ def fold(editor: Editor, nodes: Iterable[Node], limited: bool) -> list[Node]:
         if is_alive(node) and _is_pure(editor, node):
             sizes = [sources.get(each, _stored_bytes(editor, each)) for each in node.all_input_nodes]
             if None not in sizes:
-                sources[node] = sum(filter(None, sizes)) if node.target is aten.cat.default else max(filter(None, sizes), default=0)
+                sources[node] = (
+                    sum(filter(None, sizes)) if node.target is aten.cat.default else max(filter(None, sizes), default=0)
+                )
     chosen = []
     for node in reversed(list(sources)):
         if all(user in sources for user in node.users):
@@ -47,7 +55,11 @@ def fold(editor: Editor, nodes: Iterable[Node], limited: bool) -> list[Node]:
     for node in [each for each in sources if each.users]:
         values[node] = _evaluate(editor, node, values)
         for each in node.all_input_nodes:
-            if each in values and each not in chosen and all(user in values or user not in sources for user in each.users):
+            if (
+                each in values
+                and each not in chosen
+                and all(user in values or user not in sources for user in each.users)
+            ):
                 values[each] = None  # no later step reads it
     for node in chosen:
         constants.append(editor.add_constant(values.pop(node), node))
@@ -91,7 +103,9 @@ def _bytes(tensor: Tensor) -> int:
 
 
 def _evaluate(editor: Editor, node: Node, values: dict[Node, Any]) -> Any:
-    args, kwargs = map_arg((node.args, node.kwargs), lambda each: values[each] if each in values else editor.constant(each))
+    args, kwargs = map_arg(
+        (node.args, node.kwargs), lambda each: values[each] if each in values else editor.constant(each)
+    )
     with torch.no_grad():
         result = node.target(*args, **kwargs)  # type: ignore[operator]
     if isinstance(result, Tensor):

@@ -12,7 +12,17 @@ from .internals import OpOverload, aten_op, input_spec, is_composite, schema, tr
 aten = torch.ops.aten
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 # Composites that never return a view of an argument, though nothing in their schema says so.
-_FRESH_COMPOSITES = ("conv", "linear", "matmul", "batch_norm", "instance_norm", "group_norm", "layer_norm", "max_pool", "pad")
+_FRESH_COMPOSITES = (
+    "conv",
+    "linear",
+    "matmul",
+    "batch_norm",
+    "instance_norm",
+    "group_norm",
+    "layer_norm",
+    "max_pool",
+    "pad",
+)
 
 
 def make_simple_writes_functional(module: GraphModule) -> bool:
@@ -48,11 +58,16 @@ def functional_module(module: GraphModule) -> GraphModule:
     if make_simple_writes_functional(module) or any(map(updates_statistics, module.graph.nodes)):
         return module
     values = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    examples = [torch.zeros([_hint(size) for size in each.shape], dtype=each.dtype) if isinstance(each, Tensor) else each for each in values]
+    examples = [
+        torch.zeros([_hint(size) for size in each.shape], dtype=each.dtype) if isinstance(each, Tensor) else each
+        for each in values
+    ]
     shapes = torch.export.ShapesCollection()
     for example, value in zip(examples, values, strict=True):
         if isinstance(value, Tensor):
-            shapes[example] = {axis: Dim.AUTO for axis, size in enumerate(value.shape) if isinstance(size, torch.SymInt)}
+            shapes[example] = {
+                axis: Dim.AUTO for axis, size in enumerate(value.shape) if isinstance(size, torch.SymInt)
+            }
     args, kwargs = tree_unflatten(examples, input_spec(module))
     return torch.export.export(module, args, kwargs, dynamic_shapes=shapes).run_decompositions({}).module()
 
@@ -68,8 +83,14 @@ def updates_statistics(node: Node) -> bool:
 
 def _functional_form(op: OpOverload) -> OpOverload | None:
     name, overload = op.__name__.split(".")
-    found = getattr(getattr(aten, name[:-1], None), overload, None) if op.namespace == "aten" and name.endswith("_") else None
-    same = found is not None and [each.name for each in schema(found).arguments] == [each.name for each in schema(op).arguments]
+    found = (
+        getattr(getattr(aten, name[:-1], None), overload, None)
+        if op.namespace == "aten" and name.endswith("_")
+        else None
+    )
+    same = found is not None and [each.name for each in schema(found).arguments] == [
+        each.name for each in schema(op).arguments
+    ]
     return found if same else None
 
 
@@ -80,5 +101,7 @@ def _owns_its_target(node: Node) -> bool:
     op = aten_op(target.target) if isinstance(target, Node) else None
     if op is None or not isinstance(target, Node) or op.is_view or schema(op).is_mutable or len(target.users) > 1:
         return False
-    same_type = all(getattr(each.meta.get("val"), "dtype", None) == target.meta["val"].dtype for each in node.all_input_nodes)
+    same_type = all(
+        getattr(each.meta.get("val"), "dtype", None) == target.meta["val"].dtype for each in node.all_input_nodes
+    )
     return same_type and (not is_composite(op) or op.__name__.startswith(_FRESH_COMPOSITES))

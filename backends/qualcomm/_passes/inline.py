@@ -15,7 +15,9 @@ from .internals import OpOverload, is_edge, tree_map_only
 aten = torch.ops.aten
 
 
-def inline(editor: Editor, old: Node, rule: str | None, traced: Graph, inputs: list[Node], sizes: dict[str, Node]) -> tuple[list[Node], Any]:
+def inline(
+    editor: Editor, old: Node, rule: str | None, traced: Graph, inputs: list[Node], sizes: dict[str, Node]
+) -> tuple[list[Node], Any]:
     """Copies `traced` in front of `old`. Returns the new nodes and the result.
 
     `sizes` holds the graph's earlier shape queries by their expression, so that none is asked twice.

@@ -85,12 +85,16 @@ def _core_decompositions() -> Any:
 
 
 def is_cpp_composite(op: OpOverload) -> bool:
-    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), _COMPOSITE
+    )
 
 
 @functools.cache
 def aten_names() -> frozenset[str]:
-    return frozenset(name[6:].split(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    return frozenset(
+        name[6:].split(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")
+    )
 
 
 def register_list_type(cls: type) -> None:

@@ -42,7 +42,10 @@ ARITHMETIC = overloads(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.d
 EXTREMES = overloads(aten.maximum.default, aten.minimum.default)
 ROUNDINGS = overloads(aten.floor.default, aten.ceil.default, aten.round.default)
 FLOAT_FUNCTIONS = overloads(
-    [op.default for op in (aten.atan, aten.cos, aten.exp, aten.log, aten.rsqrt, aten.sigmoid, aten.sin, aten.sqrt, aten.tanh)],
+    [
+        op.default
+        for op in (aten.atan, aten.cos, aten.exp, aten.log, aten.rsqrt, aten.sigmoid, aten.sin, aten.sqrt, aten.tanh)
+    ],
     [op.default for op in (aten.elu, aten.gelu, aten.hardsigmoid, aten.hardswish, aten.leaky_relu, aten.silu)],
 )
 POWERS = overloads(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
@@ -54,14 +57,24 @@ REDUCTIONS = overloads(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, a
 ARG_REDUCTIONS = overloads(aten.argmax.default, aten.argmin.default)
 SOFTMAXES = overloads(aten.softmax.int, aten.log_softmax.int)
 CONVOLUTIONS = overloads(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
-TRANSPOSED_CONVOLUTIONS = overloads(aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
+TRANSPOSED_CONVOLUTIONS = overloads(
+    aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input
+)
 NATIVE = overloads(
     [MOVES, MERGES, ELEMENTWISE, REDUCTIONS, ARG_REDUCTIONS, SOFTMAXES, CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS],
     [op.default for op in (aten.cumsum, aten.topk, aten.embedding, aten.prelu, aten.grid_sampler)],
     [op.default for op in (aten.linear, aten.matmul, aten.mm, aten.bmm)],
     [op.default for op in (aten.group_norm, aten.layer_norm, aten.rms_norm, aten.avg_pool2d, aten.max_pool2d)],
     [aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec],
-    [aten.full.default, aten.arange, aten.scalar_tensor.default, aten.rand, aten.randn, aten.rand_like, aten.randn_like],
+    [
+        aten.full.default,
+        aten.arange,
+        aten.scalar_tensor.default,
+        aten.rand,
+        aten.randn,
+        aten.rand_like,
+        aten.randn_like,
+    ],
 )
 
 MAX_RANK = 5
@@ -70,7 +83,13 @@ STOP_AT_RANK_4 = overloads(
     [LOGIC, EXTREMES, ROUNDINGS, ARG_REDUCTIONS],
     [op.default for op in (aten.atan, aten.cos, aten.log, aten.sin, aten.sqrt, aten.tanh, aten.neg, aten.sign)],
     [op.default for op in (aten.elu, aten.gelu, aten.hardsigmoid, aten.hardswish, aten._to_copy)],
-    [aten.cumsum.default, aten.log_softmax.int, aten.layer_norm.default, aten.rms_norm.default, aten.group_norm.default],
+    [
+        aten.cumsum.default,
+        aten.log_softmax.int,
+        aten.layer_norm.default,
+        aten.rms_norm.default,
+        aten.group_norm.default,
+    ],
 )
 
 

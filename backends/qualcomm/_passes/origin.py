@@ -50,7 +50,9 @@ def inherit(node: Node, old: Node, rule: str | None = None) -> None:
 
     `source_fn_stack` is left behind: stock passes would take the pieces for the operator that they came from.
     """
-    node.meta.update({key: old.meta[key] for key in ("stack_trace", "nn_module_stack", "debug_handle", "custom") if key in old.meta})
+    node.meta.update(
+        {key: old.meta[key] for key in ("stack_trace", "nn_module_stack", "debug_handle", "custom") if key in old.meta}
+    )
     rules = list(dict.fromkeys([*rules_of(old), *([rule] if rule else [])]))
     stamp(node, **record(old) | {"rules": rules})
 
@@ -70,7 +72,11 @@ def module_paths(node: Node) -> list[str]:
 
 def origin_of(node: Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    outside_torch = [frame for frame in frames if not frame[0].startswith((_TORCH, sysconfig.get_path("stdlib") + "/contextlib", "<"))]
+    outside_torch = [
+        frame
+        for frame in frames
+        if not frame[0].startswith((_TORCH, sysconfig.get_path("stdlib") + "/contextlib", "<"))
+    ]
     file, line, code = (outside_torch or [("", 0, "")])[-1]
     found = record(node)
     return Origin(found["node"], found["op"], (module_paths(node) or [""])[-1], file, int(line), code.strip())

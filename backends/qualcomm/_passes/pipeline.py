@@ -24,10 +24,14 @@ class Pipeline:
     journal: Journal = field(default_factory=Journal)
 
     @classmethod
-    def choose(cls, rules: Names = None, skip: Names = None, strategy: str = "auto", extra_rules: Iterable[Rule] = ()) -> "Pipeline":
+    def choose(
+        cls, rules: Names = None, skip: Names = None, strategy: str = "auto", extra_rules: Iterable[Rule] = ()
+    ) -> "Pipeline":
         return cls(with_strategy(select(rules, skip, extra_rules), strategy))
 
-    def on_program(self, program: ExportedProgram, *, quantized: bool = False, keep_tidying: bool = True) -> ExportedProgram:
+    def on_program(
+        self, program: ExportedProgram, *, quantized: bool = False, keep_tidying: bool = True
+    ) -> ExportedProgram:
         """A rewritten copy. Without `keep_tidying`, a program that needed nothing but tidying is copied as it is."""
         work = copy_program(program)
         if not self.rules:
@@ -62,6 +66,8 @@ def rewrite(
     built: "auto", "index_select", "slice" or "aligned". Set `for_quantization` if you quantize the result.
     """
     if not isinstance(program, ExportedProgram):
-        raise QnnPassesError(f"rewrite takes an ExportedProgram, not {type(program).__name__}. Call torch.export.export first.")
+        raise QnnPassesError(
+            f"rewrite takes an ExportedProgram, not {type(program).__name__}. Call torch.export.export first."
+        )
     pipeline = Pipeline.choose(rules, skip, strategy, extra_rules)
     return pipeline.on_program(program, quantized=for_quantization, keep_tidying=False)

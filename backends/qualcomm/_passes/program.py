@@ -30,12 +30,20 @@ def _own_subgraphs(module: GraphModule) -> None:
 
 def copy_program(program: ExportedProgram) -> ExportedProgram:
     """With graphs of its own, the same node names and the same tensors."""
-    result = rebuild(program, program.graph_module, copy.deepcopy(program.graph_signature), {}, _copy_graph(program.graph))
+    result = rebuild(
+        program, program.graph_module, copy.deepcopy(program.graph_signature), {}, _copy_graph(program.graph)
+    )
     _own_subgraphs(result.graph_module)
     return result
 
 
-def rebuild(program: ExportedProgram, module: GraphModule, signature: ExportGraphSignature, added: dict[str, Tensor], graph: Graph | None = None) -> ExportedProgram:
+def rebuild(
+    program: ExportedProgram,
+    module: GraphModule,
+    signature: ExportGraphSignature,
+    added: dict[str, Tensor],
+    graph: Graph | None = None,
+) -> ExportedProgram:
     targets = {spec.target for spec in signature.input_specs}
     return ExportedProgram(
         root=module,
@@ -53,7 +61,11 @@ def rebuild(program: ExportedProgram, module: GraphModule, signature: ExportGrap
 def stored_tensors(program: ExportedProgram) -> dict[str, Tensor]:
     """The data of parameters, buffers and constants, by the name of their placeholder."""
     stored = program.state_dict | program.constants
-    return {spec.arg.name: stored[spec.target] for spec in program.graph_signature.input_specs if spec.kind in _STORED and spec.target}
+    return {
+        spec.arg.name: stored[spec.target]
+        for spec in program.graph_signature.input_specs
+        if spec.kind in _STORED and spec.target
+    }
 
 
 def lifted_constants(program: ExportedProgram) -> dict[str, Tensor | None]:
@@ -65,7 +77,9 @@ def lifted_constants(program: ExportedProgram) -> dict[str, Tensor | None]:
 
 
 def finish(program: ExportedProgram, module: GraphModule | None = None) -> ExportedProgram:
-    """After its graph was edited, or replaced by `module`: lifts new constants to inputs, drops unused ones and renames the outputs."""
+    """After its graph was edited, or replaced by `module`: lifts new constants to inputs, drops unused ones and
+    renames the outputs.
+    """
     module = module or program.graph_module
     graph, signature = module.graph, program.graph_signature
     unused = {name for name, data in lifted_constants(program).items() if data is not None}
@@ -75,7 +89,9 @@ def finish(program: ExportedProgram, module: GraphModule | None = None) -> Expor
             graph.erase_node(node)
         else:
             specs[node] = spec
-    later = (node for node in graph.nodes if node not in specs or specs[node].kind not in (InputKind.TOKEN, *_STORED[:2]))
+    later = (
+        node for node in graph.nodes if node not in specs or specs[node].kind not in (InputKind.TOKEN, *_STORED[:2])
+    )
     anchor, added = next(later), {}
     names = _fresh_names([*(node.name for node in graph.nodes), *program.state_dict, *program.constants])
     for node in graph.find_nodes(op="get_attr"):

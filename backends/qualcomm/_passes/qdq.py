@@ -38,7 +38,11 @@ def unquantized(node: Node) -> Node:
 
 def real_users(node: Node) -> list[Node]:
     """The users behind any Q and DQ nodes."""
-    return [each for user in node.users for each in (real_users(user) if is_quantize(user) or is_dequantize(user) else [user])]
+    return [
+        each
+        for user in node.users
+        for each in (real_users(user) if is_quantize(user) or is_dequantize(user) else [user])
+    ]
 
 
 def encoding_of(node: Node) -> Encoding | None:
@@ -62,7 +66,10 @@ def encode_moved_data(editor: Editor, old: Node, new: list[Node], results: list[
     A value keeps the encoding of its inputs. Where they differ, or where it is a fill value, it takes the output's.
     """
     fallback = output_encoding(old) or input_encodings(old)[0]
-    pair = [ops.quantized_decomposed.quantize_per_tensor.default, ops.quantized_decomposed.dequantize_per_tensor.default]
+    pair = [
+        ops.quantized_decomposed.quantize_per_tensor.default,
+        ops.quantized_decomposed.dequantize_per_tensor.default,
+    ]
     quantize, dequantize = map(aten_to_edge, pair) if is_edge(old.target) else pair
     for node in new:
         value = node.meta["val"]

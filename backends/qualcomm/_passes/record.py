@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 from .internals import OpOverload, TorchDispatchMode, aten_op, schema
 
 aten = torch.ops.aten
-_LITERAL = (aten.lift_fresh.default, aten.lift_fresh_copy.default, aten.detach_.default)
+_ALIASES = (aten.lift_fresh.default, aten.lift_fresh_copy.default, aten.detach_.default, aten.detach.default)
 
 
 def record(function: Callable[..., Any], values: Sequence[Any], *, symbolic: bool, whole_composites: bool) -> Graph:
@@ -38,7 +38,7 @@ def _with_make_fx(function: Callable[..., Any], values: Sequence[Any], pre_dispa
     for node in list(module.graph.nodes):
         if node.op == "get_attr":
             node.meta["data"] = getattr(module, node.target)
-        elif node.target in _LITERAL:
+        elif node.target in _ALIASES:
             node.replace_all_uses_with(node.args[0])
             module.graph.erase_node(node)
     return module.graph
@@ -60,9 +60,11 @@ class _Recorder(TorchDispatchMode):
         self._graph.output(map_aggregate(result, self._operand))
         return self._graph
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         result = op(*args, **(kwargs or {}))
-        if op in _LITERAL:
+        if op in _ALIASES:
             self._nodes[id(result)] = node = self._operand(args[0])
             node.meta.setdefault("aliases", []).append(result)
         elif schema(op).is_mutable or (id(result) not in self._nodes and _holds_tensors(result)):
@@ -85,4 +87,6 @@ class _Recorder(TorchDispatchMode):
 
 
 def _holds_tensors(value: Any) -> bool:
-    return isinstance(value, Tensor) or (isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value))
+    return isinstance(value, Tensor) or (
+        isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value)
+    )

@@ -31,15 +31,23 @@ def decompose_refused(program: ExportedProgram, reasons: dict[str, str]) -> Expo
         new, result = inline(editor, node, None, traced, inputs, {})
         editor.replace(node, result)
         for piece in new:
-            if (inner := editor.call(piece)) and torch.Tag.core not in inner.op.tags and torch.Tag.view_copy not in inner.op.tags:
+            if (
+                (inner := editor.call(piece))
+                and torch.Tag.core not in inner.op.tags
+                and torch.Tag.view_copy not in inner.op.tags
+            ):
                 expand(piece)
 
     for node in [node for node in program.graph.nodes if node.name in reasons]:
         # Nothing calibrated the pieces of a quantized operator, so they run in float on the CPU.
-        origin.stamp(node, refusal=reasons[node.name], cpu=origin.is_kept_on_cpu(node) or bool(qdq.input_encodings(node)))
+        origin.stamp(
+            node, refusal=reasons[node.name], cpu=origin.is_kept_on_cpu(node) or bool(qdq.input_encodings(node))
+        )
         expand(node)
     program = finish(program)
     with_tensors = ScalarToTensorPass()(program.graph_module).graph_module
-    for new, old in zip(with_tensors.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
+    for new, old in zip(
+        with_tensors.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    ):
         old.arg.name = new.name
     return finish(program, with_tensors)

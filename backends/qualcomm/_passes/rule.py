@@ -17,8 +17,11 @@ Check = Callable[[Call], object]
 Operators = OpOverload | OpOverloadPacket | Iterable["Operators"]
 
 
-class Decline(Exception):  # noqa: N818 (an answer, not an error)
-    """Raised by a rule or its check: the node needs help that this rule cannot give. The message goes into the report."""
+class Decline(Exception):
+    """Raised by a rule or its check: the node needs help that this rule cannot give.
+
+    The message goes into the report.
+    """
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,9 @@ def select(rules: Names = None, skip: Names = None, extra: Iterable[Rule] = ()) 
     """The rules that `rules` and `skip` choose by name or family, after the caller's own."""
     extra = list(extra)
     if wrong := [each for each in extra if not isinstance(each, Rule)]:
-        raise QnnPassesError(f"extra_rules holds {wrong[0]!r}, which is not a rule. Decorate it with @qnn_passes.rule(...).")
+        raise QnnPassesError(
+            f"extra_rules holds {wrong[0]!r}, which is not a rule. Decorate it with @qnn_passes.rule(...)."
+        )
     chosen = set(REGISTRY) if rules is None else _expand(rules)
     chosen -= _expand(skip or ())
     return extra + [each for name, each in REGISTRY.items() if name in chosen]

@@ -60,7 +60,9 @@ def as_rows(x: Tensor, axis: int) -> Tensor:
 
 def from_rows(rows: Tensor, like: Tensor, axis: int) -> Tensor:
     """Undoes `as_rows(like, axis)`. The length of the rows may have changed."""
-    return rows.reshape([*resized(like.shape, axis), rows.shape[-1]]).movedim(-1, axis) if like.dim() else rows.reshape(())
+    return (
+        rows.reshape([*resized(like.shape, axis), rows.shape[-1]]).movedim(-1, axis) if like.dim() else rows.reshape(())
+    )
 
 
 def part(x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:

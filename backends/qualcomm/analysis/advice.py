@@ -11,7 +11,11 @@ _KNOWN = [
     (re.escape(KEPT), None, "Take it out of keep_on_cpu to move it back."),
     (re.escape(NO_BUILDER), "the HTP backend has no such operator", _OWN_RULE),
     (r"incorrect Rank (\d+)", r"the HTP does not take this operator at rank \1", "Reshape to rank 4 around it."),
-    (r"(?i)datatype|data type", "the HTP does not take these element types here", "Compute in float32, and index with int32."),
+    (
+        r"(?i)datatype|data type",
+        "the HTP does not take these element types here",
+        "Compute in float32, and index with int32.",
+    ),
     (r"casts the stored integers", None, "Select with torch.where instead of casting, or lower in fp16."),
     (r"no complex", None, "Pass real and imaginary parts in and out (torch.view_as_real), and use float32."),
     (r"control flow", None, "Compute both branches and select with torch.where, and keep shapes static."),
@@ -26,8 +30,14 @@ def explain_refusal(placement: Placement, declined: dict[str, str]) -> tuple[str
     for pattern, plain, way_out in _KNOWN:
         if found := re.search(pattern, reason):
             quote = reason.removeprefix("QNN refused it: ")
-            reason, advice = (found.expand(plain) + (f' (QNN: "{quote}")' if quote != reason else "") if plain else reason), way_out
+            reason, advice = (
+                (found.expand(plain) + (f' (QNN: "{quote}")' if quote != reason else "") if plain else reason),
+                way_out,
+            )
             break
     if any("[u" in shape or " u" in shape for shape in placement.inputs + placement.outputs):
-        reason, advice = "its shape depends on the data, and the HTP needs static shapes", "Keep the full shape and mask with torch.where."
+        reason, advice = (
+            "its shape depends on the data, and the HTP needs static shapes",
+            "Keep the full shape and mask with torch.where.",
+        )
     return reason + "".join(f"; rule {name} declined: {why}" for name, why in declined.items()), advice

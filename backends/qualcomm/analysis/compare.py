@@ -16,7 +16,9 @@ _MASK = 1e30  # beyond this a value stands for infinity, as torch.finfo().min do
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Largest error over largest expected value: in `total`, and of the `htp` against the quantized model on the CPU."""
+    """Largest error over largest expected value: in `total`, and of the `htp` against the quantized model on the
+    CPU.
+    """
 
     total: float
     htp: float | None = None
@@ -58,9 +60,20 @@ def compare(name: str, got: Any, want: Any, quantized: Any, precision: str, tole
     """`quantized` is the output of the Q/DQ model on the CPU, or None."""
     if not isinstance(want, Tensor):
         error = float(got != want)
-        return Comparison(name, describe(want), error, error, -math.inf if error else math.inf, None, None, f"is {got!r}, not {want!r}" if error else "")
+        return Comparison(
+            name,
+            describe(want),
+            error,
+            error,
+            -math.inf if error else math.inf,
+            None,
+            None,
+            f"is {got!r}, not {want!r}" if error else "",
+        )
     if not isinstance(got, Tensor) or (got.shape, got.dtype) != (want.shape, want.dtype):
-        return Comparison(name, describe(want), math.inf, math.inf, -math.inf, None, None, f"is {describe(got)}, not {describe(want)}")
+        return Comparison(
+            name, describe(want), math.inf, math.inf, -math.inf, None, None, f"is {describe(got)}, not {describe(want)}"
+        )
     error, largest, sqnr = _measure(got, want)
     own, added = (None, None) if quantized is None else (_measure(quantized, want)[0], _measure(got, quantized)[0])
     exact = not want.is_floating_point() and not want.is_complex()
@@ -88,7 +101,9 @@ def _measure(got: Tensor, want: Tensor) -> tuple[float, float, float]:
     if not noise.any():
         return 0.0, 0.0, math.inf
     largest = float(noise.max())
-    relative = float((noise > 0).double().mean()) if exact else largest / max(float(signal.abs().max()), _SMALLEST_SCALE)
+    relative = (
+        float((noise > 0).double().mean()) if exact else largest / max(float(signal.abs().max()), _SMALLEST_SCALE)
+    )
     return relative, largest, float(10 * (signal.square().sum() / noise.square().sum()).log10())
 
 
@@ -98,7 +113,10 @@ def _unusual_values(got: Tensor, want: Tensor, precision: str) -> str:
     if want.isnan().any():
         return "PyTorch itself gives NaN for these inputs, so nothing can be compared there"
     if is_fp16 and ((size > FP16_MAX) & (size < _MASK)).any():
-        return f"fp16 overflow: PyTorch's values reach {float(size[size < _MASK].max()):.3g}, and fp16 ends at {FP16_MAX:g}"
+        return (
+            f"fp16 overflow: PyTorch's values reach {float(size[size < _MASK].max()):.3g}, and fp16 ends at "
+            f"{FP16_MAX:g}"
+        )
     if got.isnan().any():
         return "it holds NaN"
     huge = got.abs() > (FP16_MAX if is_fp16 else _MASK)

@@ -3,7 +3,10 @@
 import collections
 import functools
 import json
+import os
 import re
+import subprocess
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +20,7 @@ from .. import progress, sdk
 from .._passes import origin
 from .._passes.program import copy_program
 from ..errors import QnnPassesError
-from ..isolation import isolated
+from ..isolation import die_with_parent, isolated
 from ..lowering.build import to_edge
 from ..lowering.internals import SOC_INFO, get_qnn_pass_manager_cls
 from ..lowering.options import Options, compiler_specs, htp_arch, soc_name
@@ -52,7 +55,9 @@ class Estimate:
             f"  Transposes  {self.transposes}",
         ]
         if self.uncosted_ops:
-            lines.append(f"  The compiler has no cost for {self.uncosted_ops} of its operators, so the cycles are too few.")
+            lines.append(
+                f"  The compiler has no cost for {self.uncosted_ops} of its operators, so the cycles are too few."
+            )
         if self.not_counted:
             lines.append(f"  Not counted, as they run on the CPU: {', '.join(self.not_counted)}")
         return "\n".join(lines)
@@ -62,6 +67,12 @@ def estimate(prepared: ExportedProgram, options: Options, soc: str | None) -> Es
     chip = soc_name(soc) if soc else min(ESTIMATED_SOCS, key=lambda each: abs(htp_arch(each) - htp_arch(options.soc)))
     if chip not in ESTIMATED_SOCS:
         raise QnnPassesError(f"The compiler estimates cycles only for {' and '.join(ESTIMATED_SOCS)}, not for {chip}.")
+
+    if (version := htp_profile.api_version(sdk.require().libraries)) not in htp_profile.INTERFACE_BYTES:
+        raise QnnPassesError(
+            f"The estimate does not know version {version[0]}.{version[1]} of QNN's C API. Unset "
+            "QNN_SDK_ROOT to use the pip package."
+        )
 
     def compose() -> tuple[list[tuple[bytes, int]], list[str]]:
         edge, survey = to_edge(prepared, compiler_specs(options.soc, options.precision, online_prepare=True))
@@ -85,7 +96,9 @@ def _transposes(program: ExportedProgram) -> int:
     return sum(order != sorted(order) for order in orders)
 
 
-def estimate_graphs(graphs: list[tuple[bytes, int]], on_cpu: list[str], chip: str, fp16: bool, timeout: float) -> Estimate:
+def estimate_graphs(
+    graphs: list[tuple[bytes, int]], on_cpu: list[str], chip: str, fp16: bool, timeout: float
+) -> Estimate:
     total: collections.Counter[Any] = collections.Counter()
     for dlc, _ in graphs:
         events, log = isolated(functools.partial(_finalize, dlc, chip, fp16), "The estimate", timeout)
@@ -93,10 +106,16 @@ def estimate_graphs(graphs: list[tuple[bytes, int]], on_cpu: list[str], chip: st
         total.update({name: int(value) for name, value in re.findall(r"(\w+)_bytes=(\d+)", log)})
     cycles = (total[kind] for kind in (htp_profile.CYCLES, htp_profile.CYCLES_LOW, htp_profile.CYCLES_HIGH))
     traffic, transposes = total["read_total"] + total["write_total"], sum(count for _, count in graphs)
-    return Estimate(chip, *cycles, traffic, total["spill"] + total["fill"], transposes, total[htp_profile.UNCOSTED], on_cpu)  # type: ignore[call-arg,arg-type]
+    return Estimate(
+        chip, *cycles, traffic, total["spill"] + total["fill"], transposes, total[htp_profile.UNCOSTED], on_cpu
+    )  # type: ignore[call-arg,arg-type]
 
 
 def _finalize(dlc: bytes, chip: str, fp16: bool) -> list[tuple[int, int, str]]:
-    info, file = SOC_INFO[QcomChipset[chip]], Path("graph.dlc")
-    file.write_bytes(dlc)
-    return htp_profile.finalize(sdk.require().libraries, file, info.soc_model.value, info.htp_info.vtcm_size_in_mb, fp16)
+    info, libraries = SOC_INFO[QcomChipset[chip]], str(sdk.require().libraries)
+    Path("graph.dlc").write_bytes(dlc)
+    job = json.dumps([libraries, info.soc_model.value, info.htp_info.vtcm_size_in_mb, fp16])
+    command = [sys.executable, "-I", "-S", htp_profile.__file__, job]
+    search = os.pathsep.join(filter(None, [libraries, os.environ.get("LD_LIBRARY_PATH")]))
+    subprocess.run(command, env=os.environ | {"LD_LIBRARY_PATH": search}, preexec_fn=die_with_parent, check=True)
+    return json.loads(Path("events.json").read_text())

@@ -49,7 +49,12 @@ class Explanation:
 def explain(spelling: str) -> list[Explanation]:
     ops = _operators(spelling.strip().removesuffix("()").replace("::", "."))
     if not ops:
-        raise unknown_name("operator", spelling, [f"aten.{name}" for name in aten_names()], "Spell it like aten.elu, F.pad or nn.MaxPool3d.")
+        raise unknown_name(
+            "operator",
+            spelling,
+            [f"aten.{name}" for name in aten_names()],
+            "Spell it like aten.elu, F.pad or nn.MaxPool3d.",
+        )
     pieces = {op: _becomes(op) for op in ops}
     return [Explanation(str(op), [*_ours(op), *_stock(op, pieces[op]), *_pytorch(op)], pieces[op]) for op in ops]
 
@@ -77,7 +82,11 @@ def _called_by(code: Any) -> list[OpOverload]:
     """The operators that a layer or a Python function of torch.nn calls, read from its source."""
     parts = [getattr(code, name) for name in ("forward", "_conv_forward") if hasattr(code, name)] or [code]
     calls = re.findall(r"\b(?:F|_VF|torch|_nn|input)\.(\w+)\(", "".join(map(inspect.getsource, parts)))
-    names = [name for name in dict.fromkeys(calls) if name != getattr(code, "__name__", "") and (name in aten_names() or not inspect.isfunction(code))]
+    names = [
+        name
+        for name in dict.fromkeys(calls)
+        if name != getattr(code, "__name__", "") and (name in aten_names() or not inspect.isfunction(code))
+    ]
     return list(dict.fromkeys(op for name in names for op in _operators(name) if overloads(op.overloadpacket)))
 
 
@@ -95,7 +104,11 @@ def _ours(op: OpOverload) -> Iterator[Finding]:
         yield Finding("our rule", f"{each.name}: {each.summary}", place_of(each.function))
     if op not in NATIVE and has_decomposition(op) and not rules:
         fallback = REGISTRY["pytorch_decomposition"]
-        yield Finding("our rule", f"{fallback.name}: applies PyTorch's decomposition, then the rules for its pieces", place_of(fallback.function))
+        yield Finding(
+            "our rule",
+            f"{fallback.name}: applies PyTorch's decomposition, then the rules for its pieces",
+            place_of(fallback.function),
+        )
     elif not rules:
         yield Finding("our rule", "none", "")
 
@@ -103,7 +116,11 @@ def _ours(op: OpOverload) -> Iterator[Finding]:
 def _stock(op: OpOverload, pieces: list[str]) -> Iterator[Finding]:
     namespace, name, overload = str(op).split(".")
     builder = BUILDERS.get(str(op)) or BUILDERS.get(f"{namespace}.{name}_copy.{overload}")
-    yield Finding("stock builder", builder.__name__, place_of(builder)) if builder else Finding("stock builder", "none", "")
+    yield (
+        Finding("stock builder", builder.__name__, place_of(builder))
+        if builder
+        else Finding("stock builder", "none", "")
+    )
     names = [str(op), *(pieces if len(pieces) == 1 else [])]  # an alias is handled under its other name
     for stock_pass, mentions in _stock_passes().items():
         if lines := [mentions[each] for each in names if each in mentions]:
@@ -115,11 +132,18 @@ def _stock_passes() -> dict[type, dict[str, int]]:
     """The passes that rewrite, each with the operators that it names and does not create, and their lines."""
     manager = get_qnn_pass_manager_cls()
     found = {}
-    for each in dict.fromkeys([*manager.get_annotation_passes(), *manager.get_export_passes(), *manager.get_capture_program_passes()]):
+    for each in dict.fromkeys(
+        [*manager.get_annotation_passes(), *manager.get_export_passes(), *manager.get_capture_program_passes()]
+    ):
         if each.__name__.startswith(("Decompose", "Convert", "Canonicalize")):
             tree = ast.parse(inspect.getsource(sys.modules[each.__module__]))
             tests = list(filter(_picks_operators, ast.walk(tree)))
-            names = [(re.search(r"aten\.\w+\.\w+$", ast.unparse(node)), node) for test in tests for node in ast.walk(test) if isinstance(node, ast.Attribute)]
+            names = [
+                (re.search(r"aten\.\w+\.\w+$", ast.unparse(node)), node)
+                for test in tests
+                for node in ast.walk(test)
+                if isinstance(node, ast.Attribute)
+            ]
             found[each] = {match[0]: node.lineno for match, node in reversed(names) if match}
     return found
 
@@ -132,7 +156,9 @@ def _picks_operators(node: ast.AST) -> bool:
 
 def _pytorch(op: OpOverload) -> Iterator[Finding]:
     functions = python_decompositions(op)
-    for module, name, place in dict.fromkeys((inspect.unwrap(each).__module__, each.__name__, place_of(each)) for each in functions):
+    for module, name, place in dict.fromkeys(
+        (inspect.unwrap(each).__module__, each.__name__, place_of(each)) for each in functions
+    ):
         yield Finding("PyTorch", f"decomposition {module}.{name}", place)
     if is_cpp_composite(op):
         yield Finding("PyTorch", "a C++ composite (CompositeImplicitAutograd)", _declaration(op))
@@ -171,7 +197,14 @@ def _made_up(argument: Any, rank: int, length: int) -> Any:
     if kind.startswith("Optional"):
         return None
     if "Tensor" in kind:
-        tensor = torch.ones([4] * rank, dtype=torch.int64 if "ind" in argument.name else torch.bool if argument.name in ("mask", "condition") else torch.float32)
+        tensor = torch.ones(
+            [4] * rank,
+            dtype=torch.int64
+            if "ind" in argument.name
+            else torch.bool
+            if argument.name in ("mask", "condition")
+            else torch.float32,
+        )
         return [tensor, tensor] if kind.startswith("List") else tensor
     number = False if "bool" in kind else 3 if argument.name == "steps" else 1
     return [number] * (argument.N or length) if kind.startswith("List") else number

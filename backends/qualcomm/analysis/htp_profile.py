@@ -1,13 +1,18 @@
-"""Finalizes a graph through QNN's public C API and reads the profile, which ExecuTorch asks for and never reads."""
+"""Finalizes a graph through QNN's public C API and reads the profile, which ExecuTorch asks for and never reads.
+
+It runs as a script of its own, with the standard library alone: QNN's logger is global, and one that ExecuTorch has set
+up would swallow the DDR summary.
+"""
 
 import ctypes
+import json
+import os
 import struct
+import sys
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
-
-from ..errors import NativeError, QnnPassesError
 
 # Positions in the function tables of QnnInterface.h and QnnSystemInterface.h.
 _HTP = {
@@ -43,10 +48,13 @@ class _Table:
         self.address, self._offset, self._positions = providers[0], offset, positions
 
     def __call__(self, name: str, *args: Any) -> None:
-        types = [type(each) if isinstance(each, c_uint32 | c_uint64 | c_char_p | ctypes.Structure) else c_void_p for each in args]
+        types = [
+            type(each) if isinstance(each, c_uint32 | c_uint64 | c_char_p | ctypes.Structure) else c_void_p
+            for each in args
+        ]
         function = c_void_p.from_address(self.address + self._offset + 8 * self._positions[name]).value
         if status := ctypes.CFUNCTYPE(c_uint64, *types)(function or 0)(*args):
-            raise NativeError(f"The estimate failed: QNN's {name} returned error {status & 0xFFFF}.")
+            sys.exit(f"QNN's {name} returned error {status & 0xFFFF}")
 
 
 class _Memory:
@@ -66,18 +74,19 @@ class _Memory:
         return self.pack("I4xQ", 0, self.pack("I4x" + layout, *values))
 
 
-def interface_bytes(version: tuple[int, ...]) -> int:
-    if version not in INTERFACE_BYTES:
-        known = ", ".join(".".join(map(str, each)) for each in INTERFACE_BYTES)
-        raise QnnPassesError(f"The estimate knows QNN's C API {known}, and this SDK has {'.'.join(map(str, version))}. Unset QNN_SDK_ROOT to use the pip package.")
-    return INTERFACE_BYTES[version]
+def _htp(libraries: Path) -> _Table:
+    return _Table(libraries / "libQnnHtp.so", "QnnInterface_getProviders", 40, _HTP)
+
+
+def api_version(libraries: Path) -> tuple[int, int]:
+    return struct.unpack("2I", ctypes.string_at(_htp(libraries).address + 16, 8))
 
 
 def finalize(libraries: Path, dlc: Path, soc_id: int, vtcm_mb: int, fp16: bool) -> list[tuple[int, int, str]]:
     """The profile's events as (type, value, name), with the graph options of ExecuTorch's own compile."""
-    htp = _Table(libraries / "libQnnHtp.so", "QnnInterface_getProviders", 40, _HTP)
+    htp = _htp(libraries)
     system = _Table(libraries / "libQnnSystem.so", "QnnSystemInterface_getProviders", 32, _SYSTEM)
-    size = interface_bytes(struct.unpack("2I", ctypes.string_at(htp.address + 16, 8)))
+    size = INTERFACE_BYTES[api_version(libraries)]
 
     class Interface(ctypes.Structure):
         _fields_ = [("words", c_uint64 * (size // 8))]
@@ -92,7 +101,18 @@ def finalize(libraries: Path, dlc: Path, soc_id: int, vtcm_mb: int, fp16: bool) 
     htp("profileSetConfig", profile, memory.array(memory.pack("I4xB", 2, 1)))  # optrace
     system("dlcCreateFromFile", None, c_char_p(bytes(dlc)), byref(container))
     interface = Interface.from_address(htp.address)
-    system("dlcComposeGraphs", container, None, c_uint32(0), backend, context, interface, c_uint32(1), byref(infos), byref(c_uint32()))
+    system(
+        "dlcComposeGraphs",
+        container,
+        None,
+        c_uint32(0),
+        backend,
+        context,
+        interface,
+        c_uint32(1),
+        byref(infos),
+        byref(c_uint32()),
+    )
     htp("graphRetrieve", context, c_char_p(b"forward"), byref(graph))
     level, vtcm, precision = memory.custom("If", 1, 3, 3.0), memory.custom("I", 3, vtcm_mb), memory.custom("I", 2, 1)
     htp("graphSetConfig", graph, memory.array(level, vtcm, *[precision] * fp16))
@@ -107,3 +127,10 @@ def finalize(libraries: Path, dlc: Path, soc_id: int, vtcm_mb: int, fp16: bool) 
             yield from walk("getSubEvents", each)
 
     return list(walk("getEvents", profile))
+
+
+if __name__ == "__main__":
+    folder, soc, vtcm, is_fp16 = json.loads(sys.argv[1])
+    Path("events.json").write_text(json.dumps(finalize(Path(folder), Path("graph.dlc"), soc, vtcm, is_fp16)))
+    ctypes.CDLL(None).fflush(None)
+    os._exit(0)  # QNN's destructors are not safe with live handles

@@ -39,7 +39,8 @@ class Fault:
     def __str__(self) -> str:
         code = f"\n  {self.origin.code}" if self.origin.code else ""
         return (
-            f"The first operator at fault is {self.origin}{code}\n  {', '.join(self.inputs)} -> {', '.join(self.outputs)}: {self.problem}\n"
+            f"The first operator at fault is {self.origin}{code}\n  {', '.join(self.inputs)} -> "
+            f"{', '.join(self.outputs)}: {self.problem}\n"
             f"  To run it on the CPU, lower with keep_on_cpu=[{self.keep_on_cpu!r}] (--keep-on-cpu {self.keep_on_cpu})."
         )
 
@@ -90,7 +91,12 @@ def _cuts(program: ExportedProgram) -> list[tuple[Node, str]]:
 
 def _is_comparable(node: Node) -> bool:
     value = node.meta.get("val")
-    return isinstance(value, Tensor) and not value.is_complex() and value.numel() > 0 and all(isinstance(size, int) for size in value.shape)
+    return (
+        isinstance(value, Tensor)
+        and not value.is_complex()
+        and value.numel() > 0
+        and all(isinstance(size, int) for size in value.shape)
+    )
 
 
 def _beginning(program: ExportedProgram, last: str) -> ExportedProgram:
@@ -104,4 +110,6 @@ def _beginning(program: ExportedProgram, last: str) -> ExportedProgram:
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     program.module_call_graph[0].signature.out_spec = tree_flatten(tuple(range(len(results))))[1]
     outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in results]
-    return rebuild(program, program.graph_module, ExportGraphSignature(program.graph_signature.input_specs, outputs), {})
+    return rebuild(
+        program, program.graph_module, ExportGraphSignature(program.graph_signature.input_specs, outputs), {}
+    )

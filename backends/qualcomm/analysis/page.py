@@ -26,5 +26,9 @@ def render(report: Report, verification: Verification | None = None) -> str:
         path[-1].operators.append(operator)
         for module in path:
             module.counts.update([operator.place, "all", *["fault"] * (operator.origin.node == at_fault)])
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return pages.get_template("page.html").render(report=report, verification=verification, root=root, at_fault=at_fault)
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    return pages.get_template("page.html").render(
+        report=report, verification=verification, root=root, at_fault=at_fault
+    )

@@ -70,22 +70,42 @@ class Report:
         return not self.cpu_ops and self.delegates <= 1
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "htp_share": self.htp_share, "fully_delegated": self.fully_delegated, **asdict(self)}
+        return {
+            "version": FORMAT_VERSION,
+            "htp_share": self.htp_share,
+            "fully_delegated": self.fully_delegated,
+            **asdict(self),
+        }
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1)
 
     def __str__(self) -> str:
         total, share = self.htp_ops + len(self.cpu_ops), int(self.htp_share * 100)
-        lines = [f"{self.soc}, {self.precision}: {_count(self.delegates, 'delegate')}, {self.htp_ops} of {_count(total, 'operator')} on the HTP ({share} %)"]
+        lines = [
+            f"{self.soc}, {self.precision}: {_count(self.delegates, 'delegate')}, {self.htp_ops} of "
+            f"{_count(total, 'operator')} on the HTP ({share} %)"
+        ]
         if self.rewrites:
-            lines.append(_wrap("Rewrites: " + ", ".join(f"{name}\0x{count}" for name, count in self.rewrites.items())).replace("\0", " "))
+            lines.append(
+                _wrap("Rewrites: " + ", ".join(f"{name}\0x{count}" for name, count in self.rewrites.items())).replace(
+                    "\0", " "
+                )
+            )
         for (rule, reason), group in _grouped(self.declined, lambda each: (each.rule, each.reason)).items():
             lines.append(_wrap(f"Declined: {rule} x{len(group)}, first {group[0].origin}: {reason}"))
-        for group in _grouped(self.cpu_ops, lambda each: (each.origin.op, each.origin.file, each.origin.line, each.reason)).values():
+        for group in _grouped(
+            self.cpu_ops, lambda each: (each.origin.op, each.origin.file, each.origin.line, each.reason)
+        ).values():
             lines += ["", *_describe(group)]
         if self.missing_kernels:
-            lines += ["", _wrap(f"This .pte will not load: ExecuTorch's runtime has no CPU kernel for {', '.join(self.missing_kernels)}.")]
+            lines += [
+                "",
+                _wrap(
+                    "This .pte will not load: ExecuTorch's runtime has no CPU kernel for "
+                    f"{', '.join(self.missing_kernels)}."
+                ),
+            ]
         return "\n".join(lines)
 
 
@@ -94,7 +114,10 @@ def _describe(group: list[CpuOp]) -> list[str]:
     where, ops = first.origin, list(dict.fromkeys(each.op for each in group))
     modules = list(dict.fromkeys(each.origin.module for each in group if each.origin.module))
     more = f" and {len(modules) - _SHOWN} more" if len(modules) > _SHOWN else ""
-    lines = [f"On the CPU: {where.op} x{len({each.origin for each in group})}" + (f", as {', '.join(ops)}" if ops != [where.op] else "")]
+    lines = [
+        f"On the CPU: {where.op} x{len({each.origin for each in group})}"
+        + (f", as {', '.join(ops)}" if ops != [where.op] else "")
+    ]
     lines += [f"  at      {where.file}:{where.line}", f"          {where.code}"] if where.file else []
     lines += [f"  module  {', '.join(modules[:_SHOWN])}{more}"] if modules else []
     shapes = f"  shapes  {', '.join(first.inputs)} -> {', '.join(first.outputs)}"
@@ -128,15 +151,38 @@ def make_report(build: Build, origins: list[Origin], soc: str, precision: str, m
             declined[origin.node][rule] = reason
             known.setdefault(origin.node, origin)
     cpu_ops = [
-        CpuOp(each.op, known.get(each.origin.node, each.origin), each.inputs, each.outputs, *explain_refusal(each, declined.get(each.origin.node, {})))
+        CpuOp(
+            each.op,
+            known.get(each.origin.node, each.origin),
+            each.inputs,
+            each.outputs,
+            *explain_refusal(each, declined.get(each.origin.node, {})),
+        )
         for each in build.placements
         if each.reason
     ]
     reasons = {each.origin.node: each.reason for each in cpu_ops}
     operators = [
-        ModelOp(each, "cpu" if each.node in reasons else "rewritten" if each.node in fired else "htp", tuple(fired.get(each.node, ())), reasons.get(each.node, ""))
+        ModelOp(
+            each,
+            "cpu" if each.node in reasons else "rewritten" if each.node in fired else "htp",
+            tuple(fired.get(each.node, ())),
+            reasons.get(each.node, ""),
+        )
         for each in origins
     ]
     rewrites = dict(collections.Counter(rule for rules in fired.values() for rule in rules).most_common())
-    refusals = [Declined(rule, known[node], reason) for node, rules in declined.items() for rule, reason in rules.items()]
-    return Report(soc, precision, build.delegates, len(build.placements) - len(cpu_ops), cpu_ops, rewrites, refusals, missing_kernels, operators)
+    refusals = [
+        Declined(rule, known[node], reason) for node, rules in declined.items() for rule, reason in rules.items()
+    ]
+    return Report(
+        soc,
+        precision,
+        build.delegates,
+        len(build.placements) - len(cpu_ops),
+        cpu_ops,
+        rewrites,
+        refusals,
+        missing_kernels,
+        operators,
+    )

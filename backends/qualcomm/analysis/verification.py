@@ -40,10 +40,18 @@ class Verification:
 
     def __str__(self) -> str:
         latency = f", {self.latency_ms:.3g} ms" if self.latency_ms else ""
-        lines = [f"{'Verified' if self.ok else 'WRONG'} on {self.target} ({self.precision}, tolerance {self.tolerance:g}{latency})"]
+        lines = [
+            f"{'Verified' if self.ok else 'WRONG'} on {self.target} ({self.precision}, tolerance "
+            f"{self.tolerance:g}{latency})"
+        ]
         for each in self.outputs:
-            lines.append(f"  {each.name} {each.type}: error {each.error:.2g} (absolute {each.max_abs_error:.2g}), SQNR {each.sqnr_db:.1f} dB")
+            lines.append(
+                f"  {each.name} {each.type}: error {each.error:.2g} (absolute {each.max_abs_error:.2g}), "
+                f"SQNR {each.sqnr_db:.1f} dB"
+            )
             if each.quantization_error is not None:
-                lines.append(f"    quantization causes {each.quantization_error:.2g}, the HTP adds {each.htp_error:.2g}")
+                lines.append(
+                    f"    quantization causes {each.quantization_error:.2g}, the HTP adds {each.htp_error:.2g}"
+                )
             lines += [f"    {each.problem}"] if each.problem else []
         return "\n".join([*lines, *([str(self.fault)] if self.fault else [])])

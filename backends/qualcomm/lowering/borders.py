@@ -15,9 +15,15 @@ _RESHAPES = (torch.ops.aten.view_copy.default,)
 
 
 def cast_below_rank_5(program: ExportedProgram) -> None:
-    """Stock casts an int64 input or output at the border, where a high rank crashes the compiler: reshapes outside that cast."""
+    """Stock casts an int64 input or output at the border, where a high rank crashes the compiler: reshapes outside
+    that cast.
+    """
     graph, view = program.graph, aten_to_edge(torch.ops.aten.view_copy.default)
-    for cast in [node for node in graph.nodes if aten_op(node.target) is torch.ops.aten._to_copy.default and node.meta["val"].dim() > 4]:
+    for cast in [
+        node
+        for node in graph.nodes
+        if aten_op(node.target) is torch.ops.aten._to_copy.default and node.meta["val"].dim() > 4
+    ]:
         source, value = cast.all_input_nodes[0], cast.meta["val"]
         with graph.inserting_before(cast):
             flat = graph.call_function(view, (source, [value.numel()]))

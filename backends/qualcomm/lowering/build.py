@@ -5,7 +5,6 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
 from executorch.backends.qualcomm.utils.utils import qnn_edge_config
@@ -86,30 +85,41 @@ class _Surveyor(Partitioner):
             if node in inside:
                 self.placements.append(placement(node, None))
             elif not is_free_reshape(node, inside):
-                self.placements.append(placement(node, self._refused.get(node, "it depends on no input, and a delegate needs one")))
+                self.placements.append(
+                    placement(node, self._refused.get(node, "it depends on no input, and a delegate needs one"))
+                )
         self.partitions = len(partitions)
         return partitions if self._delegates else []
 
 
 def _has_initial_state(program: ExportedProgram) -> bool:
-    """A delegate does not initialize its mutable buffers, so state stays outside it. Caches, written before they are read, go in."""
+    """A delegate does not initialize its mutable buffers, so state stays outside it.
+
+    Caches, written before they are read, go in.
+    """
     stored = stored_tensors(program)
     written = [stored[name] for name, data in lifted_constants(program).items() if data is None]
     return any(each.nbytes < CACHE_BYTES or each.any() for each in written)
 
 
-def to_edge(prepared: ExportedProgram, specs: list[Any], delegates: bool = True) -> tuple[EdgeProgramManager, _Surveyor]:
+def to_edge(
+    prepared: ExportedProgram, specs: list[Any], delegates: bool = True
+) -> tuple[EdgeProgramManager, _Surveyor]:
     partitioner = _Surveyor(specs, delegates, skip_mutable_buffer=_has_initial_state(prepared))
     with QnnManagerContext({"forward": specs}):
         passes = partitioner.edge_passes()
-        edge = to_edge_transform_and_lower(prepared, transform_passes=passes, partitioner=[partitioner], compile_config=qnn_edge_config())
+        edge = to_edge_transform_and_lower(
+            prepared, transform_passes=passes, partitioner=[partitioner], compile_config=qnn_edge_config()
+        )
     return edge, partitioner
 
 
 def _compile(prepared: ExportedProgram, options: Options, compiles: bool) -> tuple[list[Placement], int, bytes]:
     edge, survey = to_edge(prepared, compiler_specs(options.soc, options.precision), compiles)
     refused = [each for each in survey.placements if each.reason]
-    if options.precision == "fp16" and any("FP16" in str(each.reason).upper() and "SOC" in str(each.reason).upper() for each in refused):
+    if options.precision == "fp16" and any(
+        "FP16" in str(each.reason).upper() and "SOC" in str(each.reason).upper() for each in refused
+    ):
         raise QnnPassesError(f"The HTP of {options.soc} has no fp16. Quantize the model: precision='16a8w' or '8a8w'.")
     if not compiles:
         return survey.placements, survey.partitions, b""

@@ -44,7 +44,11 @@ def capture(model: Any, inputs: Any) -> tuple[ExportedProgram, list[Any]]:
     if isinstance(model, torch.nn.Module):
         program = export(model, as_arguments(inputs))
     for node in program.graph.nodes:
-        if node.op == "placeholder" and isinstance(value := node.meta.get("val"), Tensor) and node.name in program.graph_signature.user_inputs:
+        if (
+            node.op == "placeholder"
+            and isinstance(value := node.meta.get("val"), Tensor)
+            and node.name in program.graph_signature.user_inputs
+        ):
             node.meta["val"] = value.contiguous()  # the delegate reads every input in row-major order
         if updates_statistics(node) or (node.target is aten.dropout.default and node.args[2] and node.args[1]):
             raise QnnPassesError(f"The model is in training mode ({origin.origin_of(node)}). Call model.eval() first.")
@@ -53,17 +57,25 @@ def capture(model: Any, inputs: Any) -> tuple[ExportedProgram, list[Any]]:
     return program, checked_inputs(program, inputs)
 
 
-def export(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any] | None = None) -> ExportedProgram:
+def export(
+    module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any] | None = None
+) -> ExportedProgram:
     try:
         with quiet_python(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return torch.export.export(module, arguments, keywords)
     except Exception as error:
         library = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1] / "lowering"), "<")
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(library)]
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(library)
+        ]
         place = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
         branches = "DataDependent" in type(error).__name__
-        cause = "it branches on a tensor's value; use torch.where or torch.cond" if branches else first_line(error).rstrip(".")
+        cause = (
+            "it branches on a tensor's value; use torch.where or torch.cond"
+            if branches
+            else first_line(error).rstrip(".")
+        )
         raise QnnPassesError(f"torch.export cannot trace the model{place}: {cause}.") from error
 
 
@@ -77,7 +89,9 @@ def checked_inputs(program: ExportedProgram, inputs: Any) -> list[Any]:
     """Flat inputs that fit the program."""
     given, wanted = tree_leaves(as_arguments(inputs)), input_values(program)
     if len(given) != len(wanted):
-        raise QnnPassesError(f"The model takes {len(wanted)} inputs ({', '.join(wanted)}), and {len(given)} were given.")
+        raise QnnPassesError(
+            f"The model takes {len(wanted)} inputs ({', '.join(wanted)}), and {len(given)} were given."
+        )
     for value, (name, fake) in zip(given, wanted.items(), strict=True):
         if not isinstance(fake, Tensor):
             if isinstance(fake, int | float | str) and (isinstance(value, Tensor) or value != fake):
@@ -88,19 +102,28 @@ def checked_inputs(program: ExportedProgram, inputs: Any) -> list[Any]:
 
 
 def _fits(value: Tensor, fake: Tensor) -> bool:
-    return value.dim() == fake.dim() and all(isinstance(wanted, torch.SymInt) or size == wanted for size, wanted in zip(value.shape, fake.shape, strict=True))
+    return value.dim() == fake.dim() and all(
+        isinstance(wanted, torch.SymInt) or size == wanted for size, wanted in zip(value.shape, fake.shape, strict=True)
+    )
 
 
 def describe(value: Any) -> str:
     """Such as "float32[1, 3, 8, 8]"."""
-    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+    return (
+        f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        if isinstance(value, Tensor)
+        else type(value).__name__
+    )
 
 
 def evaluate(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
     """The program's flat outputs on the CPU. Neither its buffers nor the inputs change."""
     program = functional_program(copy_program(program))
     stored, supply = stored_tensors(program), iter(inputs)
-    arguments = [next(supply) if spec.kind == InputKind.USER_INPUT else stored[spec.arg.name] for spec in program.graph_signature.input_specs]
+    arguments = [
+        next(supply) if spec.kind == InputKind.USER_INPUT else stored[spec.arg.name]
+        for spec in program.graph_signature.input_specs
+    ]
     with torch.no_grad():
         results = program.graph_module(*arguments)
     pairs = zip(results, program.graph_signature.output_specs, strict=True)
@@ -115,7 +138,12 @@ def mark_for_cpu(program: ExportedProgram, names: str | Iterable[str]) -> None:
         matches = [node for node, known in spellings.items() if wanted in known]
         if not matches:
             known = set().union(*spellings.values())
-            raise unknown_name("module or operator", name, known, "keep_on_cpu takes a module path, an operator or a node of this model.")
+            raise unknown_name(
+                "module or operator",
+                name,
+                known,
+                "keep_on_cpu takes a module path, an operator or a node of this model.",
+            )
         for node in matches:
             origin.stamp(node, cpu=True)
 

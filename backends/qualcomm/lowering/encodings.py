@@ -29,13 +29,21 @@ def share_encodings(model: GraphModule) -> None:
         if own is None or not _is_float(node) or origin.is_kept_on_cpu(node):
             continue
         sources = [each for each in node.all_input_nodes if _is_float(each)]
-        if node.target is aten.log.default and _is_adjustable(own.output_qspec) and own.output_qspec.dtype == torch.int32:
+        if (
+            node.target is aten.log.default
+            and _is_adjustable(own.output_qspec)
+            and own.output_qspec.dtype == torch.int32
+        ):
             made = own.output_qspec.observer_or_fake_quant_ctr.p
             observer = made.func.with_args(**made.keywords | {"eps": _FINEST_LOG_STEP})
             own.output_qspec = dataclasses.replace(own.output_qspec, observer_or_fake_quant_ctr=observer)
         elif node.target in _KEEP_ENCODING and not (node.target is aten.pad.default and any(node.args[3:])):
             _follow(node, sources[0], own, roots)
-        elif node.target in MERGES and all(map(_output_spec, sources)) and len({roots.get(each, each) for each in sources}) == 1:
+        elif (
+            node.target in MERGES
+            and all(map(_output_spec, sources))
+            and len({roots.get(each, each) for each in sources}) == 1
+        ):
             _follow(node, sources[0], own, roots)
             own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources})
         elif node.target in MERGES:
@@ -54,7 +62,9 @@ def _give_one_encoding(node: Node) -> None:
 
 def _follow(node: Node, source: Node, own: QuantizationAnnotation, roots: dict[Node, Node]) -> None:
     roots[node] = roots.get(source, source)
-    if _output_spec(source) and (source not in own.input_qspec_map or _same_width(own.input_qspec_map[source], _output_spec(source))):
+    if _output_spec(source) and (
+        source not in own.input_qspec_map or _same_width(own.input_qspec_map[source], _output_spec(source))
+    ):
         own.input_qspec_map = {source: SharedQuantizationSpec(source)}
         own.output_qspec = SharedQuantizationSpec(source)
     elif source in own.input_qspec_map:
@@ -75,7 +85,9 @@ def _merge(node: Node, sources: list[Node], own: QuantizationAnnotation) -> None
     own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources if _output_spec(each)})
     # What only the cat reads may as well be written in the cat's encoding. The earliest such value owns it.
     private = sorted(each for each in sources if len(each.users) == 1 and each.target is not aten.log.default)
-    private = [each for each in private if _is_adjustable(_output_spec(each)) and _same_width(_output_spec(each), observed)]
+    private = [
+        each for each in private if _is_adjustable(_output_spec(each)) and _same_width(_output_spec(each), observed)
+    ]
     for each in [*private[1:], node] if private else []:
         each.meta[Q_ANNOTATION_KEY].output_qspec = SharedQuantizationSpec(private[0])
 
@@ -87,13 +99,19 @@ def _is_adjustable(spec: Any) -> bool:
 def _observed_like(spec: QuantizationSpec) -> QuantizationSpec:
     if not _is_fixed(spec):
         return spec
-    return QuantizationSpec(spec.dtype, MinMaxObserver.with_args(eps=2**-20), spec.quant_min, spec.quant_max, torch.per_tensor_affine)
+    return QuantizationSpec(
+        spec.dtype, MinMaxObserver.with_args(eps=2**-20), spec.quant_min, spec.quant_max, torch.per_tensor_affine
+    )
 
 
 def _resolve(spec: Any) -> QuantizationSpec | None:
     while isinstance(spec, SharedQuantizationSpec):
         other = spec.edge_or_node
-        spec = _output_spec(other) if isinstance(other, Node) else other[1].meta[Q_ANNOTATION_KEY].input_qspec_map[other[0]]
+        spec = (
+            _output_spec(other)
+            if isinstance(other, Node)
+            else other[1].meta[Q_ANNOTATION_KEY].input_qspec_map[other[0]]
+        )
     return spec if isinstance(spec, QuantizationSpec) else None
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
-from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict as BUILDERS  # noqa: N812
-from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table as SOC_INFO  # noqa: N812
+from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict as BUILDERS
+from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table as SOC_INFO
 from executorch.exir._serialize._program import deserialize_pte_binary
 from torch.export import ExportedProgram
 

@@ -25,7 +25,9 @@ def soc_name(soc: object) -> str:
 
 
 def precision_name(precision: object) -> str:
-    name = (precision.name if isinstance(precision, QuantDtype) else str(precision)).strip().lower().removeprefix("use_")
+    name = (
+        (precision.name if isinstance(precision, QuantDtype) else str(precision)).strip().lower().removeprefix("use_")
+    )
     if name not in PRECISIONS:
         raise unknown_name("precision", precision, PRECISIONS)
     return name

@@ -32,7 +32,15 @@ class Partitioner(QnnPartitioner):
     Pass `transform_passes=partitioner.edge_passes()` along with it.
     """
 
-    def __init__(self, *args: Any, rules: Names = None, skip: Names = None, strategy: str = "auto", extra_rules: Iterable[Rule] = (), **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        rules: Names = None,
+        skip: Names = None,
+        strategy: str = "auto",
+        extra_rules: Iterable[Rule] = (),
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
         self._pipeline = Pipeline.choose(rules, skip, strategy, extra_rules)
         self._has_edge_passes = False
@@ -62,7 +70,9 @@ class Partitioner(QnnPartitioner):
 
     def generate_partitions(self, edge_program: ExportedProgram) -> list[Partition]:
         if not self._has_edge_passes:
-            raise QnnPassesError("The partitioner needs its passes: add transform_passes=partitioner.edge_passes() to the call.")
+            raise QnnPassesError(
+                "The partitioner needs its passes: add transform_passes=partitioner.edge_passes() to the call."
+            )
         self.op_support_checker = None  # stock's partition() deletes it
         calls = [node for node in edge_program.graph.nodes if node.op == "call_function"]
         refused = self._refused = self._refusals(edge_program, calls)
@@ -79,12 +89,24 @@ class Partitioner(QnnPartitioner):
     def _run_edge_passes(self, program: ExportedProgram) -> ExportedProgram:
         """Whether QNN takes a node shows only after the stock passes, so a refusal means a second run."""
         kept_whole = set(super().ops_to_not_decompose(program)[0])
-        suspects = [node for node in program.graph.nodes if aten_op(node.target) in kept_whole and node.target.namespace == "aten"]
+        suspects = [
+            node
+            for node in program.graph.nodes
+            if aten_op(node.target) in kept_whole and node.target.namespace == "aten"
+        ]
         for node in suspects:
             origin.stamp(node, kept_whole=node.name)
         result = self._run_stock_passes(copy_program(program))
-        candidates = [node for node in result.graph.nodes if aten_op(node.target) in kept_whole and "kept_whole" in origin.record(node)]
-        reasons = {origin.record(node)["kept_whole"]: reason for node, reason in self._refusals(result, candidates).items()} if candidates else {}
+        candidates = [
+            node
+            for node in result.graph.nodes
+            if aten_op(node.target) in kept_whole and "kept_whole" in origin.record(node)
+        ]
+        reasons = (
+            {origin.record(node)["kept_whole"]: reason for node, reason in self._refusals(result, candidates).items()}
+            if candidates
+            else {}
+        )
         return self._run_stock_passes(decompose_refused(program, reasons)) if reasons else result
 
     def _run_stock_passes(self, program: ExportedProgram) -> ExportedProgram:

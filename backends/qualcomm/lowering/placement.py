@@ -25,7 +25,12 @@ class Placement:
 
 
 def is_operator(node: Node) -> bool:
-    return node.op == "call_function" and node.target is not operator.getitem and not is_quantize(node) and not is_dequantize(node)
+    return (
+        node.op == "call_function"
+        and node.target is not operator.getitem
+        and not is_quantize(node)
+        and not is_dequantize(node)
+    )
 
 
 def placement(node: Node, reason: str | None) -> Placement:
@@ -33,4 +38,6 @@ def placement(node: Node, reason: str | None) -> Placement:
     outputs = tuple(map(describe, tree_leaves(node.meta.get("val"))))
     if reason is not None:
         reason = origin.record(node).get("refusal", reason)
-    return Placement(origin.op_name(node), origin.origin_of(node), inputs, outputs, tuple(origin.rules_of(node)), reason)
+    return Placement(
+        origin.op_name(node), origin.origin_of(node), inputs, outputs, tuple(origin.rules_of(node)), reason
+    )

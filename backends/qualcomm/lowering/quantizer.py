@@ -35,12 +35,22 @@ class Quantizer(QnnQuantizer):
     a range that several tensors share.
     """
 
-    def __init__(self, *args: Any, rules: Names = None, skip: Names = None, strategy: str = "auto", extra_rules: Iterable[Rule] = (), **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        rules: Names = None,
+        skip: Names = None,
+        strategy: str = "auto",
+        extra_rules: Iterable[Rule] = (),
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
         self._pipeline = Pipeline.choose(rules, skip, strategy, extra_rules)
         self.set_default_quant_config(QuantDtype.use_8a8w)
 
-    def set_default_quant_config(self, quant_dtype: QuantDtype, is_qat: bool = False, *args: Any, **kwargs: Any) -> None:
+    def set_default_quant_config(
+        self, quant_dtype: QuantDtype, is_qat: bool = False, *args: Any, **kwargs: Any
+    ) -> None:
         if self._pipeline.rules and not is_qat and len(args) < 4 and not kwargs.get("act_observer"):
             kwargs["act_observer"] = MinMaxObserver
         super().set_default_quant_config(quant_dtype, is_qat, *args, **kwargs)
@@ -62,21 +72,37 @@ def _detach_infinities(model: GraphModule) -> None:
     """Stock overwrites huge constants in place, and they are the caller's tensors."""
     for node in model.graph.find_nodes(op="get_attr"):
         data = operator.attrgetter(node.target)(model)
-        if isinstance(data, Tensor) and data.is_floating_point() and data.numel() and max(abs(float(each)) for each in data.detach().aminmax()) >= FP16_MAX:
+        if (
+            isinstance(data, Tensor)
+            and data.is_floating_point()
+            and data.numel()
+            and max(abs(float(each)) for each in data.detach().aminmax()) >= FP16_MAX
+        ):
             path, _, name = node.target.rpartition(".")
             copy = data.detach().clone()
-            setattr(model.get_submodule(path), name, torch.nn.Parameter(copy) if isinstance(data, torch.nn.Parameter) else copy)
+            setattr(
+                model.get_submodule(path),
+                name,
+                torch.nn.Parameter(copy) if isinstance(data, torch.nn.Parameter) else copy,
+            )
 
 
 def quantize(program: ExportedProgram, inputs: list[Any], options: Options) -> ExportedProgram:
     """Calibrates a program that the rules have been through, and exports it with Q and DQ nodes."""
     written = [name for name, data in lifted_constants(program).items() if data is None]
-    for target in map(program.graph_signature.inputs_to_buffers.get, written):  # calibration must not move the caller's state
+    for target in map(
+        program.graph_signature.inputs_to_buffers.get, written
+    ):  # calibration must not move the caller's state
         store = program.state_dict if target in program.state_dict else program.constants
         store[target] = store[target].clone()
 
     try:
-        with progress.stage(f"Calibrating for {options.precision}"), quiet_python(), warnings.catch_warnings(), torch.no_grad():
+        with (
+            progress.stage(f"Calibrating for {options.precision}"),
+            quiet_python(),
+            warnings.catch_warnings(),
+            torch.no_grad(),
+        ):
             warnings.simplefilter("ignore")
             with mkldnn():
                 module = prepare_pt2e(program.module(check_guards=False), _configured(options))
@@ -90,11 +116,16 @@ def quantize(program: ExportedProgram, inputs: list[Any], options: Options) -> E
     except QnnPassesError:
         raise
     except Exception as error:
-        raise QnnPassesError(f"Quantizing to {options.precision} failed ({first_line(error)}). Check the calibration data for NaN, or try fp16.") from error
+        raise QnnPassesError(
+            f"Quantizing to {options.precision} failed ({first_line(error)}). Check the calibration data "
+            "for NaN, or try fp16."
+        ) from error
 
 
 def _configured(options: Options) -> Quantizer:
     quantizer = Quantizer(soc_model=QcomChipset[options.soc], rules=[], extra_rules=options.rules)
     per_channel = bool(options.rules)
-    quantizer.set_default_quant_config(QuantDtype[f"use_{options.precision}"], is_conv_per_channel=per_channel, is_linear_per_channel=per_channel)
+    quantizer.set_default_quant_config(
+        QuantDtype[f"use_{options.precision}"], is_conv_per_channel=per_channel, is_linear_per_channel=per_channel
+    )
     return quantizer

@@ -22,10 +22,14 @@ KEPT = "kept on the CPU as you asked"
 NO_BUILDER = "the stock backend has no builder for it"
 _CASTS = ("_to_copy.default", "_to_dim_order_copy.default")
 _PREFIX = re.compile(r"^.*?(QnnDsp <E>|\[Qnn ExecuTorch\]:|Op Builder\]:)\s*(QnnDsp)?\s*(<E>)?\s*(\[4294967295\])?\s*")
-_BOILERPLATE = re.compile(r"validateOpConfig|Failed to validate|Op validation failed|^Qnn Backend op validation", re.IGNORECASE)
+_BOILERPLATE = re.compile(
+    r"validateOpConfig|Failed to validate|Op validation failed|^Qnn Backend op validation", re.IGNORECASE
+)
 
 
-def refusals(program: ExportedProgram, nodes: Iterable[Node], specs: list[Any], skip_ids: Set[str], skip_ops: Set[str]) -> dict[Node, str]:
+def refusals(
+    program: ExportedProgram, nodes: Iterable[Node], specs: list[Any], skip_ids: Set[str], skip_ops: Set[str]
+) -> dict[Node, str]:
     """The reason for each of `nodes` that must stay on the CPU. A builder that raises refuses only its own node."""
     found = {}
     with capture_logs() as log, quiet_python():
@@ -35,7 +39,8 @@ def refusals(program: ExportedProgram, nodes: Iterable[Node], specs: list[Any], 
             if origin.is_kept_on_cpu(node) or node.name in skip_ids or name in skip_ops:
                 found[node] = KEPT
             elif node.target is operator.getitem:
-                found |= {node: found[source] for source in node.all_input_nodes if source in found}
+                if node.args[0] in found:
+                    found[node] = found[node.all_input_nodes[0]]
             elif aten_op(node.target) is None:
                 found[node] = "it is control flow or arithmetic on sizes, which runs on the CPU"
             elif reason := _known_to_be_wrong(node):
@@ -48,7 +53,9 @@ def refusals(program: ExportedProgram, nodes: Iterable[Node], specs: list[Any], 
                         if support.is_node_supported(None, node):
                             continue
                         lines = [str(each.message) for each in caught] + log.read_new().splitlines()
-                        found[node] = _summarize(lines) or (NO_BUILDER if name not in support.node_visitors else _silent_refusal(node))
+                        found[node] = _summarize(lines) or (
+                            NO_BUILDER if name not in support.node_visitors else _silent_refusal(node)
+                        )
                     except Exception as error:
                         support.nodes_to_wrappers.clear()
                         found[node] = f"the stock builder raised {first_line(error)}"
@@ -69,12 +76,15 @@ def _silent_refusal(node: Node) -> str:
 
 
 def _known_to_be_wrong(node: Node) -> str | None:
-    if aten_op(node.target) is torch.ops.aten.view_copy.default and node.meta["val"].dtype == torch.int64:
-        if max(each.meta["val"].dim() for each in (node, *node.all_input_nodes)) > 4:
-            return "the compiler crashes on int64 above rank 4"
+    if aten_op(node.target) is torch.ops.aten.view_copy.default:
+        values = [each.meta["val"] for each in (node, node.all_input_nodes[0])]
+        crashes = values[0].dtype == torch.int64 and max(each.dim() for each in values) > 4
+        return "the compiler crashes on int64 above rank 4" if crashes else None
     if not getattr(node.target, "__name__", "").endswith(_CASTS):
         return None
     ends = [node, node.all_input_nodes[0]]
-    if any(each.meta.get(QCOM_QUANT_ATTRS) for each in ends) and not all(each.meta["val"].is_floating_point() for each in ends):
+    if any(each.meta.get(QCOM_QUANT_ATTRS) for each in ends) and not all(
+        each.meta["val"].is_floating_point() for each in ends
+    ):
         return "the HTP casts the stored integers of a quantized tensor, not its values"
     return None

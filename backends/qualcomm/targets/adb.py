@@ -26,7 +26,10 @@ _CLEAN_UP_SECONDS = 10
 
 @dataclass
 class Adb(Target):
-    """`host` is a remote adb server, as HOST or HOST:PORT. Latency is the mean of `iterations` runs after one to warm up."""
+    """`host` is a remote adb server, as HOST or HOST:PORT.
+
+    Latency is the mean of `iterations` runs after one to warm up.
+    """
 
     serial: str | None = None
     host: str | None = None
@@ -52,12 +55,16 @@ class Adb(Target):
                 libraries = _push_libraries(device, files, folder)
                 device.call("push", *map(str, _write_job(Path(local), pte, inputs)), folder)
                 # A program with state would give the outputs of its last run, so it runs once.
-                warm_up, iterations = (0, 1) if any(b"mutbuf_" in each for each in pte.contexts) else (1, self.iterations)
+                warm_up, iterations = (
+                    (0, 1) if any(b"mutbuf_" in each for each in pte.contexts) else (1, self.iterations)
+                )
                 _execute(device, folder, libraries, warm_up, iterations)
                 device.call("pull", f"{folder}/outputs", local)
             finally:
                 with contextlib.suppress(DeviceError):
-                    AdbClient(self.host, _CLEAN_UP_SECONDS, device.serial).call("shell", shlex.join(["rm", "-rf", folder]))
+                    AdbClient(self.host, _CLEAN_UP_SECONDS, device.serial).call(
+                        "shell", shlex.join(["rm", "-rf", folder])
+                    )
             return _read_results(Path(local, "outputs"), slots, iterations)
 
     def _connect(self) -> AdbClient:
@@ -70,7 +77,10 @@ def _soc(device: AdbClient) -> str:
     model = device.call("shell", "getprop ro.soc.model").strip().upper()
     known = [name for name in SOCS if model.startswith(name)]  # variants carry a suffix, as in SM8650P
     if not known:
-        raise DeviceError(f"Device {device.serial} reports the SoC {model or 'nothing'!r}, which ExecuTorch does not know. It knows: {', '.join(SOCS)}.")
+        raise DeviceError(
+            f"Device {device.serial} reports the SoC {model or 'nothing'!r}, which ExecuTorch does not "
+            f"know. It knows: {', '.join(SOCS)}."
+        )
     return known[0]
 
 
@@ -82,14 +92,20 @@ def _push_libraries(device: AdbClient, files: list[Path], scratch: str) -> str:
         draft = f"{scratch}/lib"
         device.call("shell", shlex.join(["mkdir", "-p", draft, folder]))
         device.call("push", *map(str, files), draft)
-        steps = [["chmod", "755", f"{draft}/{android_files.RUNNER}"], ["mv", *(f"{draft}/{file.name}" for file in files), folder]]
+        steps = [
+            ["chmod", "755", f"{draft}/{android_files.RUNNER}"],
+            ["mv", *(f"{draft}/{file.name}" for file in files), folder],
+        ]
         device.call("shell", " && ".join(map(shlex.join, steps)))
     return folder
 
 
 def _write_job(folder: Path, pte: Pte, inputs: Sequence[Any]) -> list[Path]:
     names = [f"input_{index}.raw" for index in range(len(inputs))]
-    contents = {name: value.contiguous().flatten().view(torch.uint8).numpy().tobytes() for name, value in zip(names, inputs, strict=True)}
+    contents = {
+        name: value.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        for name, value in zip(names, inputs, strict=True)
+    }
     contents |= {"model.pte": pte.buffer, "input_list.txt": f"{' '.join(names)}\n".encode()}
     for name, data in contents.items():
         (folder / name).write_bytes(data)
@@ -106,10 +122,19 @@ def _execute(device: AdbClient, folder: str, libraries: str, warm_up: int, itera
         "iteration": iterations,
     }
     paths = [f"{name}={libraries}" for name in ("LD_LIBRARY_PATH", "ADSP_LIBRARY_PATH")]
-    runner = ["env", *paths, f"{libraries}/{android_files.RUNNER}", *(f"--{name}={value}" for name, value in flags.items())]
+    runner = [
+        "env",
+        *paths,
+        f"{libraries}/{android_files.RUNNER}",
+        *(f"--{name}={value}" for name, value in flags.items()),
+    ]
     status, text = device.attempt("shell", f"cd {shlex.quote(folder)} && {shlex.join(runner)}")
     if status:
-        raise DeviceError(f"The runner crashed on {device.serial} with status {status}: {last_lines(text) or 'it printed nothing'}. `adb logcat` has more.", text)
+        raise DeviceError(
+            f"The runner crashed on {device.serial} with status {status}: "
+            f"{last_lines(text) or 'it printed nothing'}. `adb logcat` has more.",
+            text,
+        )
 
 
 def _read_results(folder: Path, slots: list[Slot], iterations: int) -> Outputs:
@@ -118,11 +143,17 @@ def _read_results(folder: Path, slots: list[Slot], iterations: int) -> Outputs:
     for index, slot in enumerate(slots):
         file = folder / f"output_0_{index}.raw"
         if not file.is_file():
-            raise DeviceError(f"The runner ended well but did not write output {index}. Check that it was built from ExecuTorch 1.6.")
+            raise DeviceError(
+                f"The runner ended well but did not write output {index}. Check that it was built from ExecuTorch 1.6."
+            )
         if len(data := file.read_bytes()) != slot.size:
-            raise DeviceError(f"Output {index} has {len(data)} bytes, and {slot} needs {slot.size}. The device's disk may be full.")
+            raise DeviceError(
+                f"Output {index} has {len(data)} bytes, and {slot} needs {slot.size}. The device's disk may be full."
+            )
         values.append(slot.from_bytes(data))
     try:
-        return Outputs(values, float((folder / "speed.txt").read_text()) / iterations)  # the runner sums over iterations
+        return Outputs(
+            values, float((folder / "speed.txt").read_text()) / iterations
+        )  # the runner sums over iterations
     except (OSError, ValueError):
         raise DeviceError("The runner wrote its outputs but no timing. The device's disk may be full.") from None

@@ -32,7 +32,9 @@ class AdbClient:
         """The named device, the one in ANDROID_SERIAL, or the only one."""
         states, serial = self.devices(), serial or os.environ.get("ANDROID_SERIAL") or None
         if serial is None and len(states) > 1:
-            raise DeviceError(f"adb finds several devices: {', '.join(states)}. Name one, as in adb:{next(iter(states))}.")
+            raise DeviceError(
+                f"adb finds several devices: {', '.join(states)}. Name one, as in adb:{next(iter(states))}."
+            )
         serial = serial or next(iter(states))
         if serial not in states:
             raise DeviceError(f"adb has no device {serial}. It finds: {', '.join(states)}.")
@@ -52,7 +54,9 @@ class AdbClient:
         if program is None:
             raise DeviceError("adb is not on PATH. Install Android's platform tools, such as Debian's package adb.")
         host, _, port = (self.host or "").partition(":")
-        options = [word for flag, value in (("-H", host), ("-P", port), ("-s", self.serial)) if value for word in (flag, value)]
+        options = [
+            word for flag, value in (("-H", host), ("-P", port), ("-s", self.serial)) if value for word in (flag, value)
+        ]
         try:
             done = subprocess.run(
                 [program, *options, *arguments],
@@ -65,11 +69,19 @@ class AdbClient:
                 check=False,
             )
         except subprocess.TimeoutExpired:
-            raise DeviceError(f"`adb {arguments[0]}` did not finish in {self.timeout:g} s. Check the device, or raise `timeout`.") from None
+            raise DeviceError(
+                f"`adb {arguments[0]}` did not finish in {self.timeout:g} s. Check the device, or raise `timeout`."
+            ) from None
         if done.returncode and "No space left" in done.stdout:
             raise DeviceError(f"Device {self.serial} has no space left. Free some under /data/local/tmp.", done.stdout)
-        if done.returncode and self.serial and f"{self.serial}\tdevice" not in AdbClient(self.host, self.timeout).call("devices"):
-            raise DeviceError(f"Device {self.serial} was disconnected during the run. Reconnect it and try again.", done.stdout)
+        if (
+            done.returncode
+            and self.serial
+            and f"{self.serial}\tdevice" not in AdbClient(self.host, self.timeout).call("devices")
+        ):
+            raise DeviceError(
+                f"Device {self.serial} was disconnected during the run. Reconnect it and try again.", done.stdout
+            )
         return done.returncode, done.stdout
 
 

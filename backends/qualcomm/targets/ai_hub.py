@@ -24,7 +24,10 @@ _FIRST_POLL, _LONGEST_POLL = 0.25, 10.0  # seconds
 
 @dataclass
 class AiHub(Target):
-    """`client` is a `qai_hub.Client`; by default the one that `qai-hub configure` set up. `timeout` covers a batch of jobs."""
+    """`client` is a `qai_hub.Client`; by default the one that `qai-hub configure` set up.
+
+    `timeout` covers a batch of jobs.
+    """
 
     device: str
     client: Any = None
@@ -78,12 +81,19 @@ class AiHub(Target):
         listed = [each.name for specs in (model.input_spec or {}).values() for each in specs]
         names = listed if len(listed) == len(binary.inputs) else list(binary.inputs)
         own = _match(names, list(binary.inputs))
-        arrays = {name: [inputs[binary.inputs[own[name]][0]].numpy().reshape(binary.inputs[own[name]][1])] for name in names}
+        arrays = {
+            name: [inputs[binary.inputs[own[name]][0]].numpy().reshape(binary.inputs[own[name]][1])] for name in names
+        }
         dataset = self.client.upload_dataset(arrays)
         for _ in _polls(deadline):
             with contextlib.suppress(RateLimitedError):
-                return self.client.submit_inference_job(model, device, dataset, name="qnn_passes", options=options, retry=False)
-        raise DeviceError(f"AI Hub's rate limit did not lift in {self.timeout:g} s. Wait for your other jobs to end, or raise `timeout`.")
+                return self.client.submit_inference_job(
+                    model, device, dataset, name="qnn_passes", options=options, retry=False
+                )
+        raise DeviceError(
+            f"AI Hub's rate limit did not lift in {self.timeout:g} s. Wait for your other jobs to end, or "
+            "raise `timeout`."
+        )
 
     def _find_device(self) -> Any:
         if self.client is None:
@@ -95,17 +105,26 @@ class AiHub(Target):
         devices = {each.name.lower(): each for each in self.client.get_devices() if "framework:qnn" in each.attributes}
         if self.device.lower() not in devices:
             names = [each.name for each in devices.values()]
-            raise DeviceError(str(unknown_name("AI Hub device", self.device, names, "`qai-hub list-devices` shows those that run QNN.")))
+            raise DeviceError(
+                str(
+                    unknown_name(
+                        "AI Hub device", self.device, names, "`qai-hub list-devices` shows those that run QNN."
+                    )
+                )
+            )
         return devices[self.device.lower()]
 
     def _runtime_version(self, pte: Pte) -> str:
         """The oldest that can load the binary."""
         offered = [each.api_version for each in self.client.get_frameworks() if each.name.upper() == "QAIRT"]
         need = pte.qnn_version or (0, 0)
-        able = sorted((numbers, name) for name in offered if (numbers := tuple(map(int, re.findall(r"\d+", name)[:2]))) >= need)
+        able = sorted(
+            (numbers, name) for name in offered if (numbers := tuple(map(int, re.findall(r"\d+", name)[:2]))) >= need
+        )
         if not able:
             raise DeviceError(
-                f"The program was compiled by QNN {need[0]}.{need[1]}, and AI Hub offers only {', '.join(offered) or 'other runtimes'}. "
+                f"The program was compiled by QNN {need[0]}.{need[1]}, and AI Hub offers only "
+                f"{', '.join(offered) or 'other runtimes'}. "
                 "Set QNN_SDK_ROOT to an SDK of one of those versions and lower it again."
             )
         return able[0][1]
@@ -129,7 +148,9 @@ class AiHub(Target):
             try:
                 text = str(error).replace(self.client.config.api_token, "[token]")
             except Exception:
-                raise DeviceError("AI Hub's configuration cannot be read. Run `qai-hub configure --api_token TOKEN`.") from None
+                raise DeviceError(
+                    "AI Hub's configuration cannot be read. Run `qai-hub configure --api_token TOKEN`."
+                ) from None
             words = re.sub(r"[\s─-╿]+", " ", text).strip()
             raise DeviceError(f"AI Hub failed: {words[:400]}") from None
 
@@ -146,7 +167,9 @@ def _soc(device: Any) -> str:
     chips = [each.removeprefix("chipset:").upper() for each in device.attributes if each.startswith("chipset:")]
     known = [name for name in SOCS for chip in chips if chip.removeprefix("QUALCOMM-").startswith(name)]
     if not known:
-        raise DeviceError(f"AI Hub's {device.name} has the chipset {', '.join(chips).lower()}, which ExecuTorch does not know.")
+        raise DeviceError(
+            f"AI Hub's {device.name} has the chipset {', '.join(chips).lower()}, which ExecuTorch does not know."
+        )
     return known[0]
 
 
@@ -171,7 +194,9 @@ def _match(theirs: list[str], ours: list[str]) -> dict[str, str]:
 
 def _collect(job: Any, pte: Pte, binary: ContextBinary, deadline: float) -> Outputs:
     if not any(job.get_status().finished for _ in _polls(deadline)):
-        raise DeviceError(f"The AI Hub job did not finish in time, and goes on at {job.url}. Raise `timeout` to wait longer.")
+        raise DeviceError(
+            f"The AI Hub job did not finish in time, and goes on at {job.url}. Raise `timeout` to wait longer."
+        )
     if not (status := job.get_status()).success:
         raise DeviceError(f"The AI Hub job failed: {status.message}. See {job.url}")
     data = job.download_output_data() or {}
@@ -179,10 +204,16 @@ def _collect(job: Any, pte: Pte, binary: ContextBinary, deadline: float) -> Outp
     values = []
     for name, slot in zip(binary.outputs, pte.tensor_slots("AI Hub")[1], strict=True):
         if arrays[name].size * slot.dtype.itemsize != slot.size:
-            raise DeviceError(f"AI Hub returned {name} with shape {arrays[name].shape}, where {slot} was due. See {job.url}")
+            raise DeviceError(
+                f"AI Hub returned {name} with shape {arrays[name].shape}, where {slot} was due. See {job.url}"
+            )
         values.append(torch.from_numpy(arrays[name]).to(slot.dtype).reshape(slot.shape))
     profile = job.download_profile()
     summary = profile.get("execution_summary", {})
     microseconds = summary.get("estimated_inference_time")
-    details = {"url": job.url, "peak_memory_bytes": summary.get("estimated_inference_peak_memory"), "layers": profile.get("execution_detail", [])}
+    details = {
+        "url": job.url,
+        "peak_memory_bytes": summary.get("estimated_inference_peak_memory"),
+        "layers": profile.get("execution_detail", []),
+    }
     return Outputs(values, microseconds / 1000 if microseconds else None, details)

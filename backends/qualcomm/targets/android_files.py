@@ -29,7 +29,10 @@ def find(pte: Pte, build_folder: str | Path | None, sdk_root: str | Path | None)
     if pte.soc:
         arch = htp_arch(pte.soc)
         names = ("libQnnHtp.so", f"libQnnHtpV{arch}Stub.so", "libQnnHtpPrepare.so", "libQnnSystem.so")
-        libraries = [*(sdk / "lib/aarch64-android" / name for name in names), sdk / f"lib/hexagon-v{arch}/unsigned/libQnnHtpV{arch}Skel.so"]
+        libraries = [
+            *(sdk / "lib/aarch64-android" / name for name in names),
+            sdk / f"lib/hexagon-v{arch}/unsigned/libQnnHtpV{arch}Skel.so",
+        ]
     problems = [
         "".join(f"\n  {file}" for file in missing) + f"\n{advice}"
         for files, advice in ((built, _HOW_TO_BUILD), (libraries, _HOW_TO_GET_SDK))
@@ -39,7 +42,10 @@ def find(pte: Pte, build_folder: str | Path | None, sdk_root: str | Path | None)
         raise DeviceError("Files for the device are missing:" + "".join(problems))
     have, need = qnn_version_in(libraries[0].read_bytes()) if libraries else None, pte.qnn_version
     if have and need and have < need:
-        raise DeviceError(f"The SDK in {sdk} is QNN {have[0]}.{have[1]}, older than the compiler's {need[0]}.{need[1]}. Use that version or a later one.")
+        raise DeviceError(
+            f"The SDK in {sdk} is QNN {have[0]}.{have[1]}, older than the compiler's {need[0]}.{need[1]}. "
+            "Use that version or a later one."
+        )
     return built + libraries
 
 

@@ -17,7 +17,10 @@ Tensors = dict[str, tuple[int, ...]]  # shapes by name, in the binary's order
 
 @dataclass(frozen=True)
 class ContextBinary:
-    """`inputs` has the program's input and the shape for each name. `outputs` has the name of each of the program's outputs."""
+    """`inputs` has the program's input and the shape for each name.
+
+    `outputs` has the name of each of the program's outputs.
+    """
 
     data: bytes
     inputs: dict[str, tuple[int, tuple[int, ...]]]
@@ -29,22 +32,36 @@ def extract(pte: Pte) -> ContextBinary:
     """Refuses a program that is more than one call of one delegate."""
     plan = pte.plan
     if pte.cpu_kernels or len(plan.delegates) != 1 or not pte.soc:
-        cause = f"leaves {', '.join(pte.cpu_kernels)} on the CPU" if pte.cpu_kernels else f"has {len(plan.delegates)} delegates"
-        raise DeviceError(f"AI Hub runs one QNN context binary and no .pte, and this program {cause}. See its report, or use adb.")
+        cause = (
+            f"leaves {', '.join(pte.cpu_kernels)} on the CPU"
+            if pte.cpu_kernels
+            else f"has {len(plan.delegates)} delegates"
+        )
+        raise DeviceError(
+            f"AI Hub runs one QNN context binary and no .pte, and this program {cause}. See its report, or use adb."
+        )
     data, soc = bytes(PyQnnManagerAdaptor.StripProtocol(pte.contexts[0])), pte.soc
     if not data:
         raise DeviceError("The program holds no context binary. Lower it without online_prepare, for one SoC.")
     (inputs, outputs), _ = isolated(lambda: tensors_of(data, soc), "Reading the context binary", 600)
     if any("mutbuf_" in name for name in inputs):
-        raise DeviceError("AI Hub cannot run a program with mutable buffers. Pass the state in and out as tensors, or use adb.")
-    call = next(each.instr_args for each in plan.chains[0].instructions if isinstance(each.instr_args, schema.DelegateCall))
+        raise DeviceError(
+            "AI Hub cannot run a program with mutable buffers. Pass the state in and out as tensors, or use adb."
+        )
+    call = next(
+        each.instr_args for each in plan.chains[0].instructions if isinstance(each.instr_args, schema.DelegateCall)
+    )
     # The runtime binds inputs by the position in their names, and outputs in the binary's order.
     by_position = sorted(inputs, key=lambda name: int(name.split("_")[1]))
     places = dict(zip([*by_position, *outputs], (_place(plan, index) for index in call.args), strict=True))
     program_inputs = [_place(plan, index) for index in plan.inputs]
     by_place = {places[name]: name for name in outputs}
-    if any(places[name] not in program_inputs for name in inputs) or any(_place(plan, index) not in by_place for index in plan.outputs):
-        raise DeviceError("AI Hub runs only the delegate, and this program returns an input or a constant beside it. Use adb.")
+    if any(places[name] not in program_inputs for name in inputs) or any(
+        _place(plan, index) not in by_place for index in plan.outputs
+    ):
+        raise DeviceError(
+            "AI Hub runs only the delegate, and this program returns an input or a constant beside it. Use adb."
+        )
     mapped = {name: (program_inputs.index(places[name]), shape) for name, shape in inputs.items()}
     return ContextBinary(data, mapped, [by_place[_place(plan, index)] for index in plan.outputs], list(outputs))
 
@@ -61,5 +78,8 @@ def tensors_of(data: bytes, soc: str) -> tuple[Tensors, Tensors]:
     if manager.Init().value:
         raise DeviceError("QNN cannot open the program's context binary. It may come from a later QNN version.")
     manager.AllocateTensor(GRAPH)
-    inputs, outputs = ({each.GetName(): tuple(each.GetDims()) for each in side(GRAPH)} for side in (manager.GetGraphInputs, manager.GetGraphOutputs))
+    inputs, outputs = (
+        {each.GetName(): tuple(each.GetDims()) for each in side(GRAPH)}
+        for side in (manager.GetGraphInputs, manager.GetGraphOutputs)
+    )
     return inputs, outputs

@@ -33,7 +33,11 @@ class Slot:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def from_bytes(self, data: bytes) -> Tensor:
-        return torch.frombuffer(bytearray(data), dtype=self.dtype).reshape(self.shape) if data else torch.zeros(self.shape, dtype=self.dtype)
+        return (
+            torch.frombuffer(bytearray(data), dtype=self.dtype).reshape(self.shape)
+            if data
+            else torch.zeros(self.shape, dtype=self.dtype)
+        )
 
     def __str__(self) -> str:
         return describe(torch.empty(self.shape, dtype=self.dtype, device="meta"))
@@ -50,7 +54,9 @@ class Pte:
             program = None
         plans = [plan for plan in program.execution_plan if plan.name == "forward"] if program else []
         if not program or not plans:
-            raise QnnPassesError(f"{name} is not a whole .pte file with a forward method. Make one with `qnn-passes lower`.")
+            raise QnnPassesError(
+                f"{name} is not a whole .pte file with a forward method. Make one with `qnn-passes lower`."
+            )
         self.plan = plan = plans[0]
         self.inputs, self.outputs = ([self._slot(index) for index in side] for side in (plan.inputs, plan.outputs))
         self.cpu_kernels = [f"{op.name}.{op.overload}".rstrip(".") for op in plan.operators]
@@ -61,7 +67,9 @@ class Pte:
 
     def _slot(self, index: int) -> Slot | None:
         value = self.plan.values[index].val
-        return Slot(tuple(value.sizes), get_scalar_type(value.scalar_type)) if isinstance(value, schema.Tensor) else None
+        return (
+            Slot(tuple(value.sizes), get_scalar_type(value.scalar_type)) if isinstance(value, schema.Tensor) else None
+        )
 
     @property
     def qnn_version(self) -> tuple[int, int] | None:
@@ -83,12 +91,17 @@ class Pte:
 
     def tensor_slots(self, target: str) -> tuple[list[Slot], list[Slot]]:
         if None in self.inputs or None in self.outputs:
-            raise DeviceError(f"{target} passes tensors only, and this program takes or returns another value. Wrap the model so that it does not.")
+            raise DeviceError(
+                f"{target} passes tensors only, and this program takes or returns another value. Wrap the "
+                "model so that it does not."
+            )
         return list(filter(None, self.inputs)), list(filter(None, self.outputs))
 
     def require_soc(self, soc: str, device: str) -> None:
         if self.soc and self.soc != soc:
-            raise DeviceError(f"The program was compiled for {self.soc}, and {device} has {soc}. Lower it again with soc={soc!r}.")
+            raise DeviceError(
+                f"The program was compiled for {self.soc}, and {device} has {soc}. Lower it again with soc={soc!r}."
+            )
 
 
 def qnn_version_in(binary: bytes) -> tuple[int, int] | None:

@@ -11,9 +11,14 @@ from .pte import Pte
 
 
 class Outputs(list[Any]):
-    """The flat outputs of one run. `latency_ms` comes from a device and is None on the simulator; `profile` from AI Hub."""
+    """The flat outputs of one run.
 
-    def __init__(self, values: Iterable[Any] = (), latency_ms: float | None = None, profile: dict[str, Any] | None = None) -> None:
+    `latency_ms` comes from a device and is None on the simulator; `profile` from AI Hub.
+    """
+
+    def __init__(
+        self, values: Iterable[Any] = (), latency_ms: float | None = None, profile: dict[str, Any] | None = None
+    ) -> None:
         super().__init__(values)
         self.latency_ms, self.profile = latency_ms, profile
 

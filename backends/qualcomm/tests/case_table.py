@@ -48,8 +48,15 @@ ROWS = {
     "F.pad, reflect": lambda: pads("reflect"),
     "F.pad, replicate": lambda: pads("replicate"),
     "F.pad, circular": lambda: pads("circular"),
-    "F.pad, constant": lambda: [*pads("constant"), *pads("constant", value=7.5)[2:], (lambda x: F.pad(x, (1, 2, 0, 1)), RANK_6)],
-    "nn.Conv1d": lambda: [(nn.Conv1d(4, 4, 7, padding=3), LINE), (weight_norm(nn.Conv1d(4, 4, 3, padding="same", dilation=2)), LINE)],
+    "F.pad, constant": lambda: [
+        *pads("constant"),
+        *pads("constant", value=7.5)[2:],
+        (lambda x: F.pad(x, (1, 2, 0, 1)), RANK_6),
+    ],
+    "nn.Conv1d": lambda: [
+        (nn.Conv1d(4, 4, 7, padding=3), LINE),
+        (weight_norm(nn.Conv1d(4, 4, 3, padding="same", dilation=2)), LINE),
+    ],
     "nn.Conv2d": lambda: [(nn.Conv2d(4, 8, 3, 2, 1), IMAGE), (nn.Conv2d(4, 4, 3, padding=1, groups=4), IMAGE)],
     "nn.Conv3d": lambda: [
         (nn.Conv3d(4, 4, 3, padding=1, padding_mode="replicate"), VOLUME),
@@ -83,7 +90,10 @@ ROWS = {
         (nn.AvgPool2d(2, 2, 1, count_include_pad=False), IMAGE),
         (nn.AvgPool3d(3, 1, 1), VOLUME),
     ],
-    "adaptive pooling": lambda: [(nn.AdaptiveAvgPool2d(3), IMAGE), *each([nn.AdaptiveAvgPool3d(1), nn.AdaptiveMaxPool3d(3)], VOLUME)],
+    "adaptive pooling": lambda: [
+        (nn.AdaptiveAvgPool2d(3), IMAGE),
+        *each([nn.AdaptiveAvgPool3d(1), nn.AdaptiveMaxPool3d(3)], VOLUME),
+    ],
     "F.interpolate, nearest": lambda: [
         (nn.Upsample((12, 5)), IMAGE),
         (nn.Upsample(scale_factor=1.5, mode="nearest-exact"), LINE),
@@ -99,15 +109,25 @@ ROWS = {
         (nn.Fold((4, 4), 3, padding=1), (1, 18, 16)),
         *each([nn.Unfold(2, dilation=2), lambda x: x.unfold(3, 4, 2)], IMAGE),
     ],
-    "activations at rank 5": lambda: each([F.elu, F.selu, F.gelu, F.hardswish, F.softplus, F.mish, torch.tanh, nn.PReLU(4)], VOLUME),
-    "erf, asinh, log1p, pow": lambda: each([torch.erf, torch.asinh, lambda x: (x * x).log1p(), lambda x: 1.5**x], IMAGE),
+    "activations at rank 5": lambda: each(
+        [F.elu, F.selu, F.gelu, F.hardswish, F.softplus, F.mish, torch.tanh, nn.PReLU(4)], VOLUME
+    ),
+    "erf, asinh, log1p, pow": lambda: each(
+        [torch.erf, torch.asinh, lambda x: (x * x).log1p(), lambda x: 1.5**x], IMAGE
+    ),
     "permute, softmax, matmul above rank 5": lambda: [
         (lambda x: x.view(1, 4, 2, 2, 4, 2, 3, 3).permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(24, 48), VOLUME),
         (lambda x: x.softmax(1).mean((2, 4)), RANK_6),
         (lambda x, y: (x @ y).flatten(0, 3), RANK_6, (*RANK_6[:-2], 6, 3)),
     ],
     "repeat, roll, tril, stack": lambda: each(
-        [lambda x: x.repeat(1, 1, 2, 1, 1), lambda x: x.roll(3, 3), torch.tril, lambda x: torch.stack([x, -x], -1).flatten(-2)], VOLUME
+        [
+            lambda x: x.repeat(1, 1, 2, 1, 1),
+            lambda x: x.roll(3, 3),
+            torch.tril,
+            lambda x: torch.stack([x, -x], -1).flatten(-2),
+        ],
+        VOLUME,
     ),
     "indexing and assignment": lambda: [
         (lambda x, i, j: x[:, :, i, j], IMAGE, tensor([0, -1, 3]), tensor([5, 1, 1])),
@@ -121,10 +141,16 @@ ROWS = {
     "sum, std, norm, logsumexp": lambda: each(
         [lambda x: x.abs().sum(), lambda x: x.std(-1), lambda x: x.norm(dim=1), lambda x: x.logsumexp(1)], IMAGE
     ),
-    "sort, topk, median, cummax": lambda: each([lambda x: x.sort(0), lambda x: x.topk(2), lambda x: x.median(1), lambda x: x.cummax(1)], RANKED),
-    "masks and logic": lambda: each([lambda x: x.masked_fill(~(x > 6.5), 0.0), lambda x: (x > 6.5).any(1), lambda x: x.argmin(1) + 1], RANKED),
+    "sort, topk, median, cummax": lambda: each(
+        [lambda x: x.sort(0), lambda x: x.topk(2), lambda x: x.median(1), lambda x: x.cummax(1)], RANKED
+    ),
+    "masks and logic": lambda: each(
+        [lambda x: x.masked_fill(~(x > 6.5), 0.0), lambda x: (x > 6.5).any(1), lambda x: x.argmin(1) + 1], RANKED
+    ),
     "casts between float and integer": lambda: each([lambda x: x.long().float(), lambda x: x - x.long()], FRACTIONS),
-    "F.scaled_dot_product_attention": lambda: [(lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), IMAGE)],
+    "F.scaled_dot_product_attention": lambda: [
+        (lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), IMAGE)
+    ],
     "stft, istft, fft": lambda: [
         (lambda x: spectrum(x).abs() ** 2, (1, 128)),
         (lambda x: torch.istft(spectrum(x) * 0.5, 32, 8, window=torch.hann_window(32)), (1, 128)),

@@ -4,13 +4,19 @@ from hypothesis import HealthCheck, settings
 
 from benchmarks import sweep
 
-settings.register_profile("quick", max_examples=20, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", max_examples=20, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--target", default="simulator", help="where the case table runs: simulator, adb[:SERIAL] or aihub:DEVICE")
-    parser.addoption("--update-table", action="store_true", help="write the README's op-support table instead of checking it")
+    parser.addoption(
+        "--target", default="simulator", help="where the case table runs: simulator, adb[:SERIAL] or aihub:DEVICE"
+    )
+    parser.addoption(
+        "--update-table", action="store_true", help="write the README's op-support table instead of checking it"
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -38,7 +38,9 @@ class Together(nn.Module):
 
     def forward(self, *inputs):
         supply = iter(inputs)
-        return tree_leaves([part(*(next(supply) for _ in range(count))) for part, count in zip(self.parts, self.counts, strict=True)])
+        return tree_leaves(
+            [part(*(next(supply) for _ in range(count))) for part, count in zip(self.parts, self.counts, strict=True)]
+        )
 
 
 def make_input(value):

@@ -17,7 +17,13 @@ from qnn_passes.targets.pte import Pte
 DEVICE_TMP = "/data/local/tmp"
 # Pushed as qnn_executor_runner. It hands its call to the server, which has the simulator loaded already.
 RUNNER = '#!/bin/sh\nprintf "%s\\n" RUN "$PWD" "$LD_LIBRARY_PATH" "$ADSP_LIBRARY_PATH" "$@"\n'
-LIBRARIES = {"libQnnHtp.so", "libQnnHtpV75Stub.so", "libQnnHtpV75Skel.so", "libQnnSystem.so", "libqnn_executorch_backend.so"}
+LIBRARIES = {
+    "libQnnHtp.so",
+    "libQnnHtpV75Stub.so",
+    "libQnnHtpV75Skel.so",
+    "libQnnSystem.so",
+    "libqnn_executorch_backend.so",
+}
 
 
 class Phone(socketserver.ThreadingTCPServer):
@@ -35,8 +41,14 @@ class Phone(socketserver.ThreadingTCPServer):
 
     def shell(self, command):
         script = f"getprop() {{ echo {self.soc}; }}; {self.local(command)}"
-        done = subprocess.run(["sh", "-c", script], cwd=self.root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        return self.run(*done.stdout.splitlines()[1:]) if done.stdout.startswith("RUN\n") else (done.returncode, done.stdout)
+        done = subprocess.run(
+            ["sh", "-c", script], cwd=self.root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        return (
+            self.run(*done.stdout.splitlines()[1:])
+            if done.stdout.startswith("RUN\n")
+            else (done.returncode, done.stdout)
+        )
 
     def run(self, folder, libraries, dsp_libraries, *arguments):
         """As qnn_executor_runner.cpp does it."""
@@ -45,7 +57,7 @@ class Phone(socketserver.ThreadingTCPServer):
             raise ConnectionAbortedError
         if self.fault == "hang":
             self.stopped.wait(60)
-        if self.fault == "crash" or not LIBRARIES <= set(os.listdir(libraries)) & set(os.listdir(dsp_libraries)):
+        if self.fault == "crash" or not set(os.listdir(libraries)) & set(os.listdir(dsp_libraries)) >= LIBRARIES:
             return 139, "Segmentation fault\n"
         flags, folder = dict(each.removeprefix("--").split("=") for each in arguments), Path(folder)
         if self.fault == "no_outputs" or not (listing := folder / flags["input_list_path"]).exists():
@@ -55,7 +67,9 @@ class Phone(socketserver.ThreadingTCPServer):
         inputs = [slot.from_bytes((folder / name).read_bytes()) for slot, name in zip(pte.inputs, names, strict=True)]
         for index, output in enumerate(Runtime.get().load_program(pte.buffer).load_method("forward").execute(inputs)):
             data = output.flatten().view(torch.uint8).numpy().tobytes()
-            (folder / flags["output_folder_path"] / f"output_0_{index}.raw").write_bytes(data[: -1 if self.fault == "short_output" else None])
+            (folder / flags["output_folder_path"] / f"output_0_{index}.raw").write_bytes(
+                data[: -1 if self.fault == "short_output" else None]
+            )
         (folder / flags["performance_output_path"]).write_text(str(1.5 * int(flags["iteration"])))
         return 0, ""
 
@@ -100,7 +114,9 @@ class _Connection(socketserver.StreamRequestHandler):
                 self.wfile.write(b"STAT" + (self.facts(path) if path.exists() else bytes(12)))
             elif kind == b"LIST":
                 for each in path.iterdir():
-                    self.wfile.write(b"DENT" + self.facts(each) + struct.pack("<I", len(each.name)) + each.name.encode())
+                    self.wfile.write(
+                        b"DENT" + self.facts(each) + struct.pack("<I", len(each.name)) + each.name.encode()
+                    )
                 self.wfile.write(b"DONE" + bytes(16))
             elif kind == b"RECV":
                 data = path.read_bytes()

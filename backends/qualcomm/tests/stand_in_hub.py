@@ -36,7 +36,10 @@ def execute(binary, entries):
 
 
 class Hub(http.server.ThreadingHTTPServer):
-    """`fault` is one of job_fails, never_ends, rate_limit, bad_token and renames. `events` lists submissions and polls."""
+    """`fault` is one of job_fails, never_ends, rate_limit, bad_token and renames.
+
+    `events` lists submissions and polls.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Request)
@@ -64,7 +67,9 @@ class _Request(http.server.BaseHTTPRequestHandler):
     def respond(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         words = self.path.split("?")[0].removeprefix("/api/v1").strip("/").split("/")
-        if words[0] != "files" and (self.headers["Authorization"] != f"token {TOKEN}" or self.server.fault == "bad_token"):
+        if words[0] != "files" and (
+            self.headers["Authorization"] != f"token {TOKEN}" or self.server.fault == "bad_token"
+        ):
             reply = 403, f"Refused: {self.headers['Authorization']}".encode()
         else:
             reply = self.route(self.server, body, self.command, *words)
@@ -81,17 +86,30 @@ class _Request(http.server.BaseHTTPRequestHandler):
     def route(self, hub, body, *request):
         match request:
             case "GET", "devices":
-                devices = [pb.Device(name=name, os="14", attributes=["framework:qnn", f"chipset:{chip}"]) for name, chip in DEVICES.items()]
-                return pb.DeviceList(devices=[each for each in devices if "name=&" in self.path or each.name.replace(" ", "+") in self.path])
+                devices = [
+                    pb.Device(name=name, os="14", attributes=["framework:qnn", f"chipset:{chip}"])
+                    for name, chip in DEVICES.items()
+                ]
+                return pb.DeviceList(
+                    devices=[
+                        each for each in devices if "name=&" in self.path or each.name.replace(" ", "+") in self.path
+                    ]
+                )
             case "GET", "frameworks":
-                return pb.FrameworkList(frameworks=[pb.Framework(name="QAIRT", api_version=each) for each in hub.versions])
+                return pb.FrameworkList(
+                    frameworks=[pb.Framework(name="QAIRT", api_version=each) for each in hub.versions]
+                )
             case "POST", "models" | "datasets":
-                return pb.CreateUpdateResponse(id=f"{request[1][0]}{next(hub.numbers)}")
+                return pb.CreateUpdateResponse(
+                    id=f"{request[1][0]}{next(hub.numbers)}", expiration_time={"seconds": 1 << 33}
+                )
             case "GET", "models", name, "multipart_upload":
                 urls = pb.FileMultipartUploadURL(urls=[f"{hub.url}/files/{name}"], upload_id="1", max_part_size=1 << 30)
                 return pb.FileUploadResponse(multipart_url=urls)
             case "GET", "datasets", name, "upload_url":
-                return pb.FileUploadResponse(url=pb.FileUploadURL(url=f"{hub.url}/files/{name}", file_field_name="file"))
+                return pb.FileUploadResponse(
+                    url=pb.FileUploadURL(url=f"{hub.url}/files/{name}", file_field_name="file")
+                )
             case "PUT" | "POST", "files", name:
                 form = email.message_from_bytes(f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode() + body)
                 hub.files[name] = form.get_payload()[-1].get_payload(decode=True) if form.is_multipart() else body
@@ -105,7 +123,9 @@ class _Request(http.server.BaseHTTPRequestHandler):
             case "GET", "datasets", name:
                 return pb.Dataset(dataset_id=name, name=name, permanent=True)
             case "GET", "datasets", name, "download_data":
-                return pb.FileDownloadResponse(url=pb.FileDownloadURL(url=f"{hub.url}/files/{name}", filename="outputs.h5"))
+                return pb.FileDownloadResponse(
+                    url=pb.FileDownloadURL(url=f"{hub.url}/files/{name}", filename="outputs.h5")
+                )
             case "POST", "jobs":
                 hub.events.append("submit")
                 if hub.fault == "rate_limit" and len(hub.events) < 3:
@@ -119,8 +139,12 @@ class _Request(http.server.BaseHTTPRequestHandler):
                 return hub.finish(name)
             case "GET", "jobs", name, "result":
                 layers = [pb.LayerDetail(name="layer", compute_unit=pb.COMPUTE_UNIT_NPU)]
-                detail = pb.ProfileDetail(major_version=1, execution_time=2500, after_execution_peak_memory=4096, layer_details=layers)
-                return pb.JobResult(inference_job_result=pb.InferenceJobResult(output_dataset_id=f"out-{name}", detail=detail))
+                detail = pb.ProfileDetail(
+                    major_version=1, execution_time=2500, after_execution_peak_memory=4096, layer_details=layers
+                )
+                return pb.JobResult(
+                    inference_job_result=pb.InferenceJobResult(output_dataset_id=f"out-{name}", detail=detail)
+                )
         return 404, b"No such route"
 
     def log_message(self, *arguments):

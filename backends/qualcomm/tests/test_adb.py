@@ -11,12 +11,18 @@ from test_case_table import run_table
 
 from qnn_passes import Adb, QnnPassesError
 
-pytestmark = [pytest.mark.skipif(not shutil.which("adb"), reason="adb is not installed"), pytest.mark.xdist_group("devices")]
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("adb"), reason="adb is not installed"),
+    pytest.mark.xdist_group("devices"),
+]
 FILES = {
     "my build/examples/qualcomm/executor_runner/qnn_executor_runner": RUNNER,
     "my build/backends/qualcomm/libqnn_executorch_backend.so": "",
     "my sdk/lib/hexagon-v75/unsigned/libQnnHtpV75Skel.so": "",
-    **{f"my sdk/lib/aarch64-android/libQnn{name}.so": "v2.51.0.260929" for name in ("Htp", "HtpV75Stub", "HtpPrepare", "System")},
+    **{
+        f"my sdk/lib/aarch64-android/libQnn{name}.so": "v2.51.0.260929"
+        for name in ("Htp", "HtpV75Stub", "HtpPrepare", "System")
+    },
 }
 
 
@@ -43,7 +49,9 @@ def run(target):
 
 def test_verify_gives_outputs_and_latency_and_cleans_up(phone):
     (phone.root / "someone else's").write_text("")
-    verdict = lowered_tangle()[1].verify(target=phone.target(host=f"127.0.0.1:{phone.server_address[1]}"), locate_fault=False)
+    verdict = lowered_tangle()[1].verify(
+        target=phone.target(host=f"127.0.0.1:{phone.server_address[1]}"), locate_fault=False
+    )
     assert (verdict.ok, verdict.latency_ms) == (True, 1.5)
     assert [each.name[:4] for each in (phone.root / "qnn_passes").iterdir()] == ["lib-"]
     assert (phone.root / "someone else's").exists()
@@ -103,7 +111,9 @@ def test_missing_and_old_files(phone, tmp_path, monkeypatch):
     (tmp_path / "my sdk/lib/aarch64-android/libQnnHtp.so").write_text("v2.37.0.250724")
     with pytest.raises(QnnPassesError, match=r"QNN 2\.37, older than the compiler's 2\.51"):
         run(phone.target())
-    with pytest.raises(QnnPassesError, match=r"(?s)qnn_executor_runner.*build\.sh.*libQnnHtpV75Skel\.so.*Software Center"):
+    with pytest.raises(
+        QnnPassesError, match=r"(?s)qnn_executor_runner.*build\.sh.*libQnnHtpV75Skel\.so.*Software Center"
+    ):
         run(Adb(build_folder=tmp_path, sdk_root=tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(QnnPassesError, match="adb is not on PATH"):

@@ -34,7 +34,11 @@ def test_outputs_and_profile(hub, fault):
     hub.fault = fault
     outputs = run(hub.target())
     torch.testing.assert_close(list(outputs), list(run("simulator")), atol=0, rtol=0)
-    assert (outputs.latency_ms, outputs.profile["peak_memory_bytes"], outputs.profile["layers"][0]["compute_unit"]) == (2.5, 4096, "NPU")
+    assert (outputs.latency_ms, outputs.profile["peak_memory_bytes"], outputs.profile["layers"][0]["compute_unit"]) == (
+        2.5,
+        4096,
+        "NPU",
+    )
     assert [job.options for job in hub.jobs.values()] == ["--qairt_version 2.51"]
 
 
@@ -74,7 +78,7 @@ def test_refused_before_uploading(hub, device, versions, message):
 
 def test_program_with_cpu_operators_is_refused(hub):
     x = torch.randn(2, 3)
-    with pytest.raises(QnnPassesError, match="leaves aten::tanh.out on the CPU"):
+    with pytest.raises(QnnPassesError, match=r"leaves aten::tanh\.out on the CPU"):
         lower(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh()), x, keep_on_cpu="tanh").run(x, target=hub.target())
     assert not hub.files
 

@@ -46,7 +46,9 @@ def run_table(target, cases):
             outcomes[case] = whole if whole == "cpu" and target.name == "aihub" else str(outputs)
         else:
             with torch.no_grad():
-                outcomes[case] = whole if error_of(outputs, model(*model.inputs)) <= OPERATOR_TOLERANCE[case[1]] else "wrong"
+                outcomes[case] = (
+                    whole if error_of(outputs, model(*model.inputs)) <= OPERATOR_TOLERANCE[case[1]] else "wrong"
+                )
     return outcomes
 
 
@@ -54,7 +56,9 @@ def run_table(target, cases):
 def outcomes(request):
     """Of the cases that this run selects; the README's test needs them all."""
     mine = [item for item in request.session.items if item.module is request.module]
-    cases = [(item.callspec.params["row"], item.callspec.params["precision"]) for item in mine if hasattr(item, "callspec")]
+    cases = [
+        (item.callspec.params["row"], item.callspec.params["precision"]) for item in mine if hasattr(item, "callspec")
+    ]
     everything = [(row, precision) for row in ROWS for precision in PRECISIONS]
     return run_table(resolve(request.config.getoption("--target")), cases if len(cases) == len(mine) else everything)
 
@@ -68,7 +72,10 @@ def test_case(outcomes, row, precision):
 def test_readme_table_is_current(outcomes, request):
     if request.config.getoption("--target") != "simulator":
         pytest.skip("the README's table is the simulator's")
-    works = {row: functools.partial(measure, functools.partial(make, row), routes.stock, "fp16", OPERATOR_TOLERANCE["fp16"]) for row in ROWS}
+    works = {
+        row: functools.partial(measure, functools.partial(make, row), routes.stock, "fp16", OPERATOR_TOLERANCE["fp16"])
+        for row in ROWS
+    }
     stock = sweep.run(works, jobs=1, seconds=120)
     lines = ["| PyTorch | Stock, fp16 | " + " | ".join(PRECISIONS) + " |", "|---" * 5 + "|"]
     for row in ROWS:

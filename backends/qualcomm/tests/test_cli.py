@@ -45,15 +45,26 @@ def command(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("flag", ["--help", "--version"])
 def test_help_and_version_do_not_import_torch(flag):
-    code = f"import sys; sys.modules['torch'] = None; sys.argv = ['qnn-passes', '{flag}']; from qnn_passes_cli.main import main; main()"
-    assert "qnn-passes" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    code = (
+        f"import sys; sys.modules['torch'] = None; sys.argv = ['qnn-passes', '{flag}']; from "
+        "qnn_passes_cli.main import main; main()"
+    )
+    assert (
+        "qnn-passes" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    )
 
 
 def test_doctor(command, monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name: None)  # the real adb would start a server
     status, out, _ = command("doctor", "--json")
     rows = {row["check"]: row["status"] for row in json.loads(out)["checks"]}
-    assert (status, rows["QNN"], rows["compile and run"], rows["adb"], rows["AI Hub"]) == (0, "ok", "ok", "absent", "absent")
+    assert (status, rows["QNN"], rows["compile and run"], rows["adb"], rows["AI Hub"]) == (
+        0,
+        "ok",
+        "ok",
+        "absent",
+        "absent",
+    )
 
 
 def test_check_leads_to_the_line_and_an_own_rule_mends_it(command, tmp_path):
@@ -63,7 +74,9 @@ def test_check_leads_to_the_line_and_an_own_rule_mends_it(command, tmp_path):
     assert "extra_rules" in out
     assert "torch.lgamma" in (tmp_path / "report.html").read_text()
     (tmp_path / "rules.py").write_text(OWN_RULE)
-    status, out, _ = command("lower", "my models.py:odd", "-o", "odd.pte", "--require-full", "--extra-rules", "rules.py", "--json")
+    status, out, _ = command(
+        "lower", "my models.py:odd", "-o", "odd.pte", "--require-full", "--extra-rules", "rules.py", "--json"
+    )
     assert (status, json.loads(out)["report"]["rewrites"]) == (0, {"stirling": 1})
 
 
@@ -73,12 +86,17 @@ def test_lower_then_run(command, tmp_path):
     (tmp_path / "samples").mkdir()
     np.savez(tmp_path / "samples" / "first.npz", x=x.numpy() * 2)
     np.save(tmp_path / "x.npy", np.asfortranarray(x.numpy()))
-    status, out, err = command("lower", "model.pt2", "-o", "model.pte", "--soc", "sm8750", "--precision", "16a8w", "--calibration", "samples")
+    status, out, _err = command(
+        "lower", "model.pt2", "-o", "model.pte", "--soc", "sm8750", "--precision", "16a8w", "--calibration", "samples"
+    )
     assert (status, "Verified on simulator" in out, "Compiling" in out) == (0, True, False)
     assert command("run", "model.pte", "x.npy", "-o", "y.npy")[:2] == (0, "output 0: float32[2, 4]\n")
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), torch.selu(x), atol=0.01)
     np.save(tmp_path / "x.npy", np.zeros((2, 5)))
-    assert command("run", "model.pte", "x.npy")[::2] == (2, "error: Input 0 must be float32[2, 4], not float64[2, 5].\n")
+    assert command("run", "model.pte", "x.npy")[::2] == (
+        2,
+        "error: Input 0 must be float32[2, 4], not float64[2, 5].\n",
+    )
 
 
 def test_wrong_result_never_replaces_a_good_file(command, tmp_path):
@@ -124,7 +142,9 @@ def test_bad_input_gets_one_line(command, tmp_path, arguments, message):
 
 
 def test_rules(command):
-    assert "border_pad" in [row["name"] for row in json.loads(command("rules", "aten::Reflection_pad3d", "--json")[1])["rules"]]
+    assert "border_pad" in [
+        row["name"] for row in json.loads(command("rules", "aten::Reflection_pad3d", "--json")[1])["rules"]
+    ]
     assert "nearest_resize" in command("rules")[1]
     assert command("rules", "nothing like it")[0] == 1
 

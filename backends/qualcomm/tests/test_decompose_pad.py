@@ -26,7 +26,12 @@ def in_edge_dialect(function, keep, **options):
 
 
 @pytest.mark.parametrize(
-    "spelling", [lambda x: F.pad(x, AMOUNTS, "reflect"), nn.ReflectionPad3d(tuple(AMOUNTS)), lambda x: aten.reflection_pad3d(x, AMOUNTS)]
+    "spelling",
+    [
+        lambda x: F.pad(x, AMOUNTS, "reflect"),
+        nn.ReflectionPad3d(tuple(AMOUNTS)),
+        lambda x: aten.reflection_pad3d(x, AMOUNTS),
+    ],
 )
 def test_reflection_pad3d_becomes_index_select_and_cat(spelling):
     program, x = export(spelling, VOLUME), torch.randn(VOLUME)
@@ -50,7 +55,9 @@ def test_edge_node_gets_edge_nodes(strategy):
 def paddings(draw):
     mode, count = draw(st.sampled_from([*MODES, "constant"])), draw(st.integers(1, 3))
     sizes = [draw(st.integers(3, 13)) for _ in range(count)]
-    amounts = [draw(st.integers(-1, size - 3 if mode == "circular" else size - 1)) for size in sizes[::-1] for _ in range(2)]
+    amounts = [
+        draw(st.integers(-1, size - 3 if mode == "circular" else size - 1)) for size in sizes[::-1] for _ in range(2)
+    ]
     return (*[2] * draw(st.integers(1, 2)), *sizes), amounts, mode
 
 
@@ -82,7 +89,11 @@ def test_graph_with_no_pad_is_untouched():
 
 
 def test_one_trace_for_each_signature(monkeypatch):
-    program, traces, record = export(lambda x: [F.pad(x + i, [1] * 6, "reflect") for i in range(20)], VOLUME), [], trace.record
+    program, traces, record = (
+        export(lambda x: [F.pad(x + i, [1] * 6, "reflect") for i in range(20)], VOLUME),
+        [],
+        trace.record,
+    )
     monkeypatch.setattr(trace, "record", lambda *args, **kwargs: traces.append(1) or record(*args, **kwargs))
     DecomposePad()(program.graph_module)
     assert (len(traces), ops(program).count("cat.default")) == (1, 60)
@@ -100,7 +111,7 @@ def test_pad_as_wide_as_its_dimension_is_a_clear_error():
     program = export(nn.ReflectionPad3d(1), VOLUME)
     pad = next(node for node in program.graph.nodes if node.op == "call_function")
     pad.update_arg(1, [1, 1, 1, 1, 6, 0])
-    with pytest.raises(QnnPassesError, match="pad of 6 must be smaller than dimension 2 .* size 6"):
+    with pytest.raises(QnnPassesError, match=r"pad of 6 must be smaller than dimension 2 .* size 6"):
         DecomposePad()(program.graph_module)
 
 
@@ -137,4 +148,6 @@ def test_lower_names_a_symbolic_dimension():
 def test_every_strategy_on_the_simulator(strategy, precision):
     forms = [(lambda x, mode=mode: F.pad(x, AMOUNTS, mode), VOLUME) for mode in MODES]
     between = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 3, padding=(2, 10), padding_mode="reflect"))
-    assert_right_and_whole([*forms, (between, (1, 3, 16, 16)), (nn.ReflectionPad1d(3), (1, 4, 32))], precision, strategy=strategy)
+    assert_right_and_whole(
+        [*forms, (between, (1, 3, 16, 16)), (nn.ReflectionPad1d(3), (1, 4, 32))], precision, strategy=strategy
+    )

@@ -21,7 +21,9 @@ VOLUME = (1, 4, 4, 8, 8)
 
 
 def network():
-    return nn.Sequential(nn.ReflectionPad3d(1), nn.Conv3d(4, 4, 3), nn.BatchNorm3d(4), nn.ReLU(True), nn.InstanceNorm3d(4))
+    return nn.Sequential(
+        nn.ReflectionPad3d(1), nn.Conv3d(4, 4, 3), nn.BatchNorm3d(4), nn.ReLU(True), nn.InstanceNorm3d(4)
+    )
 
 
 def test_rewrite_leaves_its_argument_alone_and_shares_weights():
@@ -39,7 +41,9 @@ def test_rewriting_twice_changes_nothing():
 
 
 def test_program_that_stock_handles_comes_back_as_it_was():
-    program = export(Fn(lambda x, conv: (conv(x).relu_().transpose(1, 2).flatten(1), x.cos())[0], nn.Conv2d(4, 4, 3)), (1, 4, 8, 8))
+    program = export(
+        Fn(lambda x, conv: (conv(x).relu_().transpose(1, 2).flatten(1), x.cos())[0], nn.Conv2d(4, 4, 3)), (1, 4, 8, 8)
+    )
     assert rewrite(program).graph_module.code == program.graph_module.code
 
 
@@ -66,7 +70,7 @@ def test_rules_by_name_or_family(choice, pad_stays, norm_stays):
 
 
 def test_unknown_rule_suggests_the_nearest():
-    with pytest.raises(QnnPassesError, match="Unknown rule 'boarder_pad'. Did you mean 'border_pad'"):
+    with pytest.raises(QnnPassesError, match=r"Unknown rule 'boarder_pad'\. Did you mean 'border_pad'"):
         rewrite(export(torch.sin, (2,)), skip=["boarder_pad"])
 
 
@@ -77,7 +81,9 @@ def test_every_rule_says_why_and_no_name_is_ambiguous():
 
 def test_control_flow_subgraphs():
     def branches(x):
-        return torch.cond(x.sum() > 0, lambda x: F.pad(x, [1] * 6, "reflect"), lambda x: F.pad(x, [1] * 6, "replicate"), (x,))
+        return torch.cond(
+            x.sum() > 0, lambda x: F.pad(x, [1] * 6, "reflect"), lambda x: F.pad(x, [1] * 6, "replicate"), (x,)
+        )
 
     program = export(branches, VOLUME)
     rewritten = rewrite(program)
@@ -160,7 +166,10 @@ def test_own_rule_with_two_outputs_and_a_tensor_constant():
     assert "halves.default" in ops(rewrite(program)), "the rule was for one call"
 
 
-@pytest.mark.parametrize(("function", "message"), [(lambda x: x[0], r"returns shape \(2,\), not \(3, 2\)"), (lambda x: x.sin() + 0, "its own output")])
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(lambda x: x[0], r"returns shape \(2,\), not \(3, 2\)"), (lambda x: x.sin() + 0, "its own output")],
+)
 def test_faulty_own_rule_is_a_clear_error(function, message):
     with pytest.raises(QnnPassesError, match=message):
         rewrite(export(torch.sin, (3, 2)), extra_rules=[qnn_passes.rule(aten.sin)(function)])

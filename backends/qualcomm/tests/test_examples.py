@@ -21,4 +21,8 @@ def test_hunyuan_video_encoder(precision):
 
 def test_reflection_pad3d(capsys):
     runpy.run_path(str(EXAMPLES / "reflection_pad3d.py"), run_name="__main__")
-    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines() if "largest error" in line] == ["fp16", "8a8w", "16a8w"]
+    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines() if "largest error" in line] == [
+        "fp16",
+        "8a8w",
+        "16a8w",
+    ]

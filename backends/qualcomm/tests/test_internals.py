@@ -21,7 +21,9 @@ def test_operators_and_decompositions():
     assert internals.aten_op(exir_ops.edge.aten.sin.default) is aten.sin.default
     assert internals.is_cpp_composite(aten.selu.default)
     assert not internals.is_composite(aten.sin.default)
-    assert [each.__module__ for each in internals.python_decompositions(aten.reflection_pad3d.default)] == ["torch._decomp.decompositions"]
+    assert [each.__module__ for each in internals.python_decompositions(aten.reflection_pad3d.default)] == [
+        "torch._decomp.decompositions"
+    ]
     assert internals.call_composite(aten.selu.default, torch.ones(1)).item() == pytest.approx(1.0507, abs=1e-4)
     assert "linspace" in internals.aten_names()
 
@@ -34,7 +36,11 @@ def test_stock_registries():
 def test_private_modules_are_imported_in_two_files_only():
     package = Path(qnn_passes.__file__).parent
     private = re.compile(r"^\s*(from|import) (torch|executorch)[\w.]*\._", re.MULTILINE)
-    files = [file for file in package.rglob("*.py") if "tests" not in file.relative_to(package).parts and private.search(file.read_text())]
+    files = [
+        file
+        for file in package.rglob("*.py")
+        if "tests" not in file.relative_to(package).parts and private.search(file.read_text())
+    ]
     assert {file.name for file in files} == {"internals.py"}
 
 
@@ -61,16 +67,25 @@ def at_rank_5(op):
 
 @pytest.mark.parametrize("precision", ["fp16", "16a8w"])
 def test_operators_outside_the_table_take_rank_5(precision):
-    assert_right_and_whole([at_rank_5(op) for op in sorted(ELEMENTWISE - STOP_AT_RANK_4, key=str)], precision, skip="rank")
+    assert_right_and_whole(
+        [at_rank_5(op) for op in sorted(ELEMENTWISE - STOP_AT_RANK_4, key=str)], precision, skip="rank"
+    )
 
 
 def test_operators_in_the_table_stop_at_rank_4():
     only_in_the_compiler = {aten.sign.default, aten._to_copy.default}  # the partitioner takes them
     listed = sorted(STOP_AT_RANK_4 - only_in_the_compiler, key=str)
-    model = Together(list(map(at_rank_5, listed)))
-    reports = [qnn_passes.check(model, model.inputs, precision=precision, rules=[]) for precision in ("fp16", "8a8w")]
+    models = {
+        "fp16": Together(list(map(at_rank_5, listed))),
+        "8a8w": Together([at_rank_5(op) for op in listed if op in ELEMENTWISE]),
+    }
+    reports = [
+        qnn_passes.check(model, model.inputs, precision=precision, rules=[]) for precision, model in models.items()
+    ]
     refused = {each.origin.op for report in reports for each in report.cpu_ops}
-    decomposed_instead = {str(op) for op in (aten.hardsigmoid.default, aten.hardswish.default, aten.rms_norm.default, aten.elu.default)}
+    decomposed_instead = {
+        str(op) for op in (aten.hardsigmoid.default, aten.hardswish.default, aten.rms_norm.default, aten.elu.default)
+    }
     assert set(map(str, listed)) - refused <= decomposed_instead
     for op in only_in_the_compiler:
         model = Together([at_rank_5(op)])

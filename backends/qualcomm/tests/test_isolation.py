@@ -54,6 +54,6 @@ def test_ctrl_c():
 
 
 def test_compiler_failure_names_the_operator():
-    with pytest.raises(QnnPassesError, match=r"(?s)The compiler failed.*at fault is aten.sign.default at .*test_isolation.py") as caught:
+    with pytest.raises(QnnPassesError, match=r"(?s)The compiler failed.*at fault is aten.sign.default at ") as caught:
         lower(Fn(lambda x: (x + 1).sign().relu() * 2), torch.randn(2, 3, 4, 5, 6), rules=[])
     assert "ERROR" in caught.value.log

@@ -22,18 +22,33 @@ def ramp(*shape):
 #   name: (rule, form)
 FP16 = {
     "short conv1d": ("short_conv1d", lambda: (nn.Conv1d(8, 8, 7, padding=9, dilation=3), (1, 8, 64))),
-    "padded before a short conv": ("short_conv1d", lambda: (nn.Sequential(nn.ZeroPad2d((3, 3, 0, 0)), nn.Conv2d(8, 8, (1, 7))), (1, 8, 1, 16))),
-    "grouped transposed": ("transposed_as_forward", lambda: (nn.ConvTranspose2d(4, 4, 3, 2, (0, 1), (0, 1), 4), (1, 4, 5, 8))),
-    "padding beyond the kernel": ("padding_beyond_kernel", lambda: (nn.Conv2d(4, 2, (1, 3), padding=(0, 3)), (1, 4, 5, 10))),
+    "padded before a short conv": (
+        "short_conv1d",
+        lambda: (nn.Sequential(nn.ZeroPad2d((3, 3, 0, 0)), nn.Conv2d(8, 8, (1, 7))), (1, 8, 1, 16)),
+    ),
+    "grouped transposed": (
+        "transposed_as_forward",
+        lambda: (nn.ConvTranspose2d(4, 4, 3, 2, (0, 1), (0, 1), 4), (1, 4, 5, 8)),
+    ),
+    "padding beyond the kernel": (
+        "padding_beyond_kernel",
+        lambda: (nn.Conv2d(4, 2, (1, 3), padding=(0, 3)), (1, 4, 5, 10)),
+    ),
     "dilated depthwise": ("dilated_depthwise", lambda: (nn.Conv2d(8, 32, 3, dilation=2, groups=8), (2, 8, 8, 12))),
     "sin squared": ("short_power", lambda: (lambda x: (x * 0.01).sin().pow(2), (1, 8, 256))),
-    "adding zeros": ("drop_zero_term", lambda: (Fn(lambda x, zeros: x.relu() + zeros, torch.zeros(1, 4, 1, 1, 1)), (1, 4, 4, 6, 8))),
+    "adding zeros": (
+        "drop_zero_term",
+        lambda: (Fn(lambda x, zeros: x.relu() + zeros, torch.zeros(1, 4, 1, 1, 1)), (1, 4, 4, 6, 8)),
+    ),
     "selu": ("scaled_elu", lambda: (F.selu, (2, 8))),
     "prelu": ("prelu", lambda: (with_random_state(nn.PReLU(4)), -torch.ones(1, 4, 6))),
     "asinh": ("asinh", lambda: (torch.asinh, tensor([-8.0, -30, -100, 30]))),
     "cast to integer": ("truncating_cast", lambda: (lambda x: x.long().float(), FRACTIONS)),
     "cast to bool": ("cast_to_bool", lambda: (lambda x: x.bool(), FRACTIONS)),
-    "integer division": ("rounded_division", lambda: (lambda x: x // 3, tensor([4999, -4999, 70001], dtype=torch.int32))),
+    "integer division": (
+        "rounded_division",
+        lambda: (lambda x: x // 3, tensor([4999, -4999, 70001], dtype=torch.int32)),
+    ),
     "nearest": ("nearest_resize", lambda: (nn.Upsample((6, 6)), ramp(1, 1, 4, 4))),
     "linear 1-D": ("linear_resize", lambda: (nn.Upsample(scale_factor=2, mode="linear"), ramp(1, 1, 4))),
     "bilinear scale": ("linear_resize", lambda: (nn.Upsample(scale_factor=1.7, mode="bilinear"), ramp(1, 1, 4, 4))),
@@ -44,29 +59,52 @@ FP16 = {
     "large norm": ("vector_norm", lambda: (lambda x: torch.linalg.vector_norm(x * 200, dim=1), (2, 32))),
     "adaptive max pool": ("adaptive_max_pool", lambda: (nn.AdaptiveMaxPool2d(4), -ramp(1, 1, 7, 7))),
     "average pool ceil": ("average_pool", lambda: (nn.AvgPool2d(2, ceil_mode=True), torch.ones(1, 1, 5, 5))),
-    "pad before an average pool": ("average_pool", lambda: (nn.Sequential(nn.ZeroPad2d(1), nn.AvgPool2d(2, 1)), (1, 3, 2, 2))),
+    "pad before an average pool": (
+        "average_pool",
+        lambda: (nn.Sequential(nn.ZeroPad2d(1), nn.AvgPool2d(2, 1)), (1, 3, 2, 2)),
+    ),
     "average pool padding": ("average_pool", lambda: (nn.AvgPool2d(2, 2, 1), (1, 8, 9, 10))),
     "max pool 3-D": ("max_pool", lambda: (nn.MaxPool3d(2), (1, 2, 4, 4, 4))),
     "topk indices": ("int32_indices", lambda: (lambda x: x.topk(2)[1], RANKED)),
-    "two index tensors": ("advanced_index", lambda: (lambda x, i, j: x[i, j], ramp(4, 4), tensor([[3], [2], [1], [0]]), tensor([1, 3]))),
+    "two index tensors": (
+        "advanced_index",
+        lambda: (lambda x, i, j: x[i, j], ramp(4, 4), tensor([[3], [2], [1], [0]]), tensor([1, 3])),
+    ),
     "any": ("any_or_all", lambda: (lambda x: (x > 0).any(), (2, 3))),
     "negative pad": ("constant_pad", lambda: (lambda x: F.pad(x, (-1, 2)), (1, 3, 9))),
     "end pad": ("innermost_end_pad", lambda: (nn.Sequential(nn.ConstantPad1d((0, 1), 1.5), nn.Linear(3, 8)), (1, 2))),
     "mistaken for pixel_unshuffle": (
         "permute_rank",
-        lambda: (lambda x: x.reshape(1, 4, 4, 2, 4, 2).permute(0, 2, 4, 3, 5, 1).reshape(1, -1, 4, 4).relu(), (1, 4, 8, 8)),
+        lambda: (
+            lambda x: x.reshape(1, 4, 4, 2, 4, 2).permute(0, 2, 4, 3, 5, 1).reshape(1, -1, 4, 4).relu(),
+            (1, 4, 8, 8),
+        ),
     ),
 }
 QUANTIZED = {
-    "row assignment": ("slice_assignment", lambda: (lambda x, row: assign(x, (slice(None), 1), row * 5), (3, 4, 5), (3, 5))),
+    "row assignment": (
+        "slice_assignment",
+        lambda: (lambda x, row: assign(x, (slice(None), 1), row * 5), (3, 4, 5), (3, 5)),
+    ),
     "power of a number": ("power_of_number", lambda: (lambda x: 3.0**x, ramp(2, 8) / 8)),
     "thin depthwise": ("thin_depthwise", lambda: (nn.Conv2d(4, 4, 2, 2, groups=4), (1, 4, 8, 9))),
     "fill value": ("constant_pad", lambda: (lambda x: F.pad(x, (1, 1), value=7.5), (2, 3, 8))),
     "two axes padded": ("innermost_end_pad", lambda: (lambda x: F.pad(x, (0, 2, 1, 3)), (1, 3, 8, 9))),
-    "cat of zeros": ("innermost_end_fill", lambda: (Fn(lambda x, zeros, layer: layer(torch.cat([x[:, :3], zeros], 2)), torch.zeros(5, 3, 3), nn.Linear(10, 6)), (5, 6, 7))),
-    "outer product": ("outer_product", lambda: (lambda x: x[:192].reshape(4, 1, 48) * x[192:].reshape(1, 4, 48), (384,))),
+    "cat of zeros": (
+        "innermost_end_fill",
+        lambda: (
+            Fn(lambda x, zeros, layer: layer(torch.cat([x[:, :3], zeros], 2)), torch.zeros(5, 3, 3), nn.Linear(10, 6)),
+            (5, 6, 7),
+        ),
+    ),
+    "outer product": (
+        "outer_product",
+        lambda: (lambda x: x[:192].reshape(4, 1, 48) * x[192:].reshape(1, 4, 48), (384,)),
+    ),
 }
-FAULTS = {name: ("fp16", *each) for name, each in FP16.items()} | {name: ("8a8w", *each) for name, each in QUANTIZED.items()}
+FAULTS = {name: ("fp16", *each) for name, each in FP16.items()} | {
+    name: ("8a8w", *each) for name, each in QUANTIZED.items()
+}
 FAULTS["narrow log"] = ("16a8w", None, lambda: (lambda x: (x + 1).log(), ramp(2, 8) / 16))
 
 
@@ -75,7 +113,9 @@ def test_stock_still_has_the_fault(name):
     precision, rule, form = FAULTS[name]
     model, pipeline = Together([form()]), Pipeline.choose()
     try:
-        errors = simulator_errors(model, qnn_passes.lower(model, model.inputs, precision=precision, rules=[], locate_fault=False))
+        errors = simulator_errors(
+            model, qnn_passes.lower(model, model.inputs, precision=precision, rules=[], locate_fault=False)
+        )
     except NativeError:
         errors = [float("inf")]
     assert max(errors) > OPERATOR_TOLERANCE[precision]
@@ -87,22 +127,50 @@ def test_stock_still_has_the_fault(name):
 
 @pytest.mark.parametrize("precision", ["fp16", "8a8w", "16a8w"])
 def test_rules_mend_them(precision):
-    assert_right_and_whole([form() for own, _, form in FAULTS.values() if own == precision or "fp16" not in (own, precision)], precision)
+    assert_right_and_whole(
+        [form() for own, _, form in FAULTS.values() if own == precision or "fp16" not in (own, precision)], precision
+    )
 
 
 def test_short_conv1d_across_its_range():
     windows = [(5, 2, 1), (7, 3, 1), (7, 9, 3), (11, 25, 5)]
-    assert_right_and_whole([(nn.Conv1d(4, 4, k, padding=p, dilation=d), (1, 4, w)) for w in (7, 8, 12, 16, 24, 72, 200) for k, p, d in windows])
+    assert_right_and_whole(
+        [
+            (nn.Conv1d(4, 4, k, padding=p, dilation=d), (1, 4, w))
+            for w in (7, 8, 12, 16, 24, 72, 200)
+            for k, p, d in windows
+        ]
+    )
 
 
 def test_fp16_neither_overflows_nor_cancels():
     large, small = tensor([[300.0, -2000, 900, 12000]]), tensor([[1e-3, -2e-3, 4e-4, 3e-3]])
-    on_large = [torch.std, torch.asinh, F.softplus, F.normalize, lambda x: x.hypot(x.flip(1)), lambda x: x.logsumexp(1), lambda x: x.abs().acosh()]
-    on_small = [torch.log1p, torch.expm1, torch.sinh, torch.asinh, torch.atanh, torch.asin, torch.std, lambda x: x * 1e-6 * 1e6]
+    on_large = [
+        torch.std,
+        torch.asinh,
+        F.softplus,
+        F.normalize,
+        lambda x: x.hypot(x.flip(1)),
+        lambda x: x.logsumexp(1),
+        lambda x: x.abs().acosh(),
+    ]
+    on_small = [
+        torch.log1p,
+        torch.expm1,
+        torch.sinh,
+        torch.asinh,
+        torch.atanh,
+        torch.asin,
+        torch.std,
+        lambda x: x * 1e6,
+    ]
     assert_right_and_whole([(each, large) for each in on_large] + [(each, small) for each in on_small], tolerance=0.01)
 
 
 def test_indices_above_2048_stay_exact():
     peak = (torch.arange(5001) == 4999).float()[None]
-    forms = [(each, peak) for each in (lambda x: x.argmax(1), lambda x: x.topk(1)[1], lambda x: (x == 0).sum(), lambda x: x.max(1)[1] * 3)]
+    forms = [
+        (each, peak)
+        for each in (lambda x: x.argmax(1), lambda x: x.topk(1)[1], lambda x: (x == 0).sum(), lambda x: x.max(1)[1] * 3)
+    ]
     assert_right_and_whole([*forms, (lambda x, i, j: x[i, j], (70, 71), tensor([69, -2]), tensor([70, 33]))])

@@ -59,7 +59,9 @@ def test_rewrite_then_the_bare_stock_partitioner():
 def test_beside_xnnpack():
     program = export(Fn(lambda x, net: net(x).sigmoid(), block()), VOLUME)
     ours = qnn_passes.Partitioner(routes.specs("fp16"), skip_node_op_set={"aten.sigmoid.default"})
-    edge = to_edge_transform_and_lower(program, transform_passes=ours.edge_passes(), partitioner=[ours, XnnpackPartitioner()])
+    edge = to_edge_transform_and_lower(
+        program, transform_passes=ours.edge_passes(), partitioner=[ours, XnnpackPartitioner()]
+    )
     assert_edge_is_right(edge, program, "fp16", ("QnnBackend", "XnnpackBackend"))
 
 
@@ -70,7 +72,9 @@ def test_partitioner_without_its_passes_says_so():
 
 def test_model_that_stock_quantized():
     program = export(nn.Sequential(nn.Conv3d(4, 4, 1), nn.ReplicationPad3d(1), nn.Conv3d(4, 4, 3)), VOLUME)
-    lowered = lower(routes.quantized(program, program.example_inputs[0], "8a8w", QnnQuantizer).module(), program.example_inputs[0])
+    lowered = lower(
+        routes.quantized(program, program.example_inputs[0], "8a8w", QnnQuantizer).module(), program.example_inputs[0]
+    )
     assert (lowered.report.precision, lowered.report.fully_delegated) == ("8a8w", True)
     assert lowered.verify(tolerance=0.03).ok
 
@@ -88,7 +92,9 @@ def test_quantizer_takes_a_module_that_writes_to_views():
 def test_data_movement_adds_no_encoding():
     program = export(lambda x: F.pad(x.sigmoid(), [1, 2] * 3, "reflect").roll(2, 3).transpose(1, 4)[:, 1:], VOLUME)
     quantized = routes.quantized(program, program.example_inputs[0], "8a8w", qnn_passes.Quantizer)
-    assert len({encoding_of(node) for node in quantized.graph.nodes if is_quantize(node)}) == 2  # the input's and the sigmoid's
+    assert (
+        len({encoding_of(node) for node in quantized.graph.nodes if is_quantize(node)}) == 2
+    )  # the input's and the sigmoid's
 
 
 def test_lower_changes_neither_the_model_nor_the_folder(tmp_path, monkeypatch, capfd):
@@ -97,7 +103,9 @@ def test_lower_changes_neither_the_model_nor_the_folder(tmp_path, monkeypatch, c
         return (norm(x) + mask).softmax(0) * calls
 
     monkeypatch.chdir(tmp_path)
-    model = Fn(stateful, nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.tensor([[0], [-1e9], [0]]), torch.ones(1))
+    model = Fn(
+        stateful, nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.tensor([[0], [-1e9], [0]]), torch.ones(1)
+    )
     before = copy.deepcopy(model.state_dict())
     lower(model, torch.randn(3, 4), precision="16a8w").verify(locate_fault=False)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
@@ -107,7 +115,9 @@ def test_lower_changes_neither_the_model_nor_the_folder(tmp_path, monkeypatch, c
 
 def test_calibration_sets_the_ranges():
     x = torch.linspace(-1, 1, 16)[None]
-    narrow, wide = (lower(nn.ReLU(), x, precision="8a8w", calibration=each) for each in (None, ((x * k,) for k in (1, 4))))
+    narrow, wide = (
+        lower(nn.ReLU(), x, precision="8a8w", calibration=each) for each in (None, ((x * k,) for k in (1, 4)))
+    )
     assert [round(float(each.run(x * 4)[0].max())) for each in (narrow, wide)] == [1, 4]
 
 
@@ -144,7 +154,11 @@ def branching(x):
         (nn.ReLU(), {"keep_on_cpu": ["aten.rellu"]}, "Did you mean 'aten.relu'"),
         (nn.BatchNorm1d(4), {}, r"model.eval\(\)"),
         (torch.relu, {}, "must be an nn.Module"),
-        (Fn(branching), {}, r"(?s)\Atorch.export cannot trace the model at .*test_lowering.py:\d+ .*torch.where[^\n]*\Z"),
+        (
+            Fn(branching),
+            {},
+            r"(?s)\Atorch.export cannot trace the model at .*test_lowering.py:\d+ .*torch.where[^\n]*\Z",
+        ),
     ],
 )
 def test_bad_input_gets_one_clear_error(model, options, message):
@@ -163,7 +177,9 @@ def test_operator_kept_whole_and_then_refused_is_decomposed(precision):
 def test_builder_that_raises_refuses_only_its_node():
     model = Together([(lambda x, w: F.conv2d(x.sin(), w), (1, 2, 4, 4), (2, 2, 1, 1))])
     lowered = lower(model, model.inputs, rules=[])
-    assert [(each.op, each.reason[:24]) for each in lowered.report.cpu_ops] == [("aten.convolution.default", "the stock builder raised")]
+    assert [(each.op, each.reason[:24]) for each in lowered.report.cpu_ops] == [
+        ("aten.convolution.default", "the stock builder raised")
+    ]
     assert max(simulator_errors(model, lowered)) < 0.01
 
 
@@ -179,12 +195,18 @@ def test_inputs_and_outputs_above_rank_5():
 
 
 def test_mutable_buffer_keeps_its_initial_value():
-    assert lower(Fn(lambda x, total: total.add_(x) * 2, torch.full((3,), 5.0)), torch.randn(3)).verify(locate_fault=False).ok
+    assert (
+        lower(Fn(lambda x, total: total.add_(x) * 2, torch.full((3,), 5.0)), torch.randn(3))
+        .verify(locate_fault=False)
+        .ok
+    )
 
 
 def test_integer_scalars_and_borders():
     numbers = torch.randint(-3, 9, (2, 3, 2, 2, 2))
-    assert_right_and_whole([(lambda x: 10 + x, numbers[0, 0]), (lambda x: x * 3, numbers), (lambda x: x.argmax(1), (2, 4, 3, 2, 2, 2))])
+    assert_right_and_whole(
+        [(lambda x: 10 + x, numbers[0, 0]), (lambda x: x * 3, numbers), (lambda x: x.argmax(1), (2, 4, 3, 2, 2, 2))]
+    )
 
 
 def test_cache_update_stays_on_the_htp():

@@ -31,7 +31,11 @@ def report():
 
 def test_each_cpu_operator_has_its_line_and_reason(report):
     lgamma, _, tanh = report.cpu_ops
-    assert (lgamma.origin.module, lgamma.origin.file, lgamma.origin.code) == ("1", __file__, "return torch.lgamma(x.abs() + 1)")
+    assert (lgamma.origin.module, lgamma.origin.file, lgamma.origin.code) == (
+        "1",
+        __file__,
+        "return torch.lgamma(x.abs() + 1)",
+    )
     assert (lgamma.inputs, lgamma.reason) == (("float32[1, 2, 5, 6, 7]",), "the HTP backend has no such operator")
     assert tanh.reason.startswith("the HTP does not take this operator at rank 5")
     assert "incorrect Rank 5" in tanh.reason
@@ -64,15 +68,30 @@ def test_provenance_survives_quantization():
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
 def test_page_of_5000_operators_in_a_browser(report, tmp_path):
     many = [
-        dataclasses.replace(each, origin=dataclasses.replace(each.origin, module=f"{HOSTILE}.{index}.block", code="</code><script>1</script>"))
+        dataclasses.replace(
+            each,
+            origin=dataclasses.replace(
+                each.origin, module=f"{HOSTILE}.{index}.block", code="</code><script>1</script>"
+            ),
+        )
         for index in range(625)
         for each in report.operators
     ]
     page = tmp_path / "report.html"
     page.write_text(render(dataclasses.replace(report, operators=many)), encoding="utf-8")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    flags = (
+        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+        "--disable-component-update --disable-sync"
+    )
     as_root = ["--no-sandbox"] * (os.geteuid() == 0)
-    command = ["chromium", *flags.split(), *as_root, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", page.as_uri()]
+    command = [
+        "chromium",
+        *flags.split(),
+        *as_root,
+        f"--user-data-dir={tmp_path / 'profile'}",
+        "--dump-dom",
+        page.as_uri(),
+    ]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     assert (dom.count('<div class="op '), dom.count('<div class="op cpu')) == (5000, 3 * 625)
     assert "&lt;img src=x" in dom
@@ -85,13 +104,19 @@ def test_estimate():
         return qnn_passes.lower(model, torch.randn(1, channels, 32, 32), **options).estimate()
 
     small, large = estimate(8, keep_on_cpu="sigmoid", soc="SM8850"), estimate(128)
-    assert (small.soc, small.not_counted, large.soc, large.not_counted) == ("SA8797", ["aten.sigmoid.default"], "QCS9100", [])
+    assert (small.soc, small.not_counted, large.soc, large.not_counted) == (
+        "SA8797",
+        ["aten.sigmoid.default"],
+        "QCS9100",
+        [],
+    )
     assert 0 < small.cycles < large.cycles_low < large.cycles < large.cycles_high
     assert large.ddr_bytes >= 128 * 128 * 9 * 2  # the weights
     assert (large.transposes, large.uncosted_ops) == (2, 0)
     assert "estimate for QCS9100" in str(large)
 
 
-def test_estimate_refuses_an_unknown_api():
-    with pytest.raises(qnn_passes.QnnPassesError, match=r"this SDK has 2\.99"):
-        htp_profile.interface_bytes((2, 99))
+def test_estimate_refuses_an_unknown_api(monkeypatch):
+    monkeypatch.setattr(htp_profile, "INTERFACE_BYTES", {(2, 1): 8})
+    with pytest.raises(qnn_passes.QnnPassesError, match=r"does not know version 2\.40"):
+        qnn_passes.lower(nn.ReLU(), torch.randn(2)).estimate()

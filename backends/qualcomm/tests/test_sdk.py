@@ -17,7 +17,14 @@ PAD = "import torch; program = torch.export.export(torch.nn.ReflectionPad3d(1), 
 
 def python(code, folder, **variables):
     environment = {name: value for name, value in os.environ.items() if name not in ("QNN_SDK_ROOT", "LD_LIBRARY_PATH")}
-    done = subprocess.run([sys.executable, "-c", code], cwd=folder, env=environment | variables, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=folder,
+        env=environment | variables,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
     assert done.returncode == 0, done.stderr
     return done
 
@@ -28,15 +35,23 @@ def test_wheel_works_outside_the_checkout_with_no_set_up(tmp_path):
     python("from setuptools.build_meta import build_wheel; build_wheel('dist')", source)
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         wheel.extractall(site)
-    code = f"import qnn_passes\n{PAD}l = qnn_passes.lower(program); l.save_html('r.html'); print(qnn_passes.__file__, l.verify().ok)"
+    code = (
+        f"import qnn_passes\n{PAD}l = qnn_passes.lower(program); l.save_html('r.html'); "
+        "print(qnn_passes.__file__, l.verify().ok)"
+    )
     done = python(code, tmp_path, PYTHONPATH=str(site), XDG_CACHE_HOME=str(tmp_path / "cache"))
     assert (done.stdout, done.stderr) == (f"{site}/qnn_passes/__init__.py True\n", "")
 
 
 def test_without_qnn_the_passes_work_and_lowering_says_what_is_missing(tmp_path):
     hide = "import sys; sys.modules['onnxruntime_qnn'] = sys.modules['executorch.backends.qualcomm'] = None\n"
-    use = "print(len(qnn_passes.rewrite(program).graph.nodes) > 9)\ntry: qnn_passes.lower(program)\nexcept qnn_passes.QnnPassesError as e: print(e)"
-    assert python(f"{hide}import qnn_passes\n{PAD}{use}", tmp_path).stdout.startswith("True\nLowering needs Qualcomm's QNN libraries")
+    use = (
+        "print(len(qnn_passes.rewrite(program).graph.nodes) > 9)\ntry: qnn_passes.lower(program)\nexcept "
+        "qnn_passes.QnnPassesError as e: print(e)"
+    )
+    assert python(f"{hide}import qnn_passes\n{PAD}{use}", tmp_path).stdout.startswith(
+        "True\nLowering needs Qualcomm's QNN libraries"
+    )
 
 
 @pytest.mark.parametrize("complete", [True, False])

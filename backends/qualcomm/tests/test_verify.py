@@ -20,7 +20,7 @@ class Snake(nn.Module):
 
 
 def test_fault_of_two_operators_is_placed_and_can_be_kept_on_the_cpu():
-    model = nn.Sequential(nn.Tanh(), nn.ReLU(), nn.Sigmoid(), Snake(), nn.ReLU(), nn.Hardtanh(0, 1000))
+    model = nn.Sequential(nn.Hardtanh(-3, 3), nn.LeakyReLU(0.9), nn.ELU(2.0), Snake(), nn.ReLU(), nn.Hardtanh(0, 1000))
     x = torch.randn(1, 8, 256)
     verdict = lower(model, x, rules=[]).verify((x,))
     fault = verdict.fault

@@ -1,6 +1,5 @@
 """Activations."""
 
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

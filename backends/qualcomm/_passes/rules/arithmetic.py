@@ -47,7 +47,13 @@ def reciprocal(x: Tensor, *, out: Tensor) -> Tensor:
 
 def _has_factor_outside_fp16(call: Call) -> bool:
     factor = call[1]
-    return isinstance(factor, int | float) and not call.quantized and call.out.is_floating_point() and 0 < abs(factor) < math.inf and not FP16_TINY <= abs(factor) <= FP16_MAX
+    return (
+        isinstance(factor, int | float)
+        and not call.quantized
+        and call.out.is_floating_point()
+        and 0 < abs(factor) < math.inf
+        and not FP16_TINY <= abs(factor) <= FP16_MAX
+    )
 
 
 @builtin(aten.mul.Tensor, aten.div.Tensor, when=_has_factor_outside_fp16)
@@ -85,7 +91,13 @@ def broadcasts_both(call: Call, shapes: Any) -> bool:
     return call.quantized and call.op is aten.mul.Tensor and all(math.prod(each) < call.out.numel() for each in shapes)
 
 
-@builtin(aten.mul.Tensor, when=lambda call: len(call.inputs) == 2 and call.rank <= 5 and broadcasts_both(call, [each.shape for each in call.inputs]), stage="late")
+@builtin(
+    aten.mul.Tensor,
+    when=lambda call: (
+        len(call.inputs) == 2 and call.rank <= 5 and broadcasts_both(call, [each.shape for each in call.inputs])
+    ),
+    stage="late",
+)
 def outer_product(x: Tensor, y: Tensor, *, out: Tensor) -> Tensor:
     """A quantized Multiply can be wrong when both operands broadcast: expands one of them."""
     return x.expand(out.shape) * y
@@ -99,10 +111,21 @@ def integer_unary(x: Tensor, *, op: OpOverload) -> Tensor:
     return x.clamp(-1, 1) if op is aten.sign.default else x.clamp(min=0) if op is aten.relu.default else x
 
 
-_SHORT_POWERS = {0: torch.ones_like, 1: lambda x: x, 2: lambda x: x * x, 0.5: torch.sqrt, -0.5: torch.rsqrt, -1: torch.reciprocal}
+_SHORT_POWERS = {
+    0: torch.ones_like,
+    1: lambda x: x,
+    2: lambda x: x * x,
+    0.5: torch.sqrt,
+    -0.5: torch.rsqrt,
+    -1: torch.reciprocal,
+}
 
 
-@builtin(aten.pow.Tensor_Scalar, aten.square, when=lambda call: call.get("exponent", 2) in _SHORT_POWERS or not call.out.is_floating_point())
+@builtin(
+    aten.pow.Tensor_Scalar,
+    aten.square,
+    when=lambda call: call.get("exponent", 2) in _SHORT_POWERS or not call.out.is_floating_point(),
+)
 def short_power(x: Tensor, exponent: Any = 2, *, out: Tensor) -> Tensor:
     """The compiler fuses `sin(x).pow(2)` into something else, and has no power of integers."""
     x = x.to(out.dtype)
@@ -125,16 +148,28 @@ def power_of_constant(base: float, exponent: Tensor, *, out: Tensor) -> Tensor:
 
 def _has_one_exponent(call: Call) -> bool:
     exponent = call.constant(1)
-    return exponent is not None and exponent.numel() == 1 and call.x.shape == call.out.shape and exponent.item() in _SHORT_POWERS
+    return (
+        exponent is not None
+        and exponent.numel() == 1
+        and call.x.shape == call.out.shape
+        and exponent.item() in _SHORT_POWERS
+    )
 
 
-@builtin(aten.pow.Tensor_Tensor, when=_has_one_exponent, operands=lambda call: (call.operand(0), call.constant(1).item()), tidy=True)
+@builtin(
+    aten.pow.Tensor_Tensor,
+    when=_has_one_exponent,
+    operands=lambda call: (call.operand(0), call.constant(1).item()),
+    tidy=True,
+)
 def stored_exponent(x: Tensor, exponent: float) -> Tensor:
     """Spells a constant exponent as a number."""
     return x.pow(exponent)
 
 
-@builtin(aten.pow.Tensor_Tensor, when=lambda call: call.quantized and not call.is_static(1) and call.out.is_floating_point())
+@builtin(
+    aten.pow.Tensor_Tensor, when=lambda call: call.quantized and not call.is_static(1) and call.out.is_floating_point()
+)
 def quantized_power(x: Tensor, exponent: Tensor) -> Tensor:
     """Stock does not quantize an exponent. A negative base keeps its sign for odd exponents."""
     size = (x.abs().clamp(min=FP16_TINY).log() * exponent).exp()
@@ -149,7 +184,9 @@ def truncate(x: Tensor) -> Tensor:
 
 @builtin(aten.round.decimals)
 def round_to_decimals(x: Tensor, decimals: int = 0, *, quantized: bool) -> Tensor:
-    """The HTP rounds to whole numbers only. A value with no finer digits in fp16 stays, as scaling would overflow it."""
+    """The HTP rounds to whole numbers only. A value with no finer digits in fp16 stays, as scaling would overflow
+    it.
+    """
     if decimals == 0:
         return x.round()
     rounded = (x * 10.0**decimals).round() / 10.0**decimals

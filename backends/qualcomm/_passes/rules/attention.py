@@ -30,18 +30,30 @@ def _is_off_last_axis(call: Call) -> bool:
 def softmax_on_last_axis(x: Tensor, dim: int, dtype: Any, *, op: OpOverload, out: Tensor) -> Tensor:
     """The HTP's softmax covers the last axis only."""
     x = x.to(out.dtype)
-    return op(x.movedim(dim, -1), -1).movedim(-1, dim) if 1 <= x.dim() <= 4 else from_rows(op(as_rows(x, dim), -1), x, dim)
+    return (
+        op(x.movedim(dim, -1), -1).movedim(-1, dim) if 1 <= x.dim() <= 4 else from_rows(op(as_rows(x, dim), -1), x, dim)
+    )
 
 
 def _hide(scores: Tensor, visible: Tensor, quantized: bool) -> Tensor:
     """Infinity would take the whole quantized range."""
-    return torch.where(visible, scores, scores.amin(-1, keepdim=True) - MARGIN if quantized else scalar(-math.inf, scores))
+    return torch.where(
+        visible, scores, scores.amin(-1, keepdim=True) - MARGIN if quantized else scalar(-math.inf, scores)
+    )
 
 
 @builtin(aten.scaled_dot_product_attention)
 def scaled_dot_product_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool,
-    scale: float | None = None, enable_gqa: bool = False, *, quantized: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    quantized: bool,
 ) -> Tensor:
     """Stock's decomposition builds causal masks on the CPU and scales both operands."""
     if dropout:
@@ -60,7 +72,10 @@ def _ends_in_softmax(call: Call) -> bool:
     """Only along the last axis, which `_hide` takes the least score of."""
     return all(
         each is not None
-        and ((each.op is aten.softmax.int and each["dim"] in (-1, each.rank - 1)) or (each.op in RESHAPES and each.out.shape[-1:] == each.x.shape[-1:] and _ends_in_softmax(each)))
+        and (
+            (each.op is aten.softmax.int and each["dim"] in (-1, each.rank - 1))
+            or (each.op in RESHAPES and each.out.shape[-1:] == each.x.shape[-1:] and _ends_in_softmax(each))
+        )
         for each in call.consumers
     )
 

@@ -12,12 +12,27 @@ from ..ops import RESHAPES, aten
 from ..rule import builtin, overloads
 from ..shapes import part, per_axis
 
-_COPIES = overloads(aten.clone, aten.alias, aten.detach, aten.contiguous, aten.lift_fresh_copy, aten.resolve_conj, aten.resolve_neg)
+_COPIES = overloads(
+    aten.clone, aten.alias, aten.detach, aten.contiguous, aten.lift_fresh_copy, aten.resolve_conj, aten.resolve_neg
+)
 _DROPOUTS = overloads(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 _CASTS = overloads(aten.to, aten.type_as, aten._to_copy)
 _VIEW_COPIES = {
     each: getattr(getattr(aten, name), each.__name__.split(".")[1])
-    for name in ("view", "squeeze", "unsqueeze", "permute", "transpose", "t", "slice", "select", "expand", "alias", "detach", "unfold")
+    for name in (
+        "view",
+        "squeeze",
+        "unsqueeze",
+        "permute",
+        "transpose",
+        "t",
+        "slice",
+        "select",
+        "expand",
+        "alias",
+        "detach",
+        "unfold",
+    )
     for each in overloads(getattr(aten, f"{name}_copy"))
 }
 
@@ -40,14 +55,30 @@ def _changes_nothing(call: Call) -> bool:
     return call.op in _COPIES or call.x.shape == call.out.shape
 
 
-@builtin(_COPIES, _CASTS, when=lambda call: call.get("memory_format") in (torch.channels_last, torch.channels_last_3d), operands=_data, moves_data=True)
+@builtin(
+    _COPIES,
+    _CASTS,
+    when=lambda call: call.get("memory_format") in (torch.channels_last, torch.channels_last_3d),
+    operands=_data,
+    moves_data=True,
+)
 def memory_format(x: Tensor) -> Tensor:
     """ExecuTorch cannot express channels_last_3d, and the backend chooses layouts by itself."""
     return x
 
 
 @builtin(
-    [_COPIES, _DROPOUTS, _CASTS, RESHAPES, aten.slice.Tensor, aten.expand.default, aten.permute.default, aten.flip.default, aten.pad.default],
+    [
+        _COPIES,
+        _DROPOUTS,
+        _CASTS,
+        RESHAPES,
+        aten.slice.Tensor,
+        aten.expand.default,
+        aten.permute.default,
+        aten.flip.default,
+        aten.pad.default,
+    ],
     when=_changes_nothing,
     operands=_data,
     moves_data=True,
@@ -58,7 +89,14 @@ def identity(x: Tensor) -> Tensor:
     return x
 
 
-@builtin(aten._assert_tensor_metadata.default, aten._assert_async.msg, aten._assert_async.default, operands=lambda call: (), moves_data=True, tidy=True)
+@builtin(
+    aten._assert_tensor_metadata.default,
+    aten._assert_async.msg,
+    aten._assert_async.default,
+    operands=lambda call: (),
+    moves_data=True,
+    tidy=True,
+)
 def assertion() -> None:
     """Drops an assertion, as ExecuTorch does later, so that it keeps no operator alive."""
 
@@ -93,7 +131,11 @@ def transpose(x: Tensor, first: int = 0, second: int = -1) -> Tensor:
 @builtin(aten.movedim, aten.moveaxis, moves_data=True, tidy=True)
 def movedim(x: Tensor, source: Any, destination: Any) -> Tensor:
     """Spells a movedim as a permute."""
-    moved = {new % x.dim(): old % x.dim() for old, new in zip(per_axis(source, 1), per_axis(destination, 1), strict=True) if x.dim()}
+    moved = {
+        new % x.dim(): old % x.dim()
+        for old, new in zip(per_axis(source, 1), per_axis(destination, 1), strict=True)
+        if x.dim()
+    }
     others = (axis for axis in range(x.dim()) if axis not in moved.values())
     return x.permute([moved[axis] if axis in moved else next(others) for axis in range(x.dim())])
 
@@ -113,7 +155,15 @@ def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 
 @builtin(
-    [aten.split.Tensor, aten.split.sizes, aten.split_with_sizes, aten.chunk, aten.unbind.int, aten.unsafe_split, aten.unsafe_chunk],
+    [
+        aten.split.Tensor,
+        aten.split.sizes,
+        aten.split_with_sizes,
+        aten.chunk,
+        aten.unbind.int,
+        aten.unsafe_split,
+        aten.unsafe_chunk,
+    ],
     [aten.split_copy, aten.split_with_sizes_copy, aten.unbind_copy, aten.tensor_split.sections],
     operands=lambda call: (call.operand(0), call["dim"]),
     moves_data=True,
@@ -136,13 +186,24 @@ def stack(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return torch.cat([each.unsqueeze(dim) for each in tensors], dim)
 
 
-@builtin(aten.constant_pad_nd, when=lambda call: min(call[1], default=0) >= 0 and call.rank <= 5, moves_data=True, tidy=True, stage="late")
+@builtin(
+    aten.constant_pad_nd,
+    when=lambda call: min(call[1], default=0) >= 0 and call.rank <= 5,
+    moves_data=True,
+    tidy=True,
+    stage="late",
+)
 def constant_pad_nd(x: Tensor, pad: Sequence[int], value: float) -> Tensor:
     """Spells a constant pad as `pad`, the form that the quantizer annotates."""
     return aten.pad(x, pad, "constant", float(value))
 
 
-@builtin(_CASTS, when=lambda call: call.op is not aten._to_copy.default or set(call.node.kwargs) != {"dtype"}, operands=_data, tidy=True)
+@builtin(
+    _CASTS,
+    when=lambda call: call.op is not aten._to_copy.default or set(call.node.kwargs) != {"dtype"},
+    operands=_data,
+    tidy=True,
+)
 def cast(x: Tensor, *, out: Tensor) -> Tensor:
     """Spells a cast as `_to_copy` with a dtype and nothing else."""
     return aten._to_copy(x, dtype=out.dtype)

@@ -23,7 +23,13 @@ def _source(call: Call) -> Any:
     return before.operand(0)
 
 
-@builtin(RESHAPES, when=lambda call: call.producer(0, RESHAPES), operands=lambda call: (_source(call), list(call.out.shape)), moves_data=True, tidy=True)
+@builtin(
+    RESHAPES,
+    when=lambda call: call.producer(0, RESHAPES),
+    operands=lambda call: (_source(call), list(call.out.shape)),
+    moves_data=True,
+    tidy=True,
+)
 def merge_reshapes(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Two reshapes are one."""
     return x if list(x.shape) == shape else x.reshape(shape)
@@ -64,7 +70,13 @@ def share_repeats(editor: Editor) -> None:
     seen: dict[Any, Node] = {}
     for node in list(editor.graph.nodes):
         call = editor.call(node)
-        if not call or call.op not in NATIVE or not isinstance(call.out, Tensor) or not call.inputs or None in call.consumers:
+        if (
+            not call
+            or call.op not in NATIVE
+            or not isinstance(call.out, Tensor)
+            or not call.inputs
+            or None in call.consumers
+        ):
             continue
         if torch.Tag.nondeterministic_seeded not in call.op.tags and not origin.is_kept_on_cpu(node):
             first = seen.setdefault((call.op, repr((node.args, node.kwargs))), node)

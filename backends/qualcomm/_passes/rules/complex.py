@@ -1,4 +1,7 @@
-"""Complex values inside a graph, as pairs of real tensors. Each rule ends in `complex`, which `complex_parts` then cancels."""
+"""Complex values inside a graph, as pairs of real tensors.
+
+Each rule ends in `complex`, which `complex_parts` then cancels.
+"""
 
 from typing import Any
 
@@ -10,7 +13,9 @@ from ..internals import OpOverload, tree_map_only
 from ..ops import MOVES, aten
 from ..rule import builtin, overloads
 
-_LINEAR = MOVES | overloads(aten.cat, aten.add.Tensor, aten.sub.Tensor, aten.neg, aten.sum, aten.mean, aten.where.self, aten.constant_pad_nd)
+_LINEAR = MOVES | overloads(
+    aten.cat, aten.add.Tensor, aten.sub.Tensor, aten.neg, aten.sum, aten.mean, aten.where.self, aten.constant_pad_nd
+)
 
 
 def parts(z: Any) -> tuple[Any, Any]:
@@ -65,7 +70,9 @@ def complex_linear(*args: Any, op: OpOverload, **kwargs: Any) -> Tensor:
     """Sums and data movement treat both parts alike."""
 
     def one(index: int) -> Tensor:
-        own = tree_map_only(Tensor, lambda each: parts(each)[index] if each.is_complex() or each.is_floating_point() else each, args)
+        own = tree_map_only(
+            Tensor, lambda each: parts(each)[index] if each.is_complex() or each.is_floating_point() else each, args
+        )
         if op in (aten.add.Tensor, aten.sub.Tensor) and not isinstance(args[1], Tensor):
             own = own[0], parts(args[1])[index]
         return (aten.reshape.default if op in (aten.view.default, aten._unsafe_view.default) else op)(*own, **kwargs)
@@ -73,10 +80,14 @@ def complex_linear(*args: Any, op: OpOverload, **kwargs: Any) -> Tensor:
     return torch.complex(one(0), one(1))
 
 
-@builtin(aten.mul.Tensor, aten.div.Tensor, aten.matmul, aten.mm.default, aten.bmm.default, when=_takes_complex, stage="first")
+@builtin(
+    aten.mul.Tensor, aten.div.Tensor, aten.matmul, aten.mm.default, aten.bmm.default, when=_takes_complex, stage="first"
+)
 def complex_product(x: Any, y: Any, *, op: OpOverload) -> Tensor:
     """The HTP has no complex type."""
-    x_complex, y_complex = (each.is_complex() if isinstance(each, Tensor) else isinstance(each, complex) for each in (x, y))
+    x_complex, y_complex = (
+        each.is_complex() if isinstance(each, Tensor) else isinstance(each, complex) for each in (x, y)
+    )
     if not y_complex:
         return torch.complex(*(op(each, y) for each in parts(x)))
     (a, b), (c, d) = parts(x), parts(y)
@@ -86,7 +97,16 @@ def complex_product(x: Any, y: Any, *, op: OpOverload) -> Tensor:
     return torch.complex(op(a, c) - op(b, d), op(a, d) + op(b, c)) if x_complex else torch.complex(op(x, c), op(x, d))
 
 
-@builtin(aten.abs, aten.angle, aten.conj, aten._conj, aten.conj_physical, aten.exp.default, when=_takes_complex, stage="first")
+@builtin(
+    aten.abs,
+    aten.angle,
+    aten.conj,
+    aten._conj,
+    aten.conj_physical,
+    aten.exp.default,
+    when=_takes_complex,
+    stage="first",
+)
 def complex_function(z: Tensor, *, op: OpOverload) -> Tensor:
     """The HTP has no complex type."""
     real, imag = parts(z)
@@ -97,7 +117,13 @@ def complex_function(z: Tensor, *, op: OpOverload) -> Tensor:
     return torch.polar(real.exp(), imag) if op is aten.exp.default else torch.complex(real, -imag)
 
 
-@builtin(aten._to_copy, aten.to.dtype, when=lambda call: call.out.is_complex() and not call.x.is_complex(), operands=lambda call: (call.operand(0),), stage="first")
+@builtin(
+    aten._to_copy,
+    aten.to.dtype,
+    when=lambda call: call.out.is_complex() and not call.x.is_complex(),
+    operands=lambda call: (call.operand(0),),
+    stage="first",
+)
 def cast_to_complex(x: Tensor, *, out: Tensor) -> Tensor:
     """The HTP has no complex type."""
     return torch.complex(*parts(x.to(out.dtype.to_real())))

@@ -20,37 +20,49 @@ from ..shapes import (
     pad_axis,
     part,
     per_axis,
-    resized,
     take_windows,
     within_limit,
 )
 from .pad import TILE
 
 Sizes = Sequence[int]
-_FORWARD = {3: aten.conv1d.default, 4: aten.conv2d.default, 5: aten.conv3d.default}
+FORWARD = {3: aten.conv1d.default, 4: aten.conv2d.default, 5: aten.conv3d.default}
 _TRANSPOSED = {3: aten.conv_transpose1d.default, 4: aten.conv_transpose2d.input, 5: aten.conv_transpose3d.input}
 _ALL = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS
 
 
-def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
+def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + along(bias, 1, x.dim())
 
 
 @builtin(aten.convolution.default, aten._convolution.default, tidy=True)
-def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, transposed: bool, extra: Sizes, groups: int, *unused: Any) -> Tensor:
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    extra: Sizes,
+    groups: int,
+    *unused: Any,
+) -> Tensor:
     """Spells a convolution by its number of dimensions."""
     if transposed:
         return _TRANSPOSED[weight.dim()](x, weight, bias, stride, padding, extra, groups, dilation)
-    return _FORWARD[weight.dim()](x, weight, bias, stride, padding, dilation, groups)
+    return FORWARD[weight.dim()](x, weight, bias, stride, padding, dilation, groups)
 
 
 @builtin(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding)
-def named_padding(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: str, dilation: Sizes, groups: int) -> Tensor:
+def named_padding(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: str, dilation: Sizes, groups: int
+) -> Tensor:
     """Stock's quantizer skips padding="same" and "valid" in 1-D and 3-D."""
     dilation = per_axis(dilation, weight.dim() - 2)
     totals = [each * (size - 1) * (padding == "same") for each, size in zip(dilation, weight.shape[2:], strict=True)]
     x = F.pad(x, [amount for total in reversed(totals) for amount in (0, total % 2)])
-    return _FORWARD[weight.dim()](x, weight, bias, stride, [total // 2 for total in totals], dilation, groups)
+    return FORWARD[weight.dim()](x, weight, bias, stride, [total // 2 for total in totals], dilation, groups)
 
 
 def _is_abbreviated(call: Call) -> bool:
@@ -68,18 +80,34 @@ def conv_in_full(x: Tensor, weight: Tensor, *args: Any, op: OpOverload, out: Ten
 def _with_border_pad(call: Call) -> tuple[Any, ...] | None:
     """Of a long 1-D convolution that keeps the length of the input of the pad before it."""
     pad = call.producer(0, [aten.pad.default])
-    if pad is None or pad.symbolic or pad["mode"] == "constant" or not pad.has_one_consumer or pad.x.dim() != 3 or len(pad[1]) != 2:
+    if (
+        pad is None
+        or pad.symbolic
+        or pad["mode"] == "constant"
+        or not pad.has_one_consumer
+        or pad.x.dim() != 3
+        or len(pad[1]) != 2
+    ):
         return None
     length = pad.x.shape[2]
     plain = call["stride"] == [1] and call["padding"] == [0] and call.is_static("weight") and min(pad[1]) >= 0
     if not (plain and call.out.shape[2] == length and length % TILE == 0 and length >= 32 * max(TILE, *pad[1])):
         return None
-    return pad.operand(0), pad[1], pad["mode"], *(call.operand(name) for name in ("weight", "bias", "dilation", "groups"))
+    return (
+        pad.operand(0),
+        pad[1],
+        pad["mode"],
+        *(call.operand(name) for name in ("weight", "bias", "dilation", "groups")),
+    )
 
 
 @builtin(aten.conv1d.default, when=_with_border_pad, operands=_with_border_pad, stage="first")
-def border_pad_into_conv1d(x: Tensor, pad: Sizes, mode: str, weight: Tensor, bias: Tensor | None, dilation: Sizes, groups: int) -> Tensor:
-    """The compiler spreads a row over its tiles only if the convolution keeps its length: pads with zeros, and redoes the ends."""
+def border_pad_into_conv1d(
+    x: Tensor, pad: Sizes, mode: str, weight: Tensor, bias: Tensor | None, dilation: Sizes, groups: int
+) -> Tensor:
+    """The compiler spreads a row over its tiles only if the convolution keeps its length: pads with zeros, and
+    redoes the ends.
+    """
     x, weight, amounts = x.unsqueeze(2), weight.unsqueeze(2), [*pad, 0, 0]
     end, length = -(-max(*pad, 1) // TILE) * TILE, x.shape[3]
 
@@ -92,41 +120,76 @@ def border_pad_into_conv1d(x: Tensor, pad: Sizes, mode: str, weight: Tensor, bia
 
 
 @builtin(aten.conv1d.default, tidy=True)
-def conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> Tensor:
+def conv1d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
     """A 1-D convolution is a 2-D one of height 1."""
-    return aten.conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *stride], [0, *padding], [1, *dilation], groups).squeeze(2)
+    return aten.conv2d(
+        x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *stride], [0, *padding], [1, *dilation], groups
+    ).squeeze(2)
 
 
 @builtin(aten.conv_transpose1d.default, tidy=True)
-def conv_transpose1d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, extra: Sizes, groups: int, dilation: Sizes) -> Tensor:
+def conv_transpose1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    extra: Sizes,
+    groups: int,
+    dilation: Sizes,
+) -> Tensor:
     """A 1-D transposed convolution is a 2-D one of height 1."""
-    return aten.conv_transpose2d(x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *stride], [0, *padding], [0, *extra], groups, [1, *dilation]).squeeze(2)
+    return aten.conv_transpose2d(
+        x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *stride], [0, *padding], [0, *extra], groups, [1, *dilation]
+    ).squeeze(2)
 
 
 @builtin(_ALL, when=lambda call: not call.is_static("bias"))
 def computed_bias(x: Tensor, weight: Tensor, bias: Tensor, *args: Any, op: OpOverload) -> Tensor:
     """Stock needs a stored bias."""
-    return _plus(op(x, weight, None, *args), bias)
+    return with_bias(op(x, weight, None, *args), bias)
 
 
 @builtin(CONVOLUTIONS, when=lambda call: not call.is_static("weight"))
-def computed_kernel(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int, *, out: Tensor) -> Tensor:
-    """The HTP needs stored weights. A kernel that depends on an input multiplies the windows as a matrix, up to a limit."""
+def computed_kernel(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    groups: int,
+    *,
+    out: Tensor,
+) -> Tensor:
+    """The HTP needs stored weights. A kernel that depends on an input multiplies the windows as a matrix, up to a
+    limit.
+    """
     spatial, kernel = x.dim() - 2, weight.shape[2:]
     within_limit(x.shape[0] * x.shape[1] * math.prod(kernel) * math.prod(out.shape[2:]), "the matrix of windows")
     x = F.pad(x, [amount for amount in reversed(padding) for _ in range(2)])
     for axis in reversed(range(spatial)):
-        x = take_windows(x, axis + 2, indices(kernel[axis])[:, None] * dilation[axis] + indices(out.shape[axis + 2]) * stride[axis])
-    windows = x.permute(0, 1, *range(2, x.dim(), 2), *range(3, x.dim(), 2)).reshape(x.shape[0], groups, -1, math.prod(out.shape[2:]))
-    return _plus((weight.reshape(1, groups, -1, windows.shape[2]) @ windows).reshape(out.shape), bias)
+        x = take_windows(
+            x, axis + 2, indices(kernel[axis])[:, None] * dilation[axis] + indices(out.shape[axis + 2]) * stride[axis]
+        )
+    windows = x.permute(0, 1, *range(2, x.dim(), 2), *range(3, x.dim(), 2)).reshape(
+        x.shape[0], groups, -1, math.prod(out.shape[2:])
+    )
+    return with_bias((weight.reshape(1, groups, -1, windows.shape[2]) @ windows).reshape(out.shape), bias)
 
 
 def _zero_padding(call: Call) -> tuple[Any, list[tuple[int, int]]]:
-    """The unpadded input and the zeros on both sides of each axis, with those of a pad before, which the compiler fuses."""
+    """The unpadded input and the zeros on both sides of each axis, with those of a pad before, which the compiler
+    fuses.
+    """
     pad = call.producer(0, [aten.pad.default])
     pad = pad if pad and pad["mode"] == "constant" and not pad["value"] and len(pad[1]) <= 2 * (call.rank - 2) else None
     explicit = [*(pad[1] if pad else []), *[0] * 6]
-    sides = [(own + explicit[2 * index], own + explicit[2 * index + 1]) for index, own in enumerate(call["padding"][::-1])]
+    sides = [
+        (own + explicit[2 * index], own + explicit[2 * index + 1]) for index, own in enumerate(call["padding"][::-1])
+    ]
     return (pad or call).operand(0), sides[::-1]
 
 
@@ -142,7 +205,9 @@ def _with_short_row(call: Call) -> tuple[Any, ...] | None:
 
 
 @builtin(aten.conv2d.default, when=_with_short_row, operands=_with_short_row)
-def short_conv1d(x: Tensor, columns: Sizes, weight: Tensor, bias: Tensor | None, stride: Sizes, dilation: Sizes, groups: int) -> Tensor:
+def short_conv1d(
+    x: Tensor, columns: Sizes, weight: Tensor, bias: Tensor | None, stride: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
     """In fp16 a convolution of height 1 is wrong when 8 divides its width and its padding exceeds an eighth of it.
 
     The pad is made at rank 3, where the compiler does not fuse it back.
@@ -173,15 +238,32 @@ def _with_wide_padding(call: Call) -> tuple[Any, ...] | None:
 
 
 @builtin(aten.conv2d.default, aten.conv3d.default, when=_with_wide_padding, operands=_with_wide_padding)
-def padding_beyond_kernel(x: Tensor, befores: Sizes, spans: Sizes, weight: Tensor, bias: Tensor | None, stride: Sizes, dilation: Sizes, groups: int, *, op: OpOverload, out: Tensor) -> Tensor:
-    """A convolution is wrong when a window lies wholly in its padding: leaves those windows out, and pads the result."""
+def padding_beyond_kernel(
+    x: Tensor,
+    befores: Sizes,
+    spans: Sizes,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    dilation: Sizes,
+    groups: int,
+    *,
+    op: OpOverload,
+    out: Tensor,
+) -> Tensor:
+    """A convolution is wrong when a window lies wholly in its padding: leaves those windows out, and pads the
+    result.
+    """
     inner: list[int] = []
     outer: list[int] = []
     for size, count, before, span, step in zip(x.shape[2:], out.shape[2:], befores, spans, stride, strict=True):
         sides = before, (count - 1) * step + span - before - size
         empty = [max(0, (side - span) // step + 1) for side in sides]
-        inner, outer = [side - windows * step for side, windows in zip(sides, empty, strict=True)] + inner, empty + outer
-    return _plus(F.pad(op(F.pad(x, inner), weight, None, stride, [0] * len(spans), dilation, groups), outer), bias)
+        inner, outer = (
+            [side - windows * step for side, windows in zip(sides, empty, strict=True)] + inner,
+            empty + outer,
+        )
+    return with_bias(F.pad(op(F.pad(x, inner), weight, None, stride, [0] * len(spans), dilation, groups), outer), bias)
 
 
 def _multiplies_dilated_channels(call: Call) -> bool:
@@ -189,73 +271,57 @@ def _multiplies_dilated_channels(call: Call) -> bool:
 
 
 @builtin(aten.conv2d.default, when=_multiplies_dilated_channels)
-def dilated_depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> Tensor:
+def dilated_depthwise(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
     """A dilated depthwise convolution is wrong with several filters for each channel: repeats the channels."""
-    return aten.conv2d(x.repeat_interleave(len(weight) // groups, 1), weight, bias, stride, padding, dilation, len(weight))
+    return aten.conv2d(
+        x.repeat_interleave(len(weight) // groups, 1), weight, bias, stride, padding, dilation, len(weight)
+    )
 
 
 def _strides_thin_depthwise(call: Call) -> bool:
-    return call.quantized and 1 < call["groups"] == call.x.shape[1] < 32 and max(call["stride"]) > 1 and max(call[1].shape[2:]) <= 2
+    return (
+        call.quantized
+        and 1 < call["groups"] == call.x.shape[1] < 32
+        and max(call["stride"]) > 1
+        and max(call[1].shape[2:]) <= 2
+    )
 
 
 @builtin(aten.conv2d.default, when=_strides_thin_depthwise)
-def thin_depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int) -> Tensor:
+def thin_depthwise(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
     """In 8 bits a strided depthwise convolution with few channels and a kernel of 1 or 2 is wrong: makes it dense."""
     mask = torch.eye(groups, dtype=weight.dtype).repeat_interleave(len(weight) // groups, 0)
     return aten.conv2d(x, weight * mask[:, :, None, None], bias, stride, padding, dilation, 1)
 
 
 @builtin(aten.conv3d.default, when=lambda call: call["groups"] > 1 or max(call["dilation"]) > 1)
-def conv3d_by_planes(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int, *, out: Tensor) -> Tensor:
+def conv3d_by_planes(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    groups: int,
+    *,
+    out: Tensor,
+) -> Tensor:
     """The HTP's Conv3d has no groups and no dilation: sums a 2-D convolution for each depth of the kernel."""
     x, total = pad_axis(x, 2, padding[0], padding[0]), None
     for tap in range(weight.shape[2]):
         start = tap * dilation[0]
         frames = part(x, 2, start, start + (out.shape[2] - 1) * stride[0] + 1, stride[0])
         planes = as_image(frames, -1, *x.shape[3:])
-        term = aten.conv2d(planes, weight[:, :, tap], None if tap else bias, stride[1:], padding[1:], dilation[1:], groups)
+        term = aten.conv2d(
+            planes, weight[:, :, tap], None if tap else bias, stride[1:], padding[1:], dilation[1:], groups
+        )
         total = term if total is None else total + term
     assert total is not None
     return from_image(total, out.shape[0], *out.shape[2:])
-
-
-def _spread(x: Tensor, steps: Sizes) -> Tensor:
-    """Puts step - 1 zeros between neighbours on each spatial axis."""
-    for axis, step in enumerate(steps, 2):
-        size = x.shape[axis]
-        if step > 1 and size > 1:
-            spaced = pad_axis(x.unsqueeze(axis + 1), axis + 1, 0, step - 1).reshape(resized(x.shape, axis, size * step))
-            x = part(spaced, axis, 0, (size - 1) * step + 1)
-    return x
-
-
-def _has_no_transposed_form(call: Call) -> bool:
-    grouped = call["groups"] > 1 and (call.rank == 5 or call.quantized or any(call["output_padding"]))
-    return grouped or not call.is_static("weight")
-
-
-@builtin(TRANSPOSED_CONVOLUTIONS, when=_has_no_transposed_form)
-def transposed_as_forward(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, extra: Sizes, groups: int, dilation: Sizes) -> Tensor:
-    """With groups, TransposeConv is missing in 3-D and wrong with output padding: convolves the input spread with zeros."""
-    reach = [each * (size - 1) for each, size in zip(dilation, weight.shape[2:], strict=True)]
-    amounts = [(full - cut, full - cut + more) for full, cut, more in zip(reach, padding, extra, strict=True)]
-    x = F.pad(_spread(x, stride), [amount for pair in reversed(amounts) for amount in pair])
-    kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.dim())))
-    return _FORWARD[weight.dim()](x, kernel, bias, [1] * len(stride), [0] * len(stride), dilation, groups)
-
-
-@builtin(TRANSPOSED_CONVOLUTIONS, when=lambda call: any(more > cut or more >= step for more, cut, step in zip(call["output_padding"], call["padding"], call["stride"], strict=True)))
-def wide_output_padding(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, extra: Sizes, groups: int, dilation: Sizes, *, op: OpOverload) -> Tensor:
-    """Output padding beyond the padding or the stride is refused or wrong: crops and pads the full result instead."""
-    none = [0] * len(stride)
-    full = op(x, weight, None, stride, none, none, groups, dilation)
-    return _plus(F.pad(full, [amount for cut, more in zip(padding[::-1], extra[::-1], strict=True) for amount in (-cut, more - cut)]), bias)
-
-
-@builtin(TRANSPOSED_CONVOLUTIONS, when=lambda call: max(call["dilation"]) > 1, tidy=True)
-def dilated_transposed(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, extra: Sizes, groups: int, dilation: Sizes, *, op: OpOverload) -> Tensor:
-    """TransposeConv has no dilation: spreads the kernel with zeros."""
-    return op(x, _spread(weight, dilation), bias, stride, padding, extra, groups, [1] * len(stride))
 
 
 @builtin(aten.im2col, moves_data=True)
@@ -267,13 +333,3 @@ def unfold_image(x: Tensor, kernel: Sizes, dilation: Sizes, padding: Sizes, stri
         starts = range(0, kernel[axis] * dilation[axis], dilation[axis])
         x = torch.cat([part(x, axis + 3, start, start + span, stride[axis]) for start in starts], axis + 1)
     return x.reshape(out.shape)
-
-
-@builtin(aten.col2im)
-def fold_image(x: Tensor, size: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes, *, out: Tensor) -> Tensor:
-    """Stock handles only windows that tile the image: overlapping ones add up in a transposed convolution."""
-    spans = [size[axis] + 2 * padding[axis] - dilation[axis] * (kernel[axis] - 1) - 1 for axis in (0, 1)]
-    places = math.prod(kernel)
-    windows = x.reshape(-1, places, spans[0] // stride[0] + 1, spans[1] // stride[1] + 1)
-    weight = torch.eye(places, dtype=x.dtype).reshape(places, 1, *kernel)
-    return aten.conv_transpose2d(windows, weight, None, stride, padding, [spans[0] % stride[0], spans[1] % stride[1]], 1, dilation).reshape(out.shape)

@@ -29,10 +29,14 @@ def decomposed(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 def _is_foreign(call: Call) -> bool:
     computes_tensors = any(hasattr(each, "shape") for each in tree_leaves(call.out))
-    return call.op not in _LEFT_ALONE and call.op.namespace == "aten" and computes_tensors and has_decomposition(call.op)
+    return (
+        call.op not in _LEFT_ALONE and call.op.namespace == "aten" and computes_tensors and has_decomposition(call.op)
+    )
 
 
 @builtin(when=_is_foreign, stage="fallback")
 def pytorch_decomposition(*args: Any, op: OpOverload, **kwargs: Any) -> Any:
-    """Stock decomposes only after it has annotated and lifted scalars, which leaves the pieces unquantized or on the CPU."""
+    """Stock decomposes only after it has annotated and lifted scalars, which leaves the pieces unquantized or on
+    the CPU.
+    """
     return decomposed(op, *args, **kwargs)

@@ -32,7 +32,9 @@ def truncating_cast(x: Tensor, *, out: Tensor) -> Tensor:
 
 def _is_rounded(call: Call) -> bool:
     found = call.producer()
-    while found and (found.op.namespace != "aten" or found.op in (aten.reshape.default, aten.view.default, aten.permute.default)):
+    while found and (
+        found.op.namespace != "aten" or found.op in (aten.reshape.default, aten.view.default, aten.permute.default)
+    ):
         found = found.producer()
     return found is not None and found.op in ROUNDINGS
 
@@ -64,7 +66,9 @@ def _mixes_types(call: Call) -> bool:
     wanted = _common_dtype(call)
     integers = (torch.int32, torch.int64)  # stock narrows int64 by itself
     tensors = [each for each in _values(call) if isinstance(each, Tensor)]
-    return not wanted.is_complex and any(each.dtype != wanted and not (each.dtype in integers and wanted in integers) for each in tensors)
+    return not wanted.is_complex and any(
+        each.dtype != wanted and not (each.dtype in integers and wanted in integers) for each in tensors
+    )
 
 
 @builtin(
@@ -75,12 +79,25 @@ def _mixes_types(call: Call) -> bool:
 def promote_operands(dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any], *, op: OpOverload) -> Tensor:
     """The HTP does not promote types: every operand is cast to the type that PyTorch computes in."""
     condition = args[:1] if op is aten.where.self else ()
-    return op(*condition, *tree_map_only(Tensor, functools.partial(Tensor.to, dtype=dtype), args[len(condition) :]), **kwargs)
+    return op(
+        *condition, *tree_map_only(Tensor, functools.partial(Tensor.to, dtype=dtype), args[len(condition) :]), **kwargs
+    )
 
 
 @builtin(
-    [aten.slice.Tensor, aten.flip.default, aten.index_select.default, aten.gather.default, aten.index_put.default, aten.scatter.src],
-    when=lambda call: call.x.dtype == torch.bool and call.out.shape != () and (call.op is not aten.index_put.default or not call["accumulate"]),
+    [
+        aten.slice.Tensor,
+        aten.flip.default,
+        aten.index_select.default,
+        aten.gather.default,
+        aten.index_put.default,
+        aten.scatter.src,
+    ],
+    when=lambda call: (
+        call.x.dtype == torch.bool
+        and call.out.shape != ()
+        and (call.op is not aten.index_put.default or not call["accumulate"])
+    ),
     stage="late",
 )
 def move_bools_as_integers(*args: Any, op: OpOverload) -> Tensor:

@@ -60,7 +60,12 @@ def index_select_of_scalars(x: Tensor, dim: int, index: Tensor, *, out: Tensor) 
 
 
 def _gathers_unevenly(call: Call) -> bool:
-    return call.rank > 4 or call.x.dim() == 0 or call[2].dim() == 0 or resized(call.x.shape, call[1]) != resized(call[2].shape, call[1])
+    return (
+        call.rank > 4
+        or call.x.dim() == 0
+        or call[2].dim() == 0
+        or resized(call.x.shape, call[1]) != resized(call[2].shape, call[1])
+    )
 
 
 @builtin(aten.gather.default, when=_gathers_unevenly, moves_data=True)
@@ -72,7 +77,11 @@ def gather(x: Tensor, dim: int, index: Tensor, *, out: Tensor) -> Tensor:
     return around(x, dim).gather(1, around(index, dim)).reshape(out.shape)
 
 
-@builtin(aten.embedding, when=lambda call: not call.is_static(0) or not 1 <= call[1].dim() <= 3 or not call.x.is_floating_point(), moves_data=True)
+@builtin(
+    aten.embedding,
+    when=lambda call: not call.is_static(0) or not 1 <= call[1].dim() <= 3 or not call.x.is_floating_point(),
+    moves_data=True,
+)
 def embedding(table: Tensor, index: Tensor, *unused: Any, out: Tensor) -> Tensor:
     """Stock's builder needs a stored table and an index of rank 1 to 3."""
     return table.index_select(0, index.reshape(-1)).reshape(out.shape)

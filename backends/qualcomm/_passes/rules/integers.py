@@ -30,7 +30,9 @@ def int32_indices(editor: Editor) -> None:
             if takes_int32 or _is_topk_index(source) or not _is_long(editor, source):
                 if source not in narrow:
                     narrow[source] = _as_int32(editor, source, node)
-                node.replace_input_with(source, narrow[source] if takes_int32 else _cast(editor, narrow[source], torch.int64, node))
+                node.replace_input_with(
+                    source, narrow[source] if takes_int32 else _cast(editor, narrow[source], torch.int64, node)
+                )
         if takes_int32 and node in was_long and node.target is aten._to_copy.default:
             node.kwargs = {"dtype": torch.int32}
         if takes_int32 and (sources or node in was_long):
@@ -52,8 +54,12 @@ def _is_topk_index(node: Node) -> bool:
 
 def _trips_stock(editor: Editor, node: Node) -> bool:
     if _is_topk_index(node):
-        return any(user.target is not aten._to_copy.default or user.kwargs["dtype"] != torch.int32 for user in node.users)
-    return editor.constant(node) is not None and any(user.target in NATIVE and not origin.is_kept_on_cpu(user) for user in node.users)
+        return any(
+            user.target is not aten._to_copy.default or user.kwargs["dtype"] != torch.int32 for user in node.users
+        )
+    return editor.constant(node) is not None and any(
+        user.target in NATIVE and not origin.is_kept_on_cpu(user) for user in node.users
+    )
 
 
 def _as_int32(editor: Editor, node: Node, before: Node) -> Node:
@@ -64,4 +70,6 @@ def _as_int32(editor: Editor, node: Node, before: Node) -> Node:
 
 
 def _cast(editor: Editor, node: Node, dtype: torch.dtype, before: Node) -> Node:
-    return editor.add_call(aten._to_copy.default, (node,), {"dtype": dtype}, before, like=before if node.op != "call_function" else node)
+    return editor.add_call(
+        aten._to_copy.default, (node,), {"dtype": dtype}, before, like=before if node.op != "call_function" else node
+    )

@@ -12,21 +12,35 @@ from ..rule import builtin
 from ..shapes import at_rank
 
 
-@builtin(aten.linear.default, when=lambda call: not call.is_static(1) or not call.is_static(2) or call[1].dim() != 2 or (call[2] is not None and call[2].shape != call[1].shape[:1]))
+@builtin(
+    aten.linear.default,
+    when=lambda call: (
+        not call.is_static(1)
+        or not call.is_static(2)
+        or call[1].dim() != 2
+        or (call[2] is not None and call[2].shape != call[1].shape[:1])
+    ),
+)
 def computed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """FullyConnected needs a stored matrix and a stored vector."""
     product = x @ weight.t()
     return product if bias is None else product + bias
 
 
-@builtin(aten.linear.default, when=lambda call: not 2 <= call.rank <= 4 or (len(call.node.args) > 2 and call[2] is None), tidy=True)
+@builtin(
+    aten.linear.default,
+    when=lambda call: not 2 <= call.rank <= 4 or (len(call.node.args) > 2 and call[2] is None),
+    tidy=True,
+)
 def linear_on_rows(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: Tensor) -> Tensor:
     """Gives FullyConnected a matrix of rows."""
     return aten.linear(x.reshape(-1, x.shape[-1]), weight, *([] if bias is None else [bias])).reshape(out.shape)
 
 
 @builtin(aten.addmm.default, aten.addmv, aten.baddbmm.default, aten.addbmm)
-def product_plus(term: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1, *, op: OpOverload) -> Tensor:
+def product_plus(
+    term: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1, *, op: OpOverload
+) -> Tensor:
     """The HTP has no product with an added term."""
     if op is aten.addbmm.default:
         left, right = left.transpose(0, 1).flatten(1), right.flatten(0, 1)
@@ -36,7 +50,9 @@ def product_plus(term: Tensor, left: Tensor, right: Tensor, beta: float = 1, alp
 
 def _is_irregular(call: Call) -> bool:
     left, right = call[0], call[1]
-    return min(left.dim(), right.dim()) < 2 or call.rank > 4 or (right.dim() > 2 and left.shape[:-2] != right.shape[:-2])
+    return (
+        min(left.dim(), right.dim()) < 2 or call.rank > 4 or (right.dim() > 2 and left.shape[:-2] != right.shape[:-2])
+    )
 
 
 @builtin(aten.matmul, aten.mv, aten.dot, aten.vdot, when=_is_irregular)
@@ -55,7 +71,9 @@ def matmul_of_matrices(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
 def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None, *, out: Tensor) -> Tensor:
     """PyTorch's decomposition ends in an operator with no kernel."""
     outputs, _, width = weight.shape
-    mixed = aten.linear(left.reshape(-1, left.shape[-1]), weight.transpose(1, 2).flatten(0, 1)).reshape(-1, outputs, width)
+    mixed = aten.linear(left.reshape(-1, left.shape[-1]), weight.transpose(1, 2).flatten(0, 1)).reshape(
+        -1, outputs, width
+    )
     result = (mixed * right.reshape(-1, 1, width)).sum(2)
     return (result if bias is None else result + bias).reshape(out.shape)
 

@@ -14,7 +14,11 @@ from ..rule import builtin, overloads
 from ..shapes import indicator
 from .arithmetic import as_tensor
 
-_LOGICAL = {aten.logical_and.default: torch.bitwise_and, aten.logical_or.default: torch.bitwise_or, aten.logical_xor.default: torch.bitwise_xor}
+_LOGICAL = {
+    aten.logical_and.default: torch.bitwise_and,
+    aten.logical_or.default: torch.bitwise_or,
+    aten.logical_xor.default: torch.bitwise_xor,
+}
 _ON_BOOLS = {
     **dict.fromkeys(overloads(aten.add.Tensor, aten.maximum, aten.bitwise_or.Scalar), lambda x, y: x | y),
     **dict.fromkeys(overloads(aten.mul.Tensor, aten.minimum, aten.bitwise_and.Scalar), lambda x, y: x & y),
@@ -33,7 +37,11 @@ def logical(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
     return _LOGICAL[op](x.bool(), y.bool())
 
 
-@builtin(aten.logical_not, aten.bitwise_not, when=lambda call: call.op is aten.bitwise_not.default or call.x.dtype != torch.bool)
+@builtin(
+    aten.logical_not,
+    aten.bitwise_not,
+    when=lambda call: call.op is aten.bitwise_not.default or call.x.dtype != torch.bool,
+)
 def negation(x: Tensor, *, op: OpOverload) -> Tensor:
     """Stock has no bitwise not, and its logical not takes booleans only."""
     if x.dtype == torch.bool:
@@ -41,7 +49,10 @@ def negation(x: Tensor, *, op: OpOverload) -> Tensor:
     return x == 0 if op is aten.logical_not.default else -1 - x
 
 
-@builtin(_ON_BOOLS, when=lambda call: all(getattr(call[index], "dtype", type(call[index])) in (torch.bool, bool) for index in (0, 1)))
+@builtin(
+    _ON_BOOLS,
+    when=lambda call: all(getattr(call[index], "dtype", type(call[index])) in (torch.bool, bool) for index in (0, 1)),
+)
 def arithmetic_on_bools(x: Tensor, y: Any, *, op: OpOverload) -> Tensor:
     """The HTP neither adds nor compares booleans."""
     return _ON_BOOLS[op](x, as_tensor(y, x))
@@ -78,7 +89,14 @@ def _clamps_oddly(call: Call) -> bool:
     return bounds != sorted(bounds) or is_integer(call)
 
 
-@builtin(aten.clamp, aten.clamp_min.Tensor, aten.clamp_max.Tensor, aten.clip.Tensor, when=_clamps_oddly, operands=lambda call: (call.operand(0), call.operands.get("min"), call.operands.get("max")))
+@builtin(
+    aten.clamp,
+    aten.clamp_min.Tensor,
+    aten.clamp_max.Tensor,
+    aten.clip.Tensor,
+    when=_clamps_oddly,
+    operands=lambda call: (call.operand(0), call.operands.get("min"), call.operands.get("max")),
+)
 def clamp_by_tensors(x: Tensor, low: Any, high: Any, *, out: Tensor) -> Tensor:
     """The HTP's clamp takes two ordered floats for bounds."""
     x = x.to(out.dtype)
@@ -94,7 +112,8 @@ def extreme_of_two(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
 
 @builtin(aten.isnan.default, aten.isinf.default, aten.isfinite.default)
 def classify(x: Tensor, *, op: OpOverload, quantized: bool) -> Tensor:
-    """By comparisons, as the compiler fails on IsInf. The HTP has one value for NaN and infinity, which both tests find.
+    """By comparisons, as the compiler fails on IsInf. The HTP has one value for NaN and infinity, which both tests
+    find.
 
     Integers and quantized values are all finite.
     """

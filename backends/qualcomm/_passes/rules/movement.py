@@ -25,13 +25,20 @@ def _has_odd_bounds(call: Call) -> bool:
     return call["dim"] < 0 or len(call.node.args) < 3 or (call["start"] or 0) < -size
 
 
-@builtin(aten.slice.Tensor, when=_has_odd_bounds, operands=lambda call: (call.operand(0), call["dim"], *_bounds(call)), moves_data=True)
+@builtin(
+    aten.slice.Tensor,
+    when=_has_odd_bounds,
+    operands=lambda call: (call.operand(0), call["dim"], *_bounds(call)),
+    moves_data=True,
+)
 def slice_bounds(x: Tensor, dim: int, start: int, stop: int, step: int) -> Tensor:
     """Stock's slice wraps a start before the beginning, and raises on a negative axis beside a convolution."""
     return part(x, dim, start, stop, step)
 
 
-@builtin(aten.cat.default, when=lambda call: len(call[0]) == 1 or any(not each.numel() for each in call[0]), moves_data=True)
+@builtin(
+    aten.cat.default, when=lambda call: len(call[0]) == 1 or any(not each.numel() for each in call[0]), moves_data=True
+)
 def cat_without_empties(tensors: Sequence[Tensor], dim: int) -> Tensor:
     """The HTP's Concat takes neither an empty piece nor a single one."""
     pieces = [each for each in tensors if each.numel()]
@@ -49,10 +56,14 @@ def _mixes_ranks(call: Call) -> bool:
     return call.out.dim() >= 4 and ranks != {call.out.dim()}
 
 
-@builtin(ELEMENTWISE - {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor}, when=_mixes_ranks, stage="late")
+@builtin(
+    ELEMENTWISE - {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor}, when=_mixes_ranks, stage="late"
+)
 def broadcast_ranks(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> Tensor:
     """Beside a convolution stock permutes each operand by its own rank, so that they no longer line up."""
-    return op(*(at_rank(each, out.dim()) if isinstance(each, Tensor) and each.dim() else each for each in args), **kwargs)
+    return op(
+        *(at_rank(each, out.dim()) if isinstance(each, Tensor) and each.dim() else each for each in args), **kwargs
+    )
 
 
 @builtin(aten.repeat, aten.tile, moves_data=True)
@@ -139,11 +150,18 @@ def diagonal_assignment(x: Tensor, source: Tensor, offset: int, first: int, seco
     planes = x.movedim((first, second), (-2, -1))
     width = planes.shape[-1]
     start = offset if offset >= 0 else -offset * width
-    flat = planes.flatten(-2).slice_scatter(source, -1, start, start + (source.shape[-1] - 1) * (width + 1) + 1, width + 1)
+    flat = planes.flatten(-2).slice_scatter(
+        source, -1, start, start + (source.shape[-1] - 1) * (width + 1) + 1, width + 1
+    )
     return flat.reshape(planes.shape).movedim((-2, -1), (first, second))
 
 
-@builtin(aten.as_strided.default, aten.as_strided_copy.default, when=lambda call: call.x.is_contiguous() and not call.x.storage_offset(), moves_data=True)
+@builtin(
+    aten.as_strided.default,
+    aten.as_strided_copy.default,
+    when=lambda call: call.x.is_contiguous() and not call.x.storage_offset(),
+    moves_data=True,
+)
 def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
     """The HTP has no strides: gathers by a constant table."""
     within_limit(math.prod(size), "the table of positions")

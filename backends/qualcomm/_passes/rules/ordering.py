@@ -21,9 +21,17 @@ def topk_on_rows(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> l
     return [from_rows(each, x, dim) for each in as_rows(x, dim).topk(k, -1, largest)]
 
 
-@builtin(aten.sort.default, aten.sort.stable, aten.argsort.default, aten.argsort.stable, operands=lambda call: (call.operand(0), call["dim"], call["descending"], call.get("stable")))
+@builtin(
+    aten.sort.default,
+    aten.sort.stable,
+    aten.argsort.default,
+    aten.argsort.stable,
+    operands=lambda call: (call.operand(0), call["dim"], call["descending"], call.get("stable")),
+)
 def sort(x: Tensor, dim: int, descending: bool, stable: bool | None, *, out: Any) -> Any:
-    """Stock sorts along the last axis only. TopK orders ties as it likes, so a stable sort ranks every pair, up to a limit."""
+    """Stock sorts along the last axis only. TopK orders ties as it likes, so a stable sort ranks every pair, up to
+    a limit.
+    """
     rows = as_rows(x, dim)
     size = rows.shape[1]
     # The simulator's TopK puts the later of two equal values first, and PyTorch the earlier.
@@ -32,9 +40,13 @@ def sort(x: Tensor, dim: int, descending: bool, stable: bool | None, *, out: Any
     if stable:
         within_limit(rows.numel() * size, "the table of pairs")
         mine, other = rows[:, :, None], rows[:, None]
-        ahead = (other > mine if descending else other < mine) | ((other == mine) & (indices(size) < indices(size)[:, None]))
+        ahead = (other > mine if descending else other < mine) | (
+            (other == mine) & (indices(size) < indices(size)[:, None])
+        )
         order = torch.zeros(rows.shape, dtype=torch.int32).scatter(1, ahead.sum(2), indices(size).expand(rows.shape))
-    return from_rows(order, x, dim) if isinstance(out, Tensor) else (from_rows(values, x, dim), from_rows(order, x, dim))
+    return (
+        from_rows(order, x, dim) if isinstance(out, Tensor) else (from_rows(values, x, dim), from_rows(order, x, dim))
+    )
 
 
 @builtin(aten.kthvalue.default)
@@ -52,7 +64,9 @@ def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 
 
 @builtin(aten.quantile.default, aten.quantile.scalar)
-def quantile(x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: str = "linear", *, out: Tensor) -> Tensor:
+def quantile(
+    x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: str = "linear", *, out: Tensor
+) -> Tensor:
     """Sorts, then weights the two neighbours of each position by a matrix product."""
     rows = x.reshape(1, -1) if dim is None else as_rows(x, dim)
     size = rows.shape[1]

@@ -51,13 +51,20 @@ def _copies_borders(call: Call) -> bool:
         size, reflects = call.x.shape[axis], _mode(call) == "reflect"
         if _mode(call) != "replicate" and isinstance(size, int) and max(pair) > size - reflects:
             raise QnnPassesError(
-                f"{origin.origin_of(call.node)}: a {_mode(call)} pad of {max(pair)} must be {'smaller than' if reflects else 'at most'} "
+                f"{origin.origin_of(call.node)}: a {_mode(call)} pad of {max(pair)} must be "
+                f"{'smaller than' if reflects else 'at most'} "
                 f"dimension {axis} of its input, which has size {size}. Pad by less, or use mode='replicate'."
             )
     return True
 
 
-@builtin(*_PADS, when=_copies_borders, operands=lambda call: (call.operand(0), call[1], _mode(call)), moves_data=True, symbolic=True)
+@builtin(
+    *_PADS,
+    when=_copies_borders,
+    operands=lambda call: (call.operand(0), call[1], _mode(call)),
+    moves_data=True,
+    symbolic=True,
+)
 def border_pad(x: Tensor, pad: Sequence[int], mode: str, *, strategy: str = "auto") -> Tensor:
     """The HTP's Pad refuses rank 5 in reflect mode, is wrong in replicate mode, and has no circular mode."""
     amounts = _amounts(x, pad)
@@ -78,7 +85,11 @@ def _extend(x: Tensor, axis: int, before: int, after: int, mode: str, gathers: b
         return _crop(x, axis, -before, -after)
     size, border = x.shape[axis], _gathered_border if gathers else _sliced_border
     tiles = (TILE, TILE // 2) if axis == x.dim() - 1 else (TILE,)
-    surplus = next((-before % tile for tile in tiles if size >= tile), 0) if aligned and before > 0 and isinstance(size, int) else 0
+    surplus = (
+        next((-before % tile for tile in tiles if size >= tile), 0)
+        if aligned and before > 0 and isinstance(size, int)
+        else 0
+    )
     pieces = [aten.slice.Tensor(x, axis, 0, surplus)] if surplus else []
     pieces += border(x, axis, before, mode, leading=True) if before > 0 else []
     pieces += [x, *(border(x, axis, after, mode, leading=False) if after > 0 else [])]
@@ -147,7 +158,10 @@ def constant_pad(x: Tensor, pad: Sequence[int], value: float, is_quantized: bool
         if (before or after) and x.is_floating_point() and not (is_quantized and value):
             x = aten.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - inner) + [before, after], float(value))
         elif before or after:
-            sides = [[torch.full(resized(x.shape, inner, width), value, dtype=x.dtype)] if width else [] for width in (before, after)]
+            sides = [
+                [torch.full(resized(x.shape, inner, width), value, dtype=x.dtype)] if width else []
+                for width in (before, after)
+            ]
             x = torch.cat([*sides[0], x, *sides[1]], inner)
         x = x.reshape(resized(shape, axis, x.shape[1])) if folded else x
     return x if any(max(pair) > 0 for pair in amounts.values()) else x.clone()
@@ -170,16 +184,24 @@ def _innermost_end(call: Call) -> tuple[Any, ...] | None:
     """The rule's arguments, if the innermost axis is padded at its end only."""
     if _mode(call) != "constant" or call.symbolic or not call.x.is_floating_point():
         return None
-    axes = [axis for axis, (before, after) in _amounts(call.x, call[1]).items() if before == 0 < after and _may_be_innermost(call, axis)]
+    axes = [
+        axis
+        for axis, (before, after) in _amounts(call.x, call[1]).items()
+        if before == 0 < after and _may_be_innermost(call, axis)
+    ]
     return (call.operand(0), call[1], _fill(call), axes[0]) if axes else None
 
 
 @builtin(aten.pad.default, aten.constant_pad_nd, when=_innermost_end, operands=_innermost_end, moves_data=True)
 def innermost_end_pad(x: Tensor, pad: Sequence[int], value: float, axis: int) -> Tensor:
-    """The compiler does not fill the end of the innermost axis when only that end is padded: pads it in another shape."""
+    """The compiler does not fill the end of the innermost axis when only that end is padded: pads it in another
+    shape.
+    """
     others, at = list(pad), 2 * (x.dim() - 1 - axis) + 1
     others[at] = 0
-    x = aten.constant_pad_nd(_off_innermost(x, axis), [0, 0, 0, pad[at]], float(value)).reshape(resized(x.shape, axis, -1))
+    x = aten.constant_pad_nd(_off_innermost(x, axis), [0, 0, 0, pad[at]], float(value)).reshape(
+        resized(x.shape, axis, -1)
+    )
     return aten.constant_pad_nd(x, others, float(value)) if any(others) else x
 
 
@@ -187,7 +209,11 @@ def _ends_in_fill(call: Call) -> bool:
     first, last = (call.data_of(call.operand(0)[index]) for index in (0, -1))
     if first is not None or last is None or not last.is_floating_point() or not last.numel():
         return False
-    return _may_be_innermost(call, call["dim"] % call.rank) and bool(last.min() == last.max()) and (call.quantized or not last.any())
+    return (
+        _may_be_innermost(call, call["dim"] % call.rank)
+        and bool(last.min() == last.max())
+        and (call.quantized or not last.any())
+    )
 
 
 @builtin(aten.cat.default, when=_ends_in_fill, moves_data=True)

@@ -33,7 +33,9 @@ _ADAPTIVE_AVERAGE = {
     2: overloads(aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d),
     3: overloads(aten.adaptive_avg_pool3d, aten._adaptive_avg_pool3d),
 }
-_SPATIAL = {op: n for table in (_MAX, _AVERAGE, _ADAPTIVE_MAX, _ADAPTIVE_AVERAGE) for n, ops in table.items() for op in ops}
+_SPATIAL = {
+    op: n for table in (_MAX, _AVERAGE, _ADAPTIVE_MAX, _ADAPTIVE_AVERAGE) for n, ops in table.items() for op in ops
+}
 
 
 def _out(call: Call) -> Tensor:
@@ -49,12 +51,20 @@ def _window(call: Call) -> tuple[Any, ...]:
 
 def _overhangs(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, size: Sizes) -> list[int]:
     """How far the last window reaches past the input, on each axis."""
-    return [(n - 1) * s + k - p - length for length, k, s, p, n in zip(x.shape[-len(size) :], kernel, stride, padding, size, strict=True)]
+    return [
+        (n - 1) * s + k - p - length
+        for length, k, s, p, n in zip(x.shape[-len(size) :], kernel, stride, padding, size, strict=True)
+    ]
 
 
 def _is_native(call: Call) -> bool:
     spelled_out = len(call["stride"]) == 2 and len(call.node.args) > 2 and len(call["kernel_size"]) == 2
-    return call.op in (aten.max_pool2d.default, aten.avg_pool2d.default) and call.rank == 4 and spelled_out and not call["ceil_mode"]
+    return (
+        call.op in (aten.max_pool2d.default, aten.avg_pool2d.default)
+        and call.rank == 4
+        and spelled_out
+        and not call["ceil_mode"]
+    )
 
 
 def _separably(x: Tensor, pool: Callable[..., Tensor], kernel: Sizes, stride: Sizes, padding: Sizes) -> Tensor:
@@ -75,14 +85,23 @@ def _separably(x: Tensor, pool: Callable[..., Tensor], kernel: Sizes, stride: Si
 
 
 def _pads(padding: Sizes, overhangs: Sizes) -> list[int]:
-    return [amount for before, after in zip(padding[::-1], overhangs[::-1], strict=True) for amount in (before, max(after, 0))]
+    return [
+        amount
+        for before, after in zip(padding[::-1], overhangs[::-1], strict=True)
+        for amount in (before, max(after, 0))
+    ]
 
 
 def _needs_windows(call: Call) -> bool:
     return not only_first_output(call) or max(call["dilation"]) > 1
 
 
-@builtin(*_MAX.values(), when=lambda call: not _needs_windows(call) and not _is_native(call), operands=_window, moves_data=True)
+@builtin(
+    *_MAX.values(),
+    when=lambda call: not _needs_windows(call) and not _is_native(call),
+    operands=_window,
+    moves_data=True,
+)
 def max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, size: Sizes) -> Tensor:
     """Stock's 3-D max pool loses the batch axis, and its 2-D one needs rank 4 and an explicit stride."""
     overhangs = _overhangs(x, kernel, stride, padding, size)
@@ -103,8 +122,15 @@ def _max_of_windows(x: Tensor, tables: Sequence[Tensor]) -> tuple[Tensor, Tensor
     return x, position
 
 
-@builtin(*_MAX.values(), when=_needs_windows, operands=lambda call: (*_window(call), per_axis(call["dilation"], _SPATIAL[call.op])), moves_data=True)
-def max_pool_by_windows(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, size: Sizes, dilation: Sizes, *, out: Any) -> Any:
+@builtin(
+    *_MAX.values(),
+    when=_needs_windows,
+    operands=lambda call: (*_window(call), per_axis(call["dilation"], _SPATIAL[call.op])),
+    moves_data=True,
+)
+def max_pool_by_windows(
+    x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, size: Sizes, dilation: Sizes, *, out: Any
+) -> Any:
     """The HTP's max pool has no dilation and gives no indices."""
     tables = []
     for length, k, s, p, n, d in zip(x.shape[-len(size) :], kernel, stride, padding, size, dilation, strict=True):
@@ -116,7 +142,11 @@ def max_pool_by_windows(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes,
     return result[0] if isinstance(out, Tensor) else result
 
 
-@builtin(*_ADAPTIVE_MAX.values(), operands=lambda call: (call.operand(0), list(_out(call).shape[-_SPATIAL[call.op] :]), only_first_output(call)), moves_data=True)
+@builtin(
+    *_ADAPTIVE_MAX.values(),
+    operands=lambda call: (call.operand(0), list(_out(call).shape[-_SPATIAL[call.op] :]), only_first_output(call)),
+    moves_data=True,
+)
 def adaptive_max_pool(x: Tensor, size: Sizes, values_only: bool) -> Any:
     """Stock uses windows of one size, where PyTorch's vary."""
     lengths = x.shape[-len(size) :]
@@ -142,13 +172,37 @@ def _averages_oddly(call: Call) -> bool:
     return not _is_native(call) or any(call["padding"]) or pad is not None or len(call.node.args) > 6
 
 
-@builtin(*_AVERAGE.values(), when=_averages_oddly, operands=lambda call: (*_window(call), call["count_include_pad"], call.get("divisor_override"), call.producer(0, [aten.pad.default]) is not None))
-def average_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, size: Sizes, counts_pad: bool, divisor: int | None, padded: bool) -> Tensor:
-    """The HTP's average pool is wrong with many paddings, and stock's with ceil_mode or a divisor: pads, filters and rescales."""
+@builtin(
+    *_AVERAGE.values(),
+    when=_averages_oddly,
+    operands=lambda call: (
+        *_window(call),
+        call["count_include_pad"],
+        call.get("divisor_override"),
+        call.producer(0, [aten.pad.default]) is not None,
+    ),
+)
+def average_pool(
+    x: Tensor,
+    kernel: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    size: Sizes,
+    counts_pad: bool,
+    divisor: int | None,
+    padded: bool,
+) -> Tensor:
+    """The HTP's average pool is wrong with many paddings, and stock's with ceil_mode or a divisor: pads, filters
+    and rescales.
+    """
     overhangs, lengths = _overhangs(x, kernel, stride, padding, size), x.shape[-len(size) :]
     amounts = _pads(padding, overhangs)
-    means = _separably(F.pad(x, amounts), _box_filter if padded or any(amounts) else aten.avg_pool2d, kernel, stride, [0] * len(size))
-    if divisor is None and all(max(before, after) <= before * counts_pad for before, after in zip(padding, overhangs, strict=True)):
+    means = _separably(
+        F.pad(x, amounts), _box_filter if padded or any(amounts) else aten.avg_pool2d, kernel, stride, [0] * len(size)
+    )
+    if divisor is None and all(
+        max(before, after) <= before * counts_pad for before, after in zip(padding, overhangs, strict=True)
+    ):
         return means
     counts = torch.ones(())
     for length, k, s, p, n in zip(lengths, kernel, stride, padding, size, strict=True):
@@ -157,7 +211,9 @@ def average_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, size: 
     return means * (math.prod(kernel) / divisor if divisor else at_rank(math.prod(kernel) / counts, x.dim()))
 
 
-@builtin(*_ADAPTIVE_AVERAGE.values(), operands=lambda call: (call.operand(0), list(call.out.shape[-_SPATIAL[call.op] :])))
+@builtin(
+    *_ADAPTIVE_AVERAGE.values(), operands=lambda call: (call.operand(0), list(call.out.shape[-_SPATIAL[call.op] :]))
+)
 def adaptive_average_pool(x: Tensor, size: Sizes) -> Tensor:
     """Stock raises unless the output divides the input. Uneven windows are a constant matrix on their axis."""
     axes = range(x.dim() - len(size), x.dim())

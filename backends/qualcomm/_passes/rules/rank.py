@@ -55,7 +55,9 @@ def elementwise_rank(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> 
         if len(runs) <= rank_limit(op, [*tensors, out]):
             return op(*_map_tensors(operands, functools.partial(_merged, runs=runs)), **kwargs).reshape(out.shape)
         leading = runs[1][-1] + 1
-        operands = _map_tensors(operands, lambda each, leading=leading: each.expand(*out.shape[:leading], *each.shape[leading:]))
+        operands = _map_tensors(
+            operands, lambda each, leading=leading: each.expand(*out.shape[:leading], *each.shape[leading:])
+        )
 
 
 @builtin(aten.expand.default, when=_is_too_high, moves_data=True, stage="late")
@@ -118,7 +120,10 @@ def _best_move(labels: tuple[int, ...], limit: int) -> tuple[tuple[int, ...], tu
         return len(_blocks([label for piece in order for label in labels[cuts[piece] : cuts[piece + 1]]]))
 
     inner = itertools.combinations(range(1, len(labels)), min(limit, len(labels)) - 1)
-    return min((((0, *cuts, len(labels)), order) for cuts in inner for order in itertools.permutations(range(len(cuts) + 1))), key=left_over)
+    return min(
+        (((0, *cuts, len(labels)), order) for cuts in inner for order in itertools.permutations(range(len(cuts) + 1))),
+        key=left_over,
+    )
 
 
 def _permutes_too_high(call: Call) -> bool:
@@ -129,7 +134,12 @@ def _permutes_too_high(call: Call) -> bool:
 
 def _with_layouts(call: Call) -> tuple[Any, ...]:
     volume = call.rank == 5 and call.x.is_floating_point()
-    return call.operand(0), call[1], volume and wants_channels_last(call.producer()), volume and any(map(wants_channels_last, call.consumers))
+    return (
+        call.operand(0),
+        call[1],
+        volume and wants_channels_last(call.producer()),
+        volume and any(map(wants_channels_last, call.consumers)),
+    )
 
 
 @builtin(aten.permute.default, when=_permutes_too_high, operands=_with_layouts, moves_data=True, stage="late")

@@ -14,7 +14,12 @@ from ..rule import builtin
 from ..shapes import FP16_MAX, FP16_TINY, around, axes_of, indicator, part, within_limit
 
 Dims = int | Sequence[int] | None
-_WHOLE: dict[OpOverload, Any] = {aten.sum.default: torch.sum, aten.mean.default: torch.mean, aten.max.default: torch.amax, aten.min.default: torch.amin}
+_WHOLE: dict[OpOverload, Any] = {
+    aten.sum.default: torch.sum,
+    aten.mean.default: torch.mean,
+    aten.max.default: torch.amax,
+    aten.min.default: torch.amin,
+}
 
 
 def _reduced(call: Call) -> tuple[Any, ...]:
@@ -32,7 +37,12 @@ def _as_one_axis(x: Tensor, axes: list[int]) -> Tensor:
     return around(x.flatten(axes[0], axes[0] + len(axes) - 1), axes[0])
 
 
-@builtin(aten.sum.default, aten.sum.dim_IntList, when=lambda call: not call.out.is_floating_point() and not call.out.is_complex(), operands=_reduced)
+@builtin(
+    aten.sum.default,
+    aten.sum.dim_IntList,
+    when=lambda call: not call.out.is_floating_point() and not call.out.is_complex(),
+    operands=_reduced,
+)
 def integer_sum(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
     """ReduceSum takes no integers, but CumulativeSum does, exactly."""
     rows = _as_one_axis(x.int(), axes)
@@ -40,7 +50,13 @@ def integer_sum(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
 
 
 def _lacks_plain_axes(call: Call) -> bool:
-    if call.op in _WHOLE or not call["dim"] or not call.out.dim() or call.x.dtype != call.out.dtype or call.x.dtype == torch.bool:
+    if (
+        call.op in _WHOLE
+        or not call["dim"]
+        or not call.out.dim()
+        or call.x.dtype != call.out.dtype
+        or call.x.dtype == torch.bool
+    ):
         return True
     return call.op is aten.amin.default and not call["keepdim"] and call.rank >= 4
 
@@ -50,10 +66,15 @@ def reduce_named_axes(x: Tensor, axes: list[int], *, op: OpOverload, out: Tensor
     """The HTP needs the axes named and cannot reduce to rank 0; stock mislays amin's axes beside a convolution."""
     if not axes:
         return x
-    return _WHOLE.get(op, op)(x.to(torch.int32 if out.dtype == torch.bool else out.dtype), axes, True).reshape(out.shape)
+    return _WHOLE.get(op, op)(x.to(torch.int32 if out.dtype == torch.bool else out.dtype), axes, True).reshape(
+        out.shape
+    )
 
 
-@builtin(ARG_REDUCTIONS, when=lambda call: call["dim"] is None or not call.out.dim() or call.rank > 4 or call.x.dtype == torch.bool)
+@builtin(
+    ARG_REDUCTIONS,
+    when=lambda call: call["dim"] is None or not call.out.dim() or call.rank > 4 or call.x.dtype == torch.bool,
+)
 def arg_reduce(x: Tensor, dim: int | None, keepdim: bool, *, op: OpOverload, out: Tensor) -> Tensor:
     """Argmax needs an axis, stops at rank 4 and cannot reduce to rank 0."""
     x = x.int() if x.dtype == torch.bool else x
@@ -63,7 +84,11 @@ def arg_reduce(x: Tensor, dim: int | None, keepdim: bool, *, op: OpOverload, out
 @builtin(aten.max.dim, aten.min.dim)
 def extreme_with_index(x: Tensor, dim: int, keepdim: bool, *, op: OpOverload) -> tuple[Tensor, Tensor]:
     """Stock's max and min with indices can crash the runtime."""
-    return (x.amax(dim, keepdim), x.argmax(dim, keepdim)) if op is aten.max.dim else (x.amin(dim, keepdim), x.argmin(dim, keepdim))
+    return (
+        (x.amax(dim, keepdim), x.argmax(dim, keepdim))
+        if op is aten.max.dim
+        else (x.amin(dim, keepdim), x.argmin(dim, keepdim))
+    )
 
 
 @builtin(aten.any.default, aten.any.dim, aten.any.dims, aten.all.default, aten.all.dim, aten.all.dims)
@@ -71,7 +96,9 @@ def any_or_all(x: Tensor, dim: Dims = None, keepdim: bool = False, *, op: OpOver
     """Stock's result has the wrong shape. The greatest or least of zeros and ones cannot overflow."""
     if dim == []:
         return x.bool()
-    return (torch.amax if op.overloadpacket is aten.any else torch.amin)(indicator(x.bool()), axes_of(x, dim), keepdim) > 0.5
+    return (torch.amax if op.overloadpacket is aten.any else torch.amin)(
+        indicator(x.bool()), axes_of(x, dim), keepdim
+    ) > 0.5
 
 
 @builtin(aten.count_nonzero)
@@ -91,12 +118,16 @@ def product(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
 
 
 def _power_mean(x: Tensor, axes: list[int], order: float, factor: float, quantized: bool) -> Tensor:
-    """(factor * mean(|x| ** order)) ** (1 / order). In fp16 the values are scaled to 1 first, or their powers overflow."""
+    """(factor * mean(|x| ** order)) ** (1 / order). In fp16 the values are scaled to 1 first, or their powers
+    overflow.
+    """
     size = x.abs()
     if quantized or order == 1:
         return ((x if order == 2 else size).pow(order).mean(axes, keepdim=True) * factor).pow(1 / order)
     unit = (size.amax if order > 0 else size.amin)(axes, keepdim=True)
-    ratio = size / unit.clamp(FP16_TINY, FP16_MAX) if order > 0 else unit.clamp(min=FP16_TINY) / size.clamp(min=FP16_TINY)
+    ratio = (
+        size / unit.clamp(FP16_TINY, FP16_MAX) if order > 0 else unit.clamp(min=FP16_TINY) / size.clamp(min=FP16_TINY)
+    )
     count = math.prod(x.shape[axis] for axis in axes)
     # The total lies between 1 and count. Where that passes fp16's range, a scaled mean does not.
     spare = 1.0 if count < FP16_MAX else 4096.0
@@ -127,11 +158,21 @@ def variance(x: Tensor, axes: list[int], correction: float, *, op: OpOverload, o
         spread = spread if is_std else spread * spread
     else:
         spread = (centred * centred).mean(axes, keepdim=True) * factor
-    return spread.reshape(out.shape) if isinstance(out, Tensor) else (spread.reshape(out[0].shape), mean.reshape(out[1].shape))
+    return (
+        spread.reshape(out.shape)
+        if isinstance(out, Tensor)
+        else (spread.reshape(out[0].shape), mean.reshape(out[1].shape))
+    )
 
 
 @builtin(
-    [aten.linalg_vector_norm, aten.norm.Scalar, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dtype, aten.norm.ScalarOpt_dim_dtype],
+    [
+        aten.linalg_vector_norm,
+        aten.norm.Scalar,
+        aten.norm.ScalarOpt_dim,
+        aten.norm.ScalarOpt_dtype,
+        aten.norm.ScalarOpt_dim_dtype,
+    ],
     operands=lambda call: (*_reduced(call), call[1]),
     stage="late",
 )
@@ -142,7 +183,9 @@ def vector_norm(x: Tensor, axes: list[int], order: float | None, *, out: Tensor,
     if order == 0:
         return indicator(x != 0, out.dtype).sum(axes).reshape(out.shape)
     if math.isinf(order) or order == 1:
-        return (torch.sum if order == 1 else torch.amax if order > 0 else torch.amin)(x.abs(), axes, True).reshape(out.shape)
+        return (torch.sum if order == 1 else torch.amax if order > 0 else torch.amin)(x.abs(), axes, True).reshape(
+            out.shape
+        )
     return _power_mean(x, axes, order, math.prod(x.shape[axis] for axis in axes), quantized).reshape(out.shape)
 
 

@@ -14,16 +14,28 @@ from ..shapes import along, apply_matrix, in_depth, in_planes, within_limit
 
 Scales = Sequence[float | None]
 _NEAREST = overloads(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)
-_NEAREST_EXACT = overloads(aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d)
+_NEAREST_EXACT = overloads(
+    aten._upsample_nearest_exact1d, aten._upsample_nearest_exact2d, aten._upsample_nearest_exact3d
+)
 _LINEAR = overloads(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
-_FILTERS = {op: packet.default for packet in (aten.upsample_bicubic2d, aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa) for op in overloads(packet)}
+_FILTERS = {
+    op: packet.default
+    for packet in (aten.upsample_bicubic2d, aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa)
+    for op in overloads(packet)
+}
 
 
 def _scales(call: Call) -> list[float | None]:
     """The scale that the caller gave for each axis, where it differs from the ratio of the sizes."""
-    given = call.get("scale_factors") or [call[name] for name in call.operands if name.startswith("scales")] or [None] * (call.rank - 2)
+    given = (
+        call.get("scale_factors")
+        or [call[name] for name in call.operands if name.startswith("scales")]
+        or [None] * (call.rank - 2)
+    )
     pairs = zip(given, call.x.shape[2:], call.out.shape[2:], strict=True)
-    return [None if scale is None or call.get("align_corners") or scale * old == new else scale for scale, old, new in pairs]
+    return [
+        None if scale is None or call.get("align_corners") or scale * old == new else scale for scale, old, new in pairs
+    ]
 
 
 def _is_whole_ratio(old: int, new: int, scale: float | None) -> bool:
@@ -31,7 +43,9 @@ def _is_whole_ratio(old: int, new: int, scale: float | None) -> bool:
 
 
 def _is_native_nearest(call: Call) -> bool:
-    return call.op is aten.upsample_nearest2d.vec and all(map(_is_whole_ratio, call.x.shape[2:], call.out.shape[2:], _scales(call)))
+    return call.op is aten.upsample_nearest2d.vec and all(
+        map(_is_whole_ratio, call.x.shape[2:], call.out.shape[2:], _scales(call))
+    )
 
 
 def _by_planes(x: Tensor, size: Sequence[int], resize: Any) -> Tensor:
@@ -48,9 +62,17 @@ def _by_planes(x: Tensor, size: Sequence[int], resize: Any) -> Tensor:
     return in_planes(x, lambda image: plane(image, *size[1:]))
 
 
-@builtin(_NEAREST, _NEAREST_EXACT, when=lambda call: not _is_native_nearest(call), operands=lambda call: (call.operand(0), _scales(call)), moves_data=True)
+@builtin(
+    _NEAREST,
+    _NEAREST_EXACT,
+    when=lambda call: not _is_native_nearest(call),
+    operands=lambda call: (call.operand(0), _scales(call)),
+    moves_data=True,
+)
 def nearest_resize(x: Tensor, scales: Scales, *, op: OpOverload, out: Tensor) -> Tensor:
-    """The HTP picks PyTorch's pixels only in 2-D at whole ratios. Other axes gather the positions that PyTorch picks."""
+    """The HTP picks PyTorch's pixels only in 2-D at whole ratios. Other axes gather the positions that PyTorch
+    picks.
+    """
     for axis, scale in enumerate(scales, 2):
         old, new = x.shape[axis], out.shape[axis]
         if not _is_whole_ratio(old, new, scale):
@@ -60,11 +82,20 @@ def nearest_resize(x: Tensor, scales: Scales, *, op: OpOverload, out: Tensor) ->
 
 def _picked(op: OpOverload, old: int, new: int, scale: float | None, axis: int, count: int) -> Tensor:
     """Asks the kernel of the same rank, as they differ in their shortcuts."""
-    size, scales = [new if each == axis else 1 for each in range(count)], [scale if each == axis else None for each in range(count)]
-    return op.overloadpacket.default(along(torch.arange(float(old)), axis + 2, count + 2), size, *scales).flatten().int()
+    size, scales = (
+        [new if each == axis else 1 for each in range(count)],
+        [scale if each == axis else None for each in range(count)],
+    )
+    return (
+        op.overloadpacket.default(along(torch.arange(float(old)), axis + 2, count + 2), size, *scales).flatten().int()
+    )
 
 
-@builtin(_LINEAR, when=lambda call: call.op is not aten.upsample_bilinear2d.vec or any(_scales(call)), operands=lambda call: (call.operand(0), _scales(call), call["align_corners"]))
+@builtin(
+    _LINEAR,
+    when=lambda call: call.op is not aten.upsample_bilinear2d.vec or any(_scales(call)),
+    operands=lambda call: (call.operand(0), _scales(call), call["align_corners"]),
+)
 def linear_resize(x: Tensor, scales: Scales, align_corners: bool, *, out: Tensor) -> Tensor:
     """Stock is wrong in 1-D, has no 3-D form, and ignores a scale factor that does not give a whole size."""
     for axis, scale in enumerate(scales, 2):
@@ -73,11 +104,20 @@ def linear_resize(x: Tensor, scales: Scales, align_corners: bool, *, out: Tensor
             source = ((torch.arange(float(new)) + 0.5) / scale - 0.5).clamp(0, old - 1)
             low = source.floor()
             weight = along(source - low, axis, x.dim())
-            x = x.index_select(axis, low.int()) * (1 - weight) + x.index_select(axis, (low + 1).clamp(max=old - 1).int()) * weight
-    return _by_planes(x, out.shape[2:], lambda image, size: aten.upsample_bilinear2d.vec(image, size, align_corners, None))
+            x = (
+                x.index_select(axis, low.int()) * (1 - weight)
+                + x.index_select(axis, (low + 1).clamp(max=old - 1).int()) * weight
+            )
+    return _by_planes(
+        x, out.shape[2:], lambda image, size: aten.upsample_bilinear2d.vec(image, size, align_corners, None)
+    )
 
 
-@builtin(_FILTERS, when=lambda call: call.op is not aten.upsample_bicubic2d.vec or any(_scales(call)), operands=lambda call: (call.operand(0), _scales(call), call["align_corners"]))
+@builtin(
+    _FILTERS,
+    when=lambda call: call.op is not aten.upsample_bicubic2d.vec or any(_scales(call)),
+    operands=lambda call: (call.operand(0), _scales(call), call["align_corners"]),
+)
 def filtered_resize(x: Tensor, scales: Scales, align_corners: bool, *, op: OpOverload, out: Tensor) -> Tensor:
     """The HTP does not antialias, and its bicubic resize ignores the scale factor: a constant matrix for each axis."""
     for axis, scale in enumerate(scales, 2):

@@ -21,7 +21,9 @@ def grid_sampler(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners
 
 
 @builtin(aten.grid_sampler.default, when=lambda call: call.rank == 5 or call[2] == CUBIC)
-def grid_sample_by_gather(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool, *, out: Tensor) -> Tensor:
+def grid_sample_by_gather(
+    x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool, *, out: Tensor
+) -> Tensor:
     """The HTP's GridSample has no 3-D and no bicubic form: gathers each neighbour and weights it."""
     sizes = x.shape[2:]
     if max(sizes) > FP16_EXACT // 8:

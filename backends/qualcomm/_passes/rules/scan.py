@@ -14,13 +14,22 @@ from ..shapes import along, around, indices, part
 def _scan(state: list[Tensor], combine: Callable[[list[Tensor], list[Tensor]], list[Tensor]]) -> list[Tensor]:
     size, reach = state[0].shape[1], 1
     while reach < size:
-        merged = combine([part(each, 1, 0, size - reach) for each in state], [part(each, 1, reach, size) for each in state])
+        merged = combine(
+            [part(each, 1, 0, size - reach) for each in state], [part(each, 1, reach, size) for each in state]
+        )
         state = [torch.cat([part(old, 1, 0, reach), new], 1) for old, new in zip(state, merged, strict=True)]
         reach *= 2
     return state
 
 
-@builtin(aten.cumsum.default, when=lambda call: not 1 <= call.rank <= 4 or call.x.dtype == torch.bool or call.x.is_floating_point() != call.out.is_floating_point())
+@builtin(
+    aten.cumsum.default,
+    when=lambda call: (
+        not 1 <= call.rank <= 4
+        or call.x.dtype == torch.bool
+        or call.x.is_floating_point() != call.out.is_floating_point()
+    ),
+)
 def cumulative_sum(x: Tensor, dim: int, *, out: Tensor) -> Tensor:
     """CumulativeSum stops at rank 4 and does not cast."""
     return around(x.to(out.dtype if out.is_floating_point() else torch.int32), dim).cumsum(1).reshape(x.shape)
@@ -30,7 +39,9 @@ def cumulative_sum(x: Tensor, dim: int, *, out: Tensor) -> Tensor:
 def cumulative_product(x: Tensor, dim: int, *, op: OpOverload, out: Tensor) -> Tensor:
     """The HTP has no running product and no running logsumexp."""
     step = torch.mul if op is aten.cumprod.default else torch.logaddexp
-    return _scan([around(x.to(out.dtype), dim)], lambda earlier, later: [step(earlier[0], later[0])])[0].reshape(x.shape)
+    return _scan([around(x.to(out.dtype), dim)], lambda earlier, later: [step(earlier[0], later[0])])[0].reshape(
+        x.shape
+    )
 
 
 @builtin(aten.cummax.default, aten.cummin.default)
@@ -42,4 +53,6 @@ def cumulative_extreme(x: Tensor, dim: int, *, op: OpOverload) -> list[Tensor]:
         return [best(earlier[0], later[0]), torch.where(wins(later[0], earlier[0]), later[1], earlier[1])]
 
     rows = around(x, dim)
-    return [each.reshape(x.shape) for each in _scan([rows, along(indices(rows.shape[1]), 1, 3).expand(rows.shape)], combine)]
+    return [
+        each.reshape(x.shape) for each in _scan([rows, along(indices(rows.shape[1]), 1, 3).expand(rows.shape)], combine)
+    ]

@@ -48,13 +48,24 @@ def accumulating_put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, 
 def _is_plain_put(call: Call) -> bool:
     """One vector of positions and values of the full shape, where no position is negative: ours, or a cache's."""
     *leading, last = call[1]
-    if last is None or last.dim() != 1 or last.dtype == torch.bool or any(each is not None for each in leading) or call.rank > 4:
+    if (
+        last is None
+        or last.dim() != 1
+        or last.dtype == torch.bool
+        or any(each is not None for each in leading)
+        or call.rank > 4
+    ):
         return False
     wrapped = "index_put" in origin.rules_of(call.node) or call.is_mutable_buffer(0)
     return wrapped and list(call[2].shape) == resized(call.x.shape, len(leading), last.shape[0])
 
 
-@builtin(aten.index_put.default, aten._unsafe_index_put.default, when=lambda call: not call["accumulate"] and not _is_plain_put(call), moves_data=True)
+@builtin(
+    aten.index_put.default,
+    aten._unsafe_index_put.default,
+    when=lambda call: not call["accumulate"] and not _is_plain_put(call),
+    moves_data=True,
+)
 def index_put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
     """Stock mishandles several index tensors, negative positions and broadcast values."""
     return _put(x, index, values, lambda rows, position, new: aten.index_put(rows, [None, position], new))
@@ -69,7 +80,11 @@ def _put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, write: Any) 
     picked = resized(flat.shape, first, *position.shape)
     values = values.reshape(values.shape[max(values.dim() - len(picked), 0) :]).to(x.dtype).expand(picked)
     rows = around(flat, first)
-    return write(rows, position.flatten(), values.reshape(resized(rows.shape, 1, -1))).reshape(together.shape).movedim(places, axes)
+    return (
+        write(rows, position.flatten(), values.reshape(resized(rows.shape, 1, -1)))
+        .reshape(together.shape)
+        .movedim(places, axes)
+    )
 
 
 def _add_rows(rows: Tensor, position: Tensor, new: Tensor) -> Tensor:
@@ -110,7 +125,9 @@ def _in_region(x: Tensor, dim: int, index: Tensor, source: Any, write: Any) -> T
     for axis, size in enumerate(index.shape):
         source = part(source, axis, 0, size)
         corners.append(corners[-1] if axis == dim else part(corners[-1], axis, 0, size))
-    result = from_rows(write(as_rows(corners[-1], dim), as_rows(index, dim).int(), as_rows(source, dim)), corners[-1], dim)
+    result = from_rows(
+        write(as_rows(corners[-1], dim), as_rows(index, dim).int(), as_rows(source, dim)), corners[-1], dim
+    )
     for axis in reversed(range(index.dim())):
         result = result if axis == dim else corners[axis].slice_scatter(result, axis, 0, index.shape[axis])
     return result.reshape(x.shape)
@@ -130,7 +147,9 @@ def uneven_scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
 
 
 @builtin(aten.scatter_add.default, aten.scatter_reduce.two, aten.scatter.reduce, aten.scatter.value_reduce)
-def reducing_scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str = "sum", include_self: bool = True) -> Tensor:
+def reducing_scatter(
+    x: Tensor, dim: int, index: Tensor, source: Any, reduce: str = "sum", include_self: bool = True
+) -> Tensor:
     """The HTP's ScatterElements does not reduce. The cost is the index's size times the axis, up to a limit."""
     reduce = {"add": "sum", "multiply": "prod"}.get(reduce, reduce)
 
@@ -143,7 +162,9 @@ def reducing_scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: st
             neutral = scalar(reduce == "prod", rows)
         total = getattr(torch, "sum" if reduce == "mean" else reduce)(torch.where(hits, new[:, None], neutral), 2)
         if include_self:
-            total = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}.get(reduce, torch.add)(total, rows)
+            total = {"prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}.get(reduce, torch.add)(
+                total, rows
+            )
         if reduce == "mean":
             count = (indicator(hits, rows.dtype).sum(2) + include_self).clamp(min=1)
             total = total / count if rows.is_floating_point() else total // count

@@ -1,4 +1,7 @@
-"""Fourier transforms of static size, as real matrix products. A transform of length n costs n squared, up to a limit."""
+"""Fourier transforms of static size, as real matrix products.
+
+A transform of length n costs n squared, up to a limit.
+"""
 
 import math
 from collections.abc import Sequence
@@ -63,8 +66,20 @@ def _full_window(window: Tensor | None, length: int | None, size: int) -> Tensor
     return pad_axis(window, 0, before, size - len(window) - before)
 
 
-@builtin(aten.stft.default, when=lambda call: not any(each.is_complex() for each in call.inputs) and not call["align_to_window"])
-def stft(x: Tensor, size: int, hop: int | None, length: int | None, window: Tensor | None, normalized: bool, *unused: object, out: Tensor) -> Tensor:
+@builtin(
+    aten.stft.default,
+    when=lambda call: not any(each.is_complex() for each in call.inputs) and not call["align_to_window"],
+)
+def stft(
+    x: Tensor,
+    size: int,
+    hop: int | None,
+    length: int | None,
+    window: Tensor | None,
+    normalized: bool,
+    *unused: object,
+    out: Tensor,
+) -> Tensor:
     """Stock's STFT cannot be quantized, and gives no complex result."""
     frames = x.unfold(-1, size, hop or size // 4)
     pair = _real_transform(frames, out.shape[x.dim() - 1], int(normalized), _full_window(window, length, size))
@@ -73,7 +88,17 @@ def stft(x: Tensor, size: int, hop: int | None, length: int | None, window: Tens
 
 
 @builtin(aten.istft.default)
-def inverse_stft(z: Tensor, size: int, hop: int | None, length: int | None, window: Tensor | None, center: bool, normalized: bool, *unused: object, out: Tensor) -> Tensor:
+def inverse_stft(
+    z: Tensor,
+    size: int,
+    hop: int | None,
+    length: int | None,
+    window: Tensor | None,
+    center: bool,
+    normalized: bool,
+    *unused: object,
+    out: Tensor,
+) -> Tensor:
     """The HTP has no inverse STFT."""
     if out.is_complex():
         raise Decline("its result is complex")
@@ -89,5 +114,8 @@ def inverse_stft(z: Tensor, size: int, hop: int | None, length: int | None, wind
 def _overlap_add(frames: Tensor, hop: int) -> Tensor:
     shifts = -(-frames.shape[2] // hop)
     frames = pad_axis(frames, 2, 0, shifts * hop - frames.shape[2])
-    terms = [pad_axis(part(frames, 2, shift * hop, (shift + 1) * hop), 1, shift, shifts - 1 - shift) for shift in range(shifts)]
+    terms = [
+        pad_axis(part(frames, 2, shift * hop, (shift + 1) * hop), 1, shift, shifts - 1 - shift)
+        for shift in range(shifts)
+    ]
     return sum(terms[1:], terms[0]).flatten(1)

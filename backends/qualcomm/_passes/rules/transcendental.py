@@ -61,7 +61,9 @@ def tan(x: Tensor) -> Tensor:
 @builtin(aten.asin.default)
 def asin(x: Tensor, *, quantized: bool) -> Tensor:
     """The HTP has no fp16 asin. The half-angle form never divides by zero."""
-    return _near_zero(x, lambda t: t * (1 + t * t * (1 / 6)), (x / (((1 - x) * (1 + x)).sqrt() + 1)).atan() * 2, quantized)
+    return _near_zero(
+        x, lambda t: t * (1 + t * t * (1 / 6)), (x / (((1 - x) * (1 + x)).sqrt() + 1)).atan() * 2, quantized
+    )
 
 
 @builtin(aten.acos.default)
@@ -85,7 +87,11 @@ def sinh_or_cosh(x: Tensor, *, op: OpOverload, quantized: bool) -> Tensor:
     """Stock's forms overflow early, and cancel near zero."""
     rising, falling = (x * 0.5).exp(), (x * -0.5).exp()
     up, down = rising * 0.5 * rising, falling * 0.5 * falling
-    return up + down if op is aten.cosh.default else _near_zero(x, lambda t: t * (1 + t * t * (1 / 6)), up - down, quantized)
+    return (
+        up + down
+        if op is aten.cosh.default
+        else _near_zero(x, lambda t: t * (1 + t * t * (1 / 6)), up - down, quantized)
+    )
 
 
 @builtin(aten.asinh.default)
@@ -93,7 +99,9 @@ def asinh(x: Tensor, *, out: Tensor, quantized: bool) -> Tensor:
     """Stock's form cancels for negative values and overflows from 256."""
     size = x.to(out.dtype).abs()
     root = torch.hypot(size, scalar(1, out))
-    return _near_zero(x, lambda t: t * (1 - t * t * (1 / 6)), x.sign() * (root.log() + (size / root + 1).log()), quantized)
+    return _near_zero(
+        x, lambda t: t * (1 - t * t * (1 / 6)), x.sign() * (root.log() + (size / root + 1).log()), quantized
+    )
 
 
 @builtin(aten.acosh.default)
