@@ -14,19 +14,21 @@ conv_transpose2d conv_transpose3d group_norm instance_norm layer_norm rms_norm b
 cosine_similarity linear bilinear grid_sample scaled_dot_product_attention embedding glu prelu pairwise_distance softmin
 relu relu6 leaky_relu elu celu selu silu gelu mish hardswish hardsigmoid hardtanh hardshrink softshrink logsigmoid
 softsign softplus tanhshrink threshold one_hot""".split()
-TORCH = """softmax log_softmax _upsample_bilinear2d_aa __getitem__ gather index_select index_add index_copy index_fill
-index_put scatter scatter_add take take_along_dim masked_fill where select select_scatter slice slice_scatter narrow unfold
-roll rot90 flip repeat tile repeat_interleave expand broadcast_to permute movedim transpose reshape flatten unflatten
-squeeze unsqueeze cat stack chunk split split_with_sizes tensor_split unbind tril triu diag diag_embed diagonal
-diagonal_scatter block_diag meshgrid fft.fftshift sum mean prod amax amin aminmax max min argmax argmin all any std var
-var_mean std_mean logsumexp norm linalg.vector_norm count_nonzero cumsum cumprod cummax cummin sort argsort topk kthvalue
-median quantile searchsorted bucketize diff trace renorm dist cdist matmul mm bmm mv dot addmm addmv addbmm baddbmm addr
-outer inner einsum tensordot kron cross linalg.vecdot add sub rsub mul div floor_divide fmod remainder pow __rpow__
-__rdiv__ maximum minimum fmax fmin clamp clamp_min clamp_max lerp addcmul addcdiv atan2 hypot copysign logaddexp xlogy
-heaviside eq ne lt le gt ge isclose logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
-bitwise_not abs neg sign signbit ceil floor round trunc frac exp exp2 expm1 log log2 log10 log1p logit sigmoid sqrt rsqrt
-square reciprocal sin cos asin acos atan sinh cosh tanh asinh acosh atanh sinc erf erfc deg2rad linspace bool int long
-stft fft.fft fft.rfft fft.irfft fft.rfft2 fft.irfft2""".split()
+TORCH = """softmax log_softmax _upsample_bilinear2d_aa __getitem__ gather index_select index_add index_copy
+index_fill index_put scatter scatter_add take take_along_dim masked_fill where select select_scatter slice
+slice_scatter narrow unfold roll rot90 flip repeat tile repeat_interleave expand broadcast_to permute
+movedim transpose reshape flatten unflatten squeeze unsqueeze cat stack chunk split split_with_sizes
+tensor_split unbind tril triu diag diag_embed diagonal diagonal_scatter block_diag meshgrid fft.fftshift
+sum mean prod amax amin aminmax max min argmax argmin all any std var var_mean std_mean logsumexp norm
+linalg.vector_norm count_nonzero cumsum cumprod cummax cummin sort argsort topk kthvalue median quantile
+searchsorted bucketize diff trace renorm dist cdist matmul mm bmm mv dot addmm addmv addbmm baddbmm addr
+outer inner einsum tensordot kron cross linalg.vecdot add sub rsub mul div floor_divide fmod remainder pow
+__rpow__ __rdiv__ maximum minimum fmax fmin clamp clamp_min clamp_max lerp addcmul addcdiv atan2 hypot
+copysign logaddexp xlogy heaviside eq ne lt le gt ge isclose logical_and logical_or logical_xor
+logical_not bitwise_and bitwise_or bitwise_xor bitwise_not abs neg sign signbit ceil floor round trunc
+frac exp exp2 expm1 log log2 log10 log1p logit sigmoid sqrt rsqrt square reciprocal sin cos asin acos atan
+sinh cosh tanh asinh acosh atanh sinc erf erfc deg2rad linspace bool int long stft fft.fft fft.rfft
+fft.irfft fft.rfft2 fft.irfft2""".split()
 SKIPPED_VARIANTS = {
     "with_dtype",
     "nuc",
@@ -59,7 +61,7 @@ class Sample(torch.nn.Module):
         fn = torch.nn.functional.scaled_dot_product_attention if "attention" in info.name else info.op
 
         def call(tensors):
-            given = dict(zip(fed + held, tensors))
+            given = dict(zip(fed + held, tensors, strict=True))
             first, args, kwargs = tree_unflatten([given.get(i, a) for i, a in enumerate(leaves)], spec)
             outputs = tree_leaves(fn(first, *args, **kwargs))
             return [torch.view_as_real(o) if o.is_complex() else o for o in outputs if o is not None]

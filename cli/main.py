@@ -52,11 +52,20 @@ def doctor(as_json: o.Json = False) -> None:
 
 @app.command()
 def check(
-    model: o.Model, inputs: o.Inputs = None, soc: o.Soc = None, precision: o.Precision = "fp16",
-    rules: o.Rules = None, skip: o.Skip = None, strategy: o.Strategy = "auto", extra_rules: o.ExtraRules = None,
-    keep_on_cpu: o.KeepOnCpu = None, require_full: o.RequireFull = False,
-    html: o.Html = None, as_json: o.Json = False, verbose: o.Verbose = False,
-) -> None:  # fmt: skip
+    model: o.Model,
+    inputs: o.Inputs = None,
+    soc: o.Soc = None,
+    precision: o.Precision = "fp16",
+    rules: o.Rules = None,
+    skip: o.Skip = None,
+    strategy: o.Strategy = "auto",
+    extra_rules: o.ExtraRules = None,
+    keep_on_cpu: o.KeepOnCpu = None,
+    require_full: o.RequireFull = False,
+    html: o.Html = None,
+    as_json: o.Json = False,
+    verbose: o.Verbose = False,
+) -> None:
     """List all that keeps a model off the HTP, without the final compile."""
     given = dict(locals())
     import qnn_passes
@@ -71,13 +80,24 @@ def check(
 
 @app.command()
 def lower(
-    model: o.Model, output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
-    inputs: o.Inputs = None, soc: o.Soc = None, precision: o.Precision = "fp16", calibration: o.Calibration = None,
-    rules: o.Rules = None, skip: o.Skip = None, strategy: o.Strategy = "auto", extra_rules: o.ExtraRules = None,
-    keep_on_cpu: o.KeepOnCpu = None, require_full: o.RequireFull = False,
+    model: o.Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
+    inputs: o.Inputs = None,
+    soc: o.Soc = None,
+    precision: o.Precision = "fp16",
+    calibration: o.Calibration = None,
+    rules: o.Rules = None,
+    skip: o.Skip = None,
+    strategy: o.Strategy = "auto",
+    extra_rules: o.ExtraRules = None,
+    keep_on_cpu: o.KeepOnCpu = None,
+    require_full: o.RequireFull = False,
     verify: Annotated[bool, typer.Option(help="Compare with PyTorch on the simulator before writing.")] = True,
-    tolerance: o.Tolerance = None, html: o.Html = None, as_json: o.Json = False, verbose: o.Verbose = False,
-) -> None:  # fmt: skip
+    tolerance: o.Tolerance = None,
+    html: o.Html = None,
+    as_json: o.Json = False,
+    verbose: o.Verbose = False,
+) -> None:
     """Compile a model to a .pte. The file is written only if it verifies."""
     given = dict(locals())
     from .arguments import lowered
@@ -103,13 +123,25 @@ def lower(
 
 @app.command()
 def verify(
-    model: o.Model, inputs: o.Inputs = None, target: o.Target = "simulator", soc: o.Soc = None,
-    precision: o.Precision = "fp16", calibration: o.Calibration = None,
-    rules: o.Rules = None, skip: o.Skip = None, strategy: o.Strategy = "auto", extra_rules: o.ExtraRules = None,
-    keep_on_cpu: o.KeepOnCpu = None, tolerance: o.Tolerance = None,
-    adb_host: o.AdbHost = None, build_folder: o.BuildFolder = None, device_sdk: o.DeviceSdk = None,
-    html: o.Html = None, as_json: o.Json = False, verbose: o.Verbose = False,
-) -> None:  # fmt: skip
+    model: o.Model,
+    inputs: o.Inputs = None,
+    target: o.Target = "simulator",
+    soc: o.Soc = None,
+    precision: o.Precision = "fp16",
+    calibration: o.Calibration = None,
+    rules: o.Rules = None,
+    skip: o.Skip = None,
+    strategy: o.Strategy = "auto",
+    extra_rules: o.ExtraRules = None,
+    keep_on_cpu: o.KeepOnCpu = None,
+    tolerance: o.Tolerance = None,
+    adb_host: o.AdbHost = None,
+    build_folder: o.BuildFolder = None,
+    device_sdk: o.DeviceSdk = None,
+    html: o.Html = None,
+    as_json: o.Json = False,
+    verbose: o.Verbose = False,
+) -> None:
     """Compile a model, run it and compare it with PyTorch. If it differs, find the operator at fault."""
     given = dict(locals())
     from .arguments import lowered, target_of
@@ -124,13 +156,20 @@ def verify(
 @app.command()
 def run(
     program: Annotated[Path, typer.Argument(metavar="PTE", help="A .pte file.")],
-    files: Annotated[list[Path] | None, typer.Argument(metavar="[INPUTS]...", help="A .npy for each input, or one .npz.")] = None,
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="[INPUTS]...", help="A .npy for each input, or one .npz.")
+    ] = None,
     inputs: Annotated[list[Path] | None, typer.Option("--input", "-i", help="The same as INPUTS.")] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help=("A .npz for the outputs, or a .npy for a single "
-    "one."))] = None,
-    target: o.Target = "simulator", adb_host: o.AdbHost = None, build_folder: o.BuildFolder = None, device_sdk: o.DeviceSdk = None,
-    as_json: o.Json = False, verbose: o.Verbose = False,
-) -> None:  # fmt: skip
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .npz for the outputs, or a .npy for a single one.")
+    ] = None,
+    target: o.Target = "simulator",
+    adb_host: o.AdbHost = None,
+    build_folder: o.BuildFolder = None,
+    device_sdk: o.DeviceSdk = None,
+    as_json: o.Json = False,
+    verbose: o.Verbose = False,
+) -> None:
     """Run a .pte on the simulator or a device."""
     given = dict(locals())
     from .arguments import start, target_of
@@ -153,10 +192,19 @@ def run(
 
 @app.command()
 def estimate(
-    model: o.Model, inputs: o.Inputs = None, soc: o.Soc = None, precision: o.Precision = "fp16", calibration: o.Calibration = None,
-    rules: o.Rules = None, skip: o.Skip = None, strategy: o.Strategy = "auto", extra_rules: o.ExtraRules = None,
-    keep_on_cpu: o.KeepOnCpu = None, as_json: o.Json = False, verbose: o.Verbose = False,
-) -> None:  # fmt: skip
+    model: o.Model,
+    inputs: o.Inputs = None,
+    soc: o.Soc = None,
+    precision: o.Precision = "fp16",
+    calibration: o.Calibration = None,
+    rules: o.Rules = None,
+    skip: o.Skip = None,
+    strategy: o.Strategy = "auto",
+    extra_rules: o.ExtraRules = None,
+    keep_on_cpu: o.KeepOnCpu = None,
+    as_json: o.Json = False,
+    verbose: o.Verbose = False,
+) -> None:
     """The compiler's estimate of cycles and memory traffic."""
     given = dict(locals())
     from .arguments import lowered

@@ -39,7 +39,7 @@ def _htp_allowance(precision: str, quantization_error: float) -> float:
 class Comparison:
     """`error` is the largest error over the largest expected value; for integers, the share of elements that differ.
 
-    For a quantized model, `quantization_error` is the CPU's Q/DQ model against float, and `htp_error` the HTP against it.
+    When quantized, `quantization_error` is the CPU's Q/DQ model against float, and `htp_error` the HTP against it.
     """
 
     name: str

@@ -23,7 +23,7 @@ from ..errors import unknown_name
 from ..lowering.internals import BUILDERS, get_qnn_pass_manager_cls
 
 aten = torch.ops.aten
-_PREFIXES = r"^(torch\.ops\.|exir_ops\.edge\.|executorch\.exir\.dialects\.edge\._ops\.)?(torch\.)?(nn\.functional\.|F\.|Tensor\.)?"
+_PREFIXES = r"^(torch\.ops\.|exir_ops\.edge\.)?(torch\.)?(nn\.functional\.|F\.|Tensor\.)?"
 
 
 @dataclass(frozen=True)

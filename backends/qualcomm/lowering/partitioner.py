@@ -111,7 +111,7 @@ class Partitioner(QnnPartitioner):
 
     def _run_stock_passes(self, program: ExportedProgram) -> ExportedProgram:
         for node in program.graph.find_nodes(op="placeholder"):
-            # Stock takes an int64 value that still remembers its data for a float. The retrace that we spare would clear it.
+            # Stock takes an int64 value that remembers its data for a float. The retrace that we spare cleared that.
             if getattr(value := node.meta.get("val"), "dtype", None) == torch.int64:
                 value.constant = None
         passes = get_qnn_pass_manager_cls(self.backend)().get_to_edge_transform_passes(

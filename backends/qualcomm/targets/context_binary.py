@@ -74,7 +74,8 @@ def _place(plan: schema.ExecutionPlan, index: int) -> object:
 
 def tensors_of(data: bytes, soc: str) -> tuple[Tensors, Tensors]:
     option = generate_qnn_executorch_option(compiler_specs(soc, "8a8w", is_from_context_binary=True))
-    manager = PyQnnManagerAdaptor.QnnManager(option, bytes(PyQnnManagerAdaptor.QnnManager(option).MakeBinaryInfo(data)))
+    wrapped = bytes(PyQnnManagerAdaptor.QnnManager(option).MakeBinaryInfo(data))  # the manager keeps only a pointer
+    manager = PyQnnManagerAdaptor.QnnManager(option, wrapped)
     if manager.Init().value:
         raise DeviceError("QNN cannot open the program's context binary. It may come from a later QNN version.")
     manager.AllocateTensor(GRAPH)

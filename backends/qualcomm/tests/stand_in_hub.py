@@ -4,6 +4,7 @@ import email
 import http.server
 import io
 import itertools
+import threading
 import uuid
 
 import h5py
@@ -47,11 +48,18 @@ class Hub(http.server.ThreadingHTTPServer):
         self.fault, self.versions, self.files, self.jobs, self.events = None, ["2.45", "2.51", "2.53"], {}, {}, []
         self.numbers = itertools.count()
 
-    def finish(self, name):
+    def poll(self, name):
+        """The first poll starts the job."""
         job = self.jobs[name]
         if self.fault == "job_fails":
             job.job_state, job.failure_reason = pb.JOB_STATE_FAILED, "The device fell over"
-        elif self.fault != "never_ends" and job.job_state != pb.JOB_STATE_DONE:
+        elif self.fault != "never_ends" and job.job_state == pb.JOB_STATE_CREATED:
+            job.job_state = pb.JOB_STATE_RUNNING_INFERENCE
+            threading.Thread(target=self.run, args=(name, job)).start()
+        return pb.Job(inference_job=job)
+
+    def run(self, name, job):
+        try:
             with h5py.File(io.BytesIO(self.files[job.dataset.dataset_id])) as file:
                 entries = h5_to_dataset_entries(file)
             outputs, _ = isolated(lambda: execute(self.files[job.model.model_id], entries), "The stand-in", 120)
@@ -60,7 +68,8 @@ class Hub(http.server.ThreadingHTTPServer):
             with h5py.File(data := io.BytesIO(), "w") as file:
                 dataset_entries_to_h5(outputs, file)
             self.files[f"out-{name}"], job.job_state = data.getvalue(), pb.JOB_STATE_DONE
-        return pb.Job(inference_job=job)
+        except Exception as error:
+            job.failure_reason, job.job_state = f"{error} {getattr(error, 'log', '')[-1500:]}", pb.JOB_STATE_FAILED
 
 
 class _Request(http.server.BaseHTTPRequestHandler):
@@ -136,7 +145,7 @@ class _Request(http.server.BaseHTTPRequestHandler):
                 return pb.CreateUpdateResponse(id=name)
             case "GET", "jobs", name:
                 hub.events.append("poll")
-                return hub.finish(name)
+                return hub.poll(name)
             case "GET", "jobs", name, "result":
                 layers = [pb.LayerDetail(name="layer", compute_unit=pb.COMPUTE_UNIT_NPU)]
                 detail = pb.ProfileDetail(

@@ -5,15 +5,18 @@ Each is within 1e-3 of the true value, relative to the larger of that value and 
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..call import Call
 from ..internals import OpOverload
 from ..ops import aten
 from ..rule import builtin
 from ..shapes import FP16_TINY, scalar
 
+HIGH_FREQUENCY = 16.0
 SMALL = 0.125  # below this a short series beats a formula that subtracts
 
 
@@ -50,6 +53,25 @@ def exp2(x: Tensor) -> Tensor:
 def logaddexp(x: Tensor, y: Tensor) -> Tensor:
     """PyTorch's decomposition leaves scalar operators on the CPU."""
     return torch.maximum(x, y) + (-torch.where(x == y, 0.0, x - y).abs()).exp().log1p()
+
+
+def _with_high_frequency(call: Call) -> tuple[Any, ...] | None:
+    """The two factors of the angle, if one is a constant that makes it large."""
+    product = None if call.quantized else call.producer(0, [aten.mul.Tensor])
+    if product is None or not all(each.is_floating_point() for each in product.tensors):
+        return None
+    for index in (0, 1):
+        factor = product.constant(index) if isinstance(product[index], Tensor) else torch.tensor(product[index])
+        if factor is not None and factor.abs().max() >= HIGH_FREQUENCY:
+            return product.operand(1 - index), product.operand(index)
+    return None
+
+
+@builtin(aten.sin.default, aten.cos.default, when=_with_high_frequency, operands=_with_high_frequency)
+def fourier_feature(x: Tensor, frequency: Any, *, op: OpOverload) -> Tensor:
+    """A large angle loses its phase in fp16, and more in the HTP's sine: counts in turns, and drops whole ones."""
+    turns = x * (frequency / math.tau)
+    return op((turns - turns.round()) * math.tau)
 
 
 @builtin(aten.tan.default, tidy=True)
