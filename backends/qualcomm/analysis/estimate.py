@@ -104,11 +104,17 @@ def estimate_graphs(
         events, log = isolated(functools.partial(_finalize, dlc, chip, fp16), "The estimate", timeout)
         total.update({kind: value for kind, value, _ in events})
         total.update({name: int(value) for name, value in re.findall(r"(\w+)_bytes=(\d+)", log)})
-    cycles = (total[kind] for kind in (htp_profile.CYCLES, htp_profile.CYCLES_LOW, htp_profile.CYCLES_HIGH))
-    traffic, transposes = total["read_total"] + total["write_total"], sum(count for _, count in graphs)
     return Estimate(
-        chip, *cycles, traffic, total["spill"] + total["fill"], transposes, total[htp_profile.UNCOSTED], on_cpu
-    )  # type: ignore[call-arg,arg-type]
+        soc=chip,
+        cycles=total[htp_profile.CYCLES],
+        cycles_low=total[htp_profile.CYCLES_LOW],
+        cycles_high=total[htp_profile.CYCLES_HIGH],
+        ddr_bytes=total["read_total"] + total["write_total"],
+        spill_bytes=total["spill"] + total["fill"],
+        transposes=sum(count for _, count in graphs),
+        uncosted_ops=total[htp_profile.UNCOSTED],
+        not_counted=on_cpu,
+    )
 
 
 def _finalize(dlc: bytes, chip: str, fp16: bool) -> list[tuple[int, int, str]]:

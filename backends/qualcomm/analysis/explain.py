@@ -145,6 +145,9 @@ def _stock_passes() -> dict[type, dict[str, int]]:
                 if isinstance(node, ast.Attribute)
             ]
             found[each] = {match[0]: node.lineno for match, node in reversed(names) if match}
+            for node in tests:  # some pick their operator by a part of its name
+                if isinstance(node, ast.Compare) and isinstance(node.left, ast.Constant):
+                    found[each][f"aten.{node.left.value!s}.default"] = node.lineno
     return found
 
 

@@ -67,9 +67,9 @@ def at_rank_5(op):
 
 @pytest.mark.parametrize("precision", ["fp16", "16a8w"])
 def test_operators_outside_the_table_take_rank_5(precision):
-    assert_right_and_whole(
-        [at_rank_5(op) for op in sorted(ELEMENTWISE - STOP_AT_RANK_4, key=str)], precision, skip="rank"
-    )
+    rewritten = set() if precision == "fp16" else {aten.pow.Tensor_Tensor}  # into log and exp, at any rank
+    ops = sorted(ELEMENTWISE - STOP_AT_RANK_4 - rewritten, key=str)
+    assert_right_and_whole(list(map(at_rank_5, ops)), precision, skip="rank")
 
 
 def test_operators_in_the_table_stop_at_rank_4():
