@@ -86,7 +86,8 @@ def pads():
             ["", "Chip", "Whole on the HTP", "Geometric mean", "Worst"],
             [[*key, *spread(values)] for key, values in ratios.items()],
         ),
-        "pads": pages.table(
+        "pads": "![Estimated cycles over the floor, for each network](pads.svg)\n\n"
+        + pages.table(
             ["Network", "Feature map and pad", *(f"{route}, {each}" for each in PRECISIONS for route in ROUTES)], rows
         ),
         "strategies": pages.table(["Strategy", *CHIPS], strategies),

@@ -9,8 +9,11 @@ FINDS = {
         ((1, 2), ["F.pad(x, (0, 1), value=1.5)", "nn.Linear(3, 8, bias=True)"]),
         ((1, 4, 2), ["nn.Conv1d(4, 2, 2, 1, 3)"]),
         ((2, 8, 8), ["nn.ConvTranspose1d(8, 32, 3, 1, 2, groups=8, dilation=2, bias=False, output_padding=1)"]),
+        ((4, 1, 1, 5, 2), ["nn.Conv3d(1, 4, (1, 1, 2), 1, 1, bias=False)"]),
+        ((4, 4, 4, 1), ["nn.Conv2d(4, 8, 3, (1, 2), (0, 2), groups=4)"]),
     ],
     "8a8w": [
+        ((3, 1), ["x.amax()-x"]),
         ((2, 2, 2, 2), ["nn.LayerNorm((2,))", "F.interpolate(x, size=(4, 5), mode='bilinear', align_corners=True)"]),
     ],
 }

@@ -34,7 +34,7 @@ FP16 = {
         "padding_beyond_kernel",
         lambda: (nn.Conv2d(4, 2, (1, 3), padding=(0, 3)), (1, 4, 5, 10)),
     ),
-    "dilated depthwise": ("dilated_depthwise", lambda: (nn.Conv2d(8, 32, 3, dilation=2, groups=8), (2, 8, 8, 12))),
+    "dilated depthwise": ("depthwise_multiplier", lambda: (nn.Conv2d(8, 32, 3, dilation=2, groups=8), (2, 8, 8, 12))),
     "large angle": ("fourier_feature", lambda: (lambda x: (x * (128 * torch.pi)).sin(), (2, 64))),
     "sin squared": ("short_power", lambda: (lambda x: (x * 0.01).sin().pow(2), (1, 8, 256))),
     "adding zeros": (

@@ -16,17 +16,17 @@ from qnn_passes.analysis.compare import Tolerance, compare
 class Snake(nn.Module):
     def forward(self, x):
         wave = (x * 0.01).sin()
-        return wave.pow(2) * 1000
+        return wave.pow(2)
 
 
 def test_fault_of_two_operators_is_placed_and_can_be_kept_on_the_cpu():
-    model = nn.Sequential(nn.Hardtanh(-3, 3), nn.LeakyReLU(0.9), nn.ELU(2.0), Snake(), nn.ReLU(), nn.Hardtanh(0, 1000))
+    model = nn.Sequential(nn.Hardtanh(-3, 3), nn.LeakyReLU(0.9), nn.ELU(2.0), Snake(), nn.Hardtanh(), nn.Tanh())
     x = torch.randn(1, 8, 256)
     verdict = lower(model, x, rules=[]).verify((x,))
     fault = verdict.fault
     assert not verdict.ok
     assert (fault.origin.op, fault.origin.module, fault.origin.file) == ("aten.pow.Tensor_Scalar", "3", __file__)
-    assert (fault.origin.code, fault.outputs) == ("return wave.pow(2) * 1000", ("float32[1, 8, 256]",))
+    assert (fault.origin.code, fault.outputs) == ("return wave.pow(2)", ("float32[1, 8, 256]",))
     assert fault.compilations <= math.ceil(math.log2(9))
     assert json.loads(verdict.to_json())["fault"]["origin"]["line"] == fault.origin.line
     mended = lower(model, x, rules=[], keep_on_cpu=[fault.keep_on_cpu])

@@ -232,7 +232,7 @@ def _with_wide_padding(call: Call) -> tuple[Any, ...] | None:
     """The rule's arguments, if the zeros on some side, with those of a pad before, fill a whole window."""
     source, sides = _zero_padding(call)
     spans = [step * (size - 1) + 1 for step, size in zip(call["dilation"], call[1].shape[2:], strict=True)]
-    if not any(1 < span <= max(pair) for span, pair in zip(spans, sides, strict=True)):
+    if not any(span <= max(pair) for span, pair in zip(spans, sides, strict=True)):
         return None
     return source, [before for before, _ in sides], spans, *_kernel_arguments(call)
 
@@ -266,15 +266,15 @@ def padding_beyond_kernel(
     return with_bias(F.pad(op(F.pad(x, inner), weight, None, stride, [0] * len(spans), dilation, groups), outer), bias)
 
 
-def _multiplies_dilated_channels(call: Call) -> bool:
-    return call[1].shape[0] > call["groups"] == call.x.shape[1] > 1 and max(call["dilation"]) > 1
+def _multiplies_channels(call: Call) -> bool:
+    return call[1].shape[0] > call["groups"] == call.x.shape[1] > 1 and max(*call["dilation"], *call["stride"]) > 1
 
 
-@builtin(aten.conv2d.default, when=_multiplies_dilated_channels)
-def dilated_depthwise(
+@builtin(aten.conv2d.default, when=_multiplies_channels)
+def depthwise_multiplier(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
-    """A dilated depthwise convolution is wrong with several filters for each channel: repeats the channels."""
+    """With dilation or stride, a depthwise convolution can be wrong if a channel has several filters: repeats it."""
     return aten.conv2d(
         x.repeat_interleave(len(weight) // groups, 1), weight, bias, stride, padding, dilation, len(weight)
     )

@@ -58,14 +58,18 @@ def _lacks_plain_axes(call: Call) -> bool:
         or call.x.dtype == torch.bool
     ):
         return True
+    sizes = [call.x.shape[axis] for axis in call["dim"]]
+    if call.quantized and call.op in (aten.amax.default, aten.amin.default) and min(sizes) == 1 < max(sizes):
+        return True
     return call.op is aten.amin.default and not call["keepdim"] and call.rank >= 4
 
 
 @builtin(_WHOLE, REDUCTIONS, when=_lacks_plain_axes, operands=_reduced)
 def reduce_named_axes(x: Tensor, axes: list[int], *, op: OpOverload, out: Tensor) -> Tensor:
     """The HTP needs the axes named and cannot reduce to rank 0; stock mislays amin's axes beside a convolution."""
+    axes = [axis for axis in axes if x.shape[axis] > 1]  # with one of size 1 among them, a quantized max reduces none
     if not axes:
-        return x
+        return x.reshape(out.shape)
     return _WHOLE.get(op, op)(x.to(torch.int32 if out.dtype == torch.bool else out.dtype), axes, True).reshape(
         out.shape
     )
