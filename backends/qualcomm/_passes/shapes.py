@@ -87,6 +87,16 @@ def pad_axis(x: Tensor, axis: int, before: int, after: int) -> Tensor:
     return aten.pad(x, [0, 0] * (x.dim() - 1 - axis % x.dim()) + [before, after]) if before or after else x
 
 
+def spread(x: Tensor, steps: Sequence[int]) -> Tensor:
+    """Puts step - 1 zeros between neighbours on each spatial axis."""
+    for axis, step in enumerate(steps, 2):
+        size = x.shape[axis]
+        if step > 1 and size > 1:
+            spaced = pad_axis(x.unsqueeze(axis + 1), axis + 1, 0, step - 1).reshape(resized(x.shape, axis, size * step))
+            x = part(spaced, axis, 0, (size - 1) * step + 1)
+    return x
+
+
 def take_windows(x: Tensor, axis: int, table: Tensor) -> Tensor:
     """Replaces an axis with the axes of `table`, which holds positions along it."""
     return x.index_select(axis, table.flatten().int()).reshape(resized(x.shape, axis, *table.shape))

@@ -11,9 +11,12 @@ FINDS = {
         ((2, 8, 8), ["nn.ConvTranspose1d(8, 32, 3, 1, 2, groups=8, dilation=2, bias=False, output_padding=1)"]),
         ((4, 1, 1, 5, 2), ["nn.Conv3d(1, 4, (1, 1, 2), 1, 1, bias=False)"]),
         ((4, 4, 4, 1), ["nn.Conv2d(4, 8, 3, (1, 2), (0, 2), groups=4)"]),
+        ((1, 6, 8), ["nn.Conv1d(6, 18, 2, 3, 1, groups=6, dilation=3)"]),
+        ((1, 1, 16, 2), ["nn.Conv2d(1, 2, (3, 1), 1, (1, 1), bias=False)"]),
     ],
     "8a8w": [
         ((3, 1), ["x.amax()-x"]),
+        ((2, 3, 8, 4, 2), ["x.cumsum(-1)"]),
         ((2, 2, 2, 2), ["nn.LayerNorm((2,))", "F.interpolate(x, size=(4, 5), mode='bilinear', align_corners=True)"]),
     ],
 }
@@ -27,6 +30,18 @@ def test_short_run(precision):
 @pytest.mark.parametrize("precision", FINDS)
 def test_past_finds(precision):
     assert not any(fuzz.problems(FINDS[precision], precision))
+
+
+@pytest.mark.xfail(strict=True, reason="the compiler fails, and no rule mends it")
+@pytest.mark.parametrize(
+    ("precision", "chain"),
+    [
+        ("8a8w", ((1, 1, 8, 3, 35), ["x.softmax(3)", "nn.Conv3d(1, 3, (3, 3, 1), 1, 3)"])),
+        ("16a8w", ((2, 4, 7, 1), ["nn.RMSNorm(1, 1e-5)"])),
+    ],
+)
+def test_open_finds(precision, chain):
+    assert fuzz.problems([chain], precision) == [""]
 
 
 def test_a_fault_is_found_and_shrunk(monkeypatch):

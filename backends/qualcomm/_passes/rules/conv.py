@@ -20,6 +20,7 @@ from ..shapes import (
     pad_axis,
     part,
     per_axis,
+    spread,
     take_windows,
     within_limit,
 )
@@ -278,6 +279,18 @@ def depthwise_multiplier(
     return aten.conv2d(
         x.repeat_interleave(len(weight) // groups, 1), weight, bias, stride, padding, dilation, len(weight)
     )
+
+
+def _strides_and_dilates_depthwise(call: Call) -> bool:
+    return call["groups"] == call.x.shape[1] > 1 and max(call["stride"]) > 1 and max(call["dilation"]) > 1
+
+
+@builtin(aten.conv2d.default, when=_strides_and_dilates_depthwise)
+def strided_dilated_depthwise(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
+    """DepthWiseConv2d takes a stride or a dilation, not both: spreads the kernel with zeros."""
+    return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
 
 
 def _strides_thin_depthwise(call: Call) -> bool:

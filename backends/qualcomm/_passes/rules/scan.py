@@ -8,7 +8,7 @@ from torch import Tensor
 from ..internals import OpOverload
 from ..ops import aten
 from ..rule import builtin
-from ..shapes import along, around, indices, part
+from ..shapes import along, apply_matrix, around, indices, part, within_limit
 
 
 def _scan(state: list[Tensor], combine: Callable[[list[Tensor], list[Tensor]], list[Tensor]]) -> list[Tensor]:
@@ -33,6 +33,14 @@ def _scan(state: list[Tensor], combine: Callable[[list[Tensor], list[Tensor]], l
 def cumulative_sum(x: Tensor, dim: int, *, out: Tensor) -> Tensor:
     """CumulativeSum stops at rank 4 and does not cast."""
     return around(x.to(out.dtype if out.is_floating_point() else torch.int32), dim).cumsum(1).reshape(x.shape)
+
+
+@builtin(aten.cumsum.default, when=lambda call: call.quantized and call.x.is_floating_point() and call.rank)
+def quantized_cumulative_sum(x: Tensor, dim: int) -> Tensor:
+    """An 8-bit CumulativeSum can be wrong: multiplies by a triangle of ones, up to a limit."""
+    size = x.shape[dim]
+    within_limit(size * size, "the triangle")
+    return apply_matrix(x, dim, torch.ones(size, size).triu())
 
 
 @builtin(aten.cumprod.default, aten.logcumsumexp.default)

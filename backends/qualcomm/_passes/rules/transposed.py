@@ -10,18 +10,8 @@ from ..call import Call
 from ..internals import OpOverload
 from ..ops import TRANSPOSED_CONVOLUTIONS, aten
 from ..rule import builtin
-from ..shapes import pad_axis, part, resized
+from ..shapes import spread
 from .conv import FORWARD, Sizes, with_bias
-
-
-def _spread(x: Tensor, steps: Sizes) -> Tensor:
-    """Puts step - 1 zeros between neighbours on each spatial axis."""
-    for axis, step in enumerate(steps, 2):
-        size = x.shape[axis]
-        if step > 1 and size > 1:
-            spaced = pad_axis(x.unsqueeze(axis + 1), axis + 1, 0, step - 1).reshape(resized(x.shape, axis, size * step))
-            x = part(spaced, axis, 0, (size - 1) * step + 1)
-    return x
 
 
 def _has_no_transposed_form(call: Call) -> bool:
@@ -45,7 +35,7 @@ def transposed_as_forward(
     """
     reach = [each * (size - 1) for each, size in zip(dilation, weight.shape[2:], strict=True)]
     amounts = [(full - cut, full - cut + more) for full, cut, more in zip(reach, padding, extra, strict=True)]
-    x = F.pad(_spread(x, stride), [amount for pair in reversed(amounts) for amount in pair])
+    x = F.pad(spread(x, stride), [amount for pair in reversed(amounts) for amount in pair])
     kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.dim())))
     return FORWARD[weight.dim()](x, kernel, bias, [1] * len(stride), [0] * len(stride), dilation, groups)
 
@@ -95,7 +85,7 @@ def dilated_transposed(
     op: OpOverload,
 ) -> Tensor:
     """TransposeConv has no dilation: spreads the kernel with zeros."""
-    return op(x, _spread(weight, dilation), bias, stride, padding, extra, groups, [1] * len(stride))
+    return op(x, spread(weight, dilation), bias, stride, padding, extra, groups, [1] * len(stride))
 
 
 @builtin(aten.col2im)
