@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import origin
 from ..call import Call
 from ..internals import OpOverload, tree_leaves, tree_map_only
 from ..ops import ARITHMETIC, COMPARISONS, EXTREMES, FLOAT_FUNCTIONS, POWERS, ROUNDINGS, aten
@@ -24,10 +25,11 @@ def _casts(source: int, target: int) -> Any:
     return lambda call: (_kind(call.x), _kind(call.out)) == (source, target) and not call.x.is_complex()
 
 
-@builtin(aten._to_copy, when=lambda call: _casts(2, 1)(call) and not call.quantized and not _is_rounded(call))
-def truncating_cast(x: Tensor, *, out: Tensor) -> Tensor:
+@builtin(aten._to_copy, when=lambda call: _casts(2, 1)(call) and not _is_rounded(call))
+def truncating_cast(x: Tensor, *, out: Tensor, quantized: bool) -> Tensor:
     """The HTP rounds a float where PyTorch truncates it, and stock drops a cast to integer that is cast back."""
-    return x.trunc().round().to(out.dtype)
+    # A quantized whole number may lie just under its value, so it moves away from the edge.
+    return (x.trunc() + x.sign() * 0.25 if quantized else x.trunc().round()).to(out.dtype)
 
 
 def _is_rounded(call: Call) -> bool:
@@ -36,7 +38,7 @@ def _is_rounded(call: Call) -> bool:
         found.op.namespace != "aten" or found.op in (aten.reshape.default, aten.view.default, aten.permute.default)
     ):
         found = found.producer()
-    return found is not None and found.op in ROUNDINGS
+    return "truncating_cast" in origin.rules_of(call.node) or (found is not None and found.op in ROUNDINGS)
 
 
 @builtin(aten._to_copy, when=lambda call: _kind(call.out) == 0 and _kind(call.x) != 0)
