@@ -19,7 +19,7 @@ from qnn_passes.targets.pte import Pte
 PRECISIONS = ("fp16", "16a8w", "8a8w")
 README = Path(__file__).parents[3] / "README.md"
 TABLE = re.compile(r"(?<=<!-- op-support -->\n).*?(?=<!-- /op-support -->)", re.DOTALL)
-WORDS = {"ok": "yes", "cpu": "partly CPU", "wrong": "**wrong**"}
+WORDS = {"ok": "yes", "cpu": "partly CPU", "wrong": "**wrong**", "no": "no"}
 
 pytestmark = pytest.mark.xdist_group("case-table")
 
@@ -79,7 +79,11 @@ def test_readme_table_is_current(outcomes, request):
     stock = sweep.run(works, jobs=1, seconds=120)
     lines = ["| PyTorch | Stock, fp16 | " + " | ".join(PRECISIONS) + " |", "|---" * 5 + "|"]
     for row in ROWS:
-        cells = [stock[row]["outcome"], *(outcomes[row, precision] for precision in PRECISIONS)]
+        # Stock corrupts memory in some rows, so how it fails differs from run to run.
+        cells = [
+            "ok" if stock[row]["outcome"] == "ok" else "no",
+            *(outcomes[row, precision] for precision in PRECISIONS),
+        ]
         lines.append(f"| {row} | " + " | ".join(WORDS.get(cell, "fails") for cell in cells) + " |")
     table, text = "\n".join(lines) + "\n", README.read_text(encoding="utf-8")
     if request.config.getoption("--update-table"):
