@@ -2,9 +2,10 @@
 
 import functools
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from executorch import exir
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
 from executorch.backends.qualcomm.utils.utils import qnn_edge_config
@@ -21,6 +22,7 @@ from ..errors import QnnPassesError
 from ..isolation import isolated
 from ..native_log import quiet_python
 from .borders import drop_output_reshapes, is_free_reshape
+from .internals import lift_constant_tensor_pass
 from .options import Options, compiler_specs
 from .partitioner import Partitioner
 from .placement import Placement, is_operator, placement
@@ -107,11 +109,16 @@ def to_edge(
 ) -> tuple[EdgeProgramManager, _Surveyor]:
     partitioner = _Surveyor(specs, delegates, skip_mutable_buffer=_has_initial_state(prepared))
     with QnnManagerContext({"forward": specs}):
-        passes = partitioner.edge_passes()
-        edge = to_edge_transform_and_lower(
-            prepared, transform_passes=passes, partitioner=[partitioner], compile_config=qnn_edge_config()
-        )
-    return edge, partitioner
+        passes, config = partitioner.edge_passes(), qnn_edge_config()
+        program = partitioner.transform_for_pre_decomposition(prepared)
+        kept_whole, only_some = partitioner.ops_to_not_decompose(program)
+        if only_some:
+            edge = to_edge_transform_and_lower(prepared, passes, [partitioner], compile_config=config)
+            return edge, partitioner
+        # The same steps, with one retrace in place of two.
+        edge = exir.to_edge(program, compile_config=replace(config, preserve_ops=kept_whole)).transform(passes)
+        lift_constant_tensor_pass(edge.exported_program())
+        return edge.to_backend(partitioner), partitioner
 
 
 def _compile(prepared: ExportedProgram, options: Options, compiles: bool) -> tuple[list[Placement], int, bytes]:

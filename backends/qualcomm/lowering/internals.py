@@ -1,4 +1,4 @@
-"""Every private name of the stock backend that lowering uses. tests/test_internals.py exercises them."""
+"""Every private name of torch and the stock backend that lowering uses. tests/test_internals.py exercises them."""
 
 from typing import Any
 
@@ -6,9 +6,30 @@ from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_m
 from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict as BUILDERS
 from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table as SOC_INFO
 from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir.program._program import lift_constant_tensor_pass
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
-__all__ = ["BUILDERS", "SOC_INFO", "deserialize_pte_binary", "get_qnn_pass_manager_cls"]
+__all__ = ["BUILDERS", "SOC_INFO", "deserialize_pte_binary", "get_qnn_pass_manager_cls", "lift_constant_tensor_pass"]
+
+
+def lazy_module(module: GraphModule) -> GraphModule:
+    """Takes over the graph, and generates its Python code only if it is run.
+
+    Stock regenerates the code twice for each of its passes, changed or not, which is a fifth of a lowering.
+    """
+    if isinstance(module, _LazyGraphModule):
+        return module
+    lazy = _LazyGraphModule(module, module.graph)
+    lazy.meta.update(module.meta)
+    return lazy
+
+
+def make_lazy(program: ExportedProgram) -> ExportedProgram:
+    """`program` must be the caller's own copy."""
+    program._graph_module = lazy_module(program.graph_module)
+    return program
 
 
 def drop_unusable(partitioner: Any, partitions: list[Any], program: ExportedProgram) -> list[Any]:

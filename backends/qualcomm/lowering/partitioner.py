@@ -9,7 +9,8 @@ from executorch.exir.backend.canonical_partitioners.pattern_op_partitioner impor
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.passes.infra.partitioner import Partition
 from torch.fx.passes.operator_support import create_op_support
 
@@ -22,7 +23,7 @@ from .._passes.rule import Names, Rule
 from ..errors import QnnPassesError
 from ..native_log import quiet_python
 from .borders import cast_below_rank_5
-from .internals import drop_unusable, get_qnn_pass_manager_cls
+from .internals import drop_unusable, get_qnn_pass_manager_cls, lazy_module, make_lazy
 from .support import refusals
 
 
@@ -52,7 +53,7 @@ class Partitioner(QnnPartitioner):
         return [_EdgePasses(self._run_edge_passes)]
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        program = self._pipeline.on_program(exported_program)
+        program = make_lazy(self._pipeline.on_program(exported_program))
         with quiet_python():
             return get_qnn_pass_manager_cls(self.backend)().transform_for_export_pipeline(program)
 
@@ -115,14 +116,25 @@ class Partitioner(QnnPartitioner):
             if getattr(value := node.meta.get("val"), "dtype", None) == torch.int64:
                 value.constant = None
         passes = get_qnn_pass_manager_cls(self.backend)().get_to_edge_transform_passes(
-            program,
+            make_lazy(program),
             compiler_specs=self.compiler_specs_snapshot,
             skip_node_id_set=self.skip_node_id_set,
             skip_node_op_set=self.skip_node_op_set,
         )
-        program = ExportedProgramPassManager(passes)(program).exported_program
+        program = ExportedProgramPassManager(list(map(_staying_lazy, passes)))(program).exported_program
         cast_below_rank_5(program)
         return program
+
+
+def _staying_lazy(step: Callable[[GraphModule], PassResult]) -> Callable[[GraphModule], PassResult]:
+    """A pass that retraces returns an ordinary module."""
+
+    def run(module: GraphModule) -> PassResult:
+        result = step(module)
+        return PassResult(lazy_module(result.graph_module), result.modified)
+
+    run.__name__ = type(step).__name__  # for ExecuTorch's errors
+    return run
 
 
 class _EdgePasses(ExportedProgramPassBase):

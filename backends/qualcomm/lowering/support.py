@@ -45,7 +45,7 @@ def refusals(
                 found[node] = "it is control flow or arithmetic on sizes, which runs on the CPU"
             elif reason := _known_to_be_wrong(node):
                 found[node] = reason
-            else:
+            elif not _multiplies_integers(node):
                 log.read_new()
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("always")
@@ -73,6 +73,16 @@ def _silent_refusal(node: Node) -> str:
     if any(isinstance(each, Tensor) and (each.is_complex() or each.dtype == torch.bfloat16) for each in values):
         return "the HTP has no complex and no bfloat16 type"
     return "the stock backend refuses it with these arguments"
+
+
+def _multiplies_integers(node: Node) -> bool:
+    """The validator refuses this in one process of four, by memory that stock leaves unset. It always compiles."""
+    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    return (
+        aten_op(node.target) is torch.ops.aten.mul.Tensor
+        and all(isinstance(each, Node) for each in node.args)
+        and all(isinstance(each, Tensor) and each.dtype == torch.int32 and each.dim() <= 4 for each in values)
+    )
 
 
 def _known_to_be_wrong(node: Node) -> str | None:

@@ -10,11 +10,12 @@ from torch.fx import Node
 from .. import origin
 from ..call import Call
 from ..editor import Editor
-from ..ops import ELEMENTWISE, NATIVE, RESHAPES, aten
+from ..ops import CONVOLUTIONS, ELEMENTWISE, NATIVE, RESHAPES, TRANSPOSED_CONVOLUTIONS, aten
 from ..rule import builtin, graph_rule
 from .arithmetic import broadcasts_both
 
 _PERMUTE = [aten.permute.default]
+_BIASED = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {aten.linear.default}
 
 
 def _source(call: Call) -> Any:
@@ -95,3 +96,16 @@ def unshare_constants(editor: Editor) -> None:
             if len(node.users) > 1:
                 user.replace_input_with(node, editor.add_constant(data.clone(), user))
                 editor.fired("unshare_constants", user)
+
+
+@graph_rule
+def unshare_biases(editor: Editor) -> None:
+    """A bias is quantized by its input's scale, so with per-channel weights a layer is wrong the second time it runs."""
+    seen: set[Node] = set()
+    for node in [each for each in editor.graph.nodes if editor.quantized and each.target in _BIASED]:
+        bias = node.args[2] if len(node.args) > 2 else None
+        if isinstance(bias, Node) and (data := editor.constant(bias)) is not None:
+            if bias in seen:
+                node.update_arg(2, editor.add_constant(data.detach().clone(), node))
+                editor.fired("unshare_biases", node)
+            seen.add(bias)
