@@ -2,6 +2,6 @@
 
 # isort: off
 from . import constants, pad, complex, canonical, dtypes, movement, indexing, scatter
-from . import conv, transposed, pooling, resize, sampling, norm, linear, attention
+from . import conv, conv_padding, depthwise, transposed, pooling, resize, sampling, norm, linear, attention
 from . import reduction, scan, ordering, arithmetic, logic, activation, transcendental, spectral
 from . import rank, decompose, integers, cleanup

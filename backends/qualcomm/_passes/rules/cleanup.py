@@ -100,7 +100,7 @@ def unshare_constants(editor: Editor) -> None:
 
 @graph_rule
 def unshare_biases(editor: Editor) -> None:
-    """A bias is quantized by its input's scale, so with per-channel weights a layer is wrong the second time it runs."""
+    """A bias is quantized by its input's scale, so a per-channel layer is wrong the second time that it runs."""
     seen: set[Node] = set()
     for node in [each for each in editor.graph.nodes if editor.quantized and each.target in _BIASED]:
         bias = node.args[2] if len(node.args) > 2 else None

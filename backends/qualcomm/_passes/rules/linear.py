@@ -1,13 +1,15 @@
 """Matrix products."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..call import Call
 from ..internals import OpOverload
-from ..ops import aten
+from ..ops import RESHAPES, aten
 from ..rule import builtin
 from ..shapes import at_rank
 
@@ -65,6 +67,46 @@ def matmul_of_matrices(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
     batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     left, right = (each.expand(*batch, -1, -1).reshape(-1, *each.shape[-2:]) for each in (left, right))
     return (left @ right).reshape(out.shape)
+
+
+def _only_reshapes(call: Call | None) -> bool:
+    if call is not None and call.op is aten.permute.default:
+        moved = [axis % call.rank for axis in call[1] if call.x.shape[axis] > 1]
+        return moved == sorted(moved)
+    return call is not None and call.op in RESHAPES
+
+
+def _shapes_before(call: Call | None) -> list[Sequence[int]]:
+    return [call.x.shape, *_shapes_before(call.producer())] if call and _only_reshapes(call) else []
+
+
+def _shapes_after(call: Call) -> list[Sequence[int]]:
+    reshapes = [each for each in call.consumers if each and _only_reshapes(each)]
+    return [shape for each in reshapes for shape in (each.out.shape, *_shapes_after(each))]
+
+
+def _may_lose_its_reshapes(call: Call) -> bool:
+    """Whether the rows are cut anew, from a tensor with the same batch as a reshaped result."""
+    if call.quantized or not call.out.is_floating_point() or not call.out.dim():
+        return False
+    rows = call.out.shape[:-1].numel()
+    results = [each for each in (call.out.shape, *_shapes_after(call)) if math.prod(each[-2:-1]) != rows]
+    batches = {math.prod(each[:-2]) for each in results}
+    sources = _shapes_before(call.producer())
+    return any(each[-1:] != call.x.shape[-1:] and math.prod(each[:-2]) in batches for each in sources)
+
+
+@builtin(
+    aten.linear.default,
+    aten.matmul.default,
+    aten.mm.default,
+    aten.bmm.default,
+    when=_may_lose_its_reshapes,
+    stage="late",
+)
+def product_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
+    """In fp16 the compiler drops the reshapes around a product even if they change its rows: puts a `* 1` there."""
+    return op(x * 1.0, *(each for each in args if each is not None))
 
 
 @builtin(aten.bilinear)

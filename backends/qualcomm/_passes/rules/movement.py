@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..call import Call
@@ -200,3 +201,22 @@ def pixel_shuffle_at_rank_4(x: Tensor, factor: int, *, op: OpOverload, out: Tens
 def channel_shuffle(x: Tensor, groups: int) -> Tensor:
     """Stock's builder ignores the layout that it is given."""
     return x.reshape(x.shape[0], groups, x.shape[1] // groups, -1).transpose(1, 2).reshape(x.shape)
+
+
+@builtin(aten.im2col, moves_data=True)
+def unfold_image(
+    x: Tensor,
+    kernel: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+    *,
+    out: Tensor,
+) -> Tensor:
+    """Stock handles only windows that tile the image: takes a strided slice for each place in the kernel."""
+    x = F.pad(x.reshape(-1, 1, 1, *x.shape[-2:]), [padding[1], padding[1], padding[0], padding[0]])
+    for axis in (1, 0):
+        span = x.shape[axis + 3] - dilation[axis] * (kernel[axis] - 1)
+        starts = range(0, kernel[axis] * dilation[axis], dilation[axis])
+        x = torch.cat([part(x, axis + 3, start, start + span, stride[axis]) for start in starts], axis + 1)
+    return x.reshape(out.shape)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import origin
 from ..call import Call
 from ..checks import only_first_output
 from ..internals import OpOverload
@@ -217,6 +218,23 @@ def group_norm_at_rank_4(
     """GroupNorm refuses rank 5, and is wrong at rank 3 with a batch."""
     image = as_image(x, x.shape[0], math.prod(x.shape[2:-1]), -1)
     return from_image(aten.group_norm(image, groups, weight, bias, eps), x.shape[0], *x.shape[2:])
+
+
+def _normalized_image(call: Call) -> tuple[Any, ...] | None:
+    """The result of the norm that `group_norm_at_rank_4` has folded, if this call alone reads it."""
+    found: Call | None = call
+    for ops in ([aten.permute.default], RESHAPES, [aten.permute.default], [aten.group_norm.default]):
+        if not (found and (found := found.producer(0, ops)) and found.has_one_consumer):
+            return None
+        if "group_norm_at_rank_4" not in origin.rules_of(found.node) or call.quantized:
+            return None
+    return found and (found.node,)
+
+
+@builtin(aten.silu.default, when=_normalized_image, operands=_normalized_image, tidy=True)
+def silu_after_group_norm(image: Tensor, *, out: Tensor) -> Tensor:
+    """In fp16 the compiler fuses the two, if no reshape lies between them."""
+    return from_image(aten.silu(image), out.shape[0], *out.shape[2:])
 
 
 def _is_off_last_axis(call: Call) -> bool:

@@ -14,7 +14,7 @@ from ..checks import is_channels_last, wants_channels_last
 from ..internals import OpOverload
 from ..ops import ELEMENTWISE, REDUCTIONS, aten, rank_limit
 from ..rule import builtin
-from ..shapes import around, at_rank, axes_of, channels_first, channels_last, in_frames, resized
+from ..shapes import around, as_image, at_rank, axes_of, channels_first, channels_last, from_image, in_frames, resized
 
 
 def _is_too_high(call: Call) -> bool:
@@ -106,6 +106,29 @@ def flip_rank(x: Tensor, dims: Sequence[int]) -> Tensor:
     return x
 
 
+def _pads_volume(call: Call) -> bool:
+    return call.rank == 5 and call["mode"] == "constant" and call.x.is_floating_point() and min(call[1]) >= 0
+
+
+@builtin(
+    aten.pad.default,
+    when=_pads_volume,
+    operands=lambda call: (call.operand(0), call[1], call["value"] or 0.0, is_channels_last(call)),
+    moves_data=True,
+    stage="late",
+)
+def pad_rank(x: Tensor, pad: Sequence[int], value: float, between_convolutions: bool) -> Tensor:
+    """At rank 5 the HTP's Pad costs some fifty times what it does at rank 4."""
+    amounts = [*pad, *[0] * (10 - len(pad))]
+    if between_convolutions:
+        x, amounts = channels_last(x), [*amounts[6:8], *amounts[:6], *amounts[8:]]
+    if any(amounts[:6]):
+        x = aten.pad(x.flatten(0, 1), amounts[:6], "constant", value).unflatten(0, x.shape[:2])
+    if any(amounts[6:]):
+        x = aten.pad(x.flatten(2, 3), [0] * 4 + amounts[6:], "constant", value).unflatten(2, x.shape[2:4])
+    return channels_first(x) if between_convolutions else x
+
+
 def _blocks(order: Sequence[int]) -> list[list[int]]:
     """Runs of axes that stay side by side."""
     return [[axis for _, axis in run] for _, run in itertools.groupby(enumerate(order), lambda pair: pair[1] - pair[0])]
@@ -149,6 +172,10 @@ def permute_rank(x: Tensor, dims: Sequence[int], from_last: bool, to_last: bool,
     If over four remain, takes the transposes that each join the most. Beside a Conv3d it starts or ends channels-last.
     """
     order, last = [axis % x.dim() for axis in dims], [0, 2, 3, 4, 1]
+    if order == [0, 2, 1, 3, 4] and from_last != to_last:  # frames on their way to or from a 2-D network
+        if from_last:
+            return as_image(x, -1, *x.shape[3:]).reshape(out.shape)
+        return from_image(x.flatten(0, 1), *x.shape[:2], *x.shape[3:])
     if from_last:
         x, order = channels_last(x), [last.index(axis) for axis in order]
     if to_last:

@@ -15,6 +15,7 @@ from ..shapes import (
     apply_matrix,
     around,
     as_rows,
+    at_rank,
     from_rows,
     indicator,
     indices,
@@ -27,16 +28,26 @@ from .indexing import flat_index
 
 
 def _by_mask(call: Call) -> bool:
-    given = [each for each in call[1] if each is not None]
-    return len(given) == 1 and given[0].dtype == torch.bool and call[2].numel() == 1
+    return [each.dtype for each in call[1] if each is not None] == [torch.bool]
 
 
 @builtin(aten.index_put.default, when=_by_mask)
 def masked_assignment(x: Tensor, index: Sequence[Tensor | None], value: Tensor, accumulate: bool) -> Tensor:
-    """`x[mask] = value` is a select."""
+    """`x[mask] = value` is a select. With a value for each true entry, a running count says which is whose."""
     axis, mask = next((axis, each) for axis, each in enumerate(index) if each is not None)
-    mask = mask.reshape([1] * axis + list(mask.shape) + [1] * (x.dim() - axis - mask.dim()))
-    return torch.where(mask, x + value.reshape(()) if accumulate else value.reshape(()), x)
+    flat, mask = x.flatten(axis, axis + mask.dim() - 1) if mask.dim() else x.unsqueeze(axis), mask.flatten()
+    value = at_rank(value.reshape(value.shape[max(value.dim() - flat.dim(), 0) :]), flat.dim())
+    if not value.numel():
+        return x
+    if value.shape[axis] > 1:
+        value = value.index_select(axis, (mask.cumsum(0).int() - 1).clamp(0, value.shape[axis] - 1))
+    return torch.where(along(mask, axis, flat.dim()), flat + value if accumulate else value, flat).reshape(x.shape)
+
+
+@builtin(aten.masked_scatter.default)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor, *, out: Tensor) -> Tensor:
+    """As a masked assignment."""
+    return aten.index_put(x.expand(out.shape), [mask.expand(out.shape)], source.flatten())
 
 
 @builtin(aten.index_put.default, aten._unsafe_index_put.default, when=lambda call: call["accumulate"])
