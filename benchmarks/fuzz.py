@@ -57,6 +57,8 @@ def random_step(rng, shape):
         f"nn.Conv{n}d({conv()}, padding_mode={pick(('reflect', 'replicate', 'circular'))!r})",
         f"nn.ConvTranspose{n}d({conv()}, output_padding={number(0, 1)})",
         f"nn.Linear({shape[-1]}, {pick(SIZES)}, bias={keep})",
+        f"twice({pick((f'nn.Linear({shape[-1]}, {shape[-1]})', f'nn.Conv{n}d({channels}, {channels}, 1)'))})",
+        f"nn.Sequential(nn.ZeroPad{n}d({tuple(number(0, 2) for _ in range(2 * n))}), nn.Conv{n}d({conv()}))",
         f"nn.{pick(('Max', 'Avg'))}Pool{n}d({each(1, 4)}, {each(1, 3)}, {each(0, 1)}, ceil_mode={keep})",
         f"nn.AvgPool{n}d({each(2, 4)}, {each(1, 3)}, {each(0, 1)}, count_include_pad={keep})",
         f"nn.Adaptive{pick(('Max', 'Avg'))}Pool{n}d({each(1, 6)})",
@@ -70,6 +72,7 @@ def random_step(rng, shape):
         f"x {pick('-+*')} x.{pick(('mean', 'amax', 'amin'))}({axis}, keepdim=True)",
         f"x.{pick(('softmax', 'log_softmax', 'cumsum', 'flip'))}({axis})",
         f"x.permute({rng.sample(range(rank), rank)})",
+        pick((f"x.reshape({rng.sample(shape, rank)})", f"x.reshape(-1, {size})", f"x.reshape({shape[0]}, {factor}, -1)")),
         f"x.transpose({axis}, {rng.randrange(rank)})",
         pick((f"x.unflatten({axis}, ({factor}, -1))", f"x.unsqueeze({axis})", f"x.flatten({axis})", f"x.flatten(0, {axis})")),
         pick((f"x.narrow({axis}, {number(0, size - 1)}, {number(1, size)})", f"x.select({axis}, {number(0, size - 1)})", "x[..., ::2]", "x[:, 1:]")),
@@ -85,12 +88,17 @@ def table(*shape):
     return (torch.arange(float(math.prod(shape))) * 1.7 + 0.4).sin().reshape(shape)
 
 
+def twice(layer):
+    return nn.Sequential(layer, nn.Tanh(), layer)
+
+
 class Step(nn.Module):
     def __init__(self, text):
         super().__init__()
         torch.default_generator.manual_seed(0)
         self.function = eval(
-            text if text.startswith("nn.") else f"lambda x: {text}", {"torch": torch, "nn": nn, "F": F, "table": table}
+            text if text.startswith(("nn.", "twice")) else f"lambda x: {text}",
+            {"torch": torch, "nn": nn, "F": F, "table": table, "twice": twice},
         )
         if "Norm" in text or "PReLU" in text:
             for tensor in self.state_dict().values():

@@ -7,7 +7,8 @@ from ..call import Call
 from ..ops import aten
 from ..rule import builtin
 from ..shapes import (
-    as_image,
+    channels_first,
+    channels_last,
     from_image,
     pad_axis,
     part,
@@ -73,11 +74,11 @@ def conv3d_by_planes(
     out: Tensor,
 ) -> Tensor:
     """The HTP's Conv3d has no groups and no dilation: sums a 2-D convolution for each depth of the kernel."""
-    x, total = pad_axis(x, 2, padding[0], padding[0]), None
+    x, total = channels_last(pad_axis(x, 2, padding[0], padding[0])), None
     for tap in range(weight.shape[2]):
         start = tap * dilation[0]
-        frames = part(x, 2, start, start + (out.shape[2] - 1) * stride[0] + 1, stride[0])
-        planes = as_image(frames, -1, *x.shape[3:])
+        frames = part(x, 1, start, start + (out.shape[2] - 1) * stride[0] + 1, stride[0])
+        planes = channels_first(frames.flatten(0, 1))
         term = aten.conv2d(
             planes, weight[:, :, tap], None if tap else bias, stride[1:], padding[1:], dilation[1:], groups
         )

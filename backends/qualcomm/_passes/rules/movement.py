@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..call import Call
+from ..checks import is_channels_last
 from ..internals import OpOverload
 from ..ops import ELEMENTWISE, aten
 from ..rule import builtin
@@ -78,6 +79,19 @@ def repeat(x: Tensor, counts: Sequence[int], *, out: Tensor) -> Tensor:
         elif count > 1:
             x = x.reshape(math.prod(x.shape[:axis]), 1, -1).expand(-1, count, -1).reshape(shape)
     return x
+
+
+def _repeats_pixels(call: Call) -> bool:
+    spatial = call.rank in (4, 5) and call["dim"] is not None and call["dim"] % call.rank >= 2
+    return spatial and call.x.is_floating_point() and is_channels_last(call)
+
+
+@builtin(
+    aten.repeat_interleave.self_int, when=_repeats_pixels, operands=lambda call: (call.operand(0),), moves_data=True
+)
+def repeat_pixels(x: Tensor, *, out: Tensor) -> Tensor:
+    """Between convolutions a nearest resize does the same with no Transpose."""
+    return F.interpolate(x, out.shape[2:])
 
 
 @builtin(aten.repeat_interleave.self_int, moves_data=True)

@@ -14,7 +14,7 @@ from ..internals import OpOverload
 from ..ops import CONVOLUTIONS, RESHAPES, TRANSPOSED_CONVOLUTIONS, aten
 from ..qdq import is_dequantize
 from ..rule import builtin, overloads
-from ..shapes import along, as_image, from_image
+from ..shapes import along, as_image, from_image, part
 
 _BATCH_NORMS = overloads(
     aten.batch_norm.default,
@@ -255,3 +255,9 @@ def norm_over_last_axis(x: Tensor, shape: Sequence[int], *args: Any, op: OpOverl
     if op is aten.rms_norm.default and args[1] is None:
         args = args[0], torch.finfo(x.dtype).eps
     return op(rows, [math.prod(shape)], *args).reshape(x.shape)
+
+
+@builtin(aten.rms_norm, when=lambda call: call.quantized and call.x.shape[-1] == 1 and call["weight"] is not None)
+def rms_norm_of_one_value(x: Tensor, shape: Sequence[int], weight: Tensor, eps: float) -> Tensor:
+    """The compiler fails on a quantized RmsNorm over one value: takes it over two copies."""
+    return part(aten.rms_norm(torch.cat([x, x], -1), [2], weight.expand(2), eps), -1, 0, 1)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -12,9 +13,11 @@ from torch import Tensor
 from ..call import Call
 from ..checks import is_channels_last, wants_channels_last
 from ..internals import OpOverload
-from ..ops import ELEMENTWISE, REDUCTIONS, aten, rank_limit
+from ..ops import ELEMENTWISE, REDUCTIONS, RESHAPES, aten, rank_limit
 from ..rule import builtin
-from ..shapes import around, as_image, at_rank, axes_of, channels_first, channels_last, from_image, in_frames, resized
+from ..shapes import around, at_rank, axes_of, channels_first, channels_last, in_frames, resized
+
+SLAB = 1 << 18  # elements of stored fill that are worth the Pad they spare
 
 
 def _is_too_high(call: Call) -> bool:
@@ -120,6 +123,9 @@ def _pads_volume(call: Call) -> bool:
 def pad_rank(x: Tensor, pad: Sequence[int], value: float, between_convolutions: bool) -> Tensor:
     """At rank 5 the HTP's Pad costs some fifty times what it does at rank 4."""
     amounts = [*pad, *[0] * (10 - len(pad))]
+    if between_convolutions and not any(pad[:4]) and not any(pad[6:]) and x[:, :, 0].numel() * max(pad) <= SLAB:
+        ends = [[torch.full(resized(x.shape, 2, count), value, dtype=x.dtype)] if count else [] for count in pad[4:6]]
+        return torch.cat([*ends[0], x, *ends[1]], 2)
     if between_convolutions:
         x, amounts = channels_last(x), [*amounts[6:8], *amounts[:6], *amounts[8:]]
     if any(amounts[:6]):
@@ -155,32 +161,52 @@ def _permutes_too_high(call: Call) -> bool:
     return call.rank > 4 and not (changes_layout and call.x.is_floating_point())
 
 
+def _held_channels_last(beside: Sequence[Call | None], shape: Sequence[int], before: bool) -> list[int] | None:
+    """The shape of the image or volume that a convolution on this side holds, also behind a reshape."""
+    for each in beside:
+        if each is not None and each.op in RESHAPES:
+            whole, further = (each.x.shape, [each.producer()]) if before else (each.out.shape, each.consumers)
+        else:
+            whole, further = shape, [each]
+        if len(whole) in (4, 5) and any(map(wants_channels_last, further)) and _last_order(shape, whole):
+            return list(whole)
+    return None
+
+
+def _last_order(split: Sequence[int], whole: Sequence[int]) -> list[int]:
+    """The axes of `split` with those that make up the channels of `whole` last. Empty if no axes do."""
+    sizes = list(itertools.accumulate(split, operator.mul, initial=1))
+    if whole[0] not in sizes or whole[0] * whole[1] not in sizes:
+        return []
+    start, stop = sizes.index(whole[0]), sizes.index(whole[0] * whole[1])
+    return [*range(start), *range(stop, len(split)), *range(start, stop)]
+
+
 def _with_layouts(call: Call) -> tuple[Any, ...]:
-    volume = call.rank == 5 and call.x.is_floating_point()
-    return (
-        call.operand(0),
-        call[1],
-        volume and wants_channels_last(call.producer()),
-        volume and any(map(wants_channels_last, call.consumers)),
-    )
+    if not call.x.is_floating_point():
+        return call.operand(0), call[1], None, None
+    source = _held_channels_last([call.producer()], call.x.shape, before=True)
+    return call.operand(0), call[1], source, _held_channels_last(call.consumers, call.out.shape, before=False)
 
 
 @builtin(aten.permute.default, when=_permutes_too_high, operands=_with_layouts, moves_data=True, stage="late")
-def permute_rank(x: Tensor, dims: Sequence[int], from_last: bool, to_last: bool, *, out: Tensor) -> Tensor:
+def permute_rank(
+    x: Tensor, dims: Sequence[int], source: Sequence[int] | None, target: Sequence[int] | None, *, out: Tensor
+) -> Tensor:
     """Transpose refuses rank 6, and at rank 5 the compiler fails on some shapes. Merges the axes that move together.
 
-    If over four remain, takes the transposes that each join the most. Beside a Conv3d it starts or ends channels-last.
+    If over four remain, takes the transposes that each join the most. Beside a convolution it starts or ends
+    channels-last.
     """
-    order, last = [axis % x.dim() for axis in dims], [0, 2, 3, 4, 1]
-    if order == [0, 2, 1, 3, 4] and from_last != to_last:  # frames on their way to or from a 2-D network
-        if from_last:
-            return as_image(x, -1, *x.shape[3:]).reshape(out.shape)
-        return from_image(x.flatten(0, 1), *x.shape[:2], *x.shape[3:])
-    if from_last:
-        x, order = channels_last(x), [last.index(axis) for axis in order]
-    if to_last:
-        return channels_first(_transposed(x, [order[axis] for axis in last]))
-    return _transposed(x, order)
+    order = [axis % x.dim() for axis in dims]
+    if source:
+        last = _last_order(x.shape, source)
+        x = channels_last(x.reshape(source)).reshape([x.shape[axis] for axis in last])
+        order = [last.index(axis) for axis in order]
+    if not target:
+        return _transposed(x, order)
+    x = _transposed(x, [order[axis] for axis in _last_order(out.shape, target)])
+    return channels_first(x.reshape(target[0], *target[2:], target[1])).reshape(out.shape)
 
 
 def _transposed(x: Tensor, order: Sequence[int]) -> Tensor:
