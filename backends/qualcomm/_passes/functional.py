@@ -1,5 +1,6 @@
 """Removes mutation from a graph. Rules replace views with copies, which is only sound when nothing writes to them."""
 
+from collections.abc import Container
 from typing import cast
 
 import torch
@@ -8,6 +9,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule, Node
 
 from .internals import OpOverload, aten_op, input_spec, is_composite, schema, tree_unflatten
+from .program import stored_tensors
 
 aten = torch.ops.aten
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
@@ -25,10 +27,17 @@ _FRESH_COMPOSITES = (
 )
 
 
-def make_simple_writes_functional(module: GraphModule) -> bool:
+# Their `inplace=True` saves memory. It is no request to change the caller's tensor, and stock drops some of them too.
+_ACTIVATIONS = (
+    "celu_ elu_ hardsigmoid_ hardswish_ hardtanh_ leaky_relu_ mish_ relu_ relu6_ selu_ silu_ threshold_".split()
+)
+
+
+def make_simple_writes_functional(module: GraphModule, stored: Container[str] = ()) -> bool:
     """Turns `y.relu_()` into `y.relu()` where nothing else can see `y`. Returns whether that leaves no mutation.
 
     This spares most models a retrace. The copies that end an unlifted module, to write buffers back, do not count.
+    `stored` names the placeholders that are not inputs.
     """
     nodes = list(module.graph.nodes)[:-1]
     while nodes and nodes[-1].target is aten.copy_.default and nodes[-1].all_input_nodes[0].op != "call_function":
@@ -37,7 +46,7 @@ def make_simple_writes_functional(module: GraphModule) -> bool:
     for node in nodes:
         op = aten_op(node.target)
         if op and schema(op).is_mutable:
-            if (functional := _functional_form(op)) and _owns_its_target(node):
+            if (functional := _functional_form(op)) and (_owns_its_target(node) or _activates_input(node, stored)):
                 node.target, changed = functional, True
             else:
                 clean = False
@@ -50,7 +59,8 @@ def make_simple_writes_functional(module: GraphModule) -> bool:
 
 def functional_program(program: ExportedProgram) -> ExportedProgram:
     """`program` must be the caller's own copy."""
-    return program if make_simple_writes_functional(program.graph_module) else program.run_decompositions({})
+    clean = make_simple_writes_functional(program.graph_module, stored_tensors(program))
+    return program if clean else program.run_decompositions({})
 
 
 def functional_module(module: GraphModule) -> GraphModule:
@@ -92,6 +102,12 @@ def _functional_form(op: OpOverload) -> OpOverload | None:
         each.name for each in schema(op).arguments
     ]
     return found if same else None
+
+
+def _activates_input(node: Node, stored: Container[str]) -> bool:
+    target = node.all_input_nodes[0]
+    is_input = target.op == "placeholder" and target.name not in stored
+    return is_input and len(target.users) == 1 and str(node.target).split(".")[1] in _ACTIVATIONS
 
 
 def _owns_its_target(node: Node) -> bool:

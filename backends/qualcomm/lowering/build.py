@@ -16,7 +16,6 @@ from torch.export import ExportedProgram
 from .. import progress
 from .._passes.editor import Journal
 from .._passes.internals import mkldnn
-from .._passes.program import lifted_constants, stored_tensors
 from .._passes.qdq import is_dequantize
 from ..errors import QnnPassesError
 from ..isolation import isolated
@@ -27,8 +26,7 @@ from .options import Options, compiler_specs
 from .partitioner import Partitioner
 from .placement import Placement, is_operator, placement
 from .quantizer import quantize
-
-CACHE_BYTES = 128 << 10  # a mutable buffer of zeros that is at least this large is taken for a cache
+from .state import has_initial_state, without_trial_run
 
 
 @dataclass(frozen=True)
@@ -63,6 +61,7 @@ def build(program: ExportedProgram, inputs: list[Any], options: Options, compile
     with progress.stage("Rewriting"), quiet_python(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         prepared = pipeline.on_program(program, quantized=quantizes)
+        prepared = without_trial_run(prepared, inputs)
     if quantizes:
         prepared = quantize(prepared, inputs, options)
     _warm_up()
@@ -94,20 +93,10 @@ class _Surveyor(Partitioner):
         return partitions if self._delegates else []
 
 
-def _has_initial_state(program: ExportedProgram) -> bool:
-    """A delegate does not initialize its mutable buffers, so state stays outside it.
-
-    Caches, written before they are read, go in.
-    """
-    stored = stored_tensors(program)
-    written = [stored[name] for name, data in lifted_constants(program).items() if data is None]
-    return any(each.nbytes < CACHE_BYTES or each.any() for each in written)
-
-
 def to_edge(
     prepared: ExportedProgram, specs: list[Any], delegates: bool = True
 ) -> tuple[EdgeProgramManager, _Surveyor]:
-    partitioner = _Surveyor(specs, delegates, skip_mutable_buffer=_has_initial_state(prepared))
+    partitioner = _Surveyor(specs, delegates, skip_mutable_buffer=has_initial_state(prepared))
     with QnnManagerContext({"forward": specs}):
         passes, config = partitioner.edge_passes(), qnn_edge_config()
         program = partitioner.transform_for_pre_decomposition(prepared)
@@ -131,7 +120,7 @@ def _compile(prepared: ExportedProgram, options: Options, compiles: bool) -> tup
     if not compiles:
         return survey.placements, survey.partitions, b""
     drop_output_reshapes(edge.exported_program())
-    config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])] * _has_initial_state(prepared))
+    config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])] * has_initial_state(prepared))
     try:
         return survey.placements, survey.partitions, bytes(edge.to_executorch(config).buffer)
     except Exception as error:

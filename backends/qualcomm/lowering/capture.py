@@ -119,15 +119,19 @@ def describe(value: Any) -> str:
 def evaluate(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
     """The program's flat outputs on the CPU. Neither its buffers nor the inputs change."""
     program = functional_program(copy_program(program))
+    pairs = zip(evaluate_all(program, inputs), program.graph_signature.output_specs, strict=True)
+    return [result for result, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def evaluate_all(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
+    """Of a functional program, with the new values of what it writes to."""
     stored, supply = stored_tensors(program), iter(inputs)
     arguments = [
         next(supply) if spec.kind == InputKind.USER_INPUT else stored[spec.arg.name]
         for spec in program.graph_signature.input_specs
     ]
     with torch.no_grad():
-        results = program.graph_module(*arguments)
-    pairs = zip(results, program.graph_signature.output_specs, strict=True)
-    return [result for result, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
+        return list(program.graph_module(*arguments))
 
 
 def mark_for_cpu(program: ExportedProgram, names: str | Iterable[str]) -> None:

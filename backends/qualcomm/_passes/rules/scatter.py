@@ -24,7 +24,7 @@ from ..shapes import (
     scalar,
     within_limit,
 )
-from .indexing import flat_index
+from .indexing import flat_index, wrap
 
 
 def _by_mask(call: Call) -> bool:
@@ -79,26 +79,46 @@ def _is_plain_put(call: Call) -> bool:
 )
 def index_put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
     """Stock mishandles several index tensors, negative positions and broadcast values."""
-    return _put(x, index, values, lambda rows, position, new: aten.index_put(rows, [None, position], new))
+    return _put(
+        x, index, values, lambda flat, axis, position, new: aten.index_put(flat, [None] * axis + [position], new)
+    )
+
+
+def _is_large_put(call: Call) -> bool:
+    if call["accumulate"] or not _is_plain_put(call):
+        return False
+    axis = len(call[1]) - 1
+    leading, longest = call.x.shape[:axis].numel(), max(call.x.shape[axis + 1 :], default=0)
+    return leading > 128 or longest > 1024 or (call.x.numel() > 1 << 16 and not call.is_mutable_buffer(0))
+
+
+@builtin(aten.index_put.default, when=_is_large_put, moves_data=True)
+def large_put(x: Tensor, index: Sequence[Any], values: Tensor, accumulate: bool) -> Tensor:
+    """Stock's ScatterNd fails or is wrong on many large tensors: selects, up to a limit."""
+    axis, count = len(index) - 1, len(index[-1])
+    within_limit(x.shape[axis] * count, "the one-hot table")
+    hits = indices(x.shape[axis])[:, None] == wrap(index[-1], x.shape[axis])[None]
+    writer = torch.where(hits, indices(count)[None], -1).amax(1)
+    values = values.index_select(axis, writer.clamp(min=0)) if count > 1 else values
+    return torch.where(along(writer >= 0, axis, x.dim()), values, x)
 
 
 def _put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, write: Any) -> Tensor:
-    """Calls write(rows, positions, values) at rank 3, with the indexed axes as one in the middle."""
+    """Calls write(tensor, axis, positions, values), with the indexed axes as one."""
     axes, position, first = flat_index(x, index)
     places = list(range(first, first + len(axes)))
     together = x.movedim(axes, places)
     flat = together.flatten(first, places[-1])
     picked = resized(flat.shape, first, *position.shape)
     values = values.reshape(values.shape[max(values.dim() - len(picked), 0) :]).to(x.dtype).expand(picked)
-    rows = around(flat, first)
-    return (
-        write(rows, position.flatten(), values.reshape(resized(rows.shape, 1, -1)))
-        .reshape(together.shape)
-        .movedim(places, axes)
-    )
+    values = values.reshape(resized(flat.shape, first, -1))
+    if flat.dim() > 4:
+        flat, values, first = around(flat, first), around(values, first), 1
+    return write(flat, first, position.flatten(), values).reshape(together.shape).movedim(places, axes)
 
 
-def _add_rows(rows: Tensor, position: Tensor, new: Tensor) -> Tensor:
+def _add_rows(x: Tensor, axis: int, position: Tensor, new: Tensor) -> Tensor:
+    rows, new = around(x, axis), around(new, axis)
     within_limit(rows.shape[1] * position.numel(), "the one-hot table")
     if not rows.is_floating_point():
         return rows.scatter_add(1, along(position, 1, 3).expand(new.shape), new)

@@ -1,0 +1,37 @@
+"""Mutable buffers. A delegate does not initialize its own, so only caches, written before they are read, go in."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from .._passes.program import copy_program
+from .capture import evaluate_all
+
+CACHE_BYTES = 128 << 10  # a mutable buffer of zeros that is at least this large is taken for a cache
+
+
+def _written(program: ExportedProgram) -> dict[str, Tensor]:
+    """By the name of the buffer. `program` must be functional."""
+    stored = program.state_dict | program.constants
+    return {name: stored[name] for name in program.graph_signature.buffers_to_mutate.values()}
+
+
+def has_initial_state(program: ExportedProgram) -> bool:
+    return any(each.nbytes < CACHE_BYTES or each.any() for each in _written(program).values())
+
+
+def without_trial_run(program: ExportedProgram, inputs: list[Any]) -> ExportedProgram:
+    """Empties caches that hold nothing but what the example inputs write, as after one eager run of the model."""
+    written = _written(program)
+    if not has_initial_state(program) or any(each.nbytes < CACHE_BYTES for each in written.values()):
+        return program
+    fresh = copy_program(program)
+    for name, data in written.items():
+        (fresh.state_dict if name in fresh.state_dict else fresh.constants)[name] = torch.zeros_like(data)
+    results = zip(program.graph_signature.output_specs, evaluate_all(fresh, inputs), strict=True)
+    same = all(
+        torch.allclose(value, written[spec.target], atol=1e-5) for spec, value in results if spec.target in written
+    )
+    return fresh if same else program
