@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..call import Call
 from ..internals import OpOverload
-from ..ops import CONVOLUTIONS, RESHAPES, TRANSPOSED_CONVOLUTIONS, aten
+from ..ops import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, aten
 from ..rule import builtin
 from ..shapes import (
     along,
@@ -131,13 +130,3 @@ def computed_kernel(
         x.shape[0], groups, -1, math.prod(out.shape[2:])
     )
     return with_bias((weight.reshape(1, groups, -1, windows.shape[2]) @ windows).reshape(out.shape), bias)
-
-
-def _reads_one_reshaped_channel(call: Call) -> bool:
-    return call.quantized and call.x.shape[1] == 1 and call.producer(0, [*RESHAPES, aten.permute.default]) is not None
-
-
-@builtin(aten.conv3d.default, when=_reads_one_reshaped_channel, stage="late")
-def single_channel_conv3d(x: Tensor, weight: Tensor, *args: Any) -> Tensor:
-    """In 8 bits the compiler fails on a reshape into a Conv3d of one channel: adds a second, with zero weights."""
-    return aten.conv3d(torch.cat([x, x], 1), torch.cat([weight, torch.zeros_like(weight)], 1), *args)

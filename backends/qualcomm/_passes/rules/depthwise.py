@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..call import Call
-from ..ops import aten
+from ..ops import RESHAPES, aten
 from ..rule import builtin
 from ..shapes import (
     channels_first,
@@ -61,7 +61,14 @@ def thin_depthwise(
     return aten.conv2d(x, weight * mask[:, :, None, None], bias, stride, padding, dilation, 1)
 
 
-@builtin(aten.conv3d.default, when=lambda call: call["groups"] > 1 or max(call["dilation"]) > 1)
+def _has_no_3d_form(call: Call) -> bool:
+    """In 8 bits the compiler can also fail on one channel that comes out of a reshape."""
+    reshaped = call.producer(0, [*RESHAPES, aten.permute.default])
+    fragile = call.quantized and call.x.shape[1] == 1 and reshaped is not None and reshaped.producer() is not None
+    return fragile or call["groups"] > 1 or max(call["dilation"]) > 1
+
+
+@builtin(aten.conv3d.default, when=_has_no_3d_form)
 def conv3d_by_planes(
     x: Tensor,
     weight: Tensor,

@@ -109,6 +109,17 @@ def product_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     return op(x * 1.0, *(each for each in args if each is not None))
 
 
+def _is_cut_into_a_volume(call: Call) -> bool:
+    shapes = [] if call.quantized or not call.out.is_floating_point() else _shapes_after(call)
+    return any(len(each) >= 5 and each[-1:] != call.out.shape[-1:] for each in shapes)
+
+
+@builtin(aten.matmul.default, aten.mm.default, aten.bmm.default, when=_is_cut_into_a_volume, stage="late")
+def product_before_rank_5(left: Tensor, right: Tensor, *, op: OpOverload) -> Tensor:
+    """In fp16 a reshape to rank 5 that cuts the rows of a product can give garbage: puts a `* 1` before it."""
+    return op(left, right) * 1.0
+
+
 @builtin(aten.bilinear)
 def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None, *, out: Tensor) -> Tensor:
     """PyTorch's decomposition ends in an operator with no kernel."""

@@ -257,6 +257,12 @@ def norm_over_last_axis(x: Tensor, shape: Sequence[int], *args: Any, op: OpOverl
     return op(rows, [math.prod(shape)], *args).reshape(x.shape)
 
 
+@builtin(aten.rms_norm, when=lambda call: call.rank > 2 and call.x.shape[-1] <= 32)
+def narrow_rms_norm(x: Tensor, *args: Any) -> Tensor:
+    """In fp16 an RmsNorm over 32 values or fewer can be wrong, except on a matrix."""
+    return aten.rms_norm(x.flatten(0, -2), *args).reshape(x.shape)
+
+
 @builtin(aten.rms_norm, when=lambda call: call.quantized and call.x.shape[-1] == 1 and call["weight"] is not None)
 def rms_norm_of_one_value(x: Tensor, shape: Sequence[int], weight: Tensor, eps: float) -> Tensor:
     """The compiler fails on a quantized RmsNorm over one value: takes it over two copies."""

@@ -76,20 +76,31 @@ def expand_rank_down(x: Tensor, size: Sequence[int], *, out: Tensor) -> Tensor:
     return x.reshape(out.shape)
 
 
-@builtin(REDUCTIONS, when=_is_too_high, stage="late")
+def _reduces_too_high(call: Call) -> bool:
+    """At rank 5 the compiler fails on some maxima and minima over the first axis."""
+    extreme = call.rank == 5 and call.op in (aten.amax.default, aten.amin.default)
+    return _is_too_high(call) or (extreme and 0 in axes_of(call.x, call["dim"]))
+
+
+@builtin(REDUCTIONS, when=_reduces_too_high, stage="late")
 def reduction_rank(x: Tensor, dim: Any, keepdim: bool, *, op: OpOverload, out: Tensor) -> Tensor:
     """Merges axes, and reduces one run of them at a time if too many remain."""
     axes = axes_of(x, dim)
     runs = _runs(x.shape, [axis in axes for axis in range(x.dim())])
     x, reduced = _merged(x, runs), [index for index, run in enumerate(runs) if run[0] in axes]
-    if reduced and len(runs) <= rank_limit(op, [x]):
+    if reduced and len(runs) <= 4:
         return op(x, reduced, True).reshape(out.shape)
     for axis in reduced:
         x = op(around(x, axis), [1], True).reshape(resized(x.shape, axis, 1))
     return x.reshape(out.shape)
 
 
-@builtin(aten.slice.Tensor, aten.index_select.default, when=_is_too_high, moves_data=True, stage="late")
+def _is_too_high_for_its_axis(call: Call) -> bool:
+    """At rank 5 the compiler fails on a Gather along the first axis."""
+    return _is_too_high(call) or (call.op is aten.index_select.default and call.rank == 5 and call["dim"] in (0, -5))
+
+
+@builtin(aten.slice.Tensor, aten.index_select.default, when=_is_too_high_for_its_axis, moves_data=True, stage="late")
 def one_axis_rank(x: Tensor, dim: int, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
     """An operator on one axis needs only three."""
     return op(around(x, dim), 1, *args).reshape(out.shape)

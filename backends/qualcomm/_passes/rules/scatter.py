@@ -84,17 +84,20 @@ def index_put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, accumul
     )
 
 
-def _is_large_put(call: Call) -> bool:
+def _scatter_is_at_risk(call: Call) -> bool:
+    """It stays for the usual cache, and where the table of a select would be large."""
     if call["accumulate"] or not _is_plain_put(call):
         return False
     axis = len(call[1]) - 1
     leading, longest = call.x.shape[:axis].numel(), max(call.x.shape[axis + 1 :], default=0)
-    return leading > 128 or longest > 1024 or (call.x.numel() > 1 << 16 and not call.is_mutable_buffer(0))
+    if call.is_mutable_buffer(0) or call.x.shape[axis] * len(call[1][-1]) > 1 << 20:
+        return leading > 128 or longest > 1024 or axis == 3
+    return True
 
 
-@builtin(aten.index_put.default, when=_is_large_put, moves_data=True)
-def large_put(x: Tensor, index: Sequence[Any], values: Tensor, accumulate: bool) -> Tensor:
-    """Stock's ScatterNd fails or is wrong on many large tensors: selects, up to a limit."""
+@builtin(aten.index_put.default, when=_scatter_is_at_risk, moves_data=True)
+def put_by_select(x: Tensor, index: Sequence[Any], values: Tensor, accumulate: bool) -> Tensor:
+    """Stock's ScatterNd fails or is wrong on many shapes: selects, up to a limit."""
     axis, count = len(index) - 1, len(index[-1])
     within_limit(x.shape[axis] * count, "the one-hot table")
     hits = indices(x.shape[axis])[:, None] == wrap(index[-1], x.shape[axis])[None]
