@@ -9,7 +9,7 @@ from torch import Tensor
 from ..call import Call
 from ..checks import is_integer
 from ..internals import OpOverload
-from ..ops import ROUNDINGS, aten
+from ..ops import RESHAPES, ROUNDINGS, aten
 from ..rule import builtin
 from ..shapes import FP16_EXACT, FP16_MAX, FP16_TINY, in_frames, scalar
 
@@ -101,6 +101,27 @@ def broadcasts_both(call: Call, shapes: Any) -> bool:
 def outer_product(x: Tensor, y: Tensor, *, out: Tensor) -> Tensor:
     """A quantized Multiply can be wrong when both operands broadcast: expands one of them."""
     return x.expand(out.shape) * y
+
+
+def _slice_behind(call: Call | None) -> Call | None:
+    if call is not None and call.op in RESHAPES:
+        return _slice_behind(call.producer())
+    return call if call is not None and call.op is aten.slice.Tensor else None
+
+
+def _multiplies_halves(call: Call) -> bool:
+    """Whether both factors are slices of one tensor, and the first begins earlier."""
+    first, second = (_slice_behind(call.producer(index)) for index in (0, 1))
+    if call.quantized or first is None or second is None or first.operand(0) is not second.operand(0):
+        return False
+    starts = [slice(each["start"], None).indices(each.x.shape[each["dim"]])[0] for each in (first, second)]
+    return starts[0] < starts[1]
+
+
+@builtin(aten.mul.Tensor, when=_multiplies_halves, stage="late")
+def product_of_halves(first: Tensor, second: Tensor) -> Tensor:
+    """In fp16 the first half of a tensor times its second is wrong from 256 values on. The other order is right."""
+    return second * first
 
 
 @builtin(aten.neg, aten.sign, aten.relu, ROUNDINGS, aten.trunc, when=is_integer)

@@ -50,6 +50,16 @@ def product_plus(
     return product if beta == 0 else product + (term if beta == 1 else term * beta)
 
 
+@builtin(
+    [aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default],
+    when=lambda call: call.x.shape[-1] == 1 and min(call.x.dim(), call[1].dim()) >= 2 and not call.quantized,
+)
+def product_over_one_value(left: Tensor, right: Tensor, bias: Tensor | None = None, *, op: OpOverload) -> Tensor:
+    """The compiler fails on some products with nothing to sum: multiplies by broadcasting."""
+    product = left * (right.t() if op is aten.linear.default else right)
+    return product if bias is None else product + bias
+
+
 def _is_irregular(call: Call) -> bool:
     left, right = call[0], call[1]
     return (

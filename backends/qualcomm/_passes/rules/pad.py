@@ -12,7 +12,7 @@ from ...errors import QnnPassesError, unknown_name
 from .. import origin
 from ..call import Call
 from ..checks import LAYOUT_SENSITIVE
-from ..ops import MAX_RANK, aten
+from ..ops import MAX_RANK, RESHAPES, aten
 from ..rule import Decline, Rule, builtin
 from ..shapes import around, indices, resized
 
@@ -172,6 +172,8 @@ def _may_be_innermost(call: Call, axis: int) -> bool:
     beside = {each.op for each in call.neighbours}
     if call.rank >= 4 and (axis == 1 or beside & LAYOUT_SENSITIVE):
         return axis == 1
+    if call.rank == 3 and axis == 1 and beside & RESHAPES:  # a 1-D convolution lies behind a reshape
+        return True
     return axis == call.rank - 1 or aten.permute.default in beside  # the compiler moves a pad across a transpose
 
 

@@ -77,9 +77,9 @@ def expand_rank_down(x: Tensor, size: Sequence[int], *, out: Tensor) -> Tensor:
 
 
 def _reduces_too_high(call: Call) -> bool:
-    """At rank 5 the compiler fails on some maxima and minima over the first axis."""
+    """At rank 5 the compiler fails on maxima and minima over the first axis, or over several."""
     extreme = call.rank == 5 and call.op in (aten.amax.default, aten.amin.default)
-    return _is_too_high(call) or (extreme and 0 in axes_of(call.x, call["dim"]))
+    return _is_too_high(call) or (extreme and axes_of(call.x, call["dim"]) not in ([1], [2], [3], [4]))
 
 
 @builtin(REDUCTIONS, when=_reduces_too_high, stage="late")
