@@ -16,6 +16,8 @@ from .._passes.ops import MERGES, MOVES
 aten = torch.ops.aten
 # Their result is a choice among the input's values.
 _KEEP_ENCODING = MOVES | {aten.max_pool2d.default, aten.amax.default, aten.amin.default, aten.upsample_nearest2d.vec}
+# Log needs its own step, below. An 8-bit Softmax ignores the zero point of its output.
+_OWN_RANGE = (aten.log.default, aten.softmax.int)
 # A 16-bit Log returns a constant when its output's step is under about 2 ** -14.
 _FINEST_LOG_STEP = 2.0**-12
 
@@ -76,20 +78,25 @@ def _merge(node: Node, sources: list[Node], own: QuantizationAnnotation) -> None
     if plain is None:
         return
     observed = _observed_like(plain)
-    if node.target is not aten.cat.default:  # a scatter needs one encoding throughout
+    # A scatter needs one encoding throughout. So does a cat with a constant, which the compiler may take for a Pad.
+    is_cat, computed = node.target is aten.cat.default, [each for each in sources if each.op != "get_attr"]
+    if not is_cat or (computed != sources and not all(_is_private(each, observed) for each in computed)):
         first = SharedQuantizationSpec((sources[0], node))
         own.input_qspec_map = {each: observed if each is sources[0] else first for each in sources}
-        own.output_qspec, own.allow_implicit_sharing = first, True
+        own.output_qspec, own.allow_implicit_sharing = first, not is_cat
         return
     own.output_qspec = observed
     own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources if _output_spec(each)})
     # What only the cat reads may as well be written in the cat's encoding. The earliest such value owns it.
-    private = sorted(each for each in sources if len(each.users) == 1 and each.target is not aten.log.default)
-    private = [
-        each for each in private if _is_adjustable(_output_spec(each)) and _same_width(_output_spec(each), observed)
-    ]
+    private = sorted(each for each in sources if _is_private(each, observed))
     for each in [*private[1:], node] if private else []:
         each.meta[Q_ANNOTATION_KEY].output_qspec = SharedQuantizationSpec(private[0])
+
+
+def _is_private(source: Node, wanted: QuantizationSpec) -> bool:
+    spec = _output_spec(source)
+    alone = len(source.users) == 1 and source.target not in _OWN_RANGE
+    return alone and _is_adjustable(spec) and _same_width(spec, wanted)
 
 
 def _is_adjustable(spec: Any) -> bool:

@@ -58,6 +58,19 @@ def arithmetic_on_bools(x: Tensor, y: Any, *, op: OpOverload) -> Tensor:
     return _ON_BOOLS[op](x, as_tensor(y, x))
 
 
+def _only_branch(call: Call) -> tuple[Any] | None:
+    condition = call.constant(0)
+    if condition is None or (condition.any() and not condition.all()):
+        return None
+    return (call.operand(1 if condition.any() else 2),)
+
+
+@builtin(aten.where.self, when=_only_branch, operands=_only_branch, tidy=True)
+def constant_select(x: Tensor, *, out: Tensor) -> Tensor:
+    """Drops a branch that is never taken. It may hold NaN, which cannot be calibrated."""
+    return x.expand(out.shape)
+
+
 @builtin(aten.where.self, when=lambda call: call.out.dtype == torch.bool)
 def select_bools(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """The HTP's Select takes no booleans."""

@@ -120,6 +120,22 @@ def flip_rank(x: Tensor, dims: Sequence[int]) -> Tensor:
     return x
 
 
+def _makes_column_of_plane(call: Call) -> bool:
+    plane = call.x.dim() == 5 and call.x.shape[0] == call.x.shape[1] == call.x.shape[4] == 1
+    return (
+        plane
+        and call.out.dim() in (2, 3, 4)
+        and call.out.shape[-1] == 1 < call.out.shape[0]
+        and call.x.is_floating_point()
+    )
+
+
+@builtin(RESHAPES, when=_makes_column_of_plane, operands=lambda call: (call.operand(0),), stage="late")
+def column_of_plane(x: Tensor, *, out: Tensor) -> Tensor:
+    """The compiler takes this reshape for a Transpose that it cannot create: goes by way of a vector, and a `* 1`."""
+    return (x.flatten() * 1.0).reshape(out.shape)
+
+
 def _pads_volume(call: Call) -> bool:
     return call.rank == 5 and call["mode"] == "constant" and call.x.is_floating_point() and min(call[1]) >= 0
 

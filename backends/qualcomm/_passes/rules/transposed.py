@@ -1,6 +1,7 @@
 """Transposed convolutions, and the overlap-add that is one."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -40,14 +41,22 @@ def transposed_as_forward(
     return FORWARD[weight.dim()](x, kernel, bias, [1] * len(stride), [0] * len(stride), dilation, groups)
 
 
-@builtin(
-    TRANSPOSED_CONVOLUTIONS,
-    when=lambda call: any(
-        more > cut or more >= step
-        for more, cut, step in zip(call["output_padding"], call["padding"], call["stride"], strict=True)
-    ),
-)
-def wide_output_padding(
+@builtin(aten.conv_transpose3d.input, when=lambda call: call["stride"][1] != call["stride"][2])
+def uneven_transposed_stride(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, *args: Any) -> Tensor:
+    """TransposeConv3d is wrong when height and width differ in stride: spreads the input by the difference."""
+    common = math.gcd(*stride[1:])
+    x = spread(x, [1, stride[1] // common, stride[2] // common])
+    return aten.conv_transpose3d(x, weight, bias, [stride[0], common, common], *args)
+
+
+def _pads_oddly(call: Call) -> bool:
+    sides = list(zip(call["output_padding"], call["padding"], strict=True))
+    wide = any(more > cut or more >= step for (more, cut), step in zip(sides, call["stride"], strict=True))
+    return wide or (len(sides) == 3 and len(set(sides)) > 1)
+
+
+@builtin(TRANSPOSED_CONVOLUTIONS, when=_pads_oddly)
+def transposed_padding(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -59,16 +68,12 @@ def wide_output_padding(
     *,
     op: OpOverload,
 ) -> Tensor:
-    """Output padding beyond the padding or the stride is refused or wrong: crops and pads the full result instead."""
+    """Wide output padding is refused or wrong, as is 3-D padding that differs by axis: crops and pads the result."""
     none = [0] * len(stride)
-    full = op(x, weight, None, stride, none, none, groups, dilation)
-    return with_bias(
-        F.pad(
-            full,
-            [amount for cut, more in zip(padding[::-1], extra[::-1], strict=True) for amount in (-cut, more - cut)],
-        ),
-        bias,
-    )
+    amounts = [amount for cut, more in zip(padding[::-1], extra[::-1], strict=True) for amount in (-cut, more - cut)]
+    if max(amounts) <= 0:
+        return F.pad(op(x, weight, bias, stride, none, none, groups, dilation), amounts)
+    return with_bias(F.pad(op(x, weight, None, stride, none, none, groups, dilation), amounts), bias)
 
 
 @builtin(TRANSPOSED_CONVOLUTIONS, when=lambda call: max(call["dilation"]) > 1, tidy=True)
