@@ -23,7 +23,7 @@ from .outcome import OPERATOR_TOLERANCE, error_of
 
 CHAINS_IN_A_BATCH = 6  # a lowering costs a second before its first operator
 LARGEST = 20_000  # elements
-SIZES = (1, 1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 32)
+SIZES = (1, 1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 32, 64, 512)
 UNARY = """x.sin() x.cos() x.tanh() x.sigmoid() x.relu() x.abs() -x x.atan() x.erf() x.asinh() x.pow(2) x.pow(3)
 x.square() F.gelu(x) F.silu(x) F.elu(x) F.selu(x) F.mish(x) F.softplus(x) F.hardswish(x) F.hardsigmoid(x)
 F.leaky_relu(x) F.relu6(x) x.abs().sqrt() (x.abs()+1).log() (x*x+1).rsqrt() x.clamp(-0.5,0.8)
@@ -152,6 +152,10 @@ def random_chain(rng, precision):
                 return shape, steps
 
 
+def _blames_the_htp(output):
+    return output.problem and not output.problem.endswith("quantization causes most of it")
+
+
 def problems(chains, precision):
     """What is wrong with each chain, or "". A failure of the whole lowering is laid on all of them."""
     model = Chains(chains)
@@ -160,7 +164,7 @@ def problems(chains, precision):
         if lowered.report.cpu_ops:
             return [f"on the CPU: {lowered.report.cpu_ops[0]}"] * len(chains)
         return [
-            f"error {each.error:.3g}: {each.problem}" if each.problem else ""
+            f"error {each.error:.3g}: {each.problem}" if _blames_the_htp(each) else ""
             for each in lowered.verify(locate_fault=False).outputs
         ]
     except qnn_passes.QnnPassesError as error:

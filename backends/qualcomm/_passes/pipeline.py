@@ -13,6 +13,7 @@ from .functional import functional_module, functional_program
 from .internals import is_edge
 from .program import copy_program, finish, lifted_constants
 from .rule import Names, Rule, select
+from .rules.activation import silu_in_16_bits
 from .rules.pad import with_strategy
 
 
@@ -28,6 +29,10 @@ class Pipeline:
         cls, rules: Names = None, skip: Names = None, strategy: str = "auto", extra_rules: Iterable[Rule] = ()
     ) -> "Pipeline":
         return cls(with_strategy(select(rules, skip, extra_rules), strategy))
+
+    def for_8_bits(self) -> "Pipeline":
+        """Without the rule that only 16-bit activations need."""
+        return Pipeline([each for each in self.rules if each is not silu_in_16_bits], self.journal)
 
     def on_program(
         self, program: ExportedProgram, *, quantized: bool = False, keep_tidying: bool = True

@@ -54,4 +54,5 @@ class Options:
     verbose: bool
 
     def pipeline(self) -> Pipeline:
-        return Pipeline(self.rules)
+        pipeline = Pipeline(self.rules)
+        return pipeline.for_8_bits() if self.precision.startswith("8a") else pipeline

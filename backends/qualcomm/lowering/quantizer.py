@@ -53,10 +53,14 @@ class Quantizer(QnnQuantizer):
     ) -> None:
         if self._pipeline.rules and not is_qat and len(args) < 4 and not kwargs.get("act_observer"):
             kwargs["act_observer"] = MinMaxObserver
+        self._has_8_bits = quant_dtype.name.startswith("use_8a")
         super().set_default_quant_config(quant_dtype, is_qat, *args, **kwargs)
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
-        model = self._pipeline.before_annotation(model)
+        only_8_bits = self._has_8_bits and not (
+            self.submodule_qconfig_list or self.custom_quant_annotations or self.recipe
+        )
+        model = (self._pipeline.for_8_bits() if only_8_bits else self._pipeline).before_annotation(model)
         _detach_infinities(model)
         return super().transform_for_annotation(model)
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..call import Call
 from ..checks import LAYOUT_SENSITIVE
+from ..internals import OpOverload
 from ..ops import aten
 from ..rule import builtin
 from ..shapes import along
@@ -54,3 +55,16 @@ def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
 def log_sigmoid(x: Tensor) -> Tensor:
     """As softplus."""
     return -F.softplus(-x)
+
+
+def _gates_its_input(call: Call) -> bool:
+    source = call.operand(0)
+    gates = any(each and each.op is aten.mul.Tensor and source in each.node.args for each in call.consumers)
+    return call.quantized and call.rank <= 4 and (gates or call.op is aten.silu.default)
+
+
+@builtin(aten.silu.default, aten.sigmoid.default, when=_gates_its_input)
+def silu_in_16_bits(x: Tensor, *, op: OpOverload) -> Tensor:
+    """In 16 bits the compiler's fused SiLU is wrong after a convolution or a linear layer: puts a `* 1` inside it."""
+    gate = x.sigmoid() * 1.0
+    return x * gate if op is aten.silu.default else gate

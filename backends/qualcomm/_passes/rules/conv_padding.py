@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..call import Call
 from ..internals import OpOverload
-from ..ops import aten
+from ..ops import ELEMENTWISE, aten
 from ..rule import builtin
 from ..shapes import (
     part,
@@ -143,6 +143,29 @@ def padding_beyond_kernel(
             empty + outer,
         )
     return with_bias(F.pad(op(F.pad(x, inner), weight, None, stride, [0] * len(spans), dilation, groups), outer), bias)
+
+
+# The compiler moves these into the pieces of a cat.
+_PASS_THROUGH_CAT = (ELEMENTWISE - {aten.mul.Tensor}) | {aten.cat.default, aten.slice.Tensor}
+
+
+def _joins_rows(call: Call | None, depth: int = 4) -> bool:
+    """Whether a value is a cat along the height, perhaps cropped and widened after, as by a border pad."""
+    if call is None or not depth or call.op not in _PASS_THROUGH_CAT:
+        return False
+    joins = call.op is aten.cat.default and call["dim"] % call.rank == 2
+    return joins or any(_joins_rows(each, depth - 1) for each in call.producers)
+
+
+def _is_flat_after_cat(call: Call) -> bool:
+    height, width = call[1].shape[2:]
+    return height <= 2 and height * width > 1 and _joins_rows(call.producer())
+
+
+@builtin(aten.conv2d.default, when=_is_flat_after_cat, stage="late")
+def flat_kernel_after_cat(x: Tensor, *args: Any) -> Tensor:
+    """A kernel of one or two rows reads garbage from a cat along the height: puts a `* 1` between them."""
+    return aten.conv2d(x * 1.0, *args)
 
 
 def _with_uneven_padding(call: Call) -> tuple[Any, ...] | None:

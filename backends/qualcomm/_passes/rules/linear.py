@@ -52,12 +52,26 @@ def product_plus(
 
 @builtin(
     [aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default],
-    when=lambda call: call.x.shape[-1] == 1 and min(call.x.dim(), call[1].dim()) >= 2 and not call.quantized,
+    when=lambda call: call.x.shape[-1] == 1 and min(call.x.dim(), call[1].dim()) >= 2,
 )
 def product_over_one_value(left: Tensor, right: Tensor, bias: Tensor | None = None, *, op: OpOverload) -> Tensor:
     """The compiler fails on some products with nothing to sum: multiplies by broadcasting."""
     product = left * (right.t() if op is aten.linear.default else right)
     return product if bias is None else product + bias
+
+
+def _resembles_hadamard(call: Call) -> bool:
+    weight = call.constant(1) if call.quantized and call.get("bias") is None else None
+    if weight is None or weight.dim() < 2 or weight.numel() != len(weight) ** 2 or len(weight) != weight.shape[1]:
+        return False
+    return bool(weight.abs().max() - weight.abs().min() <= 2e-4)
+
+
+@builtin(aten.linear.default, aten.matmul.default, aten.conv2d.default, when=_resembles_hadamard)
+def hadamard_weight(x: Tensor, weight: Tensor, bias: None = None, *args: Any, op: OpOverload) -> Tensor:
+    """Stock's quantizer makes a Haar or Hadamard matrix an operator that is refused or wrong. A bias stops it."""
+    zeros = torch.zeros(len(weight), dtype=x.dtype)
+    return aten.linear(x, weight.t(), zeros) if op is aten.matmul.default else op(x, weight, zeros, *args)
 
 
 def _is_irregular(call: Call) -> bool:
