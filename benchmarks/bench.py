@@ -30,7 +30,7 @@ def run(name, route, works, **options):
 
 
 def ratio(result, base, chip=CHIPS[0]):
-    return result[chip] / base[chip] if result["outcome"] == base["outcome"] == "ok" else None
+    return result[chip] / base[chip] if result["outcome"] == base["outcome"] in ("ok", "uncosted") else None
 
 
 def show(value):
@@ -156,8 +156,8 @@ def models():
 
     def cells(key):
         return [
-            f"{each[key][CHIPS[0]]:,}" if each[key]["outcome"] == "ok" else each[key]["outcome"]
-            for each in (stock, ours)
+            f"{result[CHIPS[0]]:,}" + " or more" * (result["outcome"] == "uncosted") if CHIPS[0] in result else "fails"
+            for result in (stock[key], ours[key])
         ]
 
     rows = [[f"`{key[0]}`", key[1], *cells(key), show(ratio(ours[key], stock[key]))] for key in keys]

@@ -33,6 +33,13 @@ def test_stock_registries():
     assert {chip.name: int(info.htp_info.htp_arch) for chip, info in stock.SOC_INFO.items()}["SM8650"] == 75
 
 
+def test_lazy_module_runs_its_latest_graph():
+    module = stock.lazy_module(torch.fx.symbolic_trace(lambda x: torch.sin(x)))
+    module.graph.find_nodes(op="call_function", target=torch.sin)[0].target = torch.cos
+    module.recompile()
+    assert module(torch.zeros(1)).item() == 1
+
+
 def test_private_modules_are_imported_in_two_files_only():
     package = Path(qnn_passes.__file__).parent
     private = re.compile(r"^\s*(from|import) (torch|executorch)[\w.]*\._", re.MULTILINE)

@@ -35,6 +35,35 @@ FP16 = {
         lambda: (nn.Conv2d(4, 2, (1, 3), padding=(0, 3)), (1, 4, 5, 10)),
     ),
     "dilated depthwise": ("depthwise_multiplier", lambda: (nn.Conv2d(8, 32, 3, dilation=2, groups=8), (2, 8, 8, 12))),
+    "transposed 3-D stride": (
+        "uneven_transposed_stride",
+        lambda: (nn.ConvTranspose3d(4, 2, (2, 2, 1), (2, 2, 1)), (1, 4, 3, 6, 8)),
+    ),
+    "transposed 3-D padding": (
+        "transposed_padding",
+        lambda: (nn.ConvTranspose3d(4, 2, (1, 4, 4), (1, 2, 2), (0, 1, 1)), (1, 4, 3, 6, 8)),
+    ),
+    "flat kernel after a cat": (
+        "flat_kernel_after_cat",
+        lambda: (
+            Fn(lambda x, conv: conv(torch.cat([x[:, :, -2:], x, x[:, :, :2]], 2)), nn.Conv2d(6, 4, 2)),
+            (1, 6, 32, 16),
+        ),
+    ),
+    "product between reshapes": (
+        "product_between_reshapes",
+        lambda: (lambda x, y: (x.tanh().reshape(8, 6) @ y).reshape(2, 4, 5), (2, 6, 4), (6, 5)),
+    ),
+    "linear between reshapes": (
+        "product_between_reshapes",
+        lambda: (Fn(lambda x, layer: layer(x.tanh().reshape(2, 3, 4, 6)).flatten(2), nn.Linear(6, 5)), (2, 3, 24)),
+    ),
+    "product before rank 5": (
+        "product_before_rank_5",
+        lambda: (Fn(lambda x, y: (x @ y).reshape(1, 1, 4, 6, 1), torch.randn(3, 6)), (4, 3)),
+    ),
+    "two halves": ("product_of_halves", lambda: (lambda x: x[:, :512] * x[:, 512:], (2, 1024))),
+    "narrow RMSNorm": ("narrow_rms_norm", lambda: (nn.RMSNorm(8, 1e-5), (2, 32, 8))),
     "large angle": ("fourier_feature", lambda: (lambda x: (x * (128 * torch.pi)).sin(), (2, 64))),
     "sin squared": ("short_power", lambda: (lambda x: (x * 0.01).sin().pow(2), (1, 8, 256))),
     "adding zeros": (
@@ -106,6 +135,8 @@ QUANTIZED = {
 FAULTS = {name: ("fp16", *each) for name, each in FP16.items()} | {
     name: ("8a8w", *each) for name, each in QUANTIZED.items()
 }
+FAULTS["SiLU"] = ("16a8w", "silu_in_16_bits", lambda: (nn.Sequential(nn.Conv2d(32, 32, 3), nn.SiLU()), (1, 32, 16, 8)))
+FAULTS["Haar"] = ("16a8w", "hadamard_weight", lambda: (Fn(torch.matmul, tensor([[1.0, 1], [1, -1]])), (4, 2)))
 FAULTS["narrow log"] = ("16a8w", None, lambda: (lambda x: (x + 1).log(), ramp(2, 8) / 16))
 
 
@@ -130,6 +161,34 @@ def test_stock_still_has_the_fault(name):
 def test_rules_mend_them(precision):
     assert_right_and_whole(
         [form() for own, _, form in FAULTS.values() if own == precision or "fp16" not in (own, precision)], precision
+    )
+
+
+@pytest.mark.parametrize("precision", ["8a8w", "16a8w"])
+def test_our_own_encodings_trip_no_fault(precision):
+    """Per-channel weights and shared ranges, which stock does not use, have traps of their own."""
+
+    def twice(x, layer):
+        return layer(x * 0.2), layer(x * 3)
+
+    forms = [
+        (Fn(twice, nn.Conv2d(4, 4, 1)), (1, 4, 8, 8)),
+        (Fn(twice, nn.Linear(8, 4)), (3, 8)),
+        (lambda x, y: torch.cat([y, x.softmax(-1)], 1), (3, 4, 3), (3, 1, 3)),
+        (lambda x: F.pad(x[..., ::2].transpose(0, 1), (1, 0, 2, 0), value=1.5), (2, 3, 5)),
+    ]
+    assert_right_and_whole(forms, precision)
+
+
+def test_puts_of_any_size():
+    rows = tensor([3, -1])
+    assert_right_and_whole(
+        [
+            (lambda x, i, new: assign(x, (slice(None), i), new), (2048, 12, 8), rows, (2048, 2, 8)),
+            (lambda x, i, new: assign(x, (..., i), new), (2, 4, 2, 9), rows, (2, 4, 2, 2)),
+            (assign, (4, 40000), rows, (2, 40000)),
+            (assign, (4, 5), tensor([True, False, True, True]), (3, 5)),
+        ]
     )
 
 

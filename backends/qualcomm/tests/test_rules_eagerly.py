@@ -8,7 +8,7 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, export, ops
+from helpers import Fn, assert_same, export, ops
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -55,6 +55,33 @@ def test_convolution(drawn, groups, quantized):
     check_if_valid(
         getattr(nn, f"Conv{n}d")(4, 8, kernel, stride, padding, dilation, groups), shape, quantized=quantized
     )
+
+
+@given(
+    st.lists(st.integers(0, 3), min_size=6, max_size=6), st.tuples(*[st.integers(1, 3)] * 3), st.sampled_from([1, 4])
+)
+def test_uneven_zero_pad_before_conv3d(amounts, stride, groups):
+    layers = nn.Conv3d(4, 4, 1), nn.ZeroPad3d(amounts), nn.Conv3d(4, 4, 3, stride, groups=groups)
+    check_if_valid(nn.Sequential(*layers), (2, 4, 3, 5, 6))
+
+
+@given(st.lists(st.integers(0, 2), min_size=10, max_size=10), st.booleans())
+def test_constant_pad_of_a_volume(amounts, after_conv):
+    pad = Fn(lambda x: F.pad(x, amounts, value=1.5))
+    check_if_valid(nn.Sequential(*[nn.Conv3d(4, 4, 1)] * after_conv, pad), (2, 4, 3, 5, 6))
+
+
+@given(st.permutations(range(1, 8)), st.sampled_from([2, 4, 8]))
+def test_shuffle_between_convolutions(order, channels):
+    shuffle = Fn(lambda x: x.reshape(2, 2, 4, 2, 2, 3, 2, 2).permute(0, *order).reshape(2, channels, -1, 2, 6))
+    check_if_valid(nn.Sequential(nn.Conv3d(4, 8, 1), shuffle, nn.Conv3d(channels, 2, 1)), (2, 4, 4, 3, 4))
+
+
+@given(st.lists(st.booleans(), min_size=6, max_size=6), st.booleans(), st.booleans())
+def test_assignment_by_mask(flags, one_for_each, accumulate):
+    mask = torch.tensor(flags).view(2, 3)
+    values = (int(mask.sum()), 4) if one_for_each else (4,)
+    check_if_valid(lambda x, mask, new: x.index_put((mask,), new, accumulate), (2, 3, 4), mask, values)
 
 
 @given(spatial((1, 3), (1, 3), (0, 2), (0, 1), (1, 2)), st.sampled_from([1, 2, 4]))

@@ -17,6 +17,7 @@ from ..rule import Decline, Rule, builtin
 from ..shapes import around, indices, resized
 
 STRATEGIES = ("auto", "index_select", "slice", "aligned")
+TINY = 1024  # elements, up to which the fewest operators are the cheapest
 TILE = 8  # Concat works in place when its pieces are multiples of the HTP's tile
 
 _MODES = {
@@ -58,9 +59,20 @@ def _copies_borders(call: Call) -> bool:
     return True
 
 
+def _is_tiny(x: Tensor) -> bool:
+    return all(isinstance(size, int) for size in x.shape) and x.numel() <= TINY
+
+
+def _beats_the_native_pad(call: Call) -> bool:
+    if not _copies_borders(call):
+        return False
+    native = _mode(call) == "reflect" and call.rank == len(call[1]) == 4 and min(call[1]) >= 0
+    return not (native and call.x.dtype == torch.float32 and _is_tiny(call.x) and not call.quantized)
+
+
 @builtin(
     *_PADS,
-    when=_copies_borders,
+    when=_beats_the_native_pad,
     operands=lambda call: (call.operand(0), call[1], _mode(call)),
     moves_data=True,
     symbolic=True,
@@ -75,6 +87,8 @@ def border_pad(x: Tensor, pad: Sequence[int], mode: str, *, strategy: str = "aut
         before, after = amounts[axis]
         if mode == "circular":  # it wraps around what is left after cropping; the other modes read the whole input
             x, before, after = _crop(x, axis, -before, -after), max(before, 0), max(after, 0)
+        if strategy == "auto" and mode == "replicate" and x.dim() == 3 and len(pad) == 2 and _is_tiny(x):
+            return x.index_select(axis, indices(-before, x.shape[axis] + after).clamp(0, x.shape[axis] - 1))
         aligned = strategy in ("auto", "aligned") and axis >= x.dim() - 2 and x.dim() >= 4
         x = _extend(x, axis, before, after, mode, strategy == "index_select", aligned)
     return x if any(max(pair) > 0 for pair in amounts.values()) else x.clone()
@@ -230,5 +244,6 @@ def with_strategy(rules: list[Rule], strategy: Any) -> list[Rule]:
         raise unknown_name("pad strategy", strategy, STRATEGIES)
     if strategy == "auto":
         return rules
-    chosen = dataclasses.replace(border_pad, function=functools.partial(border_pad.function, strategy=strategy))
+    function = functools.partial(border_pad.function, strategy=strategy)
+    chosen = dataclasses.replace(border_pad, function=function, when=_copies_borders)
     return [chosen if each is border_pad else each for each in rules if each.name != "border_pad_into_conv1d"]

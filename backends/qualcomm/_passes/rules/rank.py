@@ -183,8 +183,10 @@ def _best_move(labels: tuple[int, ...], limit: int) -> tuple[tuple[int, ...], tu
 
 
 def _permutes_too_high(call: Call) -> bool:
-    """At rank 5 only the two changes of layout stay, as they cancel against those of stock's layout pass."""
-    changes_layout = [axis % call.rank for axis in call[1]] in ([0, 2, 3, 4, 1], [0, 4, 1, 2, 3])
+    """At rank 5 only changes of layout stay, as they cancel or merge with those of stock's layout pass."""
+    order = [axis % call.rank for axis in call[1]]
+    feeds_frames = call.producer() is None and all(each and each.op is aten.conv3d.default for each in call.consumers)
+    changes_layout = order in ([0, 2, 3, 4, 1], [0, 4, 1, 2, 3]) or (order == [0, 2, 1, 3, 4] and feeds_frames)
     return call.rank > 4 and not (changes_layout and call.x.is_floating_point())
 
 
