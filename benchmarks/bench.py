@@ -1,6 +1,6 @@
 """Estimated cycles, compile time and memory, beside stock. It resumes, and writes docs/performance.md.
 
-python -m benchmarks.bench [pads] [blocks] [models] [time]
+python -m benchmarks.bench [pads] [blocks] [stems] [models] [time]
 """
 
 import io
@@ -15,7 +15,7 @@ from qnn_passes.files import write_atomically
 
 from . import pages, resources, sweep, zoo
 from .cycles import cycles
-from .padded_networks import PADS, blocks, padded
+from .padded_networks import PADS, STEMS, blocks, padded, stem
 from .routes import ROUTES
 from .zoo_models import CASES
 
@@ -141,6 +141,19 @@ def norm_blocks():
     return {"blocks": pages.table(["Norm", "Precision", "Stock", *(f"qnn_passes, {chip}" for chip in CHIPS)], rows)}
 
 
+def stems():
+    def measure(route):
+        works = {(name,): partial(cycles, partial(stem, *each), route, "fp16", CHIPS) for name, each in STEMS.items()}
+        return run("stems", route, works)
+
+    stock, ours = map(measure, ROUTES)
+    rows = [
+        [f"`{name}`", f"{shape}, kernel {kernel}", *(show(ratio(ours[name,], stock[name,], chip)) for chip in CHIPS)]
+        for name, (shape, _, kernel, _) in STEMS.items()
+    ]
+    return {"stems": pages.table(["Stem", "Input", *CHIPS], rows)}
+
+
 def whole_in_stock():
     return [
         name for name, result in zoo.run("stock", "fp16").items() if result.get("delegates") == 1 and not result["cpu"]
@@ -200,7 +213,7 @@ def time_and_memory():
     }
 
 
-PARTS = {"pads": pads, "blocks": norm_blocks, "models": models, "time": time_and_memory}
+PARTS = {"pads": pads, "blocks": norm_blocks, "stems": stems, "models": models, "time": time_and_memory}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):

@@ -42,6 +42,18 @@ PADS = {
 }
 
 
+#   name: (input shape, Conv3d's output channels, kernel, stride)
+STEMS = {
+    "video_resnet": ((1, 3, 8, 112, 112), 64, (3, 7, 7), (1, 2, 2)),
+    "medical_resnet": ((1, 1, 32, 64, 64), 64, (7, 7, 7), (2, 2, 2)),
+    "video_patches": ((1, 3, 8, 112, 112), 96, (3, 7, 7), (2, 4, 4)),
+}
+
+
+def stem(shape, channels, kernel, stride):
+    return nn.Conv3d(shape[1], channels, kernel, stride, [size // 2 for size in kernel]).eval(), (randn(shape),)
+
+
 def padded(shape, pad, mode):
     """Convolution, pad, convolution. With mode "zeros" it is the floor."""
     conv, channels = getattr(nn, f"Conv{len(shape) - 2}d"), shape[1]

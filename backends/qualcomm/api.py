@@ -1,5 +1,6 @@
 """`lower`, and the `Lowered` program that it returns."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Iterable
@@ -27,6 +28,8 @@ from .lowering.options import Options, precision_name, soc_name
 from .lowering.placement import is_operator
 from .targets.pte import Pte
 from .targets.target import Outputs, Target
+
+TIMEOUT = 1800.0  # seconds
 
 
 class Lowered:
@@ -138,13 +141,14 @@ def lower(
     strategy: str = "auto",
     extra_rules: Iterable[Rule] = (),
     keep_on_cpu: str | Iterable[str] = (),
-    timeout: float = 1800,
+    timeout: float = TIMEOUT,
     locate_fault: bool = True,
     verbose: bool = False,
 ) -> Lowered:
     """Compiles a model for the HTP. The model is not changed. docs/reference.md describes each argument."""
     chosen = Pipeline.choose(rules, skip, strategy, extra_rules).rules
-    program, flat, options = _prepare(model, inputs, soc, precision, calibration, chosen, keep_on_cpu, timeout, verbose)
+    options = _options(soc, precision, chosen, timeout=timeout, verbose=verbose)
+    program, flat, options = _prepare(model, inputs, options, keep_on_cpu, calibration)
     try:
         return Lowered(program, flat, options, build(program, flat, options))
     except NativeError as error:
@@ -168,27 +172,23 @@ def check(
 ) -> Report:
     """The report that `lower` would give, without the final compile."""
     chosen = Pipeline.choose(rules, skip, strategy, extra_rules).rules
-    program, flat, options = _prepare(model, inputs, soc, precision, None, chosen, keep_on_cpu, 1800, verbose)
+    program, flat, options = _prepare(model, inputs, _options(soc, precision, chosen, verbose=verbose), keep_on_cpu)
     return _report(program, options, build(program, flat, options, compiles=False), [])
 
 
-def _prepare(
-    model: Any,
-    inputs: Any,
-    soc: Any,
-    precision: Any,
-    calibration: Any,
-    rules: list[Rule],
-    keep_on_cpu: Any,
-    timeout: float,
-    verbose: bool,
-) -> tuple[ExportedProgram, list[Any], Options]:
+def _options(soc: Any, precision: Any, rules: list[Rule], *, timeout: float = TIMEOUT, verbose: bool) -> Options:
     precision = precision_name(precision)
     if isinstance(soc, Target) or str(soc).strip().lower().startswith(("adb", "aihub:")):
         soc = targets.resolve(soc).soc()
-    soc = soc_name(soc)
     if not timeout > 0:
         raise QnnPassesError(f"timeout must be a positive number of seconds, not {timeout}.")
+    return Options(soc_name(soc), precision, rules, [], timeout, verbose)
+
+
+def _prepare(
+    model: Any, inputs: Any, options: Options, keep_on_cpu: Any, calibration: Any = None
+) -> tuple[ExportedProgram, list[Any], Options]:
+    """The program, its flat inputs, and the options with what those two decide."""
     program, flat = capture(model, inputs)
     if dimensions := symbolic_dimensions(program):
         raise QnnPassesError(
@@ -196,8 +196,7 @@ def _prepare(
             "for each size that you need."
         )
     mark_for_cpu(program, keep_on_cpu)
-    if is_quantized(program):
-        precision = precision_of(program)
+    precision = precision_of(program) if is_quantized(program) else options.precision
     samples = (
         [flat]
         if calibration is None or precision == "fp16"
@@ -207,7 +206,7 @@ def _prepare(
         raise QnnPassesError(
             "calibration is empty. Give at least one tuple of inputs, or leave it out to use the example inputs."
         )
-    return program, flat, Options(soc, precision, rules, samples, timeout, verbose)
+    return program, flat, dataclasses.replace(options, precision=precision, calibration=samples)
 
 
 def _report(program: ExportedProgram, options: Options, result: Build, missing_kernels: list[str]) -> Report:

@@ -62,6 +62,8 @@ ROWS = {
         (nn.Conv3d(4, 4, 3, padding=1, padding_mode="replicate"), VOLUME),
         (nn.Conv3d(4, 4, 3, padding=1, groups=4), VOLUME),
         (nn.Conv3d(4, 4, 3, padding=2, dilation=2), VOLUME),
+        (nn.Conv3d(4, 4, (3, 7, 7), 2, (1, 3, 3)), VOLUME),
+        (nn.Sequential(nn.ZeroPad3d((1, 1, 0, 1, 2, 0)), nn.Conv3d(4, 4, 3, (1, 2, 1))), VOLUME),
     ],
     "nn.ConvTranspose1d, 2d, 3d": lambda: [
         (nn.ConvTranspose1d(4, 4, 4, 3, 1, 2, groups=2, dilation=4), LINE),

@@ -65,6 +65,11 @@ def test_uneven_zero_pad_before_conv3d(amounts, stride, groups):
     check_if_valid(nn.Sequential(*layers), (2, 4, 3, 5, 6))
 
 
+@given(st.integers(2, 5), st.integers(1, 3), st.integers(0, 2), st.integers(5, 8))
+def test_wide_stem(taps, step, padding, depth):
+    check_if_valid(nn.Conv3d(3, 4, (taps, 7, 7), (step, 2, 2), (padding, 3, 3)), (2, 3, depth, 8, 9))
+
+
 @given(st.lists(st.integers(0, 2), min_size=10, max_size=10), st.booleans())
 def test_constant_pad_of_a_volume(amounts, after_conv):
     pad = Fn(lambda x: F.pad(x, amounts, value=1.5))

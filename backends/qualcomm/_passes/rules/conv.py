@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,13 +12,7 @@ from ..call import Call
 from ..internals import OpOverload
 from ..ops import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, aten
 from ..rule import builtin
-from ..shapes import (
-    along,
-    indices,
-    per_axis,
-    take_windows,
-    within_limit,
-)
+from ..shapes import along, as_image, from_image, indices, pad_axis, part, per_axis, take_windows, within_limit
 
 Sizes = Sequence[int]
 FORWARD = {3: aten.conv1d.default, 4: aten.conv2d.default, 5: aten.conv3d.default}
@@ -130,3 +125,24 @@ def computed_kernel(
         x.shape[0], groups, -1, math.prod(out.shape[2:])
     )
     return with_bias((weight.reshape(1, groups, -1, windows.shape[2]) @ windows).reshape(out.shape), bias)
+
+
+def _is_wide_stem(call: Call) -> bool:
+    kernel, plain = call[1].shape[2:], call["groups"] == 1 and max(call["dilation"]) == 1
+    return plain and not call.quantized and call.x.shape[1] <= 4 and kernel[0] > 1 and min(kernel[1:]) >= 7
+
+
+@builtin(aten.conv3d.default, when=_is_wide_stem, stage="late")
+def stem_conv3d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *unused: Any, out: Tensor
+) -> Tensor:
+    """In fp16 a wide Conv3d over few channels takes half the cycles in 2-D, with its depths stacked as channels."""
+    step, depth, taps = stride[0], out.shape[2], weight.shape[2]
+    length = (depth + (taps - 1) // step) * step
+    phases = pad_axis(x.flatten(3), 2, padding[0], length - padding[0] - x.shape[2]).unflatten(2, (-1, step))
+    frames = [
+        part(part(phases, 3, tap % step, tap % step + 1), 2, tap // step, tap // step + depth) for tap in range(taps)
+    ]
+    planes = as_image(torch.cat(frames, 1).reshape(x.shape[0], -1, depth, *x.shape[3:]), -1, *x.shape[3:])
+    result = aten.conv2d(planes, weight.transpose(1, 2).flatten(1, 2), bias, stride[1:], padding[1:])
+    return from_image(result, x.shape[0], *out.shape[2:])
