@@ -17,6 +17,7 @@ FINDS = {
         ((1, 1, 2, 3, 1), ["nn.AdaptiveAvgPool3d((4, 6, 1))"]),
         ((1, 3, 1, 8, 1), ["nn.AdaptiveAvgPool3d(4)"]),
         ((1, 1, 5, 2, 1), ["twice(nn.Linear(1, 1))"]),
+        ((1, 7, 64, 8), ["nn.AvgPool2d((3, 1), (3, 2), ceil_mode=True)", "x + x.amin(0, keepdim=True)"]),
         ((6144,), ["torch.mul(*x.chunk(2, 0))"]),
         ((1, 12, 3, 1, 4), ["x.amax()-x"]),
         ((1, 1, 3, 6, 8), ["nn.ConvTranspose3d(1, 2, 4, 1, (3, 1, 3), dilation=2, bias=False)"]),

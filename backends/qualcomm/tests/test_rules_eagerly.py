@@ -86,7 +86,7 @@ def test_shuffle_between_convolutions(order, channels):
 def test_assignment_by_mask(flags, one_for_each, accumulate):
     mask = torch.tensor(flags).view(2, 3)
     values = (int(mask.sum()), 4) if one_for_each else (4,)
-    check_if_valid(lambda x, mask, new: x.index_put((mask,), new, accumulate), (2, 3, 4), mask, values)
+    check(export(lambda x, mask, new: x.index_put((mask,), new, accumulate), (2, 3, 4), mask, values))
 
 
 @given(spatial((1, 3), (1, 3), (0, 2), (0, 1), (1, 2)), st.sampled_from([1, 2, 4]))

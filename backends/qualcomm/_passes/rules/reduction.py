@@ -59,7 +59,7 @@ def _lacks_plain_axes(call: Call) -> bool:
     ):
         return True
     sizes = [call.x.shape[axis] for axis in call["dim"]]
-    if call.quantized and call.op in (aten.amax.default, aten.amin.default) and min(sizes) == 1 < max(sizes):
+    if max(sizes) == 1 or (call.op in (aten.amax.default, aten.amin.default) and min(sizes) == 1):
         return True
     return call.op is aten.amin.default and not call["keepdim"] and call.rank >= 4
 
