@@ -1,7 +1,7 @@
-"""OpenAI's pretrained Whisper tiny encoder at its real size, from 30 s of samples, with the log-mel front end on
-the HTP too.
+"""OpenAI's pretrained Whisper tiny encoder at its real size, with the log-mel front end on the HTP too.
 
 It downloads openai/whisper-tiny from huggingface.co. The simulator needs some minutes for one run.
+In fp16 it compiles whole, and `verify` finds it outside the default tolerance: docs/models.md has the figures.
 """
 
 import argparse

@@ -61,7 +61,7 @@ def build(program: ExportedProgram, inputs: list[Any], options: Options, compile
     with progress.stage("Rewriting"), quiet_python(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         prepared = pipeline.on_program(program, quantized=quantizes)
-        prepared = without_trial_run(prepared, inputs)
+        prepared = without_trial_run(prepared, inputs, options.timeout)
     if quantizes:
         prepared = quantize(prepared, inputs, options)
     _warm_up()

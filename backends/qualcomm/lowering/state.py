@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from .._passes.program import copy_program
+from ..isolation import isolated
 from .capture import evaluate_all
 
 CACHE_BYTES = 128 << 10  # a mutable buffer of zeros that is at least this large is taken for a cache
@@ -22,7 +23,7 @@ def has_initial_state(program: ExportedProgram) -> bool:
     return any(each.nbytes < CACHE_BYTES or each.any() for each in _written(program).values())
 
 
-def without_trial_run(program: ExportedProgram, inputs: list[Any]) -> ExportedProgram:
+def without_trial_run(program: ExportedProgram, inputs: list[Any], timeout: float) -> ExportedProgram:
     """Empties caches that hold nothing but what the example inputs write, as after one eager run of the model."""
     written = _written(program)
     if not has_initial_state(program) or any(each.nbytes < CACHE_BYTES for each in written.values()):
@@ -30,8 +31,11 @@ def without_trial_run(program: ExportedProgram, inputs: list[Any]) -> ExportedPr
     fresh = copy_program(program)
     for name, data in written.items():
         (fresh.state_dict if name in fresh.state_dict else fresh.constants)[name] = torch.zeros_like(data)
-    results = zip(program.graph_signature.output_specs, evaluate_all(fresh, inputs), strict=True)
-    same = all(
-        torch.allclose(value, written[spec.target], atol=1e-5) for spec, value in results if spec.target in written
-    )
-    return fresh if same else program
+
+    def refills_them() -> bool:
+        results = zip(program.graph_signature.output_specs, evaluate_all(fresh, inputs), strict=True)
+        pairs = [(value, written[spec.target]) for spec, value in results if spec.target in written]
+        return all(torch.allclose(*pair, atol=1e-5) for pair in pairs)
+
+    # In a child, as a delegate that is later loaded here may take freed memory for its cache.
+    return fresh if isolated(refills_them, "A run of the model", timeout)[0] else program

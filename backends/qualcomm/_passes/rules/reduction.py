@@ -186,7 +186,7 @@ def vector_norm(x: Tensor, axes: list[int], order: float | None, *, out: Tensor,
     order = 2 if order is None else order
     if order == 0:
         return indicator(x != 0, out.dtype).sum(axes).reshape(out.shape)
-    if math.isinf(order) or order == 1:
+    if math.isinf(order) or order == 1 or x.numel() == out.numel():
         return (torch.sum if order == 1 else torch.amax if order > 0 else torch.amin)(x.abs(), axes, True).reshape(
             out.shape
         )
