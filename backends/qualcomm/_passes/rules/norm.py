@@ -228,7 +228,7 @@ def _normalized_image(call: Call) -> tuple[Any, ...] | None:
             return None
         if "group_norm_at_rank_4" not in origin.rules_of(found.node) or call.quantized:
             return None
-    return found and (found.node,)
+    return (found.node,) if found else None
 
 
 @builtin(aten.silu.default, when=_normalized_image, operands=_normalized_image, tidy=True)

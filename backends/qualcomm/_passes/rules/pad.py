@@ -66,8 +66,9 @@ def _is_tiny(x: Tensor) -> bool:
 def _beats_the_native_pad(call: Call) -> bool:
     if not _copies_borders(call):
         return False
-    native = _mode(call) == "reflect" and call.rank == len(call[1]) == 4 and min(call[1]) >= 0
-    return not (native and call.x.dtype == torch.float32 and _is_tiny(call.x) and not call.quantized)
+    native = _mode(call) == "reflect" and call.rank == len(call[1]) == 4 and min(call[1]) > 0
+    small = native and _is_tiny(call.x) and call.x.shape[1] <= 8
+    return not (call.x.dtype == torch.float32 and small and not call.quantized)
 
 
 @builtin(
