@@ -18,7 +18,6 @@ from .. import progress
 from .._passes import origin
 from .._passes.internals import mkldnn, tree_map_only, tree_unflatten
 from .._passes.pipeline import Pipeline
-from .._passes.program import lifted_constants
 from .._passes.rule import Names, Rule
 from .._passes.shapes import FP16_MAX
 from ..errors import QnnPassesError, first_line
@@ -26,6 +25,7 @@ from ..native_log import quiet_python
 from .capture import checked_inputs, export
 from .encodings import share_encodings
 from .options import Options
+from .state import written_buffers
 
 
 class Quantizer(QnnQuantizer):
@@ -93,13 +93,9 @@ def _detach_infinities(model: GraphModule) -> None:
 
 def quantize(program: ExportedProgram, inputs: list[Any], options: Options) -> ExportedProgram:
     """Calibrates a program that the rules have been through, and exports it with Q and DQ nodes."""
-    written = [name for name, data in lifted_constants(program).items() if data is None]
-    for target in map(
-        program.graph_signature.inputs_to_buffers.get, written
-    ):  # calibration must not move the caller's state
-        store = program.state_dict if target in program.state_dict else program.constants
-        store[target] = store[target].clone()
-
+    initial = written_buffers(program)
+    for name, data in initial.items():  # calibration must not move the caller's state
+        (program.state_dict if name in program.state_dict else program.constants)[name] = data.clone()
     try:
         with (
             progress.stage(f"Calibrating for {options.precision}"),
@@ -115,8 +111,11 @@ def quantize(program: ExportedProgram, inputs: list[Any], options: Options) -> E
                     args, kwargs = tree_unflatten(flat, program.call_spec.in_spec)
                     module(*args, **kwargs)
                     progress.refresh()
+                for name, data in written_buffers(program).items():
+                    data.copy_(initial[name])
                 module = convert_pt2e(module)
-            return export(module, *tree_unflatten(inputs, program.call_spec.in_spec))
+            result = export(module, *tree_unflatten(inputs, program.call_spec.in_spec))
+            return result.run_decompositions({}) if initial else result  # so that its signature names the state again
     except QnnPassesError:
         raise
     except Exception as error:

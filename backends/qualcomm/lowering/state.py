@@ -13,19 +13,19 @@ from .capture import evaluate_all
 CACHE_BYTES = 128 << 10  # a mutable buffer of zeros that is at least this large is taken for a cache
 
 
-def _written(program: ExportedProgram) -> dict[str, Tensor]:
+def written_buffers(program: ExportedProgram) -> dict[str, Tensor]:
     """By the name of the buffer. `program` must be functional."""
     stored = program.state_dict | program.constants
     return {name: stored[name] for name in program.graph_signature.buffers_to_mutate.values()}
 
 
 def has_initial_state(program: ExportedProgram) -> bool:
-    return any(each.nbytes < CACHE_BYTES or each.any() for each in _written(program).values())
+    return any(each.nbytes < CACHE_BYTES or each.any() for each in written_buffers(program).values())
 
 
 def without_trial_run(program: ExportedProgram, inputs: list[Any], timeout: float) -> ExportedProgram:
     """Empties caches that hold nothing but what the example inputs write, as after one eager run of the model."""
-    written = _written(program)
+    written = written_buffers(program)
     if not has_initial_state(program) or any(each.nbytes < CACHE_BYTES for each in written.values()):
         return program
     fresh = copy_program(program)

@@ -194,12 +194,10 @@ def test_inputs_and_outputs_above_rank_5():
     assert_right_and_whole([(lambda x: x.softmax(1).permute(5, 3, 1, 0, 2, 4), (2, 4, 3, 2, 5, 6))])
 
 
-def test_mutable_buffer_keeps_its_initial_value():
-    assert (
-        lower(Fn(lambda x, total: total.add_(x) * 2, torch.full((3,), 5.0)), torch.randn(3))
-        .verify(locate_fault=False)
-        .ok
-    )
+@pytest.mark.parametrize("precision", ["fp16", "16a8w"])
+def test_mutable_buffer_keeps_its_initial_value(precision):
+    model = Fn(lambda x, total: total.add_(x) * 2, torch.full((3,), 5.0))
+    assert lower(model, torch.randn(3), precision=precision).verify(locate_fault=False).ok
 
 
 def test_integer_scalars_and_borders():
