@@ -87,6 +87,14 @@ def pad_axis(x: Tensor, axis: int, before: int, after: int) -> Tensor:
     return aten.pad(x, [0, 0] * (x.dim() - 1 - axis % x.dim()) + [before, after]) if before or after else x
 
 
+def between_fills(x: Tensor, axis: int, before: int, after: int, value: float) -> Tensor:
+    """A constant pad of one axis, as a cat with stored values."""
+    ends = [
+        [torch.full(resized(x.shape, axis, width), value, dtype=x.dtype)] if width else [] for width in (before, after)
+    ]
+    return torch.cat([*ends[0], x, *ends[1]], axis)
+
+
 def spread(x: Tensor, steps: Sequence[int]) -> Tensor:
     """Puts step - 1 zeros between neighbours on each spatial axis."""
     for axis, step in enumerate(steps, 2):

@@ -25,7 +25,7 @@ from ..native_log import quiet_python
 from .capture import checked_inputs, export
 from .encodings import share_encodings
 from .options import Options
-from .state import written_buffers
+from .state import replace_buffer, written_buffers
 
 
 class Quantizer(QnnQuantizer):
@@ -95,7 +95,7 @@ def quantize(program: ExportedProgram, inputs: list[Any], options: Options) -> E
     """Calibrates a program that the rules have been through, and exports it with Q and DQ nodes."""
     initial = written_buffers(program)
     for name, data in initial.items():  # calibration must not move the caller's state
-        (program.state_dict if name in program.state_dict else program.constants)[name] = data.clone()
+        replace_buffer(program, name, data.clone())
     try:
         with (
             progress.stage(f"Calibrating for {options.precision}"),

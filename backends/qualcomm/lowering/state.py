@@ -19,6 +19,10 @@ def written_buffers(program: ExportedProgram) -> dict[str, Tensor]:
     return {name: stored[name] for name in program.graph_signature.buffers_to_mutate.values()}
 
 
+def replace_buffer(program: ExportedProgram, name: str, data: Tensor) -> None:
+    (program.state_dict if name in program.state_dict else program.constants)[name] = data
+
+
 def has_initial_state(program: ExportedProgram) -> bool:
     return any(each.nbytes < CACHE_BYTES or each.any() for each in written_buffers(program).values())
 
@@ -30,7 +34,7 @@ def without_trial_run(program: ExportedProgram, inputs: list[Any], timeout: floa
         return program
     fresh = copy_program(program)
     for name, data in written.items():
-        (fresh.state_dict if name in fresh.state_dict else fresh.constants)[name] = torch.zeros_like(data)
+        replace_buffer(fresh, name, torch.zeros_like(data))
 
     def refills_them() -> bool:
         results = zip(program.graph_signature.output_specs, evaluate_all(fresh, inputs), strict=True)

@@ -107,10 +107,15 @@ def zero_pad_into_conv(*args: Any, op: OpOverload) -> Tensor:
     return op(*args)
 
 
+def _spans(call: Call) -> list[int]:
+    """How far the dilated kernel reaches on each axis."""
+    return [step * (size - 1) + 1 for step, size in zip(call["dilation"], call[1].shape[2:], strict=True)]
+
+
 def _with_wide_padding(call: Call) -> tuple[Any, ...] | None:
     """The rule's arguments, if the zeros on some side, with those of a pad before, fill a whole window."""
     source, sides = _zero_padding(call)
-    spans = [step * (size - 1) + 1 for step, size in zip(call["dilation"], call[1].shape[2:], strict=True)]
+    spans = _spans(call)
     if not any(span <= max(pair) for span, pair in zip(spans, sides, strict=True)):
         return None
     return source, [before for before, _ in sides], spans, *_kernel_arguments(call)
@@ -175,10 +180,7 @@ def _with_uneven_padding(call: Call) -> tuple[Any, ...] | None:
     # Whole strides of surplus in front keep every window in its place.
     surplus = [-(-max(after - before, 0) // step) for (before, after), step in zip(sides, call["stride"], strict=True)]
     padding = [side[0] + count * step for side, count, step in zip(sides, surplus, call["stride"], strict=True)]
-    if any(
-        amount > step * (size - 1)
-        for amount, step, size in zip(padding, call["dilation"], call[1].shape[2:], strict=True)
-    ):
+    if any(amount >= span for amount, span in zip(padding, _spans(call), strict=True)):
         return None
     return source, padding, surplus, *_kernel_arguments(call)
 

@@ -14,7 +14,7 @@ from ..call import Call
 from ..checks import LAYOUT_SENSITIVE
 from ..ops import MAX_RANK, RESHAPES, aten
 from ..rule import Decline, Rule, builtin
-from ..shapes import around, indices, resized
+from ..shapes import around, between_fills, indices, resized
 
 STRATEGIES = ("auto", "index_select", "slice", "aligned")
 TINY = 1024  # elements, up to which the fewest operators are the cheapest
@@ -173,11 +173,7 @@ def constant_pad(x: Tensor, pad: Sequence[int], value: float, is_quantized: bool
         if (before or after) and x.is_floating_point() and not (is_quantized and value):
             x = aten.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - inner) + [before, after], float(value))
         elif before or after:
-            sides = [
-                [torch.full(resized(x.shape, inner, width), value, dtype=x.dtype)] if width else []
-                for width in (before, after)
-            ]
-            x = torch.cat([*sides[0], x, *sides[1]], inner)
+            x = between_fills(x, inner, before, after, value)
         x = x.reshape(resized(shape, axis, x.shape[1])) if folded else x
     return x if any(max(pair) > 0 for pair in amounts.values()) else x.clone()
 

@@ -15,7 +15,7 @@ from ..checks import is_channels_last, wants_channels_last
 from ..internals import OpOverload
 from ..ops import ELEMENTWISE, REDUCTIONS, RESHAPES, aten, rank_limit
 from ..rule import builtin
-from ..shapes import around, at_rank, axes_of, channels_first, channels_last, in_frames, resized
+from ..shapes import around, at_rank, axes_of, between_fills, channels_first, channels_last, in_frames, resized
 
 SLAB = 1 << 18  # elements of stored fill that are worth the Pad they spare
 
@@ -151,8 +151,7 @@ def pad_rank(x: Tensor, pad: Sequence[int], value: float, between_convolutions: 
     """At rank 5 the HTP's Pad costs some fifty times what it does at rank 4."""
     amounts = [*pad, *[0] * (10 - len(pad))]
     if between_convolutions and not any(pad[:4]) and not any(pad[6:]) and x[:, :, 0].numel() * max(pad) <= SLAB:
-        ends = [[torch.full(resized(x.shape, 2, count), value, dtype=x.dtype)] if count else [] for count in pad[4:6]]
-        return torch.cat([*ends[0], x, *ends[1]], 2)
+        return between_fills(x, 2, amounts[4], amounts[5], value)
     if between_convolutions:
         x, amounts = channels_last(x), [*amounts[6:8], *amounts[:6], *amounts[8:]]
     if any(amounts[:6]):
