@@ -22,6 +22,7 @@ from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_a
 from executorch.exir import to_edge
 
 ROOT = Path(__file__).resolve().parents[1]
+STAGES = ("capture", "_passes", "quantization", "lowering")
 MEMORY_LIMIT = 9 << 30
 
 
@@ -32,7 +33,7 @@ def journal(name, route):
     )
     if route != "stock":
         package = Path(qnn_passes.__file__).parent
-        for file in sorted([*package.glob("_passes/**/*.py"), *package.glob("lowering/*.py")]):
+        for file in sorted(each for stage in STAGES for each in package.glob(f"{stage}/**/*.py")):
             digest.update(file.read_bytes())
     return ROOT / "build" / "sweeps" / f"{name}.{route}.{digest.hexdigest()[:10]}.jsonl"
 

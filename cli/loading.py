@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from qnn_passes import QnnPassesError
-from qnn_passes._passes.rule import Rule
+from qnn_passes._passes.engine.rule import Rule
 from qnn_passes.errors import first_line, unknown_name
 from qnn_passes.files import write_atomically
-from qnn_passes.native_log import quiet_python
+from qnn_passes.host import quietly
 
 _MODEL_FORMS = "Give a .pt2 from torch.export.save, or file.py:function that returns a module and its inputs."
 
@@ -48,7 +48,7 @@ def load_model(name: str) -> tuple[Any, Any]:
             f"{name} comes from torch.save or TorchScript, and holds no exported graph. {_MODEL_FORMS}"
         )
     try:
-        with quiet_python(), path.open("rb") as data:
+        with quietly(), path.open("rb") as data:
             program = torch.export.load(data)
     except Exception:
         raise QnnPassesError(

@@ -176,7 +176,7 @@ def run(
     from .loading import existing, load_tensors, save_tensors
 
     start(given)
-    from qnn_passes.lowering.capture import describe
+    from qnn_passes.capture.inputs import describe
     from qnn_passes.targets.pte import Pte
 
     values = target_of(given).run(
@@ -215,7 +215,7 @@ def estimate(
 
 @app.command()
 def rules(
-    word: Annotated[str, typer.Argument(help="Part of a name, a family, an operator or a description.")] = "",
+    word: Annotated[str, typer.Argument(help="Part of a name, a family, a kind, an operator or a description.")] = "",
     as_json: o.Json = False,
 ) -> None:
     """List or search the rules."""
@@ -223,20 +223,27 @@ def rules(
     from rich.table import Table
     from rich.text import Text
 
-    from qnn_passes._passes.rule import REGISTRY
+    from qnn_passes._passes.phases import REGISTRY
 
     rows = [
-        {"name": each.name, "family": each.family, "ops": sorted(map(str, each.ops)), "why": each.summary}
+        {
+            "name": each.name,
+            "family": each.family,
+            "kind": str(each.kind),
+            "ops": sorted(map(str, each.ops)),
+            "why": each.summary,
+        }
         for each in REGISTRY.values()
     ]
     rows = [row for row in rows if word.strip().lower().replace("::", ".") in " ".join(map(str, row.values())).lower()]
     if as_json or not rows:
         _print(as_json, f"No rule mentions {word!r}. `qnn-passes explain` shows who handles an operator.", rules=rows)
         raise typer.Exit(FAILED * (not rows))
-    table = Table("Rule", "Family", "Why", box=None, pad_edge=False)
-    table.columns[0].no_wrap = table.columns[1].no_wrap = True
+    table = Table("Rule", "Family", "Kind", "Why", box=None, pad_edge=False)
+    for column in table.columns[:3]:
+        column.no_wrap = True
     for row in rows:
-        table.add_row(*(Text(str(row[key])) for key in ("name", "family", "why")))
+        table.add_row(*(Text(str(row[key])) for key in ("name", "family", "kind", "why")))
     Console().print(table)
 
 

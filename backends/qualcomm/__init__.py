@@ -3,22 +3,25 @@
 from typing import TYPE_CHECKING, Any
 
 from . import sdk
+from .errors import QnnPassesError
+from .host import root_logger_kept
 from .native_log import capture_logs
 
-with capture_logs():  # torch and QNN greet on import
+with root_logger_kept(), capture_logs():  # torch and QNN greet on import, and stock sets up logging
     _has_sdk = isinstance(sdk.activate(), sdk.Sdk)
 
-from ._passes.decompose_pad import DecomposePad
-from ._passes.pipeline import rewrite
-from ._passes.rule import Decline, rule
-from .errors import QnnPassesError
+    from ._passes.decompose_pad import DecomposePad
+    from ._passes.engine.rule import Decline, rule
+    from ._passes.pipeline import rewrite
 
-if _has_sdk or TYPE_CHECKING:
-    from .api import Lowered, check, lower
-    from .lowering.partitioner import Partitioner
-    from .lowering.quantizer import Quantizer
-    from .targets import Adb, AiHub
-else:
+    if _has_sdk or TYPE_CHECKING:
+        from .api import check, lower
+        from .lowered import Lowered
+        from .lowering.partitioner import Partitioner
+        from .quantization.quantizer import Quantizer
+        from .targets import Adb, AiHub
+
+if not _has_sdk and not TYPE_CHECKING:
 
     class _NeedsSdk:
         """Stands in for each name that needs QNN, so that importing it works and using it says what is missing."""

@@ -20,6 +20,7 @@ import torch
 
 from . import native_log, progress
 from .errors import NativeError, QnnPassesError, first_line
+from .host import DEEP_RECURSION, TORCH_LOCK
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
@@ -36,17 +37,15 @@ def isolated(work: Callable[[], T], what: str, timeout: float, verbose: bool = F
         tempfile.TemporaryFile() as reply,
     ):
         log = native_log.NativeLog(output)
-        native_log.flush()
-        watch, alive = os.pipe()
-        with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore", DeprecationWarning
-            )  # about torch's idle threads, which the child does not use
-            pid = os.fork()
-        if not pid:
-            _serve(work, folder, output, reply)
-        try:
+        # Under the lock no other thread is tracing, or forks a child that would hold this pipe open.
+        with TORCH_LOCK, warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # about torch's idle threads, unused in the child
+            native_log.flush()
+            watch, alive = os.pipe()
+            if not (pid := os.fork()):
+                _serve(work, folder, output, reply)
             os.close(alive)
+        try:
             finished = _wait(watch, time.monotonic() + timeout, log if verbose else None)
         finally:
             os.close(watch)
@@ -101,7 +100,7 @@ def _serve(work: Callable[[], object], folder: str, output: IO[bytes], reply: IO
         os.chdir(folder)
         tempfile.tempdir = folder
         torch.set_num_threads(1)  # the parent's thread pool did not survive the fork
-        sys.setrecursionlimit(1_000_000)  # stock's layout pass recurses along the graph
+        sys.setrecursionlimit(DEEP_RECURSION)
         answer: tuple[object, str | None]
         try:
             answer = work(), None

@@ -2,14 +2,14 @@
 
 import contextlib
 import ctypes
-import io
-import logging
 import os
 import re
 import sys
 import tempfile
 from collections.abc import Iterator
 from typing import IO
+
+from .host import TORCH_LOCK
 
 # Printed on every good compile or run.
 _HARMLESS = re.compile(
@@ -59,10 +59,9 @@ def capture_logs() -> Iterator[NativeLog]:
 
     It redirects the whole process's standard streams, so other threads are silent too.
     """
-    flush()
-    saved = [os.dup(stream) for stream in (1, 2)]
-    with tempfile.TemporaryFile() as file:
-        log = NativeLog(file)
+    with TORCH_LOCK, tempfile.TemporaryFile() as file:
+        flush()
+        log, saved = NativeLog(file), [os.dup(stream) for stream in (1, 2)]
         try:
             for stream in (1, 2):
                 os.dup2(file.fileno(), stream)
@@ -72,18 +71,6 @@ def capture_logs() -> Iterator[NativeLog]:
             for stream, copy in enumerate(saved, 1):
                 os.dup2(copy, stream)
                 os.close(copy)
-
-
-@contextlib.contextmanager
-def quiet_python() -> Iterator[None]:
-    """Stock prints and logs a line for each node."""
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def tail(text: str, lines: int = 8) -> str:

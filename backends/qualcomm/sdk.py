@@ -27,7 +27,7 @@ class Sdk:
     def libraries(self) -> Path:
         return (self.root / HOST_LIBRARIES).resolve()
 
-    @property
+    @functools.cached_property
     def version(self) -> str:
         """Such as "2.51.0"."""
         from executorch.backends.qualcomm.utils.check_qnn_version import get_sdk_build_id

@@ -1,5 +1,1 @@
 """Graph rewrites. Nothing here needs the QNN SDK, a device or a file."""
-
-from . import rules
-
-__all__ = ["rules"]

@@ -3,10 +3,9 @@
 from executorch.exir.pass_base import ExportPass, PassResult
 from torch.fx import GraphModule
 
-from .editor import Journal
-from .engine import apply_rules
-from .rule import select
-from .rules.pad import with_strategy
+from .engine.driver import apply_rules
+from .engine.editor import Context
+from .phases import select
 
 
 class DecomposePad(ExportPass):
@@ -20,10 +19,9 @@ class DecomposePad(ExportPass):
 
     def __init__(self, strategy: str = "index_select") -> None:
         super().__init__()
-        self._rules = with_strategy(select("pad"), strategy)
+        self._schedule = select("pad", strategy=strategy)
 
     def call(self, graph_module: GraphModule) -> PassResult:
-        editor = apply_rules(graph_module, self._rules, Journal(), folds=False)
-        if editor.modified:
+        if modified := apply_rules(graph_module, self._schedule, Context(), folds=False):
             graph_module.recompile()
-        return PassResult(graph_module, editor.modified)
+        return PassResult(graph_module, modified)

@@ -1,7 +1,6 @@
 """Removes mutation from a graph. Rules replace views with copies, which is only sound when nothing writes to them."""
 
 from collections.abc import Container
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import GraphModule, Node
 
 from .internals import OpOverload, aten_op, input_spec, is_composite, schema, tree_unflatten
-from .program import stored_tensors
+from .program import example_shape, stored_tensors
 
 aten = torch.ops.aten
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
@@ -33,15 +32,11 @@ _ACTIVATIONS = (
 )
 
 
-def make_simple_writes_functional(module: GraphModule, stored: Container[str] = ()) -> bool:
+def _make_simple_writes_functional(module: GraphModule, nodes: list[Node], stored: Container[str] = ()) -> bool:
     """Turns `y.relu_()` into `y.relu()` where nothing else can see `y`. Returns whether that leaves no mutation.
 
-    This spares most models a retrace. The copies that end an unlifted module, to write buffers back, do not count.
-    `stored` names the placeholders that are not inputs.
+    This spares most models a retrace. `stored` names the placeholders that are not inputs.
     """
-    nodes = list(module.graph.nodes)[:-1]
-    while nodes and nodes[-1].target is aten.copy_.default and nodes[-1].all_input_nodes[0].op != "call_function":
-        nodes.pop()
     clean, changed = True, False
     for node in nodes:
         op = aten_op(node.target)
@@ -59,18 +54,20 @@ def make_simple_writes_functional(module: GraphModule, stored: Container[str] = 
 
 def functional_program(program: ExportedProgram) -> ExportedProgram:
     """`program` must be the caller's own copy."""
-    clean = make_simple_writes_functional(program.graph_module, stored_tensors(program))
+    clean = _make_simple_writes_functional(program.graph_module, list(program.graph.nodes), stored_tensors(program))
     return program if clean else program.run_decompositions({})
 
 
 def functional_module(module: GraphModule) -> GraphModule:
-    """The same for the result of `ExportedProgram.module()`."""
-    if make_simple_writes_functional(module) or any(map(updates_statistics, module.graph.nodes)):
+    """The same for the result of `ExportedProgram.module()`. The copies at its end, which write back, may stay."""
+    nodes = list(module.graph.nodes)[:-1]
+    while nodes and nodes[-1].target is aten.copy_.default and nodes[-1].all_input_nodes[0].op != "call_function":
+        nodes.pop()
+    if _make_simple_writes_functional(module, nodes) or any(map(updates_statistics, module.graph.nodes)):
         return module
     values = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     examples = [
-        torch.zeros([_hint(size) for size in each.shape], dtype=each.dtype) if isinstance(each, Tensor) else each
-        for each in values
+        torch.zeros(example_shape(each), dtype=each.dtype) if isinstance(each, Tensor) else each for each in values
     ]
     shapes = torch.export.ShapesCollection()
     for example, value in zip(examples, values, strict=True):
@@ -80,10 +77,6 @@ def functional_module(module: GraphModule) -> GraphModule:
             }
     args, kwargs = tree_unflatten(examples, input_spec(module))
     return torch.export.export(module, args, kwargs, dynamic_shapes=shapes).run_decompositions({}).module()
-
-
-def _hint(size: int | torch.SymInt) -> int:
-    return cast(int, size.node.hint) if isinstance(size, torch.SymInt) else size
 
 
 def updates_statistics(node: Node) -> bool:

@@ -4,9 +4,50 @@ from collections.abc import Iterable
 
 import torch
 
-from .rule import overloads
+from ..errors import QnnPassesError
+from .internals import OpOverload, OpOverloadPacket, aten_op, schema
+from .qdq import unquantized
 
 aten = torch.ops.aten
+Operators = OpOverload | OpOverloadPacket | Iterable["Operators"]
+
+
+def overloads(*ops: Operators) -> frozenset[OpOverload]:
+    """A packet such as `aten.std` stands for its overloads that compute tensors and write to no argument."""
+    found: set[OpOverload] = set()
+    for op in ops:
+        if isinstance(op, OpOverload):
+            found.add(op)
+        elif isinstance(op, OpOverloadPacket):
+            found.update(each for each in op.op_overloads() if _is_functional(each))
+        elif isinstance(op, list | tuple | set | frozenset | dict):
+            found.update(overloads(*op))
+        else:
+            raise QnnPassesError(f"{op!r} is not an operator. Name one from torch.ops, such as torch.ops.aten.elu.")
+    return frozenset(found)
+
+
+def _is_functional(op: OpOverload) -> bool:
+    signature = schema(op)
+    return not signature.is_mutable and any("Tensor" in str(each.type) for each in signature.returns)
+
+
+@torch.library.custom_op("qnn_passes::divide_integers", mutates_args=())
+def _divide_integers(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """The HTP's exact int32 division, which stock does not reach. lowering/builders.py builds it."""
+    return torch.div(x, y, rounding_mode="trunc")
+
+
+_divide_integers.register_fake(lambda x, y: x.new_empty(torch.broadcast_shapes(x.shape, y.shape)))
+DIVIDE_INTEGERS = torch.ops.qnn_passes.divide_integers.default
+BARRIER = aten.maximum.default  # of a value with itself
+
+
+def is_barrier(node: torch.fx.Node) -> bool:
+    return aten_op(node.target) is BARRIER and unquantized(node.all_input_nodes[0]) is unquantized(
+        node.all_input_nodes[-1]
+    )
+
 
 RESHAPES = overloads(
     aten.reshape.default,
@@ -50,7 +91,7 @@ FLOAT_FUNCTIONS = overloads(
 )
 POWERS = overloads(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
 ELEMENTWISE = overloads(
-    [COMPARISONS, LOGIC, ARITHMETIC, EXTREMES, ROUNDINGS, FLOAT_FUNCTIONS, POWERS, aten.where.self],
+    [COMPARISONS, LOGIC, ARITHMETIC, EXTREMES, ROUNDINGS, FLOAT_FUNCTIONS, POWERS, DIVIDE_INTEGERS, aten.where.self],
     [op.default for op in (aten.abs, aten.clamp, aten.hardtanh, aten.neg, aten.relu, aten.sign, aten._to_copy)],
 )
 REDUCTIONS = overloads(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default)
@@ -59,6 +100,10 @@ SOFTMAXES = overloads(aten.softmax.int, aten.log_softmax.int)
 CONVOLUTIONS = overloads(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 TRANSPOSED_CONVOLUTIONS = overloads(
     aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input
+)
+TAKE_STORED_WEIGHTS = overloads(
+    [CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS],
+    [op.default for op in (aten.linear, aten.prelu, aten.group_norm, aten.layer_norm, aten.rms_norm)],
 )
 NATIVE = overloads(
     [MOVES, MERGES, ELEMENTWISE, REDUCTIONS, ARG_REDUCTIONS, SOFTMAXES, CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS],

@@ -1,59 +1,68 @@
-"""The rules as one step over a program or a module."""
+"""The rewrite stage, which `lower`, `check`, `rewrite`, `Partitioner` and `Quantizer` share."""
 
+import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from ..errors import QnnPassesError
-from .editor import Journal
-from .engine import apply_rules
-from .functional import functional_module, functional_program
+from ..host import TORCH_LOCK
+from . import origin
+from .engine.driver import KNOWN_FAULT, Schedule, apply_rules
+from .engine.editor import Context, Journal
+from .engine.rule import Kind, Rule
+from .functional import functional_program
+from .hardware import Hardware
 from .internals import is_edge
+from .phases import REGISTRY, Names, select
+from .plan import Plan
+from .precision import ANY_QUANTIZED
 from .program import copy_program, finish, lifted_constants
-from .rule import Names, Rule, select
-from .rules.activation import silu_in_16_bits
-from .rules.pad import with_strategy
+from .qdq import has_encodings
 
 
-@dataclass
-class Pipeline:
-    """A choice of rules, and the journal of what they have done."""
+@dataclass(frozen=True)
+class Rewritten:
+    program: ExportedProgram
+    journal: Journal
 
-    rules: list[Rule]
-    journal: Journal = field(default_factory=Journal)
 
-    @classmethod
-    def choose(
-        cls, rules: Names = None, skip: Names = None, strategy: str = "auto", extra_rules: Iterable[Rule] = ()
-    ) -> "Pipeline":
-        return cls(with_strategy(select(rules, skip, extra_rules), strategy))
+def rewrite_program(program: ExportedProgram, schedule: Schedule, plan: Plan, hardware: Hardware) -> Rewritten:
+    """A rewritten copy, which shares the weights."""
+    with TORCH_LOCK:
+        program, context = copy_program(program), Context(hardware)
+        if any(is_edge(node.target) for node in program.graph.nodes):
+            schedule = schedule.only(each for each in schedule.rules if each.family in ("pad", "user"))
+        elif schedule.rules:
+            program = functional_program(program)
+        modified = rewrite_module(program.graph_module, schedule, plan, context, lifted_constants(program))
+        return Rewritten(finish(program) if modified else program, context.journal)
 
-    def for_8_bits(self) -> "Pipeline":
-        """Without the rule that only 16-bit activations need."""
-        return Pipeline([each for each in self.rules if each is not silu_in_16_bits], self.journal)
 
-    def on_program(
-        self, program: ExportedProgram, *, quantized: bool = False, keep_tidying: bool = True
-    ) -> ExportedProgram:
-        """A rewritten copy. Without `keep_tidying`, a program that needed nothing but tidying is copied as it is."""
-        work = copy_program(program)
-        if not self.rules:
-            return work
-        if any(is_edge(node.target) for node in work.graph.nodes):
-            rules = [each for each in self.rules if each.family in ("pad", "user")]
-        else:
-            rules, work = self.rules, functional_program(work)
-        editor = apply_rules(work.graph_module, rules, self.journal, lifted=lifted_constants(work), quantized=quantized)
-        return finish(work) if editor.mended or keep_tidying else copy_program(program)
-
-    def before_annotation(self, module: GraphModule) -> GraphModule:
-        if self.rules:
-            module = functional_module(module)
-            apply_rules(module, self.rules, self.journal, quantized=True)
-            module.recompile()
-        return module
+def rewrite_module(
+    module: GraphModule,
+    schedule: Schedule,
+    plan: Plan,
+    context: Context,
+    lifted: dict[str, Tensor | None] | None = None,
+) -> bool:
+    """The same in place, on a functional graph. Returns whether it changed."""
+    graph, scope = module.graph, context.hardware.arch or "any"
+    if has_encodings(graph) and any(origin.record(node).get("rewritten_for") in ("any", scope) for node in graph.nodes):
+        # Our Quantizer has been here.
+        schedule = schedule.only(each for each in schedule.rules if each.kind is Kind.USER)
+    plan.apply(module)
+    if not schedule.rules:
+        return False
+    modified = apply_rules(module, schedule, context, lifted)
+    is_complete = not context.training and {each.name for each in schedule.rules} >= set(REGISTRY)
+    for node in graph.nodes:
+        if node.op == "call_function":  # a module with no lifted weights comes from the Quantizer
+            origin.stamp(node, rewritten_for=scope if is_complete and lifted is None else None)
+    return modified
 
 
 def rewrite(
@@ -74,5 +83,13 @@ def rewrite(
         raise QnnPassesError(
             f"rewrite takes an ExportedProgram, not {type(program).__name__}. Call torch.export.export first."
         )
-    pipeline = Pipeline.choose(rules, skip, strategy, extra_rules)
-    return pipeline.on_program(program, quantized=for_quantization, keep_tidying=False)
+    plan = Plan(ANY_QUANTIZED if for_quantization else "fp16")
+    result = rewrite_program(program, select(rules, skip, strategy, extra_rules), plan, Hardware())
+    for node in result.program.graph.nodes:
+        if origin.record(node).get("refusal") == KNOWN_FAULT:
+            warnings.warn(
+                f"{origin.origin_of(node)}: {KNOWN_FAULT}, and no rule could change it. Lower with qnn_passes.lower or "
+                "qnn_passes.Partitioner, which keep it on the CPU.",
+                stacklevel=2,
+            )
+    return result.program if result.journal.fired else copy_program(program)

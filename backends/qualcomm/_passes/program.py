@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -28,10 +29,10 @@ def _own_subgraphs(module: GraphModule) -> None:
             _own_subgraphs(own)
 
 
-def copy_program(program: ExportedProgram) -> ExportedProgram:
+def copy_program(program: ExportedProgram, verifier: Any = None) -> ExportedProgram:
     """With graphs of its own, the same node names and the same tensors."""
     result = rebuild(
-        program, program.graph_module, copy.deepcopy(program.graph_signature), {}, _copy_graph(program.graph)
+        program, program.graph_module, copy.deepcopy(program.graph_signature), {}, _copy_graph(program.graph), verifier
     )
     _own_subgraphs(result.graph_module)
     return result
@@ -43,6 +44,7 @@ def rebuild(
     signature: ExportGraphSignature,
     added: dict[str, Tensor],
     graph: Graph | None = None,
+    verifier: Any = None,
 ) -> ExportedProgram:
     targets = {spec.target for spec in signature.input_specs}
     return ExportedProgram(
@@ -54,7 +56,7 @@ def rebuild(
         module_call_graph=copy.deepcopy(program.module_call_graph),
         example_inputs=program.example_inputs,
         constants={name: data for name, data in program.constants.items() if name in targets},
-        verifiers=program.verifiers,
+        verifiers=[verifier] if verifier else program.verifiers,
     )
 
 
@@ -72,8 +74,8 @@ def lifted_constants(program: ExportedProgram) -> dict[str, Tensor | None]:
     """The stored tensors, with None for those that the program writes to."""
     signature = program.graph_signature
     written = {spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT}
-    mutable = {spec.arg.name for spec in signature.input_specs if spec.target and spec.target in written}
-    return {name: None if name in mutable else data for name, data in stored_tensors(program).items()}
+    mutable = [spec.arg.name for spec in signature.input_specs if spec.target and spec.target in written]
+    return {**stored_tensors(program), **dict.fromkeys(mutable)}
 
 
 def finish(program: ExportedProgram, module: GraphModule | None = None) -> ExportedProgram:
@@ -126,3 +128,8 @@ def symbolic_dimensions(program: ExportedProgram) -> list[str]:
         for axis, size in enumerate(value.shape)
         if isinstance(size, torch.SymInt) and not size.node.expr.is_number
     ]
+
+
+def example_shape(value: Tensor) -> list[int]:
+    """With each symbolic size as it was in the example. Reading it adds no guard and no node."""
+    return [cast(int, size.node.hint) if isinstance(size, torch.SymInt) else size for size in value.shape]

@@ -1,17 +1,10 @@
-"""Quantize and dequantize nodes around a rewritten operator."""
+"""Reads quantize (Q) and dequantize (DQ) nodes."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+from torch.fx import Graph, Node
 
-from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
-from torch import Tensor, ops
-from torch.fx import Node
-
-from .internals import aten_op, is_edge
-
-if TYPE_CHECKING:
-    from .editor import Editor
+from .internals import aten_op
 
 Encoding = tuple[Any, ...]  # scale, zero point, least, greatest, dtype
 
@@ -27,6 +20,10 @@ def is_quantize(node: object) -> bool:
 
 def is_dequantize(node: object) -> bool:
     return _is_named(node, "dequantize_")
+
+
+def has_encodings(graph: Graph) -> bool:
+    return any(map(is_dequantize, graph.nodes))
 
 
 def unquantized(node: Node) -> Node:
@@ -58,27 +55,3 @@ def input_encodings(node: Node) -> list[Encoding | None]:
 
 def output_encoding(node: Node) -> Encoding | None:
     return next((encoding_of(user) for user in node.users if is_quantize(user)), None)
-
-
-def encode_moved_data(editor: Editor, old: Node, new: list[Node], results: list[Node]) -> None:
-    """Puts Q and DQ after each new float value, as stock only encodes a node that a Q consumes.
-
-    A value keeps the encoding of its inputs. Where they differ, or where it is a fill value, it takes the output's.
-    """
-    fallback = output_encoding(old) or input_encodings(old)[0]
-    pair = [
-        ops.quantized_decomposed.quantize_per_tensor.default,
-        ops.quantized_decomposed.dequantize_per_tensor.default,
-    ]
-    quantize, dequantize = map(aten_to_edge, pair) if is_edge(old.target) else pair
-    for node in new:
-        value = node.meta["val"]
-        if node in results or not (isinstance(value, Tensor) and value.is_floating_point()):
-            continue
-        own = set(input_encodings(node))
-        encoding = (own.pop() if len(own) == 1 else fallback) or ()
-        users, anchor = list(node.users), node.next
-        quantized = editor.add_call(quantize, (node, *encoding), {}, anchor, node)
-        restored = editor.add_call(dequantize, (quantized, *encoding), {}, anchor, node)
-        for user in users:
-            user.replace_input_with(node, restored)

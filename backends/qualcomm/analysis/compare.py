@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._passes.shapes import FP16_MAX
-from ..lowering.capture import describe
+from .._passes.rules.shapes import FP16_MAX
+from ..capture.inputs import describe
 
 _SMALLEST_SCALE = 1e-3  # an output that is all but zero is not held to a finer error than fp16 gives
 _MASK = 1e30  # beyond this a value stands for infinity, as torch.finfo().min does in an attention mask

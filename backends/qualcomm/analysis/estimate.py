@@ -20,10 +20,11 @@ from .. import progress, sdk
 from .._passes import origin
 from .._passes.program import copy_program
 from ..errors import QnnPassesError
+from ..internals import SOC_INFO, get_qnn_pass_manager_cls
 from ..isolation import die_with_parent, isolated
-from ..lowering.build import to_edge
-from ..lowering.internals import SOC_INFO, get_qnn_pass_manager_cls
-from ..lowering.options import Options, compiler_specs, htp_arch, soc_name
+from ..lowering.compiler import to_edge
+from ..lowering.stages import Build
+from ..options import compiler_specs, htp_arch, soc_name
 from . import htp_profile
 
 FORMAT_VERSION = 1
@@ -63,7 +64,8 @@ class Estimate:
         return "\n".join(lines)
 
 
-def estimate(prepared: ExportedProgram, options: Options, soc: str | None) -> Estimate:
+def estimate(build: Build, soc: str | None) -> Estimate:
+    options, precision = build.options, build.plan.precision
     chip = soc_name(soc) if soc else min(ESTIMATED_SOCS, key=lambda each: abs(htp_arch(each) - htp_arch(options.soc)))
     if chip not in ESTIMATED_SOCS:
         raise QnnPassesError(f"The compiler estimates cycles only for {' and '.join(ESTIMATED_SOCS)}, not for {chip}.")
@@ -75,12 +77,12 @@ def estimate(prepared: ExportedProgram, options: Options, soc: str | None) -> Es
         )
 
     def compose() -> tuple[list[tuple[bytes, int]], list[str]]:
-        edge, survey = to_edge(prepared, compiler_specs(options.soc, options.precision, online_prepare=True))
-        return delegate_graphs(edge), list(dict.fromkeys(each.op for each in survey.placements if each.reason))
+        edge, partitioner = to_edge(build.prepared, compiler_specs(options.soc, precision, online_prepare=True))
+        return delegate_graphs(edge), list(dict.fromkeys(each.op for each in partitioner.placements if each.reason))
 
     with progress.stage(f"Estimating cycles for {chip}"):
         (graphs, on_cpu), _ = isolated(compose, "The compiler", options.timeout, options.verbose)
-        return estimate_graphs(graphs, on_cpu, chip, options.precision.startswith("fp16"), options.timeout)
+        return estimate_graphs(graphs, on_cpu, chip, precision.startswith("fp16"), options.timeout)
 
 
 def delegate_graphs(edge: EdgeProgramManager) -> list[tuple[bytes, int]]:

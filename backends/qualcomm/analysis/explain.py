@@ -16,11 +16,11 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .._passes.internals import OpOverload, aten_names, aten_op, is_cpp_composite, python_decompositions, schema
-from .._passes.ops import NATIVE
-from .._passes.rule import REGISTRY, overloads
-from .._passes.rules.decompose import decomposed, has_decomposition
+from .._passes.ops import NATIVE, overloads
+from .._passes.phases import REGISTRY
+from .._passes.rules.decompose.decompose import decomposed, has_decomposition
 from ..errors import unknown_name
-from ..lowering.internals import BUILDERS, get_qnn_pass_manager_cls
+from ..internals import BUILDERS, get_qnn_pass_manager_cls
 
 aten = torch.ops.aten
 _PREFIXES = r"^(torch\.ops\.|exir_ops\.edge\.)?(torch\.)?(nn\.functional\.|F\.|Tensor\.)?"

@@ -15,10 +15,10 @@ from torch.fx import Node
 
 from .. import progress
 from .._passes import origin, qdq
-from .._passes.functional import functional_program
-from .._passes.internals import tree_flatten
 from .._passes.origin import Origin
 from .._passes.program import copy_program, rebuild
+from ..capture.program import Captured, flatten_outputs
+from ..errors import NativeError, QnnPassesError
 from ..lowering.placement import placement
 
 
@@ -45,23 +45,38 @@ class Fault:
         )
 
 
-def locate(program: ExportedProgram, problem_of: Callable[[ExportedProgram], str], problem: str) -> Fault | None:
+def locate(captured: Captured, problem_of: Callable[[Captured], str], problem: str) -> Fault | None:
     """`problem_of` says what is wrong with a program, or nothing. The whole one has `problem`."""
-    program = functional_program(copy_program(program))
-    cuts = _cuts(program)
+    cuts = _cuts(captured.program)
     if not cuts:
         return None
     good, bad, count = -1, len(cuts) - 1, 0
     with progress.stage("Looking for the operator at fault", math.ceil(math.log2(len(cuts)))) as advance:
         while bad - good > 1:
             middle, count = (good + bad) // 2, count + 1
-            if found := problem_of(_beginning(program, cuts[middle][1])):
+            if found := problem_of(Captured(_beginning(captured.program, cuts[middle][1]), captured.inputs)):
                 bad, problem = middle, found
             else:
                 good = middle
             advance()
     where = placement(cuts[bad][0], None)
     return Fault(where.origin, where.inputs, where.outputs, problem, count)
+
+
+def with_culprit(error: NativeError, captured: Captured, attempt: Callable[[Captured], object]) -> NativeError:
+    """The same error, with the operator from which on `attempt` fails."""
+
+    def problem_of(part: Captured) -> str:
+        try:
+            attempt(part)
+        except NativeError as again:
+            return str(again).split(". ")[0]
+        except QnnPassesError:
+            pass
+        return ""
+
+    fault = locate(captured, problem_of, str(error).split(". ")[0])
+    return NativeError(f"{error}\n{fault}", error.log) if fault else error
 
 
 def _dependent(program: ExportedProgram) -> set[Node]:
@@ -108,7 +123,7 @@ def _beginning(program: ExportedProgram, last: str) -> ExportedProgram:
     results = list(dict.fromkeys(filter(_is_comparable, live)))
     graph.output_node().args = (tuple(results),)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-    program.module_call_graph[0].signature.out_spec = tree_flatten(tuple(range(len(results))))[1]
+    flatten_outputs(program, len(results))
     outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in results]
     return rebuild(
         program, program.graph_module, ExportGraphSignature(program.graph_signature.input_specs, outputs), {}

@@ -6,8 +6,11 @@ import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .._passes.origin import Origin
-from ..lowering.build import Build
+from .._passes.hardware import KNOWN_QNN_VERSIONS
+from .._passes.origin import Origin, origin_of
+from ..lowering.placement import is_operator
+from ..lowering.stages import Build
+from ..options import hardware_of
 from .advice import explain_refusal
 
 FORMAT_VERSION = 1
@@ -59,6 +62,7 @@ class Report:
     declined: list[Declined]
     missing_kernels: list[str]
     operators: list[ModelOp] = field(repr=False)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def htp_share(self) -> float:
@@ -86,6 +90,7 @@ class Report:
             f"{self.soc}, {self.precision}: {_count(self.delegates, 'delegate')}, {self.htp_ops} of "
             f"{_count(total, 'operator')} on the HTP ({share} %)"
         ]
+        lines += [_wrap(f"Note: {each}") for each in self.notes]
         if self.rewrites:
             lines.append(
                 _wrap("Rewrites: " + ", ".join(f"{name}\0x{count}" for name, count in self.rewrites.items())).replace(
@@ -139,9 +144,20 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def make_report(build: Build, origins: list[Origin], soc: str, precision: str, missing_kernels: list[str]) -> Report:
-    """`origins` are the operators of the user's model, in order."""
-    known = {each.node: each for each in origins}
+def _notes(build: Build) -> list[str]:
+    version = hardware_of(build.options.soc).qnn_version
+    if version in KNOWN_QNN_VERSIONS:
+        return []
+    return [
+        f"The known faults are those of QNN {', '.join(KNOWN_QNN_VERSIONS)}, and this is QNN {version}. Every "
+        "work-around stays on, and it may have other faults: run verify."
+    ]
+
+
+def make_report(build: Build, missing_kernels: list[str]) -> Report:
+    nodes = [node for node in build.captured.program.graph.nodes if is_operator(node) and node.users]
+    known = {each.node: each for each in map(origin_of, nodes)}
+    origins, placements = list(known.values()), build.compiled.placements
     fired: dict[str, dict[str, None]] = collections.defaultdict(dict)
     declined: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for rule, origin in build.journal.fired:
@@ -158,7 +174,7 @@ def make_report(build: Build, origins: list[Origin], soc: str, precision: str, m
             each.outputs,
             *explain_refusal(each, declined.get(each.origin.node, {})),
         )
-        for each in build.placements
+        for each in placements
         if each.reason
     ]
     reasons = {each.origin.node: each.reason for each in cpu_ops}
@@ -176,13 +192,14 @@ def make_report(build: Build, origins: list[Origin], soc: str, precision: str, m
         Declined(rule, known[node], reason) for node, rules in declined.items() for rule, reason in rules.items()
     ]
     return Report(
-        soc,
-        precision,
-        build.delegates,
-        len(build.placements) - len(cpu_ops),
+        build.options.soc,
+        build.plan.precision,
+        build.compiled.delegates,
+        len(placements) - len(cpu_ops),
         cpu_ops,
         rewrites,
         refusals,
         missing_kernels,
         operators,
+        _notes(build),
     )

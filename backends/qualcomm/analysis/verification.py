@@ -1,4 +1,4 @@
-"""The verdict of `Lowered.verify`."""
+"""Runs a build on a target, and judges it against the model."""
 
 import json
 import math
@@ -6,8 +6,15 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from .._passes.internals import tree_map_only
-from .compare import Comparison
-from .locate import Fault
+from .._passes.qdq import has_encodings
+from ..capture.evaluate import evaluate
+from ..capture.program import Captured
+from ..errors import NativeError
+from ..lowering.stages import Build, build
+from ..targets.pte import Pte
+from ..targets.target import Outputs, Target
+from .compare import Comparison, Tolerance, compare
+from .locate import Fault, locate, with_culprit
 
 FORMAT_VERSION = 1
 
@@ -55,3 +62,51 @@ class Verification:
                 )
             lines += [f"    {each.problem}"] if each.problem else []
         return "\n".join([*lines, *([str(self.fault)] if self.fault else [])])
+
+
+def run(built: Build, pte: Pte, inputs: list[Any], target: Target) -> Outputs:
+    """The model's outputs. After a crash, the error names the operator."""
+    try:
+        return _outputs(built, pte, inputs, target)
+    except NativeError as error:
+        raise with_culprit(error, built.captured, lambda part: _run_part(built, part, inputs, target)) from None
+
+
+def verify(
+    built: Build, pte: Pte, inputs: list[Any], target: Target, limits: Tolerance, locate_fault: bool
+) -> Verification:
+    def problem_of(part: Captured) -> str:
+        try:
+            return _first_problem(_compare(*_run_part(built, part, inputs, target), inputs, limits))
+        except NativeError as error:
+            return str(error)
+
+    outputs = run(built, pte, inputs, target)
+    comparisons = _compare(built, outputs, inputs, limits)
+    problem = _first_problem(comparisons)
+    fault = locate(built.captured, problem_of, problem) if problem and locate_fault else None
+    return Verification(target.name, built.plan.precision, limits.total, comparisons, fault, outputs.latency_ms)
+
+
+def _outputs(built: Build, pte: Pte, inputs: list[Any], target: Target) -> Outputs:
+    outputs = target.run(pte, inputs)
+    del outputs[: built.captured.written_inputs]
+    return outputs
+
+
+def _run_part(whole: Build, part: Captured, inputs: list[Any], target: Target) -> tuple[Build, Outputs]:
+    built = build(part, whole.plan, whole.options)
+    return built, _outputs(built, Pte(built.compiled.buffer), inputs, target)
+
+
+def _compare(built: Build, outputs: Outputs, inputs: list[Any], limits: Tolerance) -> list[Comparison]:
+    program, first = built.captured.program, built.captured.written_inputs
+    expected = evaluate(program, inputs)[first:]
+    quantized_here = has_encodings(built.prepared.graph) and not has_encodings(program.graph)
+    quantized = evaluate(built.prepared, inputs)[first:] if quantized_here else [None] * len(expected)
+    rows = enumerate(zip(outputs, expected, quantized, strict=True))
+    return [compare(f"output {index}", *row, built.plan.precision, limits) for index, row in rows]
+
+
+def _first_problem(comparisons: list[Comparison]) -> str:
+    return next((f"error {each.error:.2g}, {each.problem}" for each in comparisons if each.problem), "")

@@ -5,57 +5,45 @@ from typing import Any
 
 import torch
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
-from executorch.exir.backend.canonical_partitioners.pattern_op_partitioner import generate_partitions_from_list_of_nodes
+from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch_option
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+from executorch.exir.backend.backend_api import MethodProgramsPartitionerSpec, to_backend
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
-from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.fx.passes.infra.partitioner import Partition
-from torch.fx.passes.infra.pass_base import PassResult
-from torch.fx.passes.operator_support import create_op_support
 
 from .._passes import origin
+from .._passes.engine.rule import Rule
 from .._passes.internals import aten_op, is_edge
-from .._passes.pipeline import Pipeline
+from .._passes.phases import Names, select
+from .._passes.pipeline import rewrite_program
+from .._passes.plan import Plan
 from .._passes.program import copy_program
-from .._passes.refused import decompose_refused
-from .._passes.rule import Names, Rule
 from ..errors import QnnPassesError
-from ..native_log import quiet_python
-from .borders import cast_below_rank_5
-from .internals import drop_unusable, get_qnn_pass_manager_cls, lazy_module, make_lazy
+from ..host import deep_recursion
+from ..internals import drop_unusable, lift_constant_tensor_pass
+from ..options import hardware_of
+from . import builders  # noqa: F401 (registers them)
+from .edge_dialect import narrow_indices, passes_check, unchecked_verifier, widen_indices
+from .partitions import partition_graph
+from .refused import decompose_refused
+from .stock_passes import run_edge_passes, run_export_passes
 from .support import refusals
 
 
-class Partitioner(QnnPartitioner):
-    """A QnnPartitioner that applies the rules first. It takes the stock arguments, and those of `rewrite`.
+class HtpPartitioner(QnnPartitioner):
+    """For a program that has been through the rules and stock's export passes. `refused` has the last refusals."""
 
-    Pass `transform_passes=partitioner.edge_passes()` along with it.
-    """
-
-    def __init__(
-        self,
-        *args: Any,
-        rules: Names = None,
-        skip: Names = None,
-        strategy: str = "auto",
-        extra_rules: Iterable[Rule] = (),
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._pipeline = Pipeline.choose(rules, skip, strategy, extra_rules)
         self._has_edge_passes = False
-        self._refused: dict[Node, str] = {}
+        self.refused: dict[Node, str] = {}
 
     def edge_passes(self) -> list[ExportedProgramPassBase]:
         """All the stock edge passes. Without them convolutions stay on the CPU and quantized graphs are wrong."""
         self._has_edge_passes = True
-        return [_EdgePasses(self._run_edge_passes)]
-
-    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        program = make_lazy(self._pipeline.on_program(exported_program))
-        with quiet_python():
-            return get_qnn_pass_manager_cls(self.backend)().transform_for_export_pipeline(program)
+        return [_EdgePasses(self._transform_edge)]
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
         """Without a filter ExecuTorch retraces once less, so one is given only where a node needs it."""
@@ -76,65 +64,77 @@ class Partitioner(QnnPartitioner):
             )
         self.op_support_checker = None  # stock's partition() deletes it
         calls = [node for node in edge_program.graph.nodes if node.op == "call_function"]
-        refused = self._refused = self._refusals(edge_program, calls)
-        if refused or not calls:
-            support = create_op_support(lambda _, node: node.op == "call_function" and node not in refused)
-            partitions = generate_partitions_from_list_of_nodes(edge_program.graph_module, op_support=support)
-        else:
-            partitions = [Partition(id=0, nodes=calls)]  # the general search is quadratic
-        return drop_unusable(self, partitions, edge_program)
+        self.refused = self._refusals(edge_program, calls)
+        partitions = drop_unusable(self, partition_graph(edge_program.graph, self.refused), edge_program)
+        for node in (node for partition in partitions for node in partition.nodes):
+            origin.stamp(node, delegated=True)
+        return partitions
 
     def _refusals(self, program: ExportedProgram, nodes: list[Node]) -> dict[Node, str]:
         return refusals(program, nodes, self.compiler_specs_snapshot, self.skip_node_id_set, self.skip_node_op_set)
 
-    def _run_edge_passes(self, program: ExportedProgram) -> ExportedProgram:
+    def _transform_edge(self, program: ExportedProgram) -> ExportedProgram:
         """Whether QNN takes a node shows only after the stock passes, so a refusal means a second run."""
-        kept_whole = set(super().ops_to_not_decompose(program)[0])
-        suspects = [
-            node
-            for node in program.graph.nodes
-            if aten_op(node.target) in kept_whole and node.target.namespace == "aten"
-        ]
-        for node in suspects:
-            origin.stamp(node, kept_whole=node.name)
+        kept_whole = {op for op in super().ops_to_not_decompose(program)[0] if op.namespace == "aten"}
+        for node in program.graph.nodes:
+            if aten_op(node.target) in kept_whole:
+                origin.stamp(node, kept_whole=node.name)
         result = self._run_stock_passes(copy_program(program))
         candidates = [
             node
             for node in result.graph.nodes
             if aten_op(node.target) in kept_whole and "kept_whole" in origin.record(node)
         ]
-        reasons = (
-            {origin.record(node)["kept_whole"]: reason for node, reason in self._refusals(result, candidates).items()}
-            if candidates
-            else {}
-        )
+        refused = self._refusals(result, candidates) if candidates else {}
+        reasons = {origin.record(node)["kept_whole"]: reason for node, reason in refused.items()}
         return self._run_stock_passes(decompose_refused(program, reasons)) if reasons else result
 
     def _run_stock_passes(self, program: ExportedProgram) -> ExportedProgram:
-        for node in program.graph.find_nodes(op="placeholder"):
-            # Stock takes an int64 value that remembers its data for a float. The retrace that we spare cleared that.
-            if getattr(value := node.meta.get("val"), "dtype", None) == torch.int64:
-                value.constant = None
-        passes = get_qnn_pass_manager_cls(self.backend)().get_to_edge_transform_passes(
-            make_lazy(program),
+        return run_edge_passes(
+            program,
+            self.backend,
             compiler_specs=self.compiler_specs_snapshot,
             skip_node_id_set=self.skip_node_id_set,
             skip_node_op_set=self.skip_node_op_set,
         )
-        program = ExportedProgramPassManager(list(map(_staying_lazy, passes)))(program).exported_program
-        cast_below_rank_5(program)
+
+
+class Partitioner(HtpPartitioner):
+    """A QnnPartitioner that applies the rules first. It takes the stock arguments, and those of `rewrite`.
+
+    Pass `transform_passes=partitioner.edge_passes()` along with it.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        rules: Names = None,
+        skip: Names = None,
+        strategy: str = "auto",
+        extra_rules: Iterable[Rule] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._schedule = select(rules, skip, strategy, extra_rules)
+        options = flatbuffer_to_option(generate_qnn_executorch_option(self.compiler_specs_snapshot))
+        self._hardware = hardware_of(None if options.target_options else options.soc_info.soc_model.name)
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        program = rewrite_program(exported_program, self._schedule, Plan(), self._hardware).program
+        program = run_export_passes(program, self.backend)
+        widen_indices(program)
+        program.graph_module.recompile()
         return program
 
-
-def _staying_lazy(step: Callable[[GraphModule], PassResult]) -> Callable[[GraphModule], PassResult]:
-    """A pass that retraces returns an ordinary module."""
-
-    def run(module: GraphModule) -> PassResult:
-        result = step(module)
-        return PassResult(lazy_module(result.graph_module), result.modified)
-
-    run.__name__ = type(step).__name__  # for ExecuTorch's errors
-    return run
+    def _transform_edge(self, program: ExportedProgram) -> ExportedProgram:
+        """ExecuTorch checks the graph after this pass. One that it would refuse is delegated first."""
+        narrow_indices(result := copy_program(program, unchecked_verifier()))
+        result = super()._transform_edge(result)
+        if passes_check(result, program.verifier):
+            return result
+        with deep_recursion():
+            spec = MethodProgramsPartitionerSpec({"forward": lift_constant_tensor_pass(result)}, {"forward": self})
+            return to_backend(spec)["forward"]
 
 
 class _EdgePasses(ExportedProgramPassBase):

@@ -9,7 +9,7 @@ from .._passes import origin
 from .._passes.internals import tree_leaves
 from .._passes.origin import Origin
 from .._passes.qdq import is_dequantize, is_quantize
-from .capture import describe
+from ..capture.inputs import describe
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Asks the stock backend whether it takes a node, and keeps the reason when it does not."""
 
+import copy
 import operator
 import re
 import warnings
@@ -16,7 +17,9 @@ from torch.fx import Node
 from .._passes import origin
 from .._passes.internals import aten_op, tree_leaves
 from ..errors import first_line
-from ..native_log import capture_logs, quiet_python
+from ..host import quietly
+from ..internals import index_signature
+from ..native_log import capture_logs
 
 KEPT = "kept on the CPU as you asked"
 NO_BUILDER = "the stock backend has no builder for it"
@@ -32,8 +35,8 @@ def refusals(
 ) -> dict[Node, str]:
     """The reason for each of `nodes` that must stay on the CPU. A builder that raises refuses only its own node."""
     found = {}
-    with capture_logs() as log, quiet_python():
-        support = QnnOperatorSupport(program, specs, skip_ids, skip_ops)
+    with capture_logs() as log, quietly():
+        support = QnnOperatorSupport(index_signature(copy.copy(program)), specs, skip_ids, skip_ops)
         for node in nodes:
             name = getattr(node.target, "__name__", "")
             if origin.is_kept_on_cpu(node) or node.name in skip_ids or name in skip_ops:

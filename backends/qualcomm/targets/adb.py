@@ -14,7 +14,7 @@ import torch
 
 from .. import progress
 from ..errors import DeviceError
-from ..lowering.options import SOCS
+from ..options import SOCS
 from . import android_files
 from .adb_client import AdbClient, last_lines
 from .pte import Pte, Slot

@@ -14,7 +14,7 @@ import torch
 
 from .. import progress
 from ..errors import DeviceError, QnnPassesError, unknown_name
-from ..lowering.options import SOCS
+from ..options import SOCS
 from .context_binary import ContextBinary, extract
 from .pte import Pte
 from .target import Job, Outputs, Target

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from ..errors import DeviceError
-from ..lowering.options import htp_arch
+from ..options import htp_arch
 from .pte import Pte, qnn_version_in
 
 RUNNER = "qnn_executor_runner"

@@ -8,7 +8,7 @@ from executorch.exir import schema
 
 from ..errors import DeviceError
 from ..isolation import isolated
-from ..lowering.options import compiler_specs
+from ..options import compiler_specs
 from .pte import Pte
 
 GRAPH = "forward"

@@ -14,9 +14,9 @@ from executorch.exir.tensor import get_scalar_type
 from executorch.runtime import Runtime
 from torch import Tensor
 
+from ..capture.inputs import describe
 from ..errors import DeviceError, QnnPassesError
-from ..lowering.capture import describe
-from ..lowering.internals import deserialize_pte_binary
+from ..internals import deserialize_pte_binary
 
 _BUILD_ID = re.compile(rb"v(\d+)\.(\d+)\.\d+\.\d{6}")
 

@@ -3,13 +3,23 @@
 import contextlib
 import functools
 import threading
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import qnn_passes
+from benchmarks import faults
 from benchmarks.outcome import OPERATOR_TOLERANCE, error_of
+from qnn_passes._passes.hardware import Hardware
+from qnn_passes._passes.phases import select
+from qnn_passes._passes.pipeline import rewrite_program
+from qnn_passes._passes.plan import Plan
+from qnn_passes.targets import Simulator
+from qnn_passes.targets.pte import Pte
+
+ROOT = Path(__file__).parents[3]
 
 
 class Fn(nn.Module):
@@ -53,13 +63,22 @@ def export(function, *inputs, **options):
     return torch.export.export(module, tuple(map(make_input, inputs)), **options)
 
 
+def rewritten(program, precision="fp16", hardware=None, **choice):
+    """The rewrite stage's program and journal."""
+    return rewrite_program(program, select(**choice), Plan(precision), hardware or Hardware())
+
+
+def fired(result):
+    return {rule for rule, _ in result.journal.fired}
+
+
 def ops(program):
     return [getattr(node.target, "__name__", "") for node in program.graph.nodes if node.op == "call_function"]
 
 
-def assert_same(program, rewritten, *inputs, atol=1e-4, rtol=1e-4):
+def assert_same(program, changed, *inputs, atol=1e-4, rtol=1e-4):
     inputs = inputs or program.example_inputs[0]
-    got, want = (each.module()(*(x.clone() for x in inputs)) for each in (rewritten, program))
+    got, want = (each.module()(*(x.clone() for x in inputs)) for each in (changed, program))
     torch.testing.assert_close(got, want, atol=atol, rtol=rtol, equal_nan=True, check_stride=False)
 
 
@@ -76,6 +95,24 @@ def assert_right_and_whole(forms, precision="fp16", tolerance=None, **options):
     errors = simulator_errors(model, lowered)
     assert max(errors) <= (OPERATOR_TOLERANCE[precision] if tolerance is None else tolerance), errors
     return lowered
+
+
+def assert_reproducers_pass(texts, precision, **options):
+    wrong, report = faults.wrong_ones(texts, precision, **options)
+    assert not wrong
+    assert report.fully_delegated, str(report)
+    return report
+
+
+def block():
+    return nn.Sequential(nn.Conv3d(4, 4, 3, padding=1, padding_mode="replicate"), nn.GroupNorm(2, 4), nn.Tanh()).eval()
+
+
+def assert_edge_is_right(edge, program, precision, delegates=("QnnBackend",)):
+    pte, inputs = Pte(edge.to_executorch().buffer), program.example_inputs[0]
+    assert (tuple(each.id for each in pte.plan.delegates), pte.cpu_kernels) == (delegates, [])
+    expected = [each.detach() for each in tree_leaves(program.module()(*inputs))]
+    assert error_of(Simulator().run(pte, inputs), expected) <= OPERATOR_TOLERANCE[precision]
 
 
 @contextlib.contextmanager

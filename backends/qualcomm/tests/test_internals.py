@@ -5,13 +5,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from executorch.backends.qualcomm.quantizer.quant_recipe import QuantGranularity, QuantRecipe
+from executorch.backends.qualcomm.quantizer.quantizer import QuantDtype
 from executorch.exir.dialects._ops import ops as exir_ops
 from helpers import Together, assert_right_and_whole
+from torchao.quantization.pt2e import MinMaxObserver
 
 import qnn_passes
+from qnn_passes import internals as stock
 from qnn_passes._passes import internals
-from qnn_passes._passes.ops import ELEMENTWISE, STOP_AT_RANK_4
-from qnn_passes.lowering import internals as stock
+from qnn_passes._passes.ops import DIVIDE_INTEGERS, ELEMENTWISE, STOP_AT_RANK_4
 
 aten = torch.ops.aten
 RANK_5 = (2, 3, 4, 5, 6)
@@ -31,6 +34,21 @@ def test_operators_and_decompositions():
 def test_stock_registries():
     assert stock.BUILDERS["aten.constant_pad_nd.default"].__name__ == "Pad"
     assert {chip.name: int(info.htp_info.htp_arch) for chip, info in stock.SOC_INFO.items()}["SM8650"] == 75
+
+
+def test_builders_get_an_indexed_signature():
+    program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
+    plain = dict(program.graph_signature.inputs_to_parameters)
+    signature = stock.index_signature(program).graph_signature
+    assert signature.inputs_to_parameters is signature.inputs_to_parameters
+    assert signature.inputs_to_parameters == plain
+
+
+@pytest.mark.parametrize("is_qat", [False, True])
+def test_recipe_says_whether_it_is_for_training(is_qat):
+    recipe = QuantRecipe(QuantDtype.use_8a8w, is_qat, MinMaxObserver, QuantGranularity.PER_TENSOR)
+    recipe.initialize_default_strategy_ops([aten.sin.default])
+    assert stock.recipe_is_for_training(recipe) == is_qat
 
 
 def test_lazy_module_runs_its_latest_graph():
@@ -75,7 +93,7 @@ def at_rank_5(op):
 @pytest.mark.parametrize("precision", ["fp16", "16a8w"])
 def test_operators_outside_the_table_take_rank_5(precision):
     rewritten = set() if precision == "fp16" else {aten.pow.Tensor_Tensor}  # into log and exp, at any rank
-    ops = sorted(ELEMENTWISE - STOP_AT_RANK_4 - rewritten, key=str)
+    ops = sorted(ELEMENTWISE - STOP_AT_RANK_4 - rewritten - {DIVIDE_INTEGERS}, key=str)
     assert_right_and_whole(list(map(at_rank_5, ops)), precision, skip="rank")
 
 

@@ -37,10 +37,11 @@ def test_wheel_works_outside_the_checkout_with_no_set_up(tmp_path):
         wheel.extractall(site)
     code = (
         f"import qnn_passes\n{PAD}l = qnn_passes.lower(program); l.save_html('r.html'); "
-        "print(qnn_passes.__file__, l.verify().ok)"
+        "qnn_passes.check(program, precision='8a8w'); import logging; "
+        "print(qnn_passes.__file__, l.verify().ok, logging.root.handlers, logging.root.level)"
     )
     done = python(code, tmp_path, PYTHONPATH=str(site), XDG_CACHE_HOME=str(tmp_path / "cache"))
-    assert (done.stdout, done.stderr) == (f"{site}/qnn_passes/__init__.py True\n", "")
+    assert (done.stdout, done.stderr) == (f"{site}/qnn_passes/__init__.py True [] 30\n", "")
 
 
 def test_without_qnn_the_passes_work_and_lowering_says_what_is_missing(tmp_path):

@@ -1,0 +1,7 @@
+"""Applies rules to a graph. It knows their kinds, and no rule by name."""
+
+from .call import Call
+from .editor import Editor
+from .rule import Decline, Rule, builtin, fault, graph_rule
+
+__all__ = ["Call", "Decline", "Editor", "Rule", "builtin", "fault", "graph_rule"]

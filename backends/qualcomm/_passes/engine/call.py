@@ -1,0 +1,158 @@
+"""One operator call in a graph, as a rule's check sees it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .. import origin
+from ..hardware import Hardware
+from ..internals import OpOverload, aten_op, schema, tree_leaves
+from ..precision import encoded_precision, is_quantized
+from ..qdq import real_users, unquantized
+from .editor import Editor
+
+
+class Call:
+    """`call["dim"]` or `call[1]` is an argument, with defaults filled in. Tensors have shape and dtype but no data."""
+
+    def __init__(self, node: Node, op: OpOverload, editor: Editor, skips_encodings: bool = False) -> None:
+        self.node, self.op, self._editor, self._skips_encodings = node, op, editor, skips_encodings
+
+    @classmethod
+    def of(cls, node: object, editor: Editor, skips_encodings: bool = False) -> Call | None:
+        op = aten_op(node.target) if isinstance(node, Node) and node.op == "call_function" else None
+        return cls(node, op, editor, skips_encodings) if isinstance(node, Node) and op else None
+
+    @functools.cached_property
+    def without_encodings(self) -> Call:
+        """The same call, whose producers, consumers and constants are those behind any Q and DQ nodes."""
+        return Call(self.node, self.op, self._editor, skips_encodings=True)
+
+    @functools.cached_property
+    def operands(self) -> dict[str, Any]:
+        """The arguments by name, in the schema's order, with graph nodes in place of tensors."""
+        given = self.node.args
+        return {
+            name: given[position] if position < len(given) else self.node.kwargs.get(name, default)
+            for position, (name, default) in enumerate(_parameters(self.op))
+        }
+
+    def operand(self, key: int | str) -> Any:
+        return self.operands[key] if isinstance(key, str) else list(self.operands.values())[key]
+
+    def source(self, key: int | str) -> Any:
+        """An operand, for telling whether two calls read the same value."""
+        return self._behind(self.operand(key))
+
+    def _behind(self, operand: Any) -> Any:
+        return unquantized(operand) if self._skips_encodings and isinstance(operand, Node) else operand
+
+    def _call(self, operand: object) -> Call | None:
+        return Call.of(self._behind(operand), self._editor, self._skips_encodings)
+
+    def __getitem__(self, key: int | str) -> Any:
+        return map_arg(self.operand(key), self._editor.value)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.operands else default
+
+    @property
+    def x(self) -> Tensor:
+        """The first argument."""
+        return self[0]
+
+    @property
+    def out(self) -> Any:
+        return self._editor.value(self.node)
+
+    @functools.cached_property
+    def inputs(self) -> list[Tensor]:
+        return [value for value in map(self._editor.value, self.node.all_input_nodes) if isinstance(value, Tensor)]
+
+    @functools.cached_property
+    def tensors(self) -> list[Tensor]:
+        """Inputs and outputs."""
+        return self.inputs + [value for value in tree_leaves(self.out) if isinstance(value, Tensor)]
+
+    @property
+    def rank(self) -> int:
+        return max((tensor.dim() for tensor in self.tensors), default=0)
+
+    @property
+    def precision(self) -> str:
+        """Of this node, as planned or as its Q and DQ nodes say."""
+        return origin.record(self.node).get("precision") or encoded_precision(self.node)
+
+    @property
+    def quantized(self) -> bool:
+        """Whether this node's activations are integers, or about to be."""
+        return is_quantized(self.precision)
+
+    @property
+    def hardware(self) -> Hardware:
+        return self._editor.context.hardware
+
+    @property
+    def soc(self) -> str | None:
+        return self.hardware.soc
+
+    @functools.cached_property
+    def symbolic(self) -> bool:
+        return any(map(self._editor.has_symbols, [self.node, *self.node.all_input_nodes]))
+
+    def constant(self, key: int | str) -> Tensor | None:
+        """The data of a tensor argument that does not depend on an input."""
+        return self.data_of(self.operand(key))
+
+    def data_of(self, operand: object) -> Tensor | None:
+        read = self._editor.dequantized_constant if self._skips_encodings else self._editor.constant
+        return read(operand) if isinstance(operand, Node) else None
+
+    def is_static(self, key: int | str) -> bool:
+        """Whether an argument is absent, a constant or a quantized constant."""
+        operand = self.operand(key)
+        return not isinstance(operand, Node) or self._editor.is_static(operand)
+
+    def is_mutable_buffer(self, key: int | str) -> bool:
+        return self._editor.is_mutable(self.operand(key))
+
+    def producer(self, key: int | str = 0, ops: Iterable[OpOverload] | None = None) -> Call | None:
+        """The call that computes an argument, if it is one of `ops`."""
+        found = self._call(self.operand(key))
+        return found if found and (ops is None or found.op in ops) else None
+
+    @property
+    def producers(self) -> list[Call]:
+        return [found for node in self.node.all_input_nodes if (found := self._call(node))]
+
+    @property
+    def consumers(self) -> list[Call | None]:
+        """None stands for the graph's output, or for anything else that is not an operator."""
+        return [self._call(user) for user in (real_users(self.node) if self._skips_encodings else self.node.users)]
+
+    @property
+    def neighbours(self) -> list[Call]:
+        """The producer of the first argument and the consumers, looking through Q and DQ nodes."""
+        nodes = [*map(unquantized, self.node.all_input_nodes[:1]), *real_users(self.node)]
+        return [found for node in nodes if (found := self._call(node))]
+
+    @property
+    def has_one_consumer(self) -> bool:
+        return len(self.consumers) == 1
+
+    def uses_output(self, index: int) -> bool:
+        return any(
+            user.target is not operator.getitem or (user.args[1] == index and user.users) for user in self.node.users
+        )
+
+
+@functools.cache
+def _parameters(op: OpOverload) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in schema(op).arguments]

@@ -1,0 +1,224 @@
+"""Applies phases of rules to a graph."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from ...errors import QnnPassesError
+from .. import origin
+from ..internals import OpOverload, is_edge, schema, tree_leaves
+from . import encode, training
+from .call import Call
+from .editor import Context, Editor, is_alive
+from .fold import fold
+from .inline import inline
+from .rule import Decline, Kind, Rule
+from .trace import Tracer
+
+aten = torch.ops.aten
+MAX_DEPTH = 48  # of rules applied to the output of rules
+MAX_SWEEPS = 16
+KNOWN_FAULT = "the HTP gets this form wrong"
+NO_HTP_FORM = "the HTP cannot run it as it is"
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One sweep with these rules and those of the phases before, or with `repeats` as many as change something."""
+
+    name: str
+    rules: Sequence[Rule]
+    repeats: bool = False
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`left_to_stock` holds the operators whose rules are switched off, which no last resort may take either."""
+
+    phases: Sequence[Phase]
+    left_to_stock: Set[OpOverload] = frozenset()
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [rule for phase in self.phases for rule in phase.rules]
+
+    def only(self, rules: Iterable[Rule]) -> "Schedule":
+        kept = set(rules)
+        phases = [replace(phase, rules=[each for each in phase.rules if each in kept]) for phase in self.phases]
+        return replace(self, phases=phases)
+
+
+class _Unfit(Decline):
+    """The rule suits the call, but not this graph. Stock gets the node, unless it is known to get it wrong."""
+
+
+def apply_rules(
+    module: GraphModule,
+    schedule: Schedule,
+    context: Context,
+    lifted: Mapping[str, Tensor | None] | None = None,
+    folds: bool = True,
+) -> bool:
+    """Rewrites `module` and its control-flow subgraphs in place. Returns whether anything changed.
+
+    `folds` evaluates the constants that rules compute. Recompiling `module` is left to the caller.
+    """
+    editor = Editor(module, lifted or {}, context)
+    _Driver(editor, schedule, folds).run()
+    for child in module.children():
+        if isinstance(child, GraphModule) and child.graph.find_nodes(op="placeholder"):
+            # A subgraph cannot own tensors, so its constants stay as the operators that compute them.
+            on_calls = schedule.only(each for each in schedule.rules if not each.whole_graph)
+            if apply_rules(child, on_calls, context, folds=False):
+                editor.modified = True
+                child.recompile()
+    return editor.modified
+
+
+class _Driver:
+    def __init__(self, editor: Editor, schedule: Schedule, folds: bool) -> None:
+        self._editor, self._schedule, self._tracer, self._folds = editor, schedule, Tracer(editor), folds
+        self._active: list[Rule] = []
+        self._waiting = [each for each in schedule.rules if not each.whole_graph]
+        self._by_op: dict[OpOverload, list[Rule]] = {}
+        self._sizes: dict[str, Node] = {}
+        self._restrided: set[Node] = set()
+        self._refusals: dict[Node, str] = {}
+        self._last_fired: Rule | None = None
+
+    def run(self) -> None:
+        for phase in self._schedule.phases:
+            self._active += [each for each in self._waiting if each in phase.rules]
+            self._waiting = [each for each in self._waiting if each not in phase.rules]
+            self._by_op.clear()
+            if phase.repeats or not all(each.whole_graph for each in phase.rules):
+                self._sweep(phase.repeats)
+            for rule in phase.rules:
+                is_off = rule.kind is Kind.WORKAROUND and not any(
+                    each.is_on(self._editor.context.hardware) for each in rule.faults
+                )
+                if rule.whole_graph and not is_off:
+                    rule(self._editor)
+        self._relax_views()
+
+    def _sweep(self, repeats: bool) -> None:
+        for _ in range(MAX_SWEEPS):
+            self._sizes.clear()
+            self._refusals.clear()
+            self._last_fired = None
+            for node in list(self._editor.graph.nodes):
+                if isinstance(value := node.meta.get("val"), torch.SymInt) and is_alive(node):
+                    self._sizes.setdefault(str(value), node)
+                self._visit(node, 0)
+            if not repeats or self._last_fired is None:
+                break
+        else:
+            raise _endless(self._last_fired)
+        if not self._waiting:  # until then, a later rule may still take the node
+            for node, reason in self._refusals.items():
+                origin.stamp(node, cpu=True, refusal=reason)
+
+    def _visit(self, node: Node, depth: int) -> None:
+        call = Call.of(node, self._editor) if is_alive(node) else None
+        if (
+            call is None
+            or schema(call.op).is_mutable
+            or origin.is_kept_on_cpu(node)
+            or (call.out is not None and not node.users)
+            or (self._editor.context.training and training.depends_on_mode(call))
+        ):
+            return
+        declined = False
+        for rule in self._rules_for(call.op):
+            if rule.last_resort and declined:
+                continue
+            # A fault is the same with Q and DQ nodes between its operators.
+            seen = call.without_encodings if rule.kind is Kind.WORKAROUND else call
+            try:
+                if not self._applies(rule, seen):
+                    continue
+                traced, inputs = self._trace(rule, seen)
+            except Decline as reason:
+                declined |= self._decline(rule, seen, reason)
+                continue
+            if depth == MAX_DEPTH:
+                raise _endless(rule)
+            for each in self._splice(rule, node, traced, inputs):
+                self._visit(each, depth + 1)
+            return
+
+    def _rules_for(self, op: OpOverload) -> list[Rule]:
+        if op not in self._by_op:
+            rules = [each for each in self._active if op in each.ops or not each.ops]
+            spared = op in self._schedule.left_to_stock or any(op in each.ops for each in self._waiting)
+            last = [each for each in rules if each.last_resort and not spared]
+            self._by_op[op] = [each for each in rules if not each.last_resort] + last
+        return self._by_op[op]
+
+    def _applies(self, rule: Rule, call: Call) -> bool:
+        if call.symbolic and not rule.symbolic:
+            # Even a check may not look at a symbolic size: that would fix it in the user's program.
+            if rule.when is None and rule.ops:
+                raise _Unfit("it needs static shapes")
+            return False
+        if rule.kind is Kind.WORKAROUND and not any(each.affects(call) for each in rule.faults):
+            return False
+        return rule.when is None or bool(rule.when(call))
+
+    def _trace(self, rule: Rule, call: Call) -> tuple[Graph, list[Node]]:
+        encoded = encode.reads_encoded(call.node)
+        if encoded and not rule.moves_data and not rule.faults:
+            raise _Unfit(encode.NEEDS_RANGES)
+        traced, inputs = self._tracer.trace(rule, call)
+        if encoded and (problem := encode.obstacle(rule, call, traced, inputs)):
+            raise _Unfit(problem)
+        if self._editor.context.training and training.computes_weights(self._editor, traced, inputs):
+            raise _Unfit("it would turn a parameter in training into a constant")
+        return traced, inputs
+
+    def _decline(self, rule: Rule, call: Call, reason: Decline) -> bool:
+        """Records it, and whether the node must go to the CPU. Returns whether the rule was needed."""
+        if rule.kind.is_optional:
+            return isinstance(reason, _Unfit)
+        self._editor.declined(rule.name, call.node, str(reason))
+        if rule.kind is Kind.USER or rule.last_resort or call.symbolic or self._editor.context.training:
+            return True
+        if any(each.affects(call) for each in rule.faults):
+            self._refusals[call.node] = KNOWN_FAULT
+        elif not isinstance(reason, _Unfit):
+            self._refusals.setdefault(call.node, NO_HTP_FORM)
+        return True
+
+    def _splice(self, rule: Rule, old: Node, traced: Graph, inputs: list[Node]) -> list[Node]:
+        editor, reported = self._editor, rule.kind is not Kind.CANONICAL
+        new, result = inline(editor, old, rule.name if reported else None, traced, inputs, self._sizes)
+        results = [each for each in tree_leaves(result) if each is not None]
+        if encode.reads_encoded(old):
+            encode.insert_encodings(editor, old, new, results)
+        if reported:
+            editor.fired(rule.name, old)
+        self._last_fired = rule
+        on_constants = all(editor.constant(each) is not None for each in inputs)
+        editor.replace(old, result)
+        self._restrided.update(results)
+        if self._folds and not is_edge(old.target):
+            fold(editor, new, limited=on_constants)
+        return new
+
+    def _relax_views(self) -> None:
+        """A rule's result may have other strides than the node it replaced, and `view` insists on the old ones."""
+        for node in self._editor.graph.nodes:
+            if any(each in self._restrided for each in node.all_input_nodes):
+                self._restrided.add(node)
+                if node.target in (aten.view.default, aten._unsafe_view.default):
+                    node.target = aten.reshape.default
+
+
+def _endless(rule: Rule | None) -> QnnPassesError:
+    return QnnPassesError(
+        f"Rule {rule and rule.name} keeps matching its own output. Give it a `when` check that its output fails, or "
+        "skip it."
+    )

@@ -1,0 +1,175 @@
+"""A graph being rewritten: its values, its constants and the record of what the rules did."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from executorch.backends.transforms.utils import reserve_node_names
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from .. import origin
+from ..hardware import Hardware
+from ..internals import FakeTensorMode, detect_fake_mode, empty_fake, tree_leaves
+from ..origin import Origin
+from ..qdq import is_dequantize, is_quantize, unquantized
+
+
+@dataclass
+class Journal:
+    """For each operator of the user's model, the rules that fired and those that declined, with their reasons."""
+
+    fired: dict[tuple[str, Origin], None] = field(default_factory=dict)
+    declined: dict[tuple[str, Origin], str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What holds for a whole graph. In `training`, parameters are no constants."""
+
+    hardware: Hardware = field(default_factory=Hardware)
+    training: bool = False
+    journal: Journal = field(default_factory=Journal)
+
+
+class Editor:
+    """`lifted` holds the data of stored placeholders by name, and None for those that the program writes to."""
+
+    def __init__(self, module: GraphModule, lifted: Mapping[str, Tensor | None], context: Context) -> None:
+        self.module, self.graph, self.context = module, module.graph, context
+        self.fake_mode = _fake_mode(module)
+        self.modified = False
+        self._lifted = lifted
+        self._written = {
+            node.args[0].target
+            for node in self.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        }
+        self._numbers = itertools.count()
+        self._added: set[str] = set()
+        reserve_node_names(module)
+
+    def value(self, node: Node) -> Any:
+        """The node's fake value. `convert_pt2e` leaves its own nodes without one."""
+        if "val" in node.meta:
+            return node.meta["val"]
+        if node.op == "get_attr":
+            data = self._stored(node)
+            return None if data is None else self.fake_like(data)
+        if node.op == "call_function":
+            self.refresh(node)
+        return node.meta.get("val")
+
+    def refresh(self, node: Node) -> None:
+        """Recomputes a call's fake value from its arguments."""
+
+        def operand(each: Node) -> Any:
+            value = self.value(each)
+            return self.fake_like(value) if isinstance(value, Tensor) else value
+
+        args, kwargs = map_arg((node.args, node.kwargs), operand)
+        with self.fake_mode:
+            node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def fake_like(self, tensor: Tensor) -> Tensor:
+        return empty_fake(self.fake_mode, tensor)
+
+    def has_symbols(self, node: Node) -> bool:
+        values = tree_leaves(self.value(node))
+        numbers = [each for value in values for each in (value.shape if isinstance(value, Tensor) else [value])]
+        return any(isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) for each in numbers)
+
+    def constant(self, node: Node) -> Tensor | None:
+        data = None if self.is_mutable(node) else self._stored(node)
+        return None if self.context.training and isinstance(data, torch.nn.Parameter) else data
+
+    def dequantized_constant(self, node: Node) -> Tensor | None:
+        """The same, behind any Q and DQ nodes."""
+        if not is_dequantize(node) and not is_quantize(node):
+            return self.constant(node)
+        if self.constant(unquantized(node)) is None:
+            return None
+        args, kwargs = map_arg((node.args, node.kwargs), self.dequantized_constant)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def _stored(self, node: Node) -> Tensor | None:
+        if node.op == "placeholder":
+            return self._lifted.get(node.name)
+        if node.op == "get_attr":
+            data = operator.attrgetter(str(node.target))(self.module)
+            return data if isinstance(data, Tensor) else None
+        return None
+
+    def is_static(self, node: Node, reach: int = 8) -> bool:
+        """Whether the value will be stored: it is now, or is up to `reach` calls away from parameters in training."""
+        node = unquantized(node)
+        if node.op != "call_function":
+            return not self.is_mutable(node) and self._stored(node) is not None
+        near = self.context.training and reach > 0
+        return near and all(self.is_static(each, reach - 1) for each in node.all_input_nodes)
+
+    def is_mutable(self, node: Node) -> bool:
+        node = unquantized(node)
+        return node.target in self._written or (node.name in self._lifted and self._lifted[node.name] is None)
+
+    def add_constant(self, data: Tensor, before: Node) -> Node:
+        name = next(name for number in self._numbers if not hasattr(self.module, name := f"_qnn_constant{number}"))
+        self.module.register_buffer(name, data.detach().contiguous())
+        self._added.add(name)
+        with self.graph.inserting_before(before):
+            node = self.graph.get_attr(name)
+        node.meta["val"] = self.fake_like(data)
+        origin.inherit(node, before)
+        return node
+
+    def add_call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], before: Node, like: Node) -> Node:
+        with self.graph.inserting_before(before):
+            node = self.graph.call_function(target, args, kwargs)
+        origin.inherit(node, like)
+        self.refresh(node)
+        return node
+
+    def replace(self, node: Node, results: Any) -> None:
+        """Points the users of `node` at `results` (a list, for several outputs), and erases what that leaves unused."""
+        if isinstance(results, list | tuple):
+            for user in list(node.users):
+                if user.users:
+                    user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
+                self.graph.erase_node(user)
+        elif results is not None:
+            node.replace_all_uses_with(results)
+        self.erase_unused([node])
+        self.modified = True
+
+    def erase_unused(self, nodes: Iterable[Node]) -> None:
+        stack, gone = list(nodes), set()
+        while stack:
+            node = stack.pop()
+            if node in gone or node.users or node.op in ("placeholder", "output") or not is_alive(node):
+                continue
+            stack.extend(each for each in node.all_input_nodes if not each.is_impure())
+            gone.add(node)
+            self.graph.erase_node(node)
+            if node.op == "get_attr" and node.target in self._added:
+                delattr(self.module, str(node.target))
+
+    def fired(self, rule: str, node: Node) -> None:
+        self.modified = True
+        self.context.journal.fired[rule, origin.origin_of(node)] = None
+
+    def declined(self, rule: str, node: Node, reason: str) -> None:
+        self.context.journal.declined[rule, origin.origin_of(node)] = reason
+
+
+def is_alive(node: Node) -> bool:
+    return node.prev.next is node
+
+
+def _fake_mode(module: GraphModule) -> FakeTensorMode:
+    """The mode of the inputs, which owns the graph's symbols."""
+    values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    modes = (detect_fake_mode([value]) for value in reversed(tree_leaves(values)))
+    return next(filter(None, modes), None) or FakeTensorMode()

@@ -1,0 +1,119 @@
+"""Evaluates the part of a graph that depends on no input."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .. import origin
+from ..internals import aten_op, schema, tree_leaves
+from ..ops import overloads
+from .call import Call
+from .editor import Editor, is_alive
+
+aten = torch.ops.aten
+GROWTH_LIMIT = 4 << 20  # bytes that a folded value may have beyond twice those of the constants it comes from
+BROADCAST_LIMIT = 64 << 10  # the same where the last step only repeats values
+WORK_LIMIT = 1 << 30  # bytes of one intermediate value
+
+_BROADCASTS = overloads(aten.expand, aten.expand_copy, aten.expand_as, aten.broadcast_to, aten.repeat, aten.tile)
+_UNINITIALIZED = overloads(aten.empty, aten.empty_strided, aten.empty_permuted, aten.empty_like, aten.new_empty)
+_TAKE_WEIGHTS = overloads(
+    aten.convolution,
+    aten.conv1d,
+    aten.conv2d,
+    aten.conv3d,
+    aten.conv_transpose1d,
+    aten.conv_transpose2d,
+    aten.conv_transpose3d,
+)
+
+
+def fold(editor: Editor, nodes: Iterable[Node], limited: bool) -> list[Node]:
+    """Replaces constant results among `nodes` with their data, and returns the new constants."""
+    sources: dict[Node, int] = {}  # for each constant call, the bytes of the largest stored tensor behind it
+    for node in nodes:
+        if is_alive(node) and _is_pure(editor, node):
+            sizes = [sources.get(each, _stored_bytes(editor, each)) for each in node.all_input_nodes]
+            if None not in sizes:
+                sources[node] = (
+                    sum(filter(None, sizes)) if node.target is aten.cat.default else max(filter(None, sizes), default=0)
+                )
+    chosen = []
+    for node in reversed(list(sources)):
+        if all(user in sources for user in node.users):
+            continue
+        if isinstance(editor.value(node), Tensor) and (not limited or _is_worth_storing(editor, node, sources[node])):
+            chosen.append(node)
+        else:
+            del sources[node]
+    values: dict[Node, Any] = {}
+    constants = []
+    for node in [each for each in sources if each.users]:
+        values[node] = _evaluate(editor, node, values)
+        for each in node.all_input_nodes:
+            if (
+                each in values
+                and each not in chosen
+                and all(user in values or user not in sources for user in each.users)
+            ):
+                values[each] = None  # no later step reads it
+    for node in chosen:
+        constants.append(editor.add_constant(values.pop(node), node))
+        editor.replace(node, constants[-1])
+    return constants
+
+
+def _is_pure(editor: Editor, node: Node) -> bool:
+    if node.op != "call_function" or origin.is_kept_on_cpu(node):
+        return False
+    if node.target is not operator.getitem:
+        op = aten_op(node.target)
+        if (
+            op is None
+            or op is not node.target
+            or op.namespace not in ("aten", "prims", "qnn_passes")
+            or schema(op).is_mutable
+        ):
+            return False
+        if torch.Tag.nondeterministic_seeded in op.tags and not _is_switched_off(editor, node):
+            return False
+    values = tree_leaves(editor.value(node))
+    static = all(isinstance(each, Tensor) and all(isinstance(size, int) for size in each.shape) for each in values)
+    return static and sum(map(_bytes, values)) <= WORK_LIMIT
+
+
+def _is_switched_off(editor: Editor, node: Node) -> bool:
+    call = Call.of(node, editor)
+    return call is not None and (call.get("train") is False or call.get("dropout_p") == 0)
+
+
+def _is_worth_storing(editor: Editor, node: Node, source_bytes: int) -> bool:
+    if any(user.target in _TAKE_WEIGHTS and user.args[0] is not node for user in node.users):
+        return True
+    limit = BROADCAST_LIMIT if node.target in _BROADCASTS else GROWTH_LIMIT
+    return _bytes(editor.value(node)) <= 2 * source_bytes + limit
+
+
+def _stored_bytes(editor: Editor, node: Node) -> int | None:
+    data = editor.constant(node)
+    return None if data is None else _bytes(data)
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _evaluate(editor: Editor, node: Node, values: dict[Node, Any]) -> Any:
+    args, kwargs = map_arg(
+        (node.args, node.kwargs), lambda each: values[each] if each in values else editor.constant(each)
+    )
+    with torch.no_grad():
+        result = node.target(*args, **kwargs)  # type: ignore[operator]
+    if isinstance(result, Tensor):
+        return result.zero_() if node.target in _UNINITIALIZED else result.resolve_conj()
+    return result

@@ -1,0 +1,97 @@
+"""What a rule is."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...errors import QnnPassesError
+from ..internals import OpOverload
+from ..ops import Operators, overloads
+from .call import Call
+from .fault import Fault
+
+Check = Callable[[Call], object]
+
+
+class Decline(Exception):
+    """Raised by a rule or its check: the node needs help that this rule cannot give.
+
+    The message goes into the report.
+    """
+
+
+class Kind(enum.StrEnum):
+    """Each value but the last is a folder of rules/."""
+
+    CANONICAL = "canonical"
+    DECOMPOSE = "decompose"
+    LEGALIZE = "legalize"
+    WORKAROUND = "workarounds"
+    TUNING = "tuning"
+    USER = "user"
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether nothing is lost when such a rule declines."""
+        return self in (Kind.CANONICAL, Kind.TUNING)
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """A plain PyTorch function that stands in for an operator. docs/rules.md describes the fields."""
+
+    name: str
+    family: str
+    kind: Kind
+    function: Callable[..., Any]
+    ops: frozenset[OpOverload] = frozenset()
+    when: Check | None = None
+    moves_data: bool = False
+    operands: Callable[[Call], tuple[Any, ...]] | None = None
+    symbolic: bool = False
+    faults: Sequence[Fault] = ()
+    last_resort: bool = False
+    whole_graph: bool = False
+
+    @property
+    def summary(self) -> str:
+        return " ".join((self.function.__doc__ or "").split("\n\n")[0].split())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def rule(*ops: Operators, when: Check | None = None, moves_data: bool = False) -> Callable[[Callable[..., Any]], Rule]:
+    """Makes a rule of your own, to pass as `extra_rules=[...]`. Nothing is registered.
+
+    The function takes the operator's arguments and returns the same result. `when` picks the calls that need it.
+    `moves_data` says that it only copies values, so that it may also run on a quantized graph.
+    """
+
+    def make(function: Callable[..., Any]) -> Rule:
+        if not ops:
+            raise QnnPassesError(f"Rule {function.__name__} names no operator. Write @rule(torch.ops.aten.<name>).")
+        return Rule(function.__name__, "user", Kind.USER, function, overloads(ops), when, moves_data)
+
+    return make
+
+
+def builtin(*ops: Operators, family: str = "", **options: Any) -> Callable[[Callable[..., Any]], Rule]:
+    """A rule of the package. Its kind is its folder, and its family its file. With no operator it sees every call."""
+
+    def make(function: Callable[..., Any]) -> Rule:
+        *_, folder, file = function.__module__.split(".")
+        return Rule(function.__name__, family or file, Kind(folder), function, overloads(ops), **options)
+
+    return make
+
+
+def graph_rule(function: Callable[..., None]) -> Rule:
+    """A rewrite that takes the Editor, as it needs the whole graph. It has a name and a switch like any other rule."""
+    return builtin(whole_graph=True)(function)
+
+
+def fault(*args: Any, **kwargs: Any) -> Callable[[Rule], Rule]:
+    """Names a Fault that the rule below it avoids. A work-around applies only where one of its faults does."""
+    return lambda rule: replace(rule, faults=(Fault(*args, **kwargs), *rule.faults))

@@ -1,0 +1,20 @@
+"""What a graph is rewritten for."""
+
+from dataclasses import dataclass
+
+ARCHITECTURES = (68, 69, 73, 75, 79, 81)
+KNOWN_QNN_VERSIONS = ("2.51",)  # those that the reproducers have been run with
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A chip, its HTP architecture and the version of QNN's compiler. None stands for any."""
+
+    soc: str | None = None
+    arch: int | None = None
+    qnn_version: str | None = None
+
+    @property
+    def is_known(self) -> bool:
+        """Whether we know which faults it has."""
+        return self.arch in ARCHITECTURES and self.qnn_version in KNOWN_QNN_VERSIONS

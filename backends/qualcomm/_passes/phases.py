@@ -1,0 +1,103 @@
+"""The order of the rules. For each operator the first rule that applies wins, and its output starts at the top.
+
+A module stands for its rules in the order in which they are written, except those that have a place of their own here.
+"""
+
+from collections.abc import Iterable
+from types import ModuleType
+
+from ..errors import QnnPassesError, unknown_name
+from .engine.driver import Phase, Schedule
+from .engine.rule import Kind, Rule
+from .rules import canonical, decompose, legalize, tuning, workarounds
+
+# fmt: off
+_ORDER: dict[str, list[Rule | ModuleType]] = {
+    "constants": [legalize.constants.fold_constants],
+    # These see the graph as it was written. The user's rules go before them.
+    "as written": [
+        legalize.constants.empty_result,
+        legalize.complex.complex_linear, legalize.complex.complex_product,
+        legalize.complex.complex_function, legalize.complex.cast_to_complex,
+        tuning.conv_padding.border_pad_into_conv1d,
+    ],
+    # One operator at a time. Tuning precedes the general rule that it beats, and work-arounds see canonical forms.
+    "operators": [
+        legalize.dtypes.memory_format, legalize.axes.conv_in_full, decompose.pad,
+        canonical.canonical, canonical.conv, canonical.arithmetic, canonical.logic,
+        tuning.arithmetic, tuning.conv.batch_norm_into_conv,
+        tuning.rank.repeat_pixels, tuning.rank.silu_after_group_norm,
+        legalize.constants, legalize.complex, legalize.dtypes, legalize.logic,
+        decompose.movement, decompose.indexing, decompose.scatter,
+        decompose.conv, workarounds.conv_padding, tuning.conv_padding, decompose.depthwise, workarounds.depthwise,
+        decompose.transposed, workarounds.transposed, canonical.conv.dilated_transposed,
+        decompose.pooling, decompose.resize, decompose.sampling, decompose.norm, decompose.linear, decompose.attention,
+        decompose.reduction, decompose.scan, decompose.ordering, decompose.arithmetic,
+        canonical.arithmetic.power_of_constant, decompose.logic, decompose.activation,
+        decompose.transcendental, decompose.spectral, canonical.layers, workarounds.linear, legalize.axes,
+        workarounds.dtypes, workarounds.pad, workarounds.movement, workarounds.norm, workarounds.arithmetic,
+        workarounds.activation,
+        canonical.cleanup, decompose.decompose,
+    ],
+    # These see chains of reshapes and permutes merged, and longer patterns taken. It repeats until nothing changes.
+    "chains": [
+        canonical.canonical.constant_pad_nd, legalize.dtypes.move_bools_as_integers, legalize.attention,
+        decompose.reduction.vector_norm, decompose.arithmetic.hypot,
+        legalize.axes.broadcast_ranks, workarounds.conv_padding.flat_kernel_after_cat,
+        workarounds.linear.product_between_reshapes, workarounds.linear.product_before_rank_5,
+        workarounds.arithmetic.outer_product, workarounds.arithmetic.product_of_halves,
+        tuning.conv, tuning.rank, legalize.rank,
+        workarounds.movement.column_of_plane, workarounds.norm.broadcast_before_norm,
+    ],
+    "whole graph": [
+        legalize.constants.fold_constants, legalize.state, legalize.integers, canonical.cleanup.share_repeats,
+        workarounds.cleanup,
+    ],
+}
+# fmt: on
+Names = str | Iterable[str] | None
+
+
+def _rules_of(entry: Rule | ModuleType) -> list[Rule]:
+    if isinstance(entry, Rule):
+        return [entry]
+    placed = [each for entries in _ORDER.values() for each in entries]
+    return [each for each in vars(entry).values() if isinstance(each, Rule) and each not in placed]
+
+
+_PHASES = {name: [rule for entry in entries for rule in _rules_of(entry)] for name, entries in _ORDER.items()}
+REGISTRY = {rule.name: rule for rules in _PHASES.values() for rule in rules}
+
+
+def select(rules: Names = None, skip: Names = None, strategy: str = "auto", extra: Iterable[Rule] = ()) -> Schedule:
+    """The rules that `rules` and `skip` choose by name, family or kind, after the caller's own."""
+    extra = list(extra)
+    if wrong := [each for each in extra if not isinstance(each, Rule)]:
+        raise QnnPassesError(
+            f"extra_rules holds {wrong[0]!r}, which is not a rule. Decorate it with @qnn_passes.rule(...)."
+        )
+    chosen = (set(REGISTRY) if rules is None else _expand(rules)) - _expand(skip or ())
+    phases = [
+        Phase(
+            name,
+            extra * (name == "as written")
+            + decompose.pad.with_strategy([each for each in listed if each.name in chosen], strategy),
+            repeats=name == "chains",
+        )
+        for name, listed in _PHASES.items()
+    ]
+    switched_off = [each for each in REGISTRY.values() if each.name not in chosen and not each.kind.is_optional]
+    return Schedule(phases, {op for each in switched_off for op in each.ops})
+
+
+def _expand(names: str | Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for typed in names.split(",") if isinstance(names, str) else names:
+        if name := str(typed).strip().lower().replace("-", "_"):
+            matches = {each.name for each in REGISTRY.values() if name in (each.name, each.family)}
+            matches = matches or {each.name for each in REGISTRY.values() if name == each.kind}
+            if not matches:
+                known = [*REGISTRY, *(each.family for each in REGISTRY.values()), Kind.WORKAROUND, Kind.TUNING]
+                raise unknown_name("rule", typed, known, "`qnn-passes rules` lists the rules and their families.")
+            found |= matches
+    return found

@@ -1,0 +1,3 @@
+"""Many spellings become one, so that other rules need to know only that one. None of this is reported."""
+
+from . import arithmetic, canonical, cleanup, conv, layers, logic

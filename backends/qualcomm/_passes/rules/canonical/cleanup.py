@@ -1,0 +1,100 @@
+"""Removes what other rules leave behind."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ... import origin
+from ...engine import Call, Editor, builtin, graph_rule
+from ...internals import OpOverload
+from ...ops import ELEMENTWISE, NATIVE, RESHAPES, aten
+from ..checks import broadcasts_both
+from ..legalize.complex import made_of
+from ..shapes import at_rank
+
+_PERMUTE = [aten.permute.default]
+
+
+def _source(call: Call) -> Any:
+    before = call.producer()
+    assert before is not None
+    return before.operand(0)
+
+
+@builtin(
+    RESHAPES,
+    when=lambda call: call.producer(0, RESHAPES),
+    operands=lambda call: (_source(call), list(call.out.shape)),
+    moves_data=True,
+)
+def merge_reshapes(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Two reshapes are one."""
+    return x if list(x.shape) == shape else x.reshape(shape)
+
+
+def _combined_order(call: Call) -> tuple[Any, ...]:
+    before = call.producer()
+    assert before is not None
+    return before.operand(0), [before[1][axis] % call.rank for axis in call[1]]
+
+
+@builtin(_PERMUTE, when=lambda call: call.producer(0, _PERMUTE), operands=_combined_order, moves_data=True)
+def merge_permutes(x: Tensor, order: list[int]) -> Tensor:
+    """Two permutes are one."""
+    return x if order == sorted(order) else x.permute(order)
+
+
+def _only_spreads(call: Call) -> list[Any] | None:
+    """The call's arguments without the expands that broadcasting makes needless, if there are any."""
+    found = [call.producer(index, [aten.expand.default]) for index in range(len(call.node.args))]
+    if not any(found) or len(call.inputs) < 2:
+        return None
+    shapes = [each.x.shape if each else getattr(call[index], "shape", ()) for index, each in enumerate(found)]
+    if torch.broadcast_shapes(*shapes) != call.out.shape or broadcasts_both(call, shapes):
+        return None
+    return [each.operand(0) if each else argument for each, argument in zip(found, call.node.args, strict=True)]
+
+
+@builtin(ELEMENTWISE, when=lambda call: not call.node.kwargs and _only_spreads(call), operands=_only_spreads)
+def drop_expands(*args: Any, op: Any) -> Tensor:
+    """An elementwise operator broadcasts by itself."""
+    return op(*args)
+
+
+@graph_rule
+def share_repeats(editor: Editor) -> None:
+    """Computes a repeated slice, reshape or other call once."""
+    seen: dict[Any, Node] = {}
+    for node in list(editor.graph.nodes):
+        call = Call.of(node, editor)
+        if (
+            not call
+            or call.op not in NATIVE
+            or not isinstance(call.out, Tensor)
+            or not call.inputs
+            or None in call.consumers
+        ):
+            continue
+        if torch.Tag.nondeterministic_seeded not in call.op.tags and not origin.is_kept_on_cpu(node):
+            first = seen.setdefault((call.op, repr((node.args, node.kwargs))), node)
+            if first is not node:
+                editor.replace(node, first)
+
+
+def operands_before(call: Call) -> tuple[Any, ...]:
+    return call.operand(0).args
+
+
+@builtin(aten.real, aten.imag, when=made_of, operands=operands_before, moves_data=True, family="complex")
+def complex_parts(real: Tensor, imag: Tensor, *, op: OpOverload, out: Tensor) -> Tensor:
+    """Takes a part of a complex value from where it was made."""
+    return (real if op is aten.real.default else imag).expand(out.shape)
+
+
+@builtin(aten.expand.default, when=lambda call: call.x.dim() < call.out.dim(), moves_data=True, family="movement")
+def expand_rank(x: Tensor, size: Sequence[int], *, out: Tensor) -> Tensor:
+    """Gives an expand's input the rank of its output."""
+    return at_rank(x, out.dim()).expand(out.shape)

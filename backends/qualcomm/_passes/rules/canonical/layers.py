@@ -1,0 +1,47 @@
+"""Layers in the form that the quantizer annotates."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine import builtin
+from ...internals import OpOverload
+from ...ops import aten
+from ..checks import only_first_output
+
+
+@builtin(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default, family="sampling")
+def grid_sampler(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    """Spells grid_sample in the form that the quantizer annotates."""
+    return aten.grid_sampler(x, grid, mode, padding, align_corners)
+
+
+@builtin(aten.native_group_norm.default, when=only_first_output, family="norm")
+def native_group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
+) -> Tensor:
+    """Spells a group norm in the form that the quantizer annotates."""
+    return aten.group_norm(x, groups, weight, bias, eps)
+
+
+@builtin(aten.native_layer_norm.default, when=only_first_output, family="norm")
+def native_layer_norm(*args: Any) -> Tensor:
+    """Spells a layer norm in the form that the quantizer annotates."""
+    return aten.layer_norm(*args)
+
+
+@builtin(
+    aten.linear.default,
+    when=lambda call: not 2 <= call.rank <= 4 or (len(call.node.args) > 2 and call[2] is None),
+    family="linear",
+)
+def linear_on_rows(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: Tensor) -> Tensor:
+    """Gives FullyConnected a matrix of rows."""
+    return aten.linear(x.reshape(-1, x.shape[-1]), weight, *([] if bias is None else [bias])).reshape(out.shape)
+
+
+@builtin(aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default, family="attention")
+def softmax(x: Tensor, dim: int, *unused: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """Spells a softmax in the form that the quantizer annotates."""
+    return (torch.log_softmax if op is aten._log_softmax.default else torch.softmax)(x.to(out.dtype), dim)

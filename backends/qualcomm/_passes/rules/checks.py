@@ -1,0 +1,74 @@
+"""Checks that several families of rules share."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engine import Call
+from ..ops import CONVOLUTIONS, ELEMENTWISE, TRANSPOSED_CONVOLUTIONS, aten
+
+_KEEP_LAYOUT = ELEMENTWISE | {
+    aten.cat.default,
+    aten.slice.Tensor,
+    aten.pad.default,
+    aten.flip.default,
+    aten.mean.dim,
+    aten.prelu.default,
+}
+_NEED_CHANNELS_LAST = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {aten.group_norm.default}
+LAYOUT_SENSITIVE = _NEED_CHANNELS_LAST | {aten.avg_pool2d.default, aten.max_pool2d.default}
+_NEAR = 64  # calls looked at, which keeps a sweep linear
+
+
+def is_integer(call: Call) -> bool:
+    return not call.x.is_floating_point() and not call.x.is_complex()
+
+
+def only_first_output(call: Call) -> bool:
+    return not isinstance(call.out, list | tuple) or not any(map(call.uses_output, range(1, len(call.out))))
+
+
+def is_to_channels_first(call: Call | None) -> bool:
+    return (
+        call is not None and call.op is aten.permute.default and call[1] == [0, call.rank - 1, *range(1, call.rank - 1)]
+    )
+
+
+def wants_channels_last(call: Call | None) -> bool:
+    """Whether this call is, or is tied by layout-agnostic operators to, a convolution or its like."""
+    return call is not None and (call.op in _NEED_CHANNELS_LAST or (call.op in _KEEP_LAYOUT and is_channels_last(call)))
+
+
+def is_channels_last(call: Call) -> bool:
+    """Whether stock's layout pass is likely to hold this value channels-last. It decides cost, never correctness."""
+    queue, seen = [call], {call.node}
+    for each in queue:
+        for other in [*each.producers, *each.consumers]:
+            if other is None or other.node in seen or other.rank != call.rank:
+                continue
+            seen.add(other.node)
+            if other.op in _NEED_CHANNELS_LAST:
+                return True
+            if is_to_channels_first(other) and other.node in each.node.all_input_nodes:
+                return True
+            if other.op in _KEEP_LAYOUT and len(queue) < _NEAR:
+                queue.append(other)
+    return False
+
+
+def broadcasts_both(call: Call, shapes: Any) -> bool:
+    return call.quantized and call.op is aten.mul.Tensor and all(math.prod(each) < call.out.numel() for each in shapes)
+
+
+def first_operand(call: Call) -> tuple[Any]:
+    return (call.operand(0),)
+
+
+def largest_term(call: Call) -> float:
+    """Of the constant operand of a sum at rank 5; infinity if there is none."""
+    if call.rank != 5 or not call.out.is_floating_point():
+        return math.inf
+    terms = [call.constant(index) if isinstance(call[index], Tensor) else torch.tensor(call[index]) for index in (0, 1)]
+    return min((float(each.detach().abs().max()) for each in terms if each is not None), default=math.inf)

@@ -1,0 +1,40 @@
+"""What the rules of every kind read from a convolution."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..engine import Call
+from ..ops import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, aten
+from .shapes import along
+
+Sizes = Sequence[int]
+FORWARD = {3: aten.conv1d.default, 4: aten.conv2d.default, 5: aten.conv3d.default}
+ALL_CONVOLUTIONS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS
+
+
+def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + along(bias, 1, x.dim())
+
+
+def zero_padding(call: Call) -> tuple[Any, list[tuple[int, int]]]:
+    """The unpadded input and the zeros on both sides of each axis, with those of a pad before, which the compiler
+    fuses.
+    """
+    pad = call.producer(0, [aten.pad.default])
+    pad = pad if pad and pad["mode"] == "constant" and not pad["value"] and len(pad[1]) <= 2 * (call.rank - 2) else None
+    explicit = [*(pad[1] if pad else []), *[0] * 6]
+    sides = [
+        (own + explicit[2 * index], own + explicit[2 * index + 1]) for index, own in enumerate(call["padding"][::-1])
+    ]
+    return (pad or call).operand(0), sides[::-1]
+
+
+def kernel_arguments(call: Call) -> list[Any]:
+    return [call.operand(name) for name in ("weight", "bias", "stride", "dilation", "groups")]
+
+
+def kernel_spans(call: Call) -> list[int]:
+    """How far the dilated kernel reaches on each axis."""
+    return [step * (size - 1) + 1 for step, size in zip(call["dilation"], call[1].shape[2:], strict=True)]

@@ -1,0 +1,26 @@
+"""Operators that the HTP lacks, built from those that it has."""
+
+from . import (
+    activation,
+    arithmetic,
+    attention,
+    conv,
+    decompose,
+    depthwise,
+    indexing,
+    linear,
+    logic,
+    movement,
+    norm,
+    ordering,
+    pad,
+    pooling,
+    reduction,
+    resize,
+    sampling,
+    scan,
+    scatter,
+    spectral,
+    transcendental,
+    transposed,
+)

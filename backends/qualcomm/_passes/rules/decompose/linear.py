@@ -1,0 +1,51 @@
+"""Matrix products."""
+
+from torch import Tensor
+
+from ...engine import builtin
+from ...internals import OpOverload
+from ...ops import aten
+
+
+@builtin(
+    aten.linear.default,
+    when=lambda call: (
+        not call.is_static(1)
+        or not call.is_static(2)
+        or call[1].dim() != 2
+        or (call[2] is not None and call[2].shape != call[1].shape[:1])
+    ),
+)
+def computed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """FullyConnected needs a stored matrix and a stored vector."""
+    product = x @ weight.t()
+    return product if bias is None else product + bias
+
+
+@builtin(aten.addmm.default, aten.addmv, aten.baddbmm.default, aten.addbmm)
+def product_plus(
+    term: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1, *, op: OpOverload
+) -> Tensor:
+    """The HTP has no product with an added term."""
+    if op is aten.addbmm.default:
+        left, right = left.transpose(0, 1).flatten(1), right.flatten(0, 1)
+    product = left @ right if alpha == 1 else left @ right * alpha
+    return product if beta == 0 else product + (term if beta == 1 else term * beta)
+
+
+@builtin(aten.bilinear)
+def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None, *, out: Tensor) -> Tensor:
+    """PyTorch's decomposition ends in an operator with no kernel."""
+    outputs, _, width = weight.shape
+    mixed = aten.linear(left.reshape(-1, left.shape[-1]), weight.transpose(1, 2).flatten(0, 1)).reshape(
+        -1, outputs, width
+    )
+    result = (mixed * right.reshape(-1, 1, width)).sum(2)
+    return (result if bias is None else result + bias).reshape(out.shape)
+
+
+@builtin(aten.linalg_cross, aten.cross)
+def cross(left: Tensor, right: Tensor, dim: int | None = -1, *, out: Tensor) -> Tensor:
+    """PyTorch's decomposition indexes in a way that stock builds wrongly."""
+    dim = list(out.shape).index(3) if dim is None else dim
+    return left.roll(-1, dim) * right.roll(1, dim) - left.roll(1, dim) * right.roll(-1, dim)

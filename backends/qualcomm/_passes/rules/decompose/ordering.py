@@ -1,0 +1,85 @@
+"""Sorting and what follows from it. The HTP has TopK along the last axis."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine import Decline, builtin
+from ...ops import aten
+from ..shapes import FP16_EXACT, as_rows, from_rows, indices, part, within_limit
+
+
+@builtin(
+    aten.sort.default,
+    aten.sort.stable,
+    aten.argsort.default,
+    aten.argsort.stable,
+    operands=lambda call: (call.operand(0), call["dim"], call["descending"], call.get("stable")),
+)
+def sort(x: Tensor, dim: int, descending: bool, stable: bool | None, *, out: Any) -> Any:
+    """Stock sorts along the last axis only. TopK orders ties as it likes, so a stable sort ranks every pair, up to
+    a limit.
+    """
+    rows = as_rows(x, dim)
+    size = rows.shape[1]
+    # The simulator's TopK puts the later of two equal values first, and PyTorch the earlier.
+    values, order = rows.flip(1).topk(size, -1, descending)
+    order = size - 1 - order
+    if stable:
+        within_limit(rows.numel() * size, "the table of pairs")
+        mine, other = rows[:, :, None], rows[:, None]
+        ahead = (other > mine if descending else other < mine) | (
+            (other == mine) & (indices(size) < indices(size)[:, None])
+        )
+        order = torch.zeros(rows.shape, dtype=torch.int32).scatter(1, ahead.sum(2), indices(size).expand(rows.shape))
+    return (
+        from_rows(order, x, dim) if isinstance(out, Tensor) else (from_rows(values, x, dim), from_rows(order, x, dim))
+    )
+
+
+@builtin(aten.kthvalue.default)
+def kthvalue(x: Tensor, k: int, dim: int, keepdim: bool, *, out: Any) -> list[Tensor]:
+    """The last of the k least."""
+    return [part(each, 1, k - 1, k).reshape(out[0].shape) for each in as_rows(x, dim).topk(k, -1, largest=False)]
+
+
+@builtin(aten.median.default, aten.median.dim)
+def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of the middle values, as in PyTorch."""
+    if dim is None:
+        return x.flatten().kthvalue((x.numel() + 1) // 2)[0]
+    return x.kthvalue(((x.shape[dim] if x.dim() else 1) + 1) // 2, dim, keepdim)
+
+
+@builtin(aten.quantile.default, aten.quantile.scalar)
+def quantile(
+    x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: str = "linear", *, out: Tensor
+) -> Tensor:
+    """Sorts, then weights the two neighbours of each position by a matrix product."""
+    rows = x.reshape(1, -1) if dim is None else as_rows(x, dim)
+    size = rows.shape[1]
+    if isinstance(q, Tensor) and size > FP16_EXACT:
+        raise Decline(f"a tensor of quantiles cannot address more than {FP16_EXACT:,} values in fp16: pass a number")
+    position = (q if isinstance(q, Tensor) else torch.full((), q)).reshape(-1, 1) * (size - 1)
+    if interpolation == "midpoint":
+        position = (position.floor() + position.ceil()) * 0.5
+    elif interpolation != "linear":
+        position = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}[interpolation](position)
+    weights = (1 - (position - torch.arange(float(size))[None]).abs()).relu()
+    return (weights.to(x.dtype) @ rows.topk(size, -1, largest=False)[0].t()).reshape(out.shape)
+
+
+@builtin(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def searchsorted(edges: Tensor, values: Any, right: bool = False, side: str | None = None, *, out: Tensor) -> Tensor:
+    """Counts the edges below each value, up to a limit. The count does not depend on their order."""
+    within_limit(out.numel() * edges.shape[-1], "the table of comparisons")
+    edges = edges.reshape(-1, 1, edges.shape[-1])
+    values = values.reshape(len(edges), -1, 1) if isinstance(values, Tensor) else values
+    return (edges <= values if right or side == "right" else edges < values).sum(2).reshape(out.shape)
+
+
+@builtin(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def bucketize(values: Any, edges: Tensor, right: bool = False) -> Tensor:
+    """As searchsorted."""
+    return torch.searchsorted(edges, values, right=right)

@@ -1,0 +1,115 @@
+"""Functions built from exp, log, atan and tanh, in forms that neither cancel nor overflow in fp16.
+
+Each is within 1e-3 of the true value, relative to the larger of that value and 1, before rounding.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...engine import builtin, fault
+from ...internals import OpOverload
+from ...ops import aten
+from ...precision import FP16
+from ..shapes import FP16_TINY, scalar
+
+SMALL = 0.125  # below this a short series beats a formula that subtracts
+
+
+def _near_zero(x: Tensor, series: Callable[[Tensor], Tensor], elsewhere: Tensor, quantized: bool) -> Tensor:
+    """A quantized value has a fixed step, so a series gains nothing there."""
+    return elsewhere if quantized else torch.where(x.abs() < SMALL, series(x.clamp(-SMALL, SMALL)), elsewhere)
+
+
+@builtin(aten.log1p.default)
+def log1p(x: Tensor, *, quantized: bool) -> Tensor:
+    """Stock's log(1 + x) loses small values."""
+    return _near_zero(x, lambda t: t * (1 + t * (t * (1 / 3) - 0.5)), (x + 1).log(), quantized)
+
+
+@builtin(aten.expm1.default)
+def expm1(x: Tensor, *, quantized: bool) -> Tensor:
+    """Stock's exp(x) - 1 loses small values."""
+    return _near_zero(x, lambda t: t * (1 + t * (t * (1 / 6) + 0.5)), x.exp() - 1, quantized)
+
+
+@builtin(aten.exp2)
+def exp2(x: Tensor) -> Tensor:
+    """The HTP has the natural exponential only."""
+    return (x * math.log(2)).exp()
+
+
+@builtin(aten.logaddexp)
+def logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    """PyTorch's decomposition leaves scalar operators on the CPU."""
+    return torch.maximum(x, y) + (-torch.where(x == y, 0.0, x - y).abs()).exp().log1p()
+
+
+@builtin(aten.asin.default)
+def asin(x: Tensor, *, quantized: bool) -> Tensor:
+    """The HTP has no fp16 asin. The half-angle form never divides by zero."""
+    return _near_zero(
+        x, lambda t: t * (1 + t * t * (1 / 6)), (x / (((1 - x) * (1 + x)).sqrt() + 1)).atan() * 2, quantized
+    )
+
+
+@builtin(aten.acos.default)
+def acos(x: Tensor) -> Tensor:
+    """The quarter-angle form neither divides by zero nor cancels near 1."""
+    return ((1 - x).sqrt() / ((1 + x).sqrt() + math.sqrt(2))).atan() * 4
+
+
+@builtin(aten.atan2.default)
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """Takes the angle in the first octant, where the ratio cannot overflow, and reflects it."""
+    rise, run = y.abs(), x.abs()
+    angle = (torch.minimum(rise, run) / torch.maximum(rise, run).clamp(min=FP16_TINY)).atan()
+    angle = torch.where(rise > run, math.pi / 2 - angle, angle)
+    angle = torch.where(x < 0, math.pi - angle, angle)
+    return torch.where(y < 0, -angle, angle)
+
+
+@builtin(aten.sinh.default, aten.cosh.default)
+def sinh_or_cosh(x: Tensor, *, op: OpOverload, quantized: bool) -> Tensor:
+    """Stock's forms overflow early, and cancel near zero."""
+    rising, falling = (x * 0.5).exp(), (x * -0.5).exp()
+    up, down = rising * 0.5 * rising, falling * 0.5 * falling
+    return (
+        up + down
+        if op is aten.cosh.default
+        else _near_zero(x, lambda t: t * (1 + t * t * (1 / 6)), up - down, quantized)
+    )
+
+
+@fault("`asinh` of a negative value cancels", "x = tensor([-8.0, -30, -100, 30]); x.asinh()", FP16)
+@builtin(aten.asinh.default)
+def asinh(x: Tensor, *, out: Tensor, quantized: bool) -> Tensor:
+    """Stock's form cancels for negative values and overflows from 256."""
+    size = x.to(out.dtype).abs()
+    root = torch.hypot(size, scalar(1, out))
+    return _near_zero(
+        x, lambda t: t * (1 - t * t * (1 / 6)), x.sign() * (root.log() + (size / root + 1).log()), quantized
+    )
+
+
+@builtin(aten.acosh.default)
+def acosh(x: Tensor) -> Tensor:
+    """Stock's form overflows from 256."""
+    return x.log() + ((x - 1).sqrt() * (x + 1).sqrt() / x).log1p()
+
+
+@builtin(aten.atanh.default)
+def atanh(x: Tensor) -> Tensor:
+    """Stock's form loses small values."""
+    return (x.log1p() - (-x).log1p()) * 0.5
+
+
+@builtin(aten.erf.default, aten.erfc.default)
+def erf(x: Tensor, *, op: OpOverload) -> Tensor:
+    """The HTP has no erf: tanh of an odd polynomial, within 2e-4 of it."""
+    t = x.clamp(-3.5, 3.5)
+    square = t * t
+    inner = t * (1.128143 + square * (0.104353 + square * -0.001899))
+    return inner.tanh() if op is aten.erf.default else 2 / ((inner * 2).clamp(max=11.0).exp() + 1)

@@ -1,0 +1,3 @@
+"""Ranks, types and constants, brought to those that the HTP takes."""
+
+from . import attention, axes, complex, constants, dtypes, integers, logic, rank, state

@@ -1,0 +1,181 @@
+"""Operators that the HTP has at some ranks or on one axis only."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine import Call, builtin, fault
+from ...internals import OpOverload
+from ...ops import ARG_REDUCTIONS, ARITHMETIC, ELEMENTWISE, RESHAPES, SOFTMAXES, aten
+from ...qdq import is_dequantize
+from ..conv_geometry import ALL_CONVOLUTIONS
+from ..shapes import around, as_image, as_rows, at_rank, from_image, from_rows, part, per_axis
+
+_HIDE_LAYOUT = RESHAPES | {aten.permute.default, aten.linear.default, aten.matmul.default}
+
+
+def _is_abbreviated(call: Call) -> bool:
+    lists = [each for each in call.operands.values() if isinstance(each, list)]
+    return call.x.dim() < call[1].dim() or any(len(each) != call[1].dim() - 2 for each in lists)
+
+
+@builtin(ALL_CONVOLUTIONS, when=_is_abbreviated, family="conv")
+def conv_in_full(x: Tensor, weight: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """Stock needs a batch axis, and one stride, padding and dilation for each dimension."""
+    args = tuple(per_axis(each, weight.dim() - 2) if isinstance(each, list) else each for each in args)
+    return op(x.reshape(-1, *x.shape[1 - weight.dim() :]), weight, *args).reshape(out.shape)
+
+
+@fault(
+    "Group norm at rank 3 with a batch is wrong",
+    "x = randn(2, 4, 6); nn.GroupNorm(2, 4)(x)",
+    when=lambda call: call.rank == 3 and len(call.x) > 1,
+)
+@builtin(aten.group_norm, when=lambda call: call.rank != 4, family="norm")
+def group_norm_at_rank_4(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, cudnn: bool
+) -> Tensor:
+    """GroupNorm refuses rank 5, and is wrong at rank 3 with a batch."""
+    image = as_image(x, x.shape[0], math.prod(x.shape[2:-1]), -1)
+    return from_image(aten.group_norm(image, groups, weight, bias, eps), x.shape[0], *x.shape[2:])
+
+
+def _normalizes_other_axes(call: Call) -> bool:
+    if call.op is aten.layer_norm.default and call.rank == 4 and not is_dequantize(call.operand(0)):
+        return len(call[1]) > 1 or any(each and each.op not in _HIDE_LAYOUT for each in call.consumers)
+    return len(call[1]) > 1 or not 2 <= call.rank <= 4 or call["eps"] is None
+
+
+@builtin(aten.layer_norm, aten.rms_norm, when=_normalizes_other_axes, family="norm")
+def norm_over_last_axis(x: Tensor, shape: Sequence[int], *args: Any, op: OpOverload) -> Tensor:
+    """LayerNorm and RmsNorm cover one axis and stop at rank 4, and stock's layout pass fails on a LayerNorm before
+    a convolution.
+    """
+    outer = list(x.shape[: x.dim() - len(shape)]) or [1]
+    kept = 1 if op is aten.layer_norm.default and x.dim() == 4 else 2
+    rows = x.reshape(-1, *outer[1:][-kept:], math.prod(shape))
+    args = tuple(each.flatten() if isinstance(each, Tensor) else each for each in args)
+    if op is aten.rms_norm.default and args[1] is None:
+        args = args[0], torch.finfo(x.dtype).eps
+    return op(rows, [math.prod(shape)], *args).reshape(x.shape)
+
+
+def _is_off_last_axis(call: Call) -> bool:
+    return not call.rank or call.rank > 4 or call["dim"] % call.rank != call.rank - 1 or call.x.dtype != call.out.dtype
+
+
+@builtin(SOFTMAXES, when=_is_off_last_axis, family="attention")
+def softmax_on_last_axis(x: Tensor, dim: int, dtype: Any, *, op: OpOverload, out: Tensor) -> Tensor:
+    """The HTP's softmax covers the last axis only."""
+    x = x.to(out.dtype)
+    return (
+        op(x.movedim(dim, -1), -1).movedim(-1, dim) if 1 <= x.dim() <= 4 else from_rows(op(as_rows(x, dim), -1), x, dim)
+    )
+
+
+@builtin(aten.pixel_shuffle, aten.pixel_unshuffle, when=lambda call: call.rank != 4, moves_data=True, family="movement")
+def pixel_shuffle_at_rank_4(x: Tensor, factor: int, *, op: OpOverload, out: Tensor) -> Tensor:
+    """DepthToSpace and SpaceToDepth take rank 4 only."""
+    return op(x.reshape(-1, *x.shape[-3:]), factor).reshape(out.shape)
+
+
+def _is_off_rows(call: Call) -> bool:
+    return not 1 <= call.rank <= 3 or call["dim"] % call.rank != call.rank - 1
+
+
+@builtin(aten.topk.default, when=_is_off_rows, moves_data=True, family="ordering")
+def topk_on_rows(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> list[Tensor]:
+    """TopK covers the last axis only, which stock moves beside a convolution."""
+    return [from_rows(each, x, dim) for each in as_rows(x, dim).topk(k, -1, largest)]
+
+
+@builtin(
+    aten.index_select.default,
+    when=lambda call: call.x.dim() == 0 or call[2].dim() == 0,
+    moves_data=True,
+    family="indexing",
+)
+def index_select_of_scalars(x: Tensor, dim: int, index: Tensor, *, out: Tensor) -> Tensor:
+    """Gather needs an axis on both operands."""
+    return torch.atleast_1d(x).index_select(dim, index.reshape(-1)).reshape(out.shape)
+
+
+@builtin(
+    ARG_REDUCTIONS,
+    when=lambda call: call["dim"] is None or not call.out.dim() or call.rank > 4 or call.x.dtype == torch.bool,
+    family="reduction",
+)
+def arg_reduce(x: Tensor, dim: int | None, keepdim: bool, *, op: OpOverload, out: Tensor) -> Tensor:
+    """Argmax needs an axis, stops at rank 4 and cannot reduce to rank 0."""
+    x = x.int() if x.dtype == torch.bool else x
+    return op(x.reshape(1, -1) if dim is None else around(x, dim), 1, True).reshape(out.shape)
+
+
+@builtin(
+    aten.cumsum.default,
+    when=lambda call: (
+        not 1 <= call.rank <= 4
+        or call.x.dtype == torch.bool
+        or call.x.is_floating_point() != call.out.is_floating_point()
+    ),
+    family="scan",
+)
+def cumulative_sum(x: Tensor, dim: int, *, out: Tensor) -> Tensor:
+    """CumulativeSum stops at rank 4 and does not cast."""
+    return around(x.to(out.dtype if out.is_floating_point() else torch.int32), dim).cumsum(1).reshape(x.shape)
+
+
+def _is_irregular(call: Call) -> bool:
+    left, right = call[0], call[1]
+    return (
+        min(left.dim(), right.dim()) < 2 or call.rank > 4 or (right.dim() > 2 and left.shape[:-2] != right.shape[:-2])
+    )
+
+
+@builtin(aten.matmul, aten.mv, aten.dot, aten.vdot, when=_is_irregular, family="linear")
+def matmul_of_matrices(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
+    """MatMul takes neither vectors, nor high ranks, nor every broadcast."""
+    right = right.unsqueeze(-1) if right.dim() == 1 else right
+    if math.prod(right.shape[:-2]) == 1:
+        return (left.reshape(-1, left.shape[-1]) @ right.reshape(right.shape[-2:])).reshape(out.shape)
+    left = at_rank(left, max(left.dim(), 2))
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    left, right = (each.expand(*batch, -1, -1).reshape(-1, *each.shape[-2:]) for each in (left, right))
+    return (left @ right).reshape(out.shape)
+
+
+def _bounds(call: Call) -> tuple[int, int, int]:
+    return slice(call["start"], call["end"], call["step"]).indices(call.x.shape[call["dim"]])
+
+
+def _has_odd_bounds(call: Call) -> bool:
+    size = call.x.shape[call["dim"]]
+    return call["dim"] < 0 or len(call.node.args) < 3 or (call["start"] or 0) < -size
+
+
+@builtin(
+    aten.slice.Tensor,
+    when=_has_odd_bounds,
+    operands=lambda call: (call.operand(0), call["dim"], *_bounds(call)),
+    moves_data=True,
+    family="movement",
+)
+def slice_bounds(x: Tensor, dim: int, start: int, stop: int, step: int) -> Tensor:
+    """Stock's slice is refused with a start before the beginning, or with a negative axis beside a convolution."""
+    return part(x, dim, start, stop, step)
+
+
+def _mixes_ranks(call: Call) -> bool:
+    ranks = {each.dim() for each in call.inputs if each.dim()}
+    return call.out.dim() >= 4 and ranks != {call.out.dim()}
+
+
+@builtin(ELEMENTWISE - ARITHMETIC, when=_mixes_ranks, family="movement")
+def broadcast_ranks(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> Tensor:
+    """Beside a convolution stock permutes each operand by its own rank, so that they no longer line up."""
+    return op(
+        *(at_rank(each, out.dim()) if isinstance(each, Tensor) and each.dim() else each for each in args), **kwargs
+    )

@@ -1,0 +1,28 @@
+"""Cheaper arithmetic."""
+
+from torch import Tensor
+
+from ...engine import Call, builtin
+from ...ops import aten
+from ..canonical.cleanup import operands_before
+from ..checks import largest_term
+
+
+def _adds_zero(call: Call) -> bool:
+    return largest_term(call) == 0 and call.constant(0) is None and call.x.shape == call.out.shape
+
+
+@builtin(aten.add.Tensor, aten.sub.Tensor, when=_adds_zero, operands=lambda call: (call.operand(0),))
+def drop_zero_term(x: Tensor) -> Tensor:
+    """At rank 5 adding zeros needs a work-around, and not adding them is free."""
+    return x
+
+
+def _magnitude(call: Call) -> Call | None:
+    return call.producer(0, [aten.hypot.default]) if call.get("exponent", 2) == 2 else None
+
+
+@builtin(aten.pow.Tensor_Scalar, aten.square, when=_magnitude, operands=operands_before, family="complex")
+def power_spectrum(real: Tensor, imag: Tensor) -> Tensor:
+    """A squared magnitude needs no root."""
+    return real * real + imag * imag

@@ -1,0 +1,75 @@
+"""Faults of sums and products."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine import Call, builtin, fault
+from ...internals import OpOverload
+from ...ops import RESHAPES, aten
+from ...precision import FP16, INT8, INT16
+from ..checks import broadcasts_both, largest_term
+from ..shapes import FP16_TINY, apply_matrix, in_frames, within_limit
+
+
+@fault(
+    "Adding stored zeros at rank 5, as a fresh `BatchNorm3d` does, gives garbage",
+    "x = randn(1, 4, 4, 6, 8); x.relu() + torch.full((1, 4, 1, 1, 1), 1e-9)",
+    FP16,
+)
+@builtin(aten.add.Tensor, aten.sub.Tensor, when=lambda call: largest_term(call) < FP16_TINY)
+def vanishing_term(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
+    """At rank 5 the compiler makes garbage of adding a constant that is zero in fp16: adds it at rank 4."""
+    return in_frames(op, (x, y), out)
+
+
+@fault(
+    "A product whose operands both broadcast is wrong",
+    "x = randn(384); x[:192].reshape(4, 1, 48) * x[192:].reshape(1, 4, 48)",
+    INT8 + INT16,
+)
+@builtin(
+    aten.mul.Tensor,
+    when=lambda call: (
+        len(call.inputs) == 2 and call.rank <= 5 and broadcasts_both(call, [each.shape for each in call.inputs])
+    ),
+)
+def outer_product(x: Tensor, y: Tensor, *, out: Tensor) -> Tensor:
+    """A quantized Multiply can be wrong when both operands broadcast: expands one of them."""
+    return x.expand(out.shape) * y
+
+
+def _slice_behind(call: Call | None) -> Call | None:
+    if call is not None and call.op in RESHAPES:
+        return _slice_behind(call.producer())
+    return call if call is not None and call.op is aten.slice.Tensor else None
+
+
+def _multiplies_halves(call: Call) -> bool:
+    """Whether both factors are slices of one tensor, and the first begins earlier."""
+    first, second = (_slice_behind(call.producer(index)) for index in (0, 1))
+    if first is None or second is None or first.source(0) is not second.source(0):
+        return False
+    starts = [slice(each["start"], None).indices(each.x.shape[each["dim"]])[0] for each in (first, second)]
+    return starts[0] < starts[1]
+
+
+@fault(
+    "The first half of a tensor times its second is wrong from 256 values on",
+    "x = randn(2, 1024); x[:, :512] * x[:, 512:]",
+    FP16,
+)
+@builtin(aten.mul.Tensor, when=_multiplies_halves)
+def product_of_halves(first: Tensor, second: Tensor) -> Tensor:
+    """In fp16 the first half of a tensor times its second is wrong from 256 values on. The other order is right."""
+    return second * first
+
+
+@fault("A cumulative sum is wrong", "x = randn(2, 600); x.abs().cumsum(-1)", INT8)
+@builtin(aten.cumsum.default, when=lambda call: call.x.is_floating_point() and call.rank, family="scan")
+def quantized_cumulative_sum(x: Tensor, dim: int) -> Tensor:
+    """An 8-bit CumulativeSum can be wrong: multiplies by a triangle of ones, up to a limit."""
+    size = x.shape[dim]
+    within_limit(size * size, "the triangle")
+    return apply_matrix(x, dim, torch.ones(size, size).triu())

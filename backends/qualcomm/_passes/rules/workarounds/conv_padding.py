@@ -1,0 +1,110 @@
+"""Faults in the padding of a convolution."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...engine import Call, Decline, builtin, fault
+from ...internals import OpOverload
+from ...ops import CONVOLUTIONS, ELEMENTWISE, aten, is_barrier
+from ...precision import FP16, INT8, INT16
+from ..conv_geometry import Sizes, kernel_arguments, kernel_spans, with_bias, zero_padding
+from ..shapes import barrier
+
+
+def _with_short_row(call: Call) -> tuple[Any, ...] | None:
+    source, (rows, columns) = zero_padding(call)
+    width = call.x.shape[3] + 2 * call["padding"][1] - sum(columns)
+    overruns = call.x.shape[2] == 1 and not any(rows) and width % 4 == 0 and max(columns) > width // 8
+    return (source, columns, *kernel_arguments(call)) if overruns else None
+
+
+@fault(
+    "A convolution of height 1 is wrong if 8 divides its width and its padding exceeds an eighth of that",
+    "x = randn(1, 8, 64); nn.Conv1d(8, 8, 7, padding=9, dilation=3)(x)",
+    FP16,
+)
+@fault("The same after a pad with zeros", "x = randn(1, 8, 1, 16); nn.Conv2d(8, 8, (1, 7))(F.pad(x, (3, 3)))", FP16)
+@builtin(aten.conv2d.default, when=_with_short_row, operands=_with_short_row)
+def short_conv1d(
+    x: Tensor, columns: Sizes, weight: Tensor, bias: Tensor | None, stride: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
+    """In fp16 a convolution of height 1 is wrong when 8 divides its width and its padding exceeds an eighth of it.
+
+    The pad is made at rank 3, where the compiler does not fuse it back.
+    """
+    return aten.conv2d(F.pad(x.squeeze(2), columns).unsqueeze(2), weight, bias, stride, [0, 0], dilation, groups)
+
+
+def _with_wide_padding(call: Call) -> tuple[Any, ...] | None:
+    """The rule's arguments, if the zeros on some side, with those of a pad before, fill a whole window."""
+    source, sides = zero_padding(call)
+    spans = kernel_spans(call)
+    if not any(span <= max(pair) for span, pair in zip(spans, sides, strict=True)):
+        return None
+    return source, [before for before, _ in sides], spans, *kernel_arguments(call)
+
+
+@fault(
+    "A convolution whose padding is as wide as its kernel is wrong",
+    "x = randn(1, 4, 5, 10); nn.Conv2d(4, 2, (1, 3), padding=(0, 3))(x)",
+    FP16,
+)
+@fault("The same with a stride", "x = randn(2, 2, 16, 32); nn.Conv2d(2, 8, (3, 1), 2, (3, 2))(x)", INT8 + INT16)
+@builtin(CONVOLUTIONS, when=_with_wide_padding, operands=_with_wide_padding)
+def padding_beyond_kernel(
+    x: Tensor,
+    befores: Sizes,
+    spans: Sizes,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    dilation: Sizes,
+    groups: int,
+    *,
+    op: OpOverload,
+    out: Tensor,
+) -> Tensor:
+    """A convolution is wrong when a window lies wholly in its padding: leaves those windows out, and pads the
+    result.
+    """
+    inner: list[int] = []
+    outer: list[int] = []
+    for size, count, before, span, step in zip(x.shape[2:], out.shape[2:], befores, spans, stride, strict=True):
+        sides = before, (count - 1) * step + span - before - size
+        empty = [max(0, (side - span) // step + 1) for side in sides]
+        if sum(empty) >= count:
+            raise Decline("every window lies in the padding, so the result is only the bias")
+        inner, outer = (
+            [side - windows * step for side, windows in zip(sides, empty, strict=True)] + inner,
+            empty + outer,
+        )
+    return with_bias(F.pad(op(F.pad(x, inner), weight, None, stride, [0] * len(spans), dilation, groups), outer), bias)
+
+
+# The compiler moves these into the pieces of a cat.
+_PASS_THROUGH_CAT = (ELEMENTWISE - {aten.mul.Tensor}) | {aten.cat.default, aten.slice.Tensor}
+
+
+def _joins_rows(call: Call | None, depth: int = 4) -> bool:
+    """Whether a value is a cat along the height, perhaps cropped and widened after, as by a border pad."""
+    if call is None or not depth or call.op not in _PASS_THROUGH_CAT or is_barrier(call.node):
+        return False
+    joins = call.op is aten.cat.default and call["dim"] % call.rank == 2
+    return joins or any(_joins_rows(each, depth - 1) for each in call.producers)
+
+
+def _is_flat_after_cat(call: Call) -> bool:
+    height, width = call[1].shape[2:]
+    return height <= 2 and height * width > 1 and _joins_rows(call.producer())
+
+
+@fault(
+    "A kernel of one or two rows after a `cat` along the height reads garbage, or crashes",
+    "x = randn(1, 6, 32, 16); nn.Conv2d(6, 4, 2)(torch.cat([x[:, :, -2:], x, x[:, :, :2]], 2))",
+)
+@builtin(aten.conv2d.default, when=_is_flat_after_cat)
+def flat_kernel_after_cat(x: Tensor, *args: Any) -> Tensor:
+    """A kernel of one or two rows reads garbage from a cat along the height: puts a barrier between them."""
+    return aten.conv2d(barrier(x), *args)

@@ -1,0 +1,32 @@
+"""Faults of casts."""
+
+from torch import Tensor
+
+from ... import origin
+from ...engine import Call, builtin, fault
+from ...ops import ROUNDINGS, aten
+from ..legalize.dtypes import casts_between, number_kind
+
+
+@fault("A cast from float to integer rounds, or vanishes", "x = tensor([0.25, 1.75, -1.75, 2.25]); x.long().float()")
+@builtin(aten._to_copy, when=lambda call: casts_between(2, 1)(call) and not _is_rounded(call))
+def truncating_cast(x: Tensor, *, out: Tensor, quantized: bool) -> Tensor:
+    """The HTP rounds a float where PyTorch truncates it, and stock drops a cast to integer that is cast back."""
+    # A quantized whole number may lie just under its value, so it moves away from the edge.
+    return (x.trunc() + x.sign() * 0.25 if quantized else x.trunc().round()).to(out.dtype)
+
+
+def _is_rounded(call: Call) -> bool:
+    found = call.producer()
+    while found and (
+        found.op.namespace != "aten" or found.op in (aten.reshape.default, aten.view.default, aten.permute.default)
+    ):
+        found = found.producer()
+    return "truncating_cast" in origin.rules_of(call.node) or (found is not None and found.op in ROUNDINGS)
+
+
+@fault("A cast from float to bool makes small values false", "x = tensor([0.25, 1.75, -1.75, -0.25]); x.bool()")
+@builtin(aten._to_copy, when=lambda call: number_kind(call.out) == 0 and number_kind(call.x) != 0)
+def cast_to_bool(x: Tensor) -> Tensor:
+    """The HTP's cast to bool rounds, so that small values become false."""
+    return x != 0

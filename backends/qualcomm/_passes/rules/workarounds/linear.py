@@ -1,0 +1,106 @@
+"""Faults of matrix products."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine import Call, builtin, fault
+from ...internals import OpOverload
+from ...ops import RESHAPES, aten
+from ...precision import FP16, QUANTIZED
+from ...qdq import is_dequantize
+from ..shapes import barrier
+
+
+@fault(
+    "The compiler hangs on a product with nothing to sum",
+    "x = randn(1, 1); nn.Linear(1, 8)(x)",
+    QUANTIZED + FP16,
+)
+@builtin(
+    [aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default],
+    when=lambda call: call.x.shape[-1] == 1 and min(call.x.dim(), call[1].dim()) >= 2,
+)
+def product_over_one_value(left: Tensor, right: Tensor, bias: Tensor | None = None, *, op: OpOverload) -> Tensor:
+    """The compiler fails on some products with nothing to sum: multiplies by broadcasting."""
+    product = left * (right.t() if op is aten.linear.default else right)
+    return product if bias is None else product + bias
+
+
+def _resembles_hadamard(call: Call) -> bool:
+    weight = call.constant(1) if call.get("bias") is None and not is_dequantize(call.operand(1)) else None
+    if weight is None or weight.dim() < 2 or weight.numel() != len(weight) ** 2 or len(weight) != weight.shape[1]:
+        return False
+    return bool(weight.abs().max() - weight.abs().min() <= 2e-4)
+
+
+@fault(
+    "A Haar or Hadamard matrix as a weight with no bias is wrong or refused",
+    "x = randn(4, 2); x @ tensor([[1.0, 1], [1, -1]])",
+    (*QUANTIZED, "fp16a8w"),
+)
+@builtin(aten.linear.default, aten.matmul.default, aten.conv2d.default, when=_resembles_hadamard)
+def hadamard_weight(x: Tensor, weight: Tensor, bias: None = None, *args: Any, op: OpOverload) -> Tensor:
+    """Stock's quantizer makes a Haar or Hadamard matrix an operator that is refused or wrong. A bias stops it."""
+    zeros = torch.zeros(len(weight), dtype=x.dtype)
+    return aten.linear(x, weight.t(), zeros) if op is aten.matmul.default else op(x, weight, zeros, *args)
+
+
+def _only_reshapes(call: Call | None) -> bool:
+    if call is not None and call.op is aten.permute.default:
+        moved = [axis % call.rank for axis in call[1] if call.x.shape[axis] > 1]
+        return moved == sorted(moved)
+    return call is not None and call.op in RESHAPES
+
+
+def _shapes_before(call: Call | None) -> list[Sequence[int]]:
+    return [call.x.shape, *_shapes_before(call.producer())] if call and _only_reshapes(call) else []
+
+
+def _shapes_after(call: Call) -> list[Sequence[int]]:
+    reshapes = [each for each in call.consumers if each and _only_reshapes(each)]
+    return [shape for each in reshapes for shape in (each.out.shape, *_shapes_after(each))]
+
+
+def _may_lose_its_reshapes(call: Call) -> bool:
+    """Whether the rows are cut anew, from a tensor with the same batch as a reshaped result."""
+    if not call.out.is_floating_point() or not call.out.dim():
+        return False
+    rows = call.out.shape[:-1].numel()
+    results = [each for each in (call.out.shape, *_shapes_after(call)) if math.prod(each[-2:-1]) != rows]
+    batches = {math.prod(each[:-2]) for each in results}
+    sources = _shapes_before(call.producer())
+    return any(each[-1:] != call.x.shape[-1:] and math.prod(each[:-2]) in batches for each in sources)
+
+
+@fault(
+    "The reshapes around a matrix product are dropped, even if they change its rows",
+    "x = randn(2, 6, 4); y = randn(6, 5); (x.tanh().reshape(8, 6) @ y).reshape(2, 4, 5)",
+    FP16,
+)
+@fault(
+    "The compiler fails on the same around a linear layer",
+    "x = randn(2, 3, 24); nn.Linear(6, 5)(x.tanh().reshape(2, 3, 4, 6)).flatten(2)",
+    FP16,
+)
+@builtin(aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default, when=_may_lose_its_reshapes)
+def product_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
+    """In fp16 the compiler drops the reshapes around a product even if they change its rows: puts a barrier there."""
+    return op(barrier(x), *(each for each in args if each is not None))
+
+
+def _is_cut_into_a_volume(call: Call) -> bool:
+    shapes = _shapes_after(call) if call.out.is_floating_point() else []
+    return any(len(each) >= 5 and each[-1:] != call.out.shape[-1:] for each in shapes)
+
+
+@fault(
+    "A matrix product reshaped to rank 5 is garbage", "x = randn(4, 3); (x @ randn(3, 6)).reshape(1, 1, 4, 6, 1)", FP16
+)
+@builtin(aten.matmul.default, aten.mm.default, aten.bmm.default, when=_is_cut_into_a_volume)
+def product_before_rank_5(left: Tensor, right: Tensor, *, op: OpOverload) -> Tensor:
+    """In fp16 a reshape to rank 5 that cuts the rows of a product can give garbage: puts a barrier before it."""
+    return barrier(op(left, right))

@@ -1,0 +1,59 @@
+"""Faults of operators that move data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine import Call, builtin, fault
+from ...ops import RESHAPES, aten
+from ..decompose.indexing import wrap
+from ..decompose.scatter import is_plain_put
+from ..shapes import along, barrier, indices, within_limit
+
+
+def _scatter_is_at_risk(call: Call) -> bool:
+    """It stays for the usual cache, and where the table of a select would be large."""
+    if call["accumulate"] or not is_plain_put(call):
+        return False
+    axis = len(call[1]) - 1
+    leading, longest = call.x.shape[:axis].numel(), max(call.x.shape[axis + 1 :], default=0)
+    if call.is_mutable_buffer(0) or call.x.shape[axis] * len(call[1][-1]) > 1 << 20:
+        return leading > 128 or longest > 1024 or axis == 3
+    return True
+
+
+@fault(
+    "Assignment by index fails or is wrong on many shapes",
+    "x = randn(2, 4, 2, 9); i = tensor([3, -1]); y = randn(2, 4, 2, 2); x.index_copy(3, i.abs(), y)",
+)
+@builtin(aten.index_put.default, when=_scatter_is_at_risk, moves_data=True, family="scatter")
+def put_by_select(x: Tensor, index: Sequence[Any], values: Tensor, accumulate: bool) -> Tensor:
+    """Stock's ScatterNd fails or is wrong on many shapes: selects, up to a limit."""
+    axis, count = len(index) - 1, len(index[-1])
+    within_limit(x.shape[axis] * count, "the one-hot table")
+    hits = indices(x.shape[axis])[:, None] == wrap(index[-1], x.shape[axis])[None]
+    writer = torch.where(hits, indices(count)[None], -1).amax(1)
+    values = values.index_select(axis, writer.clamp(min=0)) if count > 1 else values
+    return torch.where(along(writer >= 0, axis, x.dim()), values, x)
+
+
+def _makes_column_of_plane(call: Call) -> bool:
+    plane = call.x.dim() == 5 and call.x.shape[0] == call.x.shape[1] == call.x.shape[4] == 1
+    return (
+        plane
+        and call.out.dim() in (2, 3, 4)
+        and call.out.shape[-1] == 1 < call.out.shape[0]
+        and call.x.is_floating_point()
+    )
+
+
+@fault(
+    "The compiler fails on a reshape from a plane at rank 5 to a column",
+    "x = randn(1, 1, 5, 2, 1); x.sigmoid().reshape(10, 1) + randn(10, 1)",
+)
+@builtin(RESHAPES, when=_makes_column_of_plane, operands=lambda call: (call.operand(0),), family="rank")
+def column_of_plane(x: Tensor, *, out: Tensor) -> Tensor:
+    """The compiler takes this reshape for a Transpose that it cannot create: goes by way of a vector, and a barrier."""
+    return barrier(x.flatten()).reshape(out.shape)

@@ -1,0 +1,64 @@
+"""Faults of LayerNorm and RmsNorm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine import Call, builtin, fault
+from ...internals import OpOverload
+from ...ops import ELEMENTWISE, RESHAPES, aten, is_barrier
+from ...precision import FP16, INT16, QUANTIZED
+from ..shapes import axes_of, barrier, part
+
+
+@fault("RMSNorm over 32 values or fewer is wrong above rank 2", "x = randn(2, 32, 8); nn.RMSNorm(8, 1e-5)(x)")
+@builtin(aten.rms_norm, when=lambda call: call.rank > 2 and call.x.shape[-1] <= 32)
+def narrow_rms_norm(x: Tensor, *args: Any) -> Tensor:
+    """In fp16 an RmsNorm over 32 values or fewer can be wrong, except on a matrix."""
+    return aten.rms_norm(x.flatten(0, -2), *args).reshape(x.shape)
+
+
+@fault("The compiler fails on RMSNorm over one value", "x = randn(2, 4, 7, 1); nn.RMSNorm(1, 1e-5)(x)", QUANTIZED)
+@builtin(aten.rms_norm, when=lambda call: call.x.shape[-1] == 1 and call["weight"] is not None)
+def rms_norm_of_one_value(x: Tensor, shape: Sequence[int], weight: Tensor, eps: float) -> Tensor:
+    """The compiler fails on a quantized RmsNorm over one value: takes it over two copies."""
+    return part(aten.rms_norm(torch.cat([x, x], -1), [2], weight.expand(2), eps), -1, 0, 1)
+
+
+_NORMS = (aten.layer_norm.default, aten.rms_norm.default)
+_NEAR = 32  # calls looked at, which keeps a sweep linear
+
+
+def _repeats_rows(call: Call) -> bool:
+    """Whether an operand has several rows, and is broadcast over more."""
+    rows = call.out.shape[:-1].numel()
+    return call.out.is_floating_point() and any(1 < each.shape[:-1].numel() < rows for each in call.inputs)
+
+
+def _reaches_a_norm(call: Call) -> bool:
+    """Through the operators that the compiler moves the norm's reshape across. A mean ends a norm written out."""
+    queue, seen = [call], {call.node}
+    for each in queue:
+        for user in each.consumers:
+            if user is None or user.node in seen or is_barrier(user.node):
+                continue
+            if user.op in _NORMS or (user.op is aten.mean.dim and axes_of(user.x, user["dim"]) == [user.rank - 1]):
+                return True
+            seen.add(user.node)
+            if (user.op in ELEMENTWISE or user.op in RESHAPES) and len(queue) < _NEAR:
+                queue.append(user)
+    return False
+
+
+@fault(
+    "A table that is broadcast over the batch before LayerNorm reaches the first row only",
+    "x = randn(4, 32, 384); nn.LayerNorm(384)(x + randn(1, 32, 384))",
+    FP16 + INT16,
+)
+@fault("The same before RMSNorm", "x = randn(4, 32, 384); nn.RMSNorm(384, 1e-5)(x + randn(1, 32, 384))")
+@builtin(aten.add.Tensor, aten.mul.Tensor, when=lambda call: _repeats_rows(call) and _reaches_a_norm(call))
+def broadcast_before_norm(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
+    """A norm regroups its rows, and with them those of a sum or product before it, whose broadcast is then lost."""
+    return barrier(op(x, y))

@@ -1,0 +1,82 @@
+"""Faults of the Pad operator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine import Call, builtin, fault
+from ...ops import RESHAPES, aten
+from ...precision import FP16, INT8, INT16
+from ..checks import LAYOUT_SENSITIVE
+from ..decompose.pad import fill_value, pad_amounts, pad_mode
+from ..shapes import around, resized
+
+
+def _may_be_innermost(call: Call, axis: int) -> bool:
+    """In memory, where stock holds what touches a convolution or a pool channels-last."""
+    beside = {each.op for each in call.neighbours}
+    if call.rank >= 4 and (axis == 1 or beside & LAYOUT_SENSITIVE):
+        return axis == 1
+    if call.rank == 3 and axis == 1 and beside & RESHAPES:  # a 1-D convolution lies behind a reshape
+        return True
+    return axis == call.rank - 1 or aten.permute.default in beside  # the compiler moves a pad across a transpose
+
+
+def _off_innermost(x: Tensor, axis: int) -> Tensor:
+    """Another rank, with the axis second to last."""
+    return around(x, axis).unsqueeze(0) if x.dim() == 3 else around(x, axis)
+
+
+def _innermost_end(call: Call) -> tuple[Any, ...] | None:
+    """The rule's arguments, if the innermost axis is padded at its end only."""
+    if pad_mode(call) != "constant" or call.symbolic or not call.x.is_floating_point():
+        return None
+    axes = [
+        axis
+        for axis, (before, after) in pad_amounts(call.x, call[1]).items()
+        if before == 0 < after and _may_be_innermost(call, axis)
+    ]
+    return (call.operand(0), call[1], fill_value(call), axes[0]) if axes else None
+
+
+@fault(
+    "A constant pad of only the end of the innermost axis is not filled",
+    "x = randn(1, 2); nn.Linear(3, 8)(F.pad(x, (0, 1), value=1.5))",
+    FP16,
+)
+@fault("The same beside a pad of another axis", "x = randn(1, 3, 8, 9); F.pad(x, (0, 2, 1, 3))", INT8 + INT16)
+@builtin(aten.pad.default, aten.constant_pad_nd, when=_innermost_end, operands=_innermost_end, moves_data=True)
+def innermost_end_pad(x: Tensor, pad: Sequence[int], value: float, axis: int) -> Tensor:
+    """The compiler does not fill the end of the innermost axis when only that end is padded: pads it in another
+    shape.
+    """
+    others, at = list(pad), 2 * (x.dim() - 1 - axis) + 1
+    others[at] = 0
+    x = aten.constant_pad_nd(_off_innermost(x, axis), [0, 0, 0, pad[at]], float(value)).reshape(
+        resized(x.shape, axis, -1)
+    )
+    return aten.constant_pad_nd(x, others, float(value)) if any(others) else x
+
+
+def _ends_in_fill(call: Call) -> bool:
+    first, last = (call.data_of(call.operand(0)[index]) for index in (0, -1))
+    if first is not None or last is None or not last.is_floating_point() or not last.numel():
+        return False
+    return (
+        _may_be_innermost(call, call["dim"] % call.rank)
+        and bool(last.min() == last.max())
+        and (call.quantized or not last.any())
+    )
+
+
+@fault(
+    "A `cat` that ends in a uniform constant becomes that pad",
+    "x = randn(5, 6, 7); nn.Linear(10, 6)(torch.cat([x[:, :3], torch.zeros(5, 3, 3)], 2))",
+    INT8 + INT16 + FP16,
+)
+@builtin(aten.cat.default, when=_ends_in_fill, moves_data=True)
+def innermost_end_fill(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
+    """The compiler takes a cat that ends in a uniform constant for such a pad."""
+    return torch.cat([_off_innermost(each, dim) for each in tensors if each.numel()], -2).reshape(out.shape)

@@ -1,0 +1,56 @@
+"""Faults of transposed convolutions."""
+
+import math
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...engine import Call, builtin, fault
+from ...internals import OpOverload
+from ...ops import TRANSPOSED_CONVOLUTIONS, aten
+from ..conv_geometry import Sizes, with_bias
+from ..shapes import spread
+
+
+@fault(
+    "`ConvTranspose3d` is wrong if height and width differ in stride",
+    "x = randn(1, 4, 3, 6, 8); nn.ConvTranspose3d(4, 2, (2, 2, 1), (2, 2, 1))(x)",
+)
+@builtin(aten.conv_transpose3d.input, when=lambda call: call["stride"][1] != call["stride"][2])
+def uneven_transposed_stride(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, *args: Any) -> Tensor:
+    """TransposeConv3d is wrong when height and width differ in stride: spreads the input by the difference."""
+    common = math.gcd(*stride[1:])
+    x = spread(x, [1, stride[1] // common, stride[2] // common])
+    return aten.conv_transpose3d(x, weight, bias, [stride[0], common, common], *args)
+
+
+def _pads_oddly(call: Call) -> bool:
+    sides = list(zip(call["output_padding"], call["padding"], strict=True))
+    wide = any(more > cut or more >= step for (more, cut), step in zip(sides, call["stride"], strict=True))
+    return wide or (len(sides) == 3 and len(set(sides)) > 1)
+
+
+@fault(
+    "`ConvTranspose3d` is wrong if its padding differs by axis",
+    "x = randn(1, 4, 3, 6, 8); nn.ConvTranspose3d(4, 2, (1, 4, 4), (1, 2, 2), (0, 1, 1))(x)",
+)
+@builtin(TRANSPOSED_CONVOLUTIONS, when=_pads_oddly)
+def transposed_padding(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    extra: Sizes,
+    groups: int,
+    dilation: Sizes,
+    *,
+    op: OpOverload,
+) -> Tensor:
+    """Wide output padding is refused or wrong, as is 3-D padding that differs by axis: crops and pads the result."""
+    none = [0] * len(stride)
+    amounts = [amount for cut, more in zip(padding[::-1], extra[::-1], strict=True) for amount in (-cut, more - cut)]
+    if max(amounts) <= 0:
+        return F.pad(op(x, weight, bias, stride, none, none, groups, dilation), amounts)
+    return with_bias(F.pad(op(x, weight, None, stride, none, none, groups, dilation), amounts), bias)

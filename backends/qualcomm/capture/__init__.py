@@ -1,0 +1,1 @@
+"""The first stage: from the caller's model and inputs to a functional program of our own."""

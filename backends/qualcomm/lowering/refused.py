@@ -1,0 +1,56 @@
+"""Decomposes, in edge dialect, the operators that stock keeps whole and then refuses."""
+
+import torch
+from executorch.exir.passes.scalar_to_tensor_pass import ScalarToTensorPass
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from .._passes import origin, qdq
+from .._passes.engine.call import Call
+from .._passes.engine.editor import Context, Editor
+from .._passes.engine.inline import inline
+from .._passes.engine.rule import Decline
+from .._passes.engine.trace import Tracer
+from .._passes.program import copy_program, finish
+from .._passes.rules.decompose.decompose import has_decomposition, pytorch_decomposition
+
+
+def decompose_refused(program: ExportedProgram, reasons: dict[str, str]) -> ExportedProgram:
+    """`reasons` has QNN's refusal for each node, by name. The pieces carry it, for the report."""
+    program = copy_program(program)
+    editor = Editor(program.graph_module, {}, Context())
+    tracer = Tracer(editor)
+
+    def expand(node: Node) -> None:
+        call = Call.of(node, editor)
+        if call is None or not has_decomposition(call.op):
+            return
+        try:
+            traced, inputs = tracer.trace(pytorch_decomposition, call)
+        except Decline:
+            return
+        new, result = inline(editor, node, None, traced, inputs, {})
+        editor.replace(node, result)
+        for piece in new:
+            if (
+                (inner := Call.of(piece, editor))
+                and torch.Tag.core not in inner.op.tags
+                and torch.Tag.view_copy not in inner.op.tags
+            ):
+                expand(piece)
+
+    for node in [node for node in program.graph.nodes if node.name in reasons]:
+        # Nothing calibrated the pieces of a quantized operator, so they run in float on the CPU.
+        origin.stamp(
+            node,
+            refusal=origin.record(node).get("refusal", reasons[node.name]),
+            cpu=origin.is_kept_on_cpu(node) or bool(qdq.input_encodings(node)),
+        )
+        expand(node)
+    program = finish(program)
+    with_tensors = ScalarToTensorPass()(program.graph_module).graph_module
+    for new, old in zip(
+        with_tensors.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    ):
+        old.arg.name = new.name
+    return finish(program, with_tensors)

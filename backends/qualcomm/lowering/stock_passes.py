@@ -1,0 +1,44 @@
+"""All the passes of the stock backend: those before ExecuTorch decomposes a program, and those in edge dialect."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from executorch.exir.pass_manager import ExportedProgramPassManager
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassResult
+
+from ..host import deep_recursion, quietly
+from ..internals import get_qnn_pass_manager_cls, lazy_module, make_lazy
+from .borders import cast_below_rank_5
+
+
+def run_export_passes(program: ExportedProgram, backend: Any) -> ExportedProgram:
+    """In place."""
+    with quietly():
+        return get_qnn_pass_manager_cls(backend)().transform_for_export_pipeline(make_lazy(program))
+
+
+def run_edge_passes(program: ExportedProgram, backend: Any, **options: Any) -> ExportedProgram:
+    """In place. `options` are the partitioner's specs and the nodes that it skips."""
+    for node in program.graph.find_nodes(op="placeholder"):
+        # Stock takes an int64 value that remembers its data for a float. The retrace that we spare cleared that.
+        if getattr(value := node.meta.get("val"), "dtype", None) == torch.int64:
+            value.constant = None
+    passes = get_qnn_pass_manager_cls(backend)().get_to_edge_transform_passes(make_lazy(program), **options)
+    with deep_recursion():
+        program = ExportedProgramPassManager(list(map(_staying_lazy, passes)))(program).exported_program
+    cast_below_rank_5(program)
+    return program
+
+
+def _staying_lazy(step: Callable[[GraphModule], PassResult]) -> Callable[[GraphModule], PassResult]:
+    """A pass that retraces returns an ordinary module."""
+
+    def run(module: GraphModule) -> PassResult:
+        result = step(module)
+        return PassResult(lazy_module(result.graph_module), result.modified)
+
+    run.__name__ = type(step).__name__  # for ExecuTorch's errors
+    return run

@@ -1,0 +1,1 @@
+"""The quantize stage: annotation, calibration and conversion through PT2E."""

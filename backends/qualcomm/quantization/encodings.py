@@ -1,0 +1,146 @@
+"""Amends stock's annotations so that moving data never requantizes it, and around two faults that encodings trigger."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import MinMaxObserver
+from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, SharedQuantizationSpec
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
+
+from .._passes import origin
+from .._passes.ops import MERGES, MOVES, is_barrier
+
+aten = torch.ops.aten
+# Their result is a choice among the input's values.
+_KEEP_ENCODING = MOVES | {aten.max_pool2d.default, aten.amax.default, aten.amin.default, aten.upsample_nearest2d.vec}
+# Log needs its own step, below. An 8-bit Softmax ignores the zero point of its output.
+_OWN_RANGE = (aten.log.default, aten.softmax.int)
+# A 16-bit Log returns a constant when its output's step is under about 2 ** -14.
+_FINEST_LOG_STEP = 2.0**-12
+
+
+def share_encodings(model: GraphModule) -> None:
+    """Stock gives each slice, flip and pad a range of its own, and a scatter the range of only one of its inputs."""
+    roots: dict[Node, Node] = {}  # the node that owns each shared encoding
+    for node in model.graph.nodes:
+        _give_one_encoding(node)
+        own = _annotation(node)
+        if own is None or not _is_float(node) or origin.is_kept_on_cpu(node):
+            continue
+        sources = [each for each in node.all_input_nodes if _is_float(each)]
+        if (
+            node.target is aten.log.default
+            and _is_adjustable(own.output_qspec)
+            and own.output_qspec.dtype == torch.int32
+        ):
+            made = own.output_qspec.observer_or_fake_quant_ctr.p
+            observer = made.func.with_args(**made.keywords | {"eps": _FINEST_LOG_STEP})
+            own.output_qspec = dataclasses.replace(own.output_qspec, observer_or_fake_quant_ctr=observer)
+        elif is_barrier(node) or (
+            node.target in _KEEP_ENCODING and not (node.target is aten.pad.default and any(node.args[3:]))
+        ):
+            _follow(node, sources[0], own, roots)
+        elif (
+            node.target in MERGES
+            and all(map(_output_spec, sources))
+            and len({roots.get(each, each) for each in sources}) == 1
+        ):
+            _follow(node, sources[0], own, roots)
+            own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources})
+        elif node.target in MERGES:
+            _merge(node, sources, own)
+
+
+def _give_one_encoding(node: Node) -> None:
+    """An input that two operators want in different encodings gets one of its own; stock keeps only the last."""
+    if node.op != "placeholder" or _output_spec(node):
+        return
+    wanted = [_resolve(own.input_qspec_map.get(node)) for own in map(_annotation, node.users) if own]
+    specs = {(each.dtype, each.qscheme): each for each in wanted if each}
+    if len(specs) > 1:
+        node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(output_qspec=next(iter(specs.values())), _annotated=True)
+
+
+def _follow(node: Node, source: Node, own: QuantizationAnnotation, roots: dict[Node, Node]) -> None:
+    roots[node] = roots.get(source, source)
+    if _output_spec(source) and (
+        source not in own.input_qspec_map or _same_width(own.input_qspec_map[source], _output_spec(source))
+    ):
+        own.input_qspec_map = {source: SharedQuantizationSpec(source)}
+        own.output_qspec = SharedQuantizationSpec(source)
+    elif source in own.input_qspec_map:
+        own.output_qspec = SharedQuantizationSpec((source, node))
+
+
+def _merge(node: Node, sources: list[Node], own: QuantizationAnnotation) -> None:
+    plain = next(filter(None, (_resolve(spec) for spec in own.input_qspec_map.values())), None)
+    if plain is None:
+        return
+    observed = _observed_like(plain)
+    # A scatter needs one encoding throughout. So does a cat with a constant, which the compiler may take for a Pad.
+    is_cat, computed = node.target is aten.cat.default, [each for each in sources if each.op != "get_attr"]
+    if not is_cat or (computed != sources and not all(_is_private(each, observed) for each in computed)):
+        first = SharedQuantizationSpec((sources[0], node))
+        own.input_qspec_map = {each: observed if each is sources[0] else first for each in sources}
+        own.output_qspec, own.allow_implicit_sharing = first, not is_cat
+        return
+    own.output_qspec = observed
+    own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources if _output_spec(each)})
+    # What only the cat reads may as well be written in the cat's encoding. The earliest such value owns it.
+    private = sorted(each for each in sources if _is_private(each, observed))
+    for each in [*private[1:], node] if private else []:
+        each.meta[Q_ANNOTATION_KEY].output_qspec = SharedQuantizationSpec(private[0])
+
+
+def _is_private(source: Node, wanted: QuantizationSpec) -> bool:
+    spec = _output_spec(source)
+    alone = len(source.users) == 1 and source.target not in _OWN_RANGE
+    return alone and _is_adjustable(spec) and _same_width(spec, wanted)
+
+
+def _is_adjustable(spec: Any) -> bool:
+    return isinstance(spec, QuantizationSpec) and not _is_fixed(spec)
+
+
+def _observed_like(spec: QuantizationSpec) -> QuantizationSpec:
+    if not _is_fixed(spec):
+        return spec
+    return QuantizationSpec(
+        spec.dtype, MinMaxObserver.with_args(eps=2**-20), spec.quant_min, spec.quant_max, torch.per_tensor_affine
+    )
+
+
+def _resolve(spec: Any) -> QuantizationSpec | None:
+    while isinstance(spec, SharedQuantizationSpec):
+        other = spec.edge_or_node
+        spec = (
+            _output_spec(other)
+            if isinstance(other, Node)
+            else other[1].meta[Q_ANNOTATION_KEY].input_qspec_map[other[0]]
+        )
+    return spec if isinstance(spec, QuantizationSpec) else None
+
+
+def _same_width(first: Any, second: Any) -> bool:
+    """They differ where the user quantizes one module more finely than the next."""
+    return getattr(_resolve(first), "dtype", None) == getattr(_resolve(second), "dtype", None)
+
+
+def _is_fixed(spec: QuantizationSpec) -> bool:
+    return "FixedQParams" in repr(spec.observer_or_fake_quant_ctr)
+
+
+def _annotation(node: Node) -> QuantizationAnnotation | None:
+    return node.meta.get(Q_ANNOTATION_KEY)
+
+
+def _output_spec(node: Node) -> Any:
+    return getattr(_annotation(node), "output_qspec", None)
+
+
+def _is_float(node: Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.is_floating_point()

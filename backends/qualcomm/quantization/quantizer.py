@@ -1,0 +1,129 @@
+"""The stock quantizer, with our rules before it and data movement that keeps its encoding."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import MinMaxObserver
+
+from .._passes import origin
+from .._passes.engine.editor import Context
+from .._passes.engine.rule import Rule
+from .._passes.functional import functional_module, updates_statistics
+from .._passes.ops import aten
+from .._passes.phases import Names, select
+from .._passes.pipeline import rewrite_module
+from .._passes.plan import Plan
+from .._passes.precision import ANY_QUANTIZED
+from .._passes.rules.shapes import FP16_MAX
+from ..host import TORCH_LOCK, root_logger_kept
+from ..internals import module_config, recipe_is_for_training
+from ..options import hardware_of
+from .encodings import share_encodings
+
+
+class Annotator(QnnQuantizer):
+    """Annotates a graph that the rules have been through. With `as_stock` it chooses the encodings that stock would."""
+
+    def __init__(self, *args: Any, as_stock: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._as_stock = as_stock
+        self.set_default_quant_config(QuantDtype.use_8a8w)
+
+    def set_default_quant_config(
+        self, quant_dtype: QuantDtype, is_qat: bool = False, *args: Any, **kwargs: Any
+    ) -> None:
+        if not self._as_stock and not is_qat and len(args) < 4 and not kwargs.get("act_observer"):
+            kwargs["act_observer"] = MinMaxObserver
+        super().set_default_quant_config(quant_dtype, is_qat, *args, **kwargs)
+
+    def transform_for_annotation(self, model: GraphModule) -> GraphModule:
+        _detach_infinities(model)
+        return super().transform_for_annotation(model)
+
+    def annotate(self, model: GraphModule) -> GraphModule:
+        self.discard_nodes |= {node.name for node in model.graph.nodes if self._stays_float(node)}
+        with root_logger_kept():
+            model = super().annotate(model)
+        if not self._as_stock:
+            share_encodings(model)
+        return model
+
+    def _stays_float(self, node: Node) -> bool:
+        """With fp16 activations the HTP takes integer weights in few layers, and stock raises on some others."""
+        is_fp16 = node.op == "call_function" and module_config(self, node).quant_dtype is QuantDtype.use_fp16a8w
+        return origin.is_kept_on_cpu(node) or (is_fp16 and not self._as_stock and not _is_pointwise_layer(node))
+
+
+class Quantizer(Annotator):
+    """A QnnQuantizer that applies the rules before it annotates. It takes the stock arguments, and those of `rewrite`.
+
+    Unless you name an observer, activations use the least and greatest value seen. Stock's moving average would shrink
+    a range that several tensors share.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        rules: Names = None,
+        skip: Names = None,
+        strategy: str = "auto",
+        extra_rules: Iterable[Rule] = (),
+        **kwargs: Any,
+    ) -> None:
+        self._schedule = select(rules, skip, strategy, extra_rules)
+        super().__init__(*args, as_stock=not self._schedule.rules, **kwargs)
+        names_one_chip = (len(args) > 1 or "soc_model" in kwargs) and len(self.soc_models) == 1
+        self._hardware = hardware_of(self.soc_models[0].name if names_one_chip else None)
+
+    def transform_for_annotation(self, model: GraphModule) -> GraphModule:
+        with TORCH_LOCK:
+            if self._schedule.rules:
+                model = functional_module(model)
+                plan = Plan(
+                    precisions={origin.record(node)["node"]: self._precision(node) for node in model.graph.nodes}
+                )
+                rewrite_module(model, self._schedule, plan, Context(self._hardware, self._is_for_training(model)))
+                model.recompile()
+            return super().transform_for_annotation(model)
+
+    def _precision(self, node: Node) -> str:
+        if node.op != "call_function" or self.recipe:
+            return ANY_QUANTIZED
+        name = module_config(self, node).quant_dtype.name.removeprefix("use_")
+        return ANY_QUANTIZED if self.custom_quant_annotations and not name.startswith("fp16") else name
+
+    def _is_for_training(self, model: GraphModule) -> bool:
+        configs = [self.default_quant_config, *(config for _, config in self.submodule_qconfig_list)]
+        asked = any(each.is_qat for each in configs) or (self.recipe and recipe_is_for_training(self.recipe))
+        return bool(asked) or any(map(updates_statistics, model.graph.nodes))
+
+
+def _is_pointwise_layer(node: Node) -> bool:
+    if node.target not in (aten.conv1d.default, aten.conv2d.default):
+        return node.target is aten.linear.default
+    x, weight = (each.meta["val"] for each in node.all_input_nodes[:2])
+    return weight.shape[1] == x.shape[1] and weight.shape[2:].numel() == 1
+
+
+def _detach_infinities(model: GraphModule) -> None:
+    """Stock overwrites huge constants in place, and they are the caller's tensors."""
+    for node in model.graph.find_nodes(op="get_attr"):
+        data = operator.attrgetter(node.target)(model)
+        if (
+            isinstance(data, Tensor)
+            and data.is_floating_point()
+            and data.numel()
+            and max(abs(float(each)) for each in data.detach().aminmax()) >= FP16_MAX
+        ):
+            path, _, name = node.target.rpartition(".")
+            copy = data.detach().clone()
+            setattr(
+                model.get_submodule(path),
+                name,
+                torch.nn.Parameter(copy) if isinstance(data, torch.nn.Parameter) else copy,
+            )

@@ -1,0 +1,221 @@
+"""Each fault of docs/faults.md: wrong with its rule off, so that we notice a mend upstream, and right with it on."""
+
+import dataclasses
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from case_table import assign
+from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer
+from helpers import ROOT, Fn, assert_reproducers_pass, assert_right_and_whole, export, fired, ops, rewritten
+from torch import nn, tensor
+
+import qnn_passes
+from benchmarks import faults, routes
+from benchmarks.reproducer import Reproducer
+from qnn_passes import sdk
+from qnn_passes._passes.engine.driver import Phase, Schedule
+from qnn_passes._passes.hardware import Hardware
+from qnn_passes._passes.phases import REGISTRY
+from qnn_passes._passes.pipeline import rewrite_program
+from qnn_passes._passes.plan import Plan
+from qnn_passes._passes.rules.shapes import barrier
+
+# What the Quantizer's encodings mend, with no rule of their own.
+ENCODING_FAULTS = {
+    "16a8w": "x = ramp(2, 8) / 16; (x + 1).log()",
+    "8a8w": "x = randn(3, 4, 5); row = randn(3, 5); x.select_scatter(row * 5, 1, 1)",
+}
+
+
+@pytest.mark.parametrize("name", faults.FAULTS)
+def test_fault_shows_with_its_rule_off(name):
+    rule, fault = faults.FAULTS[name]
+    model = Reproducer(fault.reproducer)
+    assert rule.name in fired(rewritten(export(model, *model.inputs), fault.precisions[0]))
+    assert faults.shows(name)
+
+
+@pytest.mark.parametrize("precision", ENCODING_FAULTS)
+def test_fault_shows_with_stocks_encodings(precision):
+    assert faults.wrong_ones([ENCODING_FAULTS[precision]], precision, rules=[])[0]
+
+
+@pytest.mark.parametrize("precision", faults.TOLERANCE)
+def test_rules_mend_them(precision):
+    texts = faults.reproducers_in(precision) + list(ENCODING_FAULTS.values()) * (precision in ENCODING_FAULTS)
+    wrong, report = faults.wrong_ones(texts, precision)
+    assert not wrong
+    assert all("casts the stored integers" in each.reason for each in report.cpu_ops), str(report)
+
+
+def test_page_is_current():
+    page = (ROOT / "docs/faults.md").read_text(encoding="utf-8")
+    for name, table in faults.tables().items():
+        assert re.search(f"(?s)<!-- {name} -->\n(.*?)<!-- /{name} -->", page)[1] == table, "run `make faults`"
+
+
+@pytest.mark.parametrize(
+    ("arch", "version", "precision", "applies"),
+    [
+        (75, "2.51", "fp16", True),
+        (75, "2.51", "fp16a8w", True),
+        (75, "2.51", "8a8w", False),
+        (79, "2.51", "fp16", False),
+        (79, "9.99", "fp16", True),
+        (None, None, "fp16", True),
+    ],
+)
+def test_workaround_applies_where_its_fault_is_or_may_be(arch, version, precision, applies):
+    rule = REGISTRY["product_of_halves"]
+    rule = dataclasses.replace(rule, faults=[dataclasses.replace(rule.faults[0], architectures=(75,))])
+    program = export(lambda x: x[:, :512] * x[:, 512:], (2, 1024))
+    result = rewrite_program(program, Schedule([Phase("", [rule])]), Plan(precision), Hardware(None, arch, version))
+    assert bool(fired(result)) == applies
+
+
+def test_report_says_that_the_qnn_version_is_new(monkeypatch):
+    assert qnn_passes.check(nn.ReLU(), torch.randn(2)).notes == []
+    monkeypatch.setitem(vars(sdk.require()), "version", "2.60.1")
+    assert "this is QNN 2.60. Every work-around stays on" in " ".join(
+        str(qnn_passes.check(nn.ReLU(), torch.randn(2))).split()
+    )
+
+
+def test_workaround_that_declines_leaves_its_node_on_the_cpu():
+    text = "x = torch.rand(1, 5000); x.sin().cumsum(-1)"
+    wrong, report = faults.wrong_ones([text], "8a8w")
+    assert not wrong
+    assert [each.op for each in report.cpu_ops] == ["aten.cumsum.default"]
+    assert re.search("gets this form wrong; rule quantized_cumulative_sum declined: .* limit", report.cpu_ops[0].reason)
+    with pytest.warns(UserWarning, match="aten.cumsum.default.*gets this form wrong"):
+        qnn_passes.rewrite(export(Reproducer(text), (1, 5000)), for_quantization=True)
+
+
+@pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
+def test_graph_that_stock_quantized_gets_the_workaround_or_the_cpu(precision):
+    names = "silu_in_16_bits broadcast_before_norm outer_product thin_depthwise quantized_cumulative_sum batch_norm"
+    texts = [each.reproducer for name in names.split() for each in REGISTRY[name].faults]
+    model = faults.Reproducers([*texts, "x = randn(1, 32, 16); nn.Conv1d(32, 64, 3, dilation=3, groups=32)(x)"])
+    lowered = qnn_passes.lower(routes.quantized(export(model, *model.inputs), model.inputs, precision, QnnQuantizer))
+    assert lowered.verify(tolerance=0.05, locate_fault=False).ok
+    assert {"broadcast_before_norm", "outer_product"} <= set(lowered.report.rewrites)
+    assert all("gets this form wrong" in each.reason for each in lowered.report.cpu_ops), str(lowered.report)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
+def test_barrier_changes_no_value(precision):
+    if precision == "fp16":
+        x = torch.arange(-(2**15), 2**15).short().view(torch.half).float().nan_to_num(0, math.inf, -math.inf)
+    else:
+        x = torch.linspace(-1e5, 3e5, 2**16)
+    plain, fenced = (
+        qnn_passes.lower(Fn(lambda x, f=f: f(x * 0.5 * 2)), x, precision=precision).run(x)[0]
+        for f in (torch.clone, barrier)
+    )
+    assert torch.equal(plain, fenced)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w"])
+def test_table_before_a_norm_in_any_spelling(precision):
+    rms = "(lambda y: y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-5) * randn(128))"
+    spellings = [
+        "nn.LayerNorm(128)(randn(16, 128) + x)",
+        "nn.LayerNorm(128)(x * randn(1, 16, 128))",
+        "nn.LayerNorm(128)(x + randn(1, 16, 128).expand(3, -1, -1))",
+        "nn.LayerNorm(128)(x + x[:1].cos())",
+        "nn.LayerNorm(128)(nn.Dropout()(x + nn.Embedding(20, 128)(torch.arange(16))))",
+        "nn.LayerNorm(128)(torch.add(x, randn(16, 128), alpha=2) * 3 + x.sin() + randn(128))",
+        "nn.LayerNorm(128)((x + randn(16, 128)).reshape(48, 128))",
+        "nn.LayerNorm(128)(torch.addcmul(randn(16, 128), x, x))",
+        "F.layer_norm(x[None] + randn(16, 128), [128])",
+        "F.layer_norm(x.view(3, 2, 8, 128) + randn(3, 1, 8, 128), [128])",
+        "F.normalize(x + randn(16, 128), dim=-1)",
+        f"{rms}(x + randn(16, 128))",
+    ]
+    assert_reproducers_pass([f"x = randn(3, 16, 128); {each}" for each in spellings], precision)
+
+
+@pytest.mark.parametrize("soc", ["SM8450", "SM8650", "SM8850"])
+def test_integer_division_is_exact_and_short(soc):
+    edges = [0, 1, 7, 2047, 2049, 65537, 2**24 + 1, 2**31 - 1]
+    x = torch.cat([tensor(edges), -tensor(edges), torch.randint(-(2**31) + 1, 2**31, (4080,))]).view(2, 4, 512)
+    assert len(ops(qnn_passes.rewrite(export(lambda x: (x // 2, x % 8), x)))) <= 20
+    forms = [(lambda x, y=y: (x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc")), x) for y in (2, -7, 70001)]
+    divisors = torch.randint(1, 5000, (4, 1)) * tensor([[1], [-1], [1], [-1]])
+    forms += [(lambda x, y: (x // y, x % y), x, divisors), (lambda x: x // 3, x.view(2, 2, 2, 2, 256).int())]
+    assert_right_and_whole([*forms, (lambda x: x % 5, tensor(-7))], soc=soc)
+
+
+@pytest.mark.parametrize("precision", ["8a8w", "16a8w"])
+def test_our_own_encodings_trip_no_fault(precision):
+    """Per-channel weights and shared ranges, which stock does not use, have traps of their own."""
+
+    def twice(x, layer):
+        return layer(x * 0.2), layer(x * 3)
+
+    forms = [
+        (Fn(twice, nn.Conv2d(4, 4, 1)), (1, 4, 8, 8)),
+        (Fn(twice, nn.Linear(8, 4)), (3, 8)),
+        (lambda x, y: torch.cat([y, x.softmax(-1)], 1), (3, 4, 3), (3, 1, 3)),
+        (lambda x: F.pad(x[..., ::2].transpose(0, 1), (1, 0, 2, 0), value=1.5), (2, 3, 5)),
+    ]
+    assert_right_and_whole(forms, precision)
+
+
+def test_puts_of_any_size():
+    rows = tensor([3, -1])
+    assert_right_and_whole(
+        [
+            (lambda x, i, new: assign(x, (slice(None), i), new), (2048, 12, 8), rows, (2048, 2, 8)),
+            (lambda x, i, new: assign(x, (..., i), new), (2, 4, 2, 9), rows, (2, 4, 2, 2)),
+            (assign, (4, 40000), rows, (2, 40000)),
+            (assign, (4, 5), tensor([True, False, True, True]), (3, 5)),
+        ]
+    )
+
+
+def test_short_conv1d_across_its_range():
+    windows = [(5, 2, 1), (7, 3, 1), (7, 9, 3), (11, 25, 5)]
+    assert_right_and_whole(
+        [
+            (nn.Conv1d(4, 4, k, padding=p, dilation=d), (1, 4, w))
+            for w in (7, 8, 12, 16, 24, 72, 200)
+            for k, p, d in windows
+        ]
+    )
+
+
+def test_fp16_neither_overflows_nor_cancels():
+    large, small = tensor([[300.0, -2000, 900, 12000]]), tensor([[1e-3, -2e-3, 4e-4, 3e-3]])
+    on_large = [
+        torch.std,
+        torch.asinh,
+        F.softplus,
+        F.normalize,
+        lambda x: x.hypot(x.flip(1)),
+        lambda x: x.logsumexp(1),
+        lambda x: x.abs().acosh(),
+    ]
+    on_small = [
+        torch.log1p,
+        torch.expm1,
+        torch.sinh,
+        torch.asinh,
+        torch.atanh,
+        torch.asin,
+        torch.std,
+        lambda x: x * 1e6,
+    ]
+    assert_right_and_whole([(each, large) for each in on_large] + [(each, small) for each in on_small], tolerance=0.01)
+
+
+def test_indices_above_2048_stay_exact():
+    peak = (torch.arange(5001) == 4999).float()[None]
+    forms = [
+        (each, peak)
+        for each in (lambda x: x.argmax(1), lambda x: x.topk(1)[1], lambda x: (x == 0).sum(), lambda x: x.max(1)[1] * 3)
+    ]
+    assert_right_and_whole([*forms, (lambda x, i, j: x[i, j], (70, 71), tensor([69, -2]), tensor([70, 33]))])

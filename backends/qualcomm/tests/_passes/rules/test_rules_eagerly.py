@@ -1,0 +1,232 @@
+"""Rules against eager PyTorch, with no compiler: the rewritten graph computes the same, from operators that the HTP
+has.
+"""
+
+import functools
+import operator
+
+import helpers
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Fn, assert_same, export, ops
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from benchmarks import fuzz, opinfo_cases
+from benchmarks.outcome import instantiate
+from qnn_passes._passes.ops import NATIVE, RESHAPES, rank_limit
+
+
+def check(program, quantized=False, **tolerance):
+    precision = "quantized" if quantized else "fp16"
+    rewritten = helpers.rewritten(program, precision).program
+    for node in rewritten.graph.nodes:
+        if node.op == "call_function" and node.target is not operator.getitem:
+            assert node.target in NATIVE
+            assert node.target in RESHAPES or getattr(node.meta["val"], "ndim", 0) <= rank_limit(node.target), (
+                node.target
+            )
+    assert_same(program, rewritten, **tolerance)
+    assert ops(helpers.rewritten(rewritten, precision).program) == ops(rewritten)
+    return rewritten
+
+
+def check_if_valid(function, *inputs, quantized=False):
+    try:
+        values = [torch.randn(each) for each in inputs]
+        function(*values)
+    except (RuntimeError, ValueError):
+        assume(False)
+    check(export(function, *values), quantized)
+
+
+@st.composite
+def spatial(draw, *ranges):
+    """The number of axes, a shape, and one tuple for each range."""
+    count = draw(st.integers(1, 3))
+    tuples = [tuple(draw(st.integers(*each)) for _ in range(count)) for each in ((4, 9), *ranges)]
+    return count, (draw(st.integers(1, 2)), 4, *tuples[0]), *tuples[1:]
+
+
+@given(spatial((1, 3), (1, 3), (0, 3), (1, 2)), st.sampled_from([1, 2, 4]), st.booleans())
+def test_convolution(drawn, groups, quantized):
+    n, shape, kernel, stride, padding, dilation = drawn
+    check_if_valid(
+        getattr(nn, f"Conv{n}d")(4, 8, kernel, stride, padding, dilation, groups), shape, quantized=quantized
+    )
+
+
+@given(
+    st.lists(st.integers(0, 3), min_size=6, max_size=6), st.tuples(*[st.integers(1, 3)] * 3), st.sampled_from([1, 4])
+)
+def test_uneven_zero_pad_before_conv3d(amounts, stride, groups):
+    layers = nn.Conv3d(4, 4, 1), nn.ZeroPad3d(amounts), nn.Conv3d(4, 4, 3, stride, groups=groups)
+    check_if_valid(nn.Sequential(*layers), (2, 4, 3, 5, 6))
+
+
+@given(st.integers(2, 5), st.integers(1, 3), st.integers(0, 2), st.integers(5, 8))
+def test_wide_stem(taps, step, padding, depth):
+    check_if_valid(nn.Conv3d(3, 4, (taps, 7, 7), (step, 2, 2), (padding, 3, 3)), (2, 3, depth, 8, 9))
+
+
+@given(st.lists(st.integers(0, 2), min_size=10, max_size=10), st.booleans())
+def test_constant_pad_of_a_volume(amounts, after_conv):
+    pad = Fn(lambda x: F.pad(x, amounts, value=1.5))
+    check_if_valid(nn.Sequential(*[nn.Conv3d(4, 4, 1)] * after_conv, pad), (2, 4, 3, 5, 6))
+
+
+@given(st.permutations(range(1, 8)), st.sampled_from([2, 4, 8]))
+def test_shuffle_between_convolutions(order, channels):
+    shuffle = Fn(lambda x: x.reshape(2, 2, 4, 2, 2, 3, 2, 2).permute(0, *order).reshape(2, channels, -1, 2, 6))
+    check_if_valid(nn.Sequential(nn.Conv3d(4, 8, 1), shuffle, nn.Conv3d(channels, 2, 1)), (2, 4, 4, 3, 4))
+
+
+@given(st.lists(st.booleans(), min_size=6, max_size=6), st.booleans(), st.booleans())
+def test_assignment_by_mask(flags, one_for_each, accumulate):
+    mask = torch.tensor(flags).view(2, 3)
+    values = (int(mask.sum()), 4) if one_for_each else (4,)
+    check(export(lambda x, mask, new: x.index_put((mask,), new, accumulate), (2, 3, 4), mask, values))
+
+
+@given(spatial((1, 3), (1, 3), (0, 2), (0, 1), (1, 2)), st.sampled_from([1, 2, 4]))
+def test_transposed_convolution_with_batch_norm(drawn, groups):
+    n, shape, kernel, stride, padding, extra, dilation = drawn
+    norm = getattr(nn, f"BatchNorm{n}d")(8).eval()
+    norm.running_var.uniform_(0.5, 2), norm.running_mean.normal_()
+    check_if_valid(
+        nn.Sequential(
+            getattr(nn, f"ConvTranspose{n}d")(4, 8, kernel, stride, padding, extra, groups, True, dilation), norm
+        ),
+        shape,
+    )
+
+
+@given(spatial((1, 3), (1, 2), (0, 2)))
+def test_kernel_that_is_an_input(drawn):
+    n, shape, kernel, stride, padding = drawn
+    check_if_valid(
+        lambda x, w, b: getattr(F, f"conv{n}d")(x, w, b, stride, padding, 1, 2), shape, (6, 2, *kernel), (6,)
+    )
+
+
+@given(spatial((2, 3), (1, 3), (0, 1), (1, 2)), st.booleans(), st.booleans())
+def test_max_pool(drawn, with_indices, ceil):
+    n, shape, *window = drawn
+    check_if_valid(getattr(nn, f"MaxPool{n}d")(*window, with_indices, ceil), shape)
+
+
+@given(spatial((2, 4), (1, 3), (0, 1)), st.booleans(), st.booleans())
+def test_average_pool(drawn, ceil, counts_pad):
+    n, shape, *window = drawn
+    check_if_valid(getattr(nn, f"AvgPool{n}d")(*window, ceil, counts_pad), shape)
+
+
+@settings(max_examples=40)
+@given(
+    spatial((1, 14)),
+    st.sampled_from(["nearest", "nearest-exact", "linear", "area"]),
+    st.sampled_from([None, 0.6, 1.7, 2.0]),
+)
+def test_resize(drawn, mode, scale):
+    n, shape, size = drawn
+    mode = ("linear", "bilinear", "trilinear")[n - 1] if mode == "linear" else mode
+    check_if_valid(lambda x: F.interpolate(x, None if scale else size, scale, mode), shape)
+
+
+high_shapes = st.lists(st.integers(1, 3), min_size=6, max_size=8).map(tuple)
+
+
+@given(high_shapes, st.randoms(use_true_random=False))
+def test_high_rank(shape, rng):
+    axes = range(len(shape))
+    order, some = rng.sample(axes, len(shape)), rng.sample(axes, 3)
+    other = tuple(rng.choice((1, size)) for size in shape)
+
+    def mixed(x, y):
+        x = torch.maximum(x * y, y).softmax(some[0]).flip(some)
+        return torch.cat([x, y.expand(shape)], some[1]).permute(order).amax(some), x.sum(some[:2])
+
+    check(export(mixed, shape, other))
+
+
+def test_axes_that_move_together_take_one_transpose():
+    windows = export(lambda x: x.view(2, 2, 4, 2, 4, 8).transpose(2, 3).reshape(-1, 16, 8), (2, 8, 8, 8))
+    assert ops(check(windows)) == ["reshape.default", "permute.default", "reshape.default"]
+
+
+@given(
+    st.lists(st.sampled_from([None, (2,), (3, 1), (1,)]), min_size=1, max_size=4).filter(
+        lambda each: set(each) != {None}
+    )
+)
+def test_indexing(shapes):
+    given_at = [axis for axis, shape in enumerate(shapes) if shape is not None]
+
+    def read_and_add(x, *tensors):
+        index = [tensors[given_at.index(axis)] if axis in given_at else None for axis in range(len(shapes))]
+        picked = torch.ops.aten.index(x, index)
+        return (
+            picked,
+            torch.ops.aten.index_put(x, index, picked * 2, True),
+            torch.ops.aten.index_put(x, index, picked * 2),
+        )
+
+    check(export(read_and_add, (4, 5, 4, 6), *(torch.randint(-4, 4, shapes[axis]) for axis in given_at)))
+
+
+@settings(max_examples=5)
+@given(st.integers(-(2**31) + 1, 2**31 - 2), st.integers(-(2**20), 2**20).filter(bool))
+def test_integer_division_is_exact(x, y):
+    check(export(lambda x, y: (x // y, torch.fmod(x, y)), torch.tensor([x, 7, -7]), torch.tensor([y, -2, 2])))
+
+
+@settings(max_examples=10)
+@given(st.sampled_from([16, 20]), st.integers(2, 8), st.booleans(), st.booleans())
+def test_stft_and_back(size, hop, center, normalized):
+    options = {"window": torch.hann_window(size - 4) + 0.1, "win_length": size - 4, "normalized": normalized}
+
+    def there_and_back(x):
+        spectrum = torch.stft(x, size, hop, return_complex=True, center=center, **options)
+        return spectrum.abs(), torch.istft(spectrum * (1 + 2j), size, hop, **options)
+
+    check(export(there_and_back, (2, 70)))
+
+
+@settings(max_examples=40)
+@given(st.randoms(use_true_random=True), st.booleans())
+def test_random_chains(rng, quantized):
+    model = fuzz.Chains([fuzz.random_chain(rng, "fp16")])
+    check(export(model, *model.inputs), quantized, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("function", "low", "high"),
+    [
+        *[
+            (each, -8, 8)
+            for each in (torch.erf, torch.erfc, torch.expm1, torch.sinh, torch.cosh, torch.asinh, F.softplus)
+        ],
+        *[(each, -0.999, 0.999) for each in (torch.asin, torch.acos, torch.atanh, torch.log1p)],
+        (torch.acosh, 1, 1000),
+    ],
+)
+def test_approximations_keep_their_bound(function, low, high):
+    check(export(function, torch.linspace(low, high, 4001)), atol=2e-4, rtol=2e-4)
+
+
+@functools.cache
+def opinfo():
+    return opinfo_cases.cases(1)
+
+
+@pytest.mark.xdist_group("opinfo")
+@pytest.mark.parametrize("part", range(4))
+def test_pytorchs_own_samples(part):
+    for name, make in list(opinfo().items())[part::4]:
+        module, inputs = instantiate(make)
+        try:
+            check(torch.export.export(module, inputs), atol=2e-3, rtol=2e-3)
+        except AssertionError as error:
+            raise AssertionError(name) from error

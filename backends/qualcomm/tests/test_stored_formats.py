@@ -1,0 +1,46 @@
+"""What the released versions wrote, for a Linear(3, 2) with these weights and then an lgamma."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import Fn
+from torch import nn
+
+import qnn_passes
+from qnn_passes.targets import Simulator
+from qnn_passes.targets.pte import Pte
+
+STORED = Path(__file__).with_name("stored") / "v1"
+X = torch.tensor([[1.0, 2, 3]])
+
+
+def linear():
+    layer = nn.Linear(3, 2).eval()
+    layer.load_state_dict({"weight": torch.arange(6.0).view(2, 3), "bias": torch.ones(2)})
+    return layer
+
+
+def documents():
+    lowered = qnn_passes.lower(linear(), X)
+    report = qnn_passes.check(Fn(lambda x, layer: layer(x).lgamma(), linear()), X)
+    return {"report": report, "verification": lowered.verify(), "estimate": lowered.estimate()}
+
+
+def fields(value, path=""):
+    if isinstance(value, dict):
+        return {found for key, each in value.items() for found in fields(each, f"{path}.{key}")}
+    return set().union(*(fields(each, path) for each in value)) if isinstance(value, list) else {(path, type(value))}
+
+
+def test_pte_runs():
+    (result,) = Simulator().run(Pte((STORED / "linear.pte").read_bytes()), [X])
+    assert result[0].tolist() == pytest.approx([9, 27], rel=1e-3)
+
+
+def test_json_keeps_its_fields():
+    for name, document in documents().items():
+        stored, now = json.loads((STORED / f"{name}.json").read_text()), json.loads(document.to_json())
+        assert stored["version"] == now["version"]
+        assert fields(stored) <= fields(now)

@@ -1,0 +1,110 @@
+"""Runs the reproducers of the work-arounds for each HTP architecture, and writes docs/faults.md.
+
+python -m benchmarks.faults            # the table of faults alone, from the rules
+python -m benchmarks.faults --chips    # the sweep too; it resumes
+"""
+
+import functools
+import sys
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import qnn_passes
+from qnn_passes._passes.hardware import ARCHITECTURES
+from qnn_passes._passes.phases import REGISTRY
+from qnn_passes._passes.precision import EVERY_PRECISION
+from qnn_passes.errors import NativeError
+
+from . import pages, sweep
+from .outcome import OPERATOR_TOLERANCE, error_of
+from .reproducer import Reproducer
+
+CHIPS = {68: "SM8350", 69: "SM8450", 73: "SM8550", 75: "SM8650", 79: "SM8750", 81: "SM8850"}
+TOLERANCE = OPERATOR_TOLERANCE | {"fp16a8w": OPERATOR_TOLERANCE["fp16"]}
+FAULTS = {f"{rule.name}#{index}": (rule, each) for rule in REGISTRY.values() for index, each in enumerate(rule.faults)}
+HANG = 20  # seconds, for a reproducer that compiles in one or two
+
+
+class Reproducers(nn.Module):
+    """Side by side, which spares each a lowering of its own."""
+
+    def __init__(self, texts):
+        super().__init__()
+        self.parts = nn.ModuleList(map(Reproducer, texts))
+        self.inputs = tuple(each for part in self.parts for each in part.inputs)
+        self.owners = [index for index, part in enumerate(self.parts) for _ in tree_leaves(part(*part.inputs))]
+        self.eval()
+
+    def forward(self, *inputs):
+        supply = iter(inputs)
+        return tree_leaves([part(*(next(supply) for _ in part.inputs)) for part in self.parts])
+
+
+def wrong_ones(texts, precision, **options):
+    """The reproducers that differ from PyTorch on the simulator, and the report."""
+    model = Reproducers(texts)
+    lowered = qnn_passes.lower(model, model.inputs, precision=precision, locate_fault=False, **options)
+    with torch.no_grad():
+        rows = zip(model.owners, lowered.run(*model.inputs), model(*model.inputs), strict=True)
+    return [texts[owner] for owner, got, want in rows if error_of([got], [want]) > TOLERANCE[precision]], lowered.report
+
+
+def shows(name, soc="SM8650", precision=None):
+    """Whether a fault is there with its rule off."""
+    rule, fault = FAULTS[name]
+    try:
+        options = {"skip": rule.name, "soc": soc, "timeout": HANG}
+        return bool(wrong_ones([fault.reproducer], precision or fault.precisions[0], **options)[0])
+    except NativeError:
+        return True
+
+
+def reproducers_in(precision):
+    return [fault.reproducer for _, fault in FAULTS.values() if precision in fault.precisions]
+
+
+def tables():
+    def row(rule, fault):
+        chips = "all" if fault.architectures == ARCHITECTURES else ", ".join(f"v{each}" for each in fault.architectures)
+        precisions = "all" if set(fault.precisions) == set(EVERY_PRECISION) else ", ".join(fault.precisions)
+        code = f"`{fault.reproducer}`"
+        return [fault.description, code, precisions, chips, ", ".join(fault.qnn_versions), f"`{rule.name}`"]
+
+    header = ["Fault", "Reproducer", "Precisions", "Chips", "QNN", "Rule"]
+    return {
+        name: pages.table(header, [row(*each) for each in FAULTS.values() if (each[0].kind == "workarounds") == own])
+        for name, own in (("workarounds", True), ("other-rules", False))
+    }
+
+
+def _wrong_with_rules(precision, soc):
+    return wrong_ones(reproducers_in(precision), precision, soc=soc)[0]
+
+
+def chip_row(arch):
+    soc, precisions = CHIPS[arch], ["16a8w", "8a8w", *["fp16"] * (arch > 68)]
+    works = {each: functools.partial(_wrong_with_rules, each, soc) for each in precisions}
+    for name, (rule, fault) in FAULTS.items():
+        usable = [each for each in fault.precisions if each in precisions]
+        if rule.kind == "workarounds" and usable and arch in fault.architectures:
+            works[name] = functools.partial(shows, name, soc, usable[0])
+    results = sweep.run(works, sweep.journal(f"faults-v{arch}", "qnn_passes"))
+    wrong = [each for each in precisions if results.pop(each)]
+    unseen = [f"`{name}`" for name, seen in results.items() if seen is not True]
+    verdict = f"**no**: {', '.join(wrong)}" if wrong else "yes"
+    return [f"v{arch}, {soc}", f"{len(results) - len(unseen)} of {len(results)}", ", ".join(unseen), verdict]
+
+
+def main():
+    blocks = tables()
+    if "--chips" in sys.argv:
+        header = ["Chip", "Fail with their rule off", "Not seen", "All right with the rules on"]
+        blocks["chips"] = pages.table(header, list(map(chip_row, CHIPS)))
+    pages.update("faults.md", **blocks)
+    return "**no**" in blocks.get("chips", "")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
