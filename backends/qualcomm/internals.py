@@ -1,6 +1,6 @@
 """Every private name of torch and the stock backend that the stages use. tests/test_internals.py exercises them."""
 
-import functools
+import copy
 from typing import Any
 
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
@@ -41,19 +41,39 @@ def make_lazy(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
-class _IndexedSignature(ExportGraphSignature):
-    """PyTorch builds these tables anew for each look-up, and stock's builders look up each tensor several times."""
+def _kept(name: str) -> Any:
+    """A table of the signature, until its list of inputs is replaced or changes in length."""
 
-    inputs_to_parameters = functools.cached_property(ExportGraphSignature.inputs_to_parameters.fget)  # type: ignore
-    inputs_to_buffers = functools.cached_property(ExportGraphSignature.inputs_to_buffers.fget)  # type: ignore
-    inputs_to_lifted_tensor_constants = functools.cached_property(
-        ExportGraphSignature.inputs_to_lifted_tensor_constants.fget  # type: ignore
-    )
-    non_persistent_buffers = functools.cached_property(ExportGraphSignature.non_persistent_buffers.fget)  # type: ignore
+    def read(self: Any) -> Any:
+        specs, length, table = self.tables.get(name, (None, 0, None))
+        if specs is not self.input_specs or length != len(specs):
+            table = getattr(ExportGraphSignature, name).fget(self)
+            self.tables[name] = self.input_specs, len(self.input_specs), table
+        return table
+
+    return property(read)
+
+
+class _IndexedSignature(ExportGraphSignature):
+    """PyTorch builds these tables anew for each look-up, and ExecuTorch looks up each tensor several times."""
+
+    user_inputs = _kept("user_inputs")
+    inputs_to_parameters = _kept("inputs_to_parameters")
+    inputs_to_buffers = _kept("inputs_to_buffers")
+    inputs_to_lifted_tensor_constants = _kept("inputs_to_lifted_tensor_constants")
+    non_persistent_buffers = _kept("non_persistent_buffers")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.tables: dict[str, Any] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ExportGraphSignature:
+        """A copy is made to be changed, so it is a plain one."""
+        return ExportGraphSignature(*copy.deepcopy((self.input_specs, self.output_specs), memo))
 
 
 def index_signature(program: ExportedProgram) -> ExportedProgram:
-    """Makes building linear in the number of weights. The program must be a copy whose inputs no longer change."""
+    """Keeps lowering linear in the number of weights. `program` must be a copy, whose inputs are not renamed."""
     signature = program.graph_signature
     program._graph_signature = _IndexedSignature(signature.input_specs, signature.output_specs)
     return program

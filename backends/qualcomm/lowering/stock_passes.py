@@ -10,14 +10,14 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
 from ..host import deep_recursion, quietly
-from ..internals import get_qnn_pass_manager_cls, lazy_module, make_lazy
+from ..internals import get_qnn_pass_manager_cls, index_signature, lazy_module, make_lazy
 from .borders import cast_below_rank_5
 
 
 def run_export_passes(program: ExportedProgram, backend: Any) -> ExportedProgram:
     """In place."""
     with quietly():
-        return get_qnn_pass_manager_cls(backend)().transform_for_export_pipeline(make_lazy(program))
+        return get_qnn_pass_manager_cls(backend)().transform_for_export_pipeline(index_signature(make_lazy(program)))
 
 
 def run_edge_passes(program: ExportedProgram, backend: Any, **options: Any) -> ExportedProgram:
@@ -26,11 +26,12 @@ def run_edge_passes(program: ExportedProgram, backend: Any, **options: Any) -> E
         # Stock takes an int64 value that remembers its data for a float. The retrace that we spare cleared that.
         if getattr(value := node.meta.get("val"), "dtype", None) == torch.int64:
             value.constant = None
-    passes = get_qnn_pass_manager_cls(backend)().get_to_edge_transform_passes(make_lazy(program), **options)
+    index_signature(make_lazy(program))
+    passes = get_qnn_pass_manager_cls(backend)().get_to_edge_transform_passes(program, **options)
     with deep_recursion():
         program = ExportedProgramPassManager(list(map(_staying_lazy, passes)))(program).exported_program
     cast_below_rank_5(program)
-    return program
+    return index_signature(program)
 
 
 def _staying_lazy(step: Callable[[GraphModule], PassResult]) -> Callable[[GraphModule], PassResult]:

@@ -1,6 +1,5 @@
 """Asks the stock backend whether it takes a node, and keeps the reason when it does not."""
 
-import copy
 import operator
 import re
 import warnings
@@ -36,7 +35,7 @@ def refusals(
     """The reason for each of `nodes` that must stay on the CPU. A builder that raises refuses only its own node."""
     found = {}
     with capture_logs() as log, quietly():
-        support = QnnOperatorSupport(index_signature(copy.copy(program)), specs, skip_ids, skip_ops)
+        support = QnnOperatorSupport(index_signature(program), specs, skip_ids, skip_ops)
         for node in nodes:
             name = getattr(node.target, "__name__", "")
             if origin.is_kept_on_cpu(node) or node.name in skip_ids or name in skip_ops:

@@ -1,4 +1,4 @@
-"""The examples run as they are. The Whisper one downloads a model and takes minutes, so it is left out."""
+"""The examples run as they are. Those that download a pretrained model are left out."""
 
 import runpy
 from pathlib import Path

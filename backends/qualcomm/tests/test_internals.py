@@ -42,6 +42,8 @@ def test_builders_get_an_indexed_signature():
     signature = stock.index_signature(program).graph_signature
     assert signature.inputs_to_parameters is signature.inputs_to_parameters
     assert signature.inputs_to_parameters == plain
+    del signature.input_specs[0]
+    assert list(signature.inputs_to_parameters) == ["p_bias"]
 
 
 @pytest.mark.parametrize("is_qat", [False, True])
