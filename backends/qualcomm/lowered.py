@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from . import targets
+from ._passes.internals import tree_unflatten
 from .analysis.compare import Tolerance, default_tolerance
 from .analysis.estimate import Estimate, estimate
 from .analysis.page import render
@@ -41,12 +42,18 @@ class Lowered:
         """One self-contained page of the model by module."""
         write_atomically(path, render(self.report, verification).encode())
 
-    def run(self, *inputs: Any, target: str | Target = "simulator") -> Outputs:
-        """The model's outputs as a flat list.
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs on the simulator, with the model's own arguments and its own structure of outputs."""
+        captured = self._build.captured
+        inputs = checked_inputs(self._program, args, kwargs, captured.positional)
+        return tree_unflatten(run(self._build, self._pte, inputs, self._target("simulator")), captured.structure)
+
+    def run(self, /, *inputs: Any, target: str | Target = "simulator", **keywords: Any) -> Outputs:
+        """The model's outputs as a flat list. Positions are those of the example inputs.
 
         `target` is "simulator", "adb[:SERIAL]", "aihub:DEVICE", an Adb or an AiHub.
         """
-        return run(self._build, self._pte, checked_inputs(self._program, inputs), self._target(target))
+        return run(self._build, self._pte, checked_inputs(self._program, inputs, keywords), self._target(target))
 
     def verify(
         self,

@@ -49,6 +49,10 @@ def is_barrier(node: torch.fx.Node) -> bool:
     )
 
 
+COPIES = overloads(
+    aten.clone, aten.alias, aten.detach, aten.contiguous, aten.lift_fresh_copy, aten.resolve_conj, aten.resolve_neg
+)
+CASTS = overloads(aten.to, aten.type_as, aten._to_copy)
 RESHAPES = overloads(
     aten.reshape.default,
     aten.view.default,

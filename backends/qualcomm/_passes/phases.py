@@ -21,18 +21,21 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         legalize.complex.complex_function, legalize.complex.cast_to_complex,
         tuning.conv_padding.border_pad_into_conv1d,
     ],
+    # These two keep their rules to themselves. The second goes from the outputs up, to meet whole patterns.
+    "types": [legalize.storage_types],
+    "written out": [canonical.written_out, canonical.activation],
     # One operator at a time. Tuning precedes the general rule that it beats, and work-arounds see canonical forms.
     "operators": [
         legalize.dtypes.memory_format, legalize.axes.conv_in_full, decompose.pad,
         canonical.canonical, canonical.conv, canonical.arithmetic, canonical.logic,
         tuning.arithmetic, tuning.conv.batch_norm_into_conv,
         tuning.rank.repeat_pixels, tuning.rank.silu_after_group_norm,
-        legalize.constants, legalize.complex, legalize.dtypes, legalize.logic,
+        legalize.constants, legalize.complex, legalize.whole_numbers, legalize.dtypes, legalize.logic,
         decompose.movement, decompose.indexing, decompose.scatter,
         decompose.conv, workarounds.conv_padding, tuning.conv_padding, decompose.depthwise, workarounds.depthwise,
         decompose.transposed, workarounds.transposed, canonical.conv.dilated_transposed,
         decompose.pooling, decompose.resize, decompose.sampling, decompose.norm, decompose.linear, decompose.attention,
-        decompose.reduction, decompose.scan, decompose.ordering, decompose.arithmetic,
+        decompose.experts, decompose.reduction, decompose.scan, decompose.ordering, decompose.arithmetic,
         canonical.arithmetic.power_of_constant, decompose.logic, decompose.activation,
         decompose.transcendental, decompose.spectral, canonical.layers, workarounds.linear, legalize.axes,
         workarounds.dtypes, workarounds.pad, workarounds.movement, workarounds.norm, workarounds.arithmetic,
@@ -42,6 +45,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     # These see chains of reshapes and permutes merged, and longer patterns taken. It repeats until nothing changes.
     "chains": [
         canonical.canonical.constant_pad_nd, legalize.dtypes.move_bools_as_integers, legalize.attention,
+        legalize.periodic, legalize.whole_numbers.count_past_fp16,
         decompose.reduction.vector_norm, decompose.arithmetic.hypot,
         legalize.axes.broadcast_ranks, workarounds.conv_padding.flat_kernel_after_cat,
         workarounds.linear.product_between_reshapes, workarounds.linear.product_before_rank_5,
@@ -83,6 +87,8 @@ def select(rules: Names = None, skip: Names = None, strategy: str = "auto", extr
             extra * (name == "as written")
             + decompose.pad.with_strategy([each for each in listed if each.name in chosen], strategy),
             repeats=name == "chains",
+            alone=name in ("types", "written out"),
+            backward=name == "written out",
         )
         for name, listed in _PHASES.items()
     ]

@@ -20,7 +20,7 @@ from .internals import is_edge
 from .phases import REGISTRY, Names, select
 from .plan import Plan
 from .precision import ANY_QUANTIZED
-from .program import copy_program, finish, lifted_constants
+from .program import copy_program, finish, lifted_constants, row_major
 from .qdq import has_encodings
 
 
@@ -37,7 +37,7 @@ def rewrite_program(program: ExportedProgram, schedule: Schedule, plan: Plan, ha
         if any(is_edge(node.target) for node in program.graph.nodes):
             schedule = schedule.only(each for each in schedule.rules if each.family in ("pad", "user"))
         elif schedule.rules:
-            program = functional_program(program)
+            program = functional_program(row_major(program, inputs_too=False))
         modified = rewrite_module(program.graph_module, schedule, plan, context, lifted_constants(program))
         return Rewritten(finish(program) if modified else program, context.journal)
 

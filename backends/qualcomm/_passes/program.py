@@ -11,6 +11,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputKind, TensorArgument
 from torch.fx import Graph, GraphModule, Node
 
+from .internals import detect_fake_mode, empty_fake
+
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
@@ -68,6 +70,27 @@ def stored_tensors(program: ExportedProgram) -> dict[str, Tensor]:
         for spec in program.graph_signature.input_specs
         if spec.kind in _STORED and spec.target
     }
+
+
+def row_major(program: ExportedProgram, inputs_too: bool = True) -> ExportedProgram:
+    """A delegate reads all memory in row-major order, also channels_last weights. `program` must be a copy."""
+    changed = False
+    for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
+        value = node.meta.get("val")
+        if not isinstance(value, Tensor) or not (inputs_too or spec.kind in _STORED):
+            continue
+        if value.stride() != (plain := empty_fake(detect_fake_mode([value]), value)).stride():
+            node.meta["val"], changed = plain, True
+            for table in (program.state_dict, program.constants):
+                if spec.target in table:
+                    data = table[spec.target].detach().clone(memory_format=torch.contiguous_format)
+                    is_parameter = isinstance(table[spec.target], torch.nn.Parameter)
+                    table[spec.target] = torch.nn.Parameter(data, data.is_floating_point()) if is_parameter else data
+    if changed:  # a view insists on the strides that it was traced with
+        for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+            node.target = torch.ops.aten.reshape.default
+        program.graph_module.recompile()
+    return program
 
 
 def lifted_constants(program: ExportedProgram) -> dict[str, Tensor | None]:

@@ -20,6 +20,7 @@ _KNOWN = [
     ),
     (r"casts the stored integers", None, "Select with torch.where instead of casting, or lower in fp16."),
     (r"no complex", None, "Pass real and imaginary parts in and out (torch.view_as_real), and use float32."),
+    (r"no float64", None, "Pass float32 in and out."),
     (r"control flow", None, "Compute both branches and select with torch.where, and keep shapes static."),
     (r"depends on no input", None, "Store the value in a buffer."),
     (r"(?i)incorrect value|expected", "the HTP does not take one of its arguments", _OWN_RULE),

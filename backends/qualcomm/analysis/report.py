@@ -3,6 +3,7 @@
 import collections
 import json
 import textwrap
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -118,13 +119,12 @@ def _describe(group: list[CpuOp]) -> list[str]:
     first = group[0]
     where, ops = first.origin, list(dict.fromkeys(each.op for each in group))
     modules = list(dict.fromkeys(each.origin.module for each in group if each.origin.module))
-    more = f" and {len(modules) - _SHOWN} more" if len(modules) > _SHOWN else ""
     lines = [
         f"On the CPU: {where.op} x{len({each.origin for each in group})}"
         + (f", as {', '.join(ops)}" if ops != [where.op] else "")
     ]
     lines += [f"  at      {where.file}:{where.line}", f"          {where.code}"] if where.file else []
-    lines += [f"  module  {', '.join(modules[:_SHOWN])}{more}"] if modules else []
+    lines += [f"  module  {_some(modules)}"] if modules else []
     shapes = f"  shapes  {', '.join(first.inputs)} -> {', '.join(first.outputs)}"
     return [*lines, *(_wrap(text, 10) for text in (shapes, f"  why     {first.reason}", f"  try     {first.advice}"))]
 
@@ -144,14 +144,22 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _notes(build: Build) -> list[str]:
-    version = hardware_of(build.options.soc).qnn_version
-    if version in KNOWN_QNN_VERSIONS:
-        return []
-    return [
-        f"The known faults are those of QNN {', '.join(KNOWN_QNN_VERSIONS)}, and this is QNN {version}. Every "
-        "work-around stays on, and it may have other faults: run verify."
-    ]
+def _notes(build: Build) -> Iterator[str]:
+    if (version := hardware_of(build.options.soc).qnn_version) not in KNOWN_QNN_VERSIONS:
+        yield (
+            f"The known faults are those of QNN {', '.join(KNOWN_QNN_VERSIONS)}, and this is QNN {version}. Every "
+            "work-around stays on, and it may have other faults: run verify."
+        )
+    for name in build.captured.dropped:
+        yield f"The model returns a {name}, which PyTorch cannot export. It is left out of the outputs."
+    costs = build.journal.costs
+    for cost, origins in _grouped(list(costs), costs.get).items():
+        modules = list(dict.fromkeys(each.module or "the model" for each in origins))
+        yield f"In {_some(modules)}, {cost}."
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
 
 
 def make_report(build: Build, missing_kernels: list[str]) -> Report:
@@ -201,5 +209,5 @@ def make_report(build: Build, missing_kernels: list[str]) -> Report:
         refusals,
         missing_kernels,
         operators,
-        _notes(build),
+        list(_notes(build)),
     )

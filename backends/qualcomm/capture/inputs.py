@@ -1,5 +1,7 @@
-"""Inputs as users pass them, checked against a program."""
+"""Inputs as users pass them, by position or by name, checked against a program."""
 
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,18 +10,48 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from .._passes.internals import tree_leaves, tree_map
-from ..errors import QnnPassesError
+from .._passes.internals import tree_leaves, tree_map, tree_unflatten
+from ..errors import QnnPassesError, unknown_name
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def as_arguments(inputs: Any) -> tuple[Any, ...]:
-    """A tuple of contiguous tensors, from a tuple, a list, one tensor or NumPy arrays."""
+def own_copy(inputs: Any) -> Any:
+    """Row-major tensors in plain containers. `contiguous` would keep the odd strides of an axis of size 1."""
 
     def convert(value: Any) -> Any:
+        if isinstance(value, Mapping):  # one that PyTorch cannot look into, such as a tokenizer's result
+            return {key: own_copy(each) for key, each in value.items()}
         value = torch.from_numpy(np.array(value)) if isinstance(value, np.ndarray) else value
-        return value.detach().cpu().contiguous() if isinstance(value, Tensor) else value
+        return value.detach().cpu().clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor) else value
 
-    return tree_map(convert, tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,))
+    return tree_map(convert, inputs)
+
+
+def _positional(inputs: Any) -> tuple[Any, ...]:
+    return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
+
+
+def readings(model: torch.nn.Module, inputs: Any) -> Iterator[Arguments | QnnPassesError]:
+    """The calls that example inputs may stand for, the likelier first. An error says why they are not keywords."""
+    if isinstance(inputs, Mapping):
+        parameters = inspect.signature(model.forward).parameters.values()
+        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        others = [key for key in inputs if key not in names]
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        if not others or (takes_any and (not names or len(others) < len(inputs))):
+            yield (), dict(inputs)
+        else:
+            yield unknown_name("keyword", others[0], names, f"forward takes: {', '.join(names)}.")
+    yield _positional(inputs), {}
+
+
+def positional_names(model: Any) -> tuple[str, ...]:
+    """Of the parameters of `forward` that a call can fill by position."""
+    if isinstance(model, ExportedProgram):
+        return ()
+    parameters = inspect.signature(model.forward).parameters.values()
+    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
 
 
 def input_values(program: ExportedProgram) -> dict[str, Any]:
@@ -28,20 +60,76 @@ def input_values(program: ExportedProgram) -> dict[str, Any]:
     return {node.name: node.meta.get("val") for node, spec in pairs if spec.kind == InputKind.USER_INPUT}
 
 
-def checked_inputs(program: ExportedProgram, inputs: Any) -> list[Any]:
-    """Flat inputs that fit the program."""
-    given, wanted = tree_leaves(as_arguments(inputs)), input_values(program)
+def parameters_of(program: ExportedProgram) -> dict[str, Any]:
+    """The structure of each argument by its name, with positions among the flat inputs in place of tensors."""
+    signature = program.module_call_graph[0].signature
+    args, kwargs = tree_unflatten(range(signature.in_spec.num_leaves), signature.in_spec)
+    names = [*(signature.forward_arg_names or ())][: len(args)]
+    names += [f"argument {index}" for index in range(len(names), len(args))]
+    return dict(zip(names, args, strict=True)) | kwargs
+
+
+def checked_inputs(
+    program: ExportedProgram, inputs: Any, keywords: Mapping[str, Any] | None = None, order: Sequence[str] = ()
+) -> list[Any]:
+    """Flat inputs that fit the program. Positions are those of `order`, or else of the example inputs."""
+    args, kwargs, parameters = own_copy(_positional(inputs)), own_copy(dict(keywords or {})), parameters_of(program)
+    if len(args) == 1 and isinstance(args[0], Mapping) and _names_parameters(args[0], parameters, order):
+        args, kwargs = (), {**args[0], **kwargs}
+    wanted = input_values(program)
+    if kwargs or _holds_mapping(args) or len(args) == len(parameters) == len(wanted):
+        fixed = {index: fake for index, fake in enumerate(wanted.values()) if not isinstance(fake, Tensor)}
+        given = _by_name(parameters, [*order, *[*parameters][len(order) :]], args, kwargs, fixed)
+    else:
+        given = tree_leaves(args)
     if len(given) != len(wanted):
         raise QnnPassesError(
             f"The model takes {len(wanted)} inputs ({', '.join(wanted)}), and {len(given)} were given."
         )
     for value, (name, fake) in zip(given, wanted.items(), strict=True):
         if not isinstance(fake, Tensor):
-            if isinstance(fake, int | float | str) and (isinstance(value, Tensor) or value != fake):
+            if isinstance(value, Tensor) or (isinstance(fake, int | float | str) and value != fake):
                 raise QnnPassesError(f"Input {name} was fixed to {fake!r} when the model was exported.")
         elif not isinstance(value, Tensor) or value.dtype != fake.dtype or not _fits(value, fake):
             raise QnnPassesError(f"Input {name} must be {describe(fake)}, not {describe(value)}.")
     return given
+
+
+def _names_parameters(mapping: Mapping[str, Any], parameters: dict[str, Any], order: Sequence[str]) -> bool:
+    first = parameters.get(order[0]) if order else next(iter(parameters.values()), None)
+    return not isinstance(first, Mapping) or (set(mapping) != set(first) and set(mapping) <= set(parameters))
+
+
+def _holds_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping) or (isinstance(value, list | tuple) and any(map(_holds_mapping, value)))
+
+
+def _by_name(
+    parameters: dict[str, Any], order: list[str], args: Sequence[Any], kwargs: dict[str, Any], fixed: dict[int, Any]
+) -> list[Any]:
+    """An argument that was fixed at export, such as a flag, may be left out."""
+    if len(args) > len(order):
+        raise QnnPassesError(f"The model takes {', '.join(parameters)}, and {len(args)} inputs were given by position.")
+    given = dict(zip(order, args, strict=False))
+    if twice := [name for name in kwargs if name in given]:
+        raise QnnPassesError(f"Input {twice[0]} was given both by position and by name.")
+    defaults = {name: fixed[each] for name, each in parameters.items() if isinstance(each, int) and each in fixed}
+    given = {name: value for name, value in (given | kwargs).items() if value is not None or name in parameters}
+    return _aligned(parameters, defaults | given, "keyword", "The model takes")
+
+
+def _aligned(structure: Any, value: Any, noun: str, owner: str) -> list[Any]:
+    """The leaves of `value`, with those of each mapping in the order of `structure`."""
+    if isinstance(structure, Mapping) and isinstance(value, Mapping):
+        names = list(map(str, structure))
+        if others := [key for key in value if key not in structure]:
+            raise unknown_name(noun, others[0], names, f"{owner}: {', '.join(names)}.")
+        if missing := [str(key) for key in structure if key not in value]:
+            raise QnnPassesError(f"The inputs lack {', '.join(missing)}. {owner}: {', '.join(names)}.")
+        return [leaf for key in structure for leaf in _aligned(structure[key], value[key], "key", f"{key} holds")]
+    if isinstance(structure, list | tuple) and isinstance(value, list | tuple) and len(structure) == len(value):
+        return [leaf for pair in zip(structure, value, strict=True) for leaf in _aligned(*pair, noun, owner)]
+    return tree_leaves(value)
 
 
 def _fits(value: Tensor, fake: Tensor) -> bool:

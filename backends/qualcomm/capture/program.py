@@ -1,22 +1,21 @@
 """From what the user passes to an ExportedProgram that records where each node came from."""
 
-import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from .._passes import origin
 from .._passes.functional import functional_program, updates_statistics
-from .._passes.internals import tree_flatten, tree_map_only
-from .._passes.program import copy_program, symbolic_dimensions
-from ..errors import QnnPassesError, first_line
+from .._passes.internals import tree_flatten
+from .._passes.program import copy_program, row_major, symbolic_dimensions
+from ..errors import QnnPassesError
 from ..host import quietly
-from .inputs import as_arguments, checked_inputs
+from .export import export_call
+from .inputs import checked_inputs, own_copy, positional_names
 from .state import own_state
 
 aten = torch.ops.aten
@@ -26,40 +25,43 @@ aten = torch.ops.aten
 class Captured:
     """A functional program that shares only weights with the model, and a copy of its flat example inputs.
 
-    Its first `written_inputs` outputs are the new values of the inputs that the model writes to.
+    Its first `written_inputs` outputs are the new values of the inputs that the model writes to. `structure` is that
+    of the model's result, `positional` has the parameters of its `forward`, and `dropped` the types left out of it.
     """
 
     program: ExportedProgram
     inputs: list[Any]
     written_inputs: int = 0
+    structure: Any = None
+    positional: Sequence[str] = ()
+    dropped: Sequence[str] = ()
 
 
 def capture(model: Any, inputs: Any) -> Captured:
-    if isinstance(model, ExportedProgram):
-        inputs = model.example_inputs if inputs is None else inputs
-    elif not isinstance(model, torch.nn.Module):
+    if not isinstance(model, torch.nn.Module | ExportedProgram):
         raise QnnPassesError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
-    if inputs is None:
+    if inputs is None and not (isinstance(model, ExportedProgram) and model.example_inputs):
         raise QnnPassesError("Example inputs are needed: call lower(model, (x,)).")
-    inputs = tree_map_only(Tensor, torch.clone, as_arguments(inputs))
     with quietly():
-        program = copy_program(model) if isinstance(model, ExportedProgram) else export(model, inputs)
+        if isinstance(model, ExportedProgram):
+            program, dropped = copy_program(model), list[str]()
+            arguments = model.example_inputs if inputs is None else (inputs, {})
+        else:
+            program, arguments, dropped = export_call(model, own_copy(inputs))
         if dimensions := symbolic_dimensions(program):
             raise QnnPassesError(
                 f"The HTP needs static shapes, and these are symbolic: {', '.join(dimensions)}. Export once "
                 "for each size that you need."
             )
         _record_origins(program)
-        program = functional_program(program)
+        program = functional_program(row_major(program))
         own_state(program)
-        return Captured(program, checked_inputs(program, inputs), _return_written_inputs(program))
+        flat, structure = checked_inputs(program, *arguments), program.call_spec.out_spec
+        return Captured(program, flat, _return_written_inputs(program), structure, positional_names(model), dropped)
 
 
 def _record_origins(program: ExportedProgram) -> None:
-    user_inputs = set(program.graph_signature.user_inputs)
     for node in program.graph.nodes:
-        if node.name in user_inputs and isinstance(value := node.meta.get("val"), Tensor):
-            node.meta["val"] = value.contiguous()  # the delegate reads every input in row-major order
         if updates_statistics(node) or (node.target is aten.dropout.default and node.args[2] and node.args[1]):
             raise QnnPassesError(f"The model is in training mode ({origin.origin_of(node)}). Call model.eval() first.")
         if node.op == "call_function":
@@ -79,24 +81,3 @@ def _return_written_inputs(program: ExportedProgram) -> int:
 
 def flatten_outputs(program: ExportedProgram, count: int) -> None:
     program.module_call_graph[0].signature.out_spec = tree_flatten(tuple(range(count)))[1]
-
-
-def export(
-    module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any] | None = None
-) -> ExportedProgram:
-    try:
-        with quietly():
-            return torch.export.export(module, arguments, keywords)
-    except Exception as error:
-        library = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(library)
-        ]
-        place = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
-        branches = "DataDependent" in type(error).__name__
-        cause = (
-            "it branches on a tensor's value; use torch.where or torch.cond"
-            if branches
-            else first_line(error).rstrip(".")
-        )
-        raise QnnPassesError(f"torch.export cannot trace the model{place}: {cause}.") from error

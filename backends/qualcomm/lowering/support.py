@@ -88,6 +88,8 @@ def _multiplies_integers(node: Node) -> bool:
 
 
 def _known_to_be_wrong(node: Node) -> str | None:
+    if any(getattr(each.meta.get("val"), "dtype", None) == torch.float64 for each in (node, *node.all_input_nodes)):
+        return "the HTP has no float64"
     if aten_op(node.target) is torch.ops.aten.view_copy.default:
         values = [each.meta["val"] for each in (node, node.all_input_nodes[0])]
         crashes = values[0].dtype == torch.int64 and max(each.dim() for each in values) > 4

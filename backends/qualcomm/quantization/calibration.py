@@ -13,7 +13,7 @@ from .. import progress
 from .._passes.functional import functional_program
 from .._passes.internals import mkldnn, tree_unflatten
 from .._passes.program import copy_program
-from ..capture.program import export
+from ..capture.export import export
 from ..capture.state import own_state, written_buffers
 from ..errors import QnnPassesError, first_line
 from ..host import quietly

@@ -16,6 +16,7 @@ from ..hardware import Hardware
 from ..internals import OpOverload, aten_op, schema, tree_leaves
 from ..precision import encoded_precision, is_quantized
 from ..qdq import real_users, unquantized
+from .bounds import Bounds
 from .editor import Editor
 
 
@@ -114,6 +115,23 @@ class Call:
     def data_of(self, operand: object) -> Tensor | None:
         read = self._editor.dequantized_constant if self._skips_encodings else self._editor.constant
         return read(operand) if isinstance(operand, Node) else None
+
+    def number(self, operand: object) -> float | None:
+        """The value of a real number, or of a constant with one element."""
+        data = self.data_of(operand)
+        value = data.item() if data is not None and data.numel() == 1 else operand
+        return float(value) if isinstance(value, int | float) else None
+
+    def bounds(self, key: int | str | None = None) -> Bounds:
+        """Of an argument, or of the result."""
+        return self._editor.bounds(self.node if key is None else self.operand(key))
+
+    def value_of(self, node: Node) -> Any:
+        return self._editor.value(node)
+
+    def call_of(self, node: object) -> Call | None:
+        """Any other call in the graph."""
+        return self._call(node)
 
     def is_static(self, key: int | str) -> bool:
         """Whether an argument is absent, a constant or a quantized constant."""

@@ -27,11 +27,16 @@ NO_HTP_FORM = "the HTP cannot run it as it is"
 
 @dataclass(frozen=True)
 class Phase:
-    """One sweep with these rules and those of the phases before, or with `repeats` as many as change something."""
+    """One sweep with these rules and those of the phases before, or with `repeats` as many as change something.
+
+    A phase that is `alone` shares no rules with the others. `backward` meets the longest pattern first.
+    """
 
     name: str
     rules: Sequence[Rule]
     repeats: bool = False
+    alone: bool = False
+    backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,8 @@ class _Driver:
     def __init__(self, editor: Editor, schedule: Schedule, folds: bool) -> None:
         self._editor, self._schedule, self._tracer, self._folds = editor, schedule, Tracer(editor), folds
         self._active: list[Rule] = []
-        self._waiting = [each for each in schedule.rules if not each.whole_graph]
+        shared = [each for phase in schedule.phases if not phase.alone for each in phase.rules]
+        self._waiting = [each for each in shared if not each.whole_graph]
         self._by_op: dict[OpOverload, list[Rule]] = {}
         self._sizes: dict[str, Node] = {}
         self._restrided: set[Node] = set()
@@ -90,12 +96,14 @@ class _Driver:
         self._last_fired: Rule | None = None
 
     def run(self) -> None:
+        shared: list[Rule] = []
         for phase in self._schedule.phases:
-            self._active += [each for each in self._waiting if each in phase.rules]
+            shared += [each for each in self._waiting if each in phase.rules]
+            self._active = [each for each in phase.rules if not each.whole_graph] if phase.alone else shared
             self._waiting = [each for each in self._waiting if each not in phase.rules]
             self._by_op.clear()
             if phase.repeats or not all(each.whole_graph for each in phase.rules):
-                self._sweep(phase.repeats)
+                self._sweep(phase)
             for rule in phase.rules:
                 is_off = rule.kind is Kind.WORKAROUND and not any(
                     each.is_on(self._editor.context.hardware) for each in rule.faults
@@ -104,20 +112,20 @@ class _Driver:
                     rule(self._editor)
         self._relax_views()
 
-    def _sweep(self, repeats: bool) -> None:
+    def _sweep(self, phase: Phase) -> None:
         for _ in range(MAX_SWEEPS):
             self._sizes.clear()
             self._refusals.clear()
             self._last_fired = None
-            for node in list(self._editor.graph.nodes):
+            for node in list(self._editor.graph.nodes)[:: -1 if phase.backward else 1]:
                 if isinstance(value := node.meta.get("val"), torch.SymInt) and is_alive(node):
                     self._sizes.setdefault(str(value), node)
                 self._visit(node, 0)
-            if not repeats or self._last_fired is None:
+            if not phase.repeats or self._last_fired is None:
                 break
         else:
             raise _endless(self._last_fired)
-        if not self._waiting:  # until then, a later rule may still take the node
+        if not self._waiting and not phase.alone:  # until then, a later rule may still take the node
             for node, reason in self._refusals.items():
                 origin.stamp(node, cpu=True, refusal=reason)
 
@@ -146,6 +154,8 @@ class _Driver:
                 continue
             if depth == MAX_DEPTH:
                 raise _endless(rule)
+            if rule.cost:
+                self._editor.context.journal.costs[origin.origin_of(node)] = rule.cost(seen)
             for each in self._splice(rule, node, traced, inputs):
                 self._visit(each, depth + 1)
             return

@@ -17,14 +17,19 @@ from ..hardware import Hardware
 from ..internals import FakeTensorMode, detect_fake_mode, empty_fake, tree_leaves
 from ..origin import Origin
 from ..qdq import is_dequantize, is_quantize, unquantized
+from .bounds import BoundsCache
 
 
 @dataclass
 class Journal:
-    """For each operator of the user's model, the rules that fired and those that declined, with their reasons."""
+    """For each operator of the user's model, the rules that fired and those that declined, with their reasons.
+
+    `costs` has what a rule that fired wants the user to know.
+    """
 
     fired: dict[tuple[str, Origin], None] = field(default_factory=dict)
     declined: dict[tuple[str, Origin], str] = field(default_factory=dict)
+    costs: dict[Origin, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Editor:
         }
         self._numbers = itertools.count()
         self._added: set[str] = set()
+        self.bounds = BoundsCache(self.value, self.constant)
         reserve_node_names(module)
 
     def value(self, node: Node) -> Any:

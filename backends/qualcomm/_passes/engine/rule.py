@@ -51,6 +51,7 @@ class Rule:
     operands: Callable[[Call], tuple[Any, ...]] | None = None
     symbolic: bool = False
     faults: Sequence[Fault] = ()
+    cost: Callable[[Call], str] | None = None
     last_resort: bool = False
     whole_graph: bool = False
 

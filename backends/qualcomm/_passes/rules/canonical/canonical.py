@@ -8,15 +8,11 @@ from torch import Tensor
 
 from ...engine import Call, builtin
 from ...internals import OpOverload
-from ...ops import RESHAPES, aten, overloads
+from ...ops import CASTS, COPIES, RESHAPES, aten, overloads
 from ..checks import first_operand
 from ..shapes import part, per_axis
 
-COPIES = overloads(
-    aten.clone, aten.alias, aten.detach, aten.contiguous, aten.lift_fresh_copy, aten.resolve_conj, aten.resolve_neg
-)
 _DROPOUTS = overloads(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
-CASTS = overloads(aten.to, aten.type_as, aten._to_copy)
 _VIEW_COPIES = {
     each: getattr(getattr(aten, name), each.__name__.split(".")[1])
     for name in (

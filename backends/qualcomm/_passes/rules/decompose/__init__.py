@@ -7,6 +7,7 @@ from . import (
     conv,
     decompose,
     depthwise,
+    experts,
     indexing,
     linear,
     logic,

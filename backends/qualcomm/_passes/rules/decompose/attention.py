@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ...engine import Decline, builtin
+from ...engine import Call, Decline, builtin
 from ...ops import aten
-from ..shapes import scalar
+from ..shapes import FP16_MAX, scalar
 
 MARGIN = 16.0  # a masked score lies this far under the least one, so its weight is under 1.2e-7
 
@@ -19,7 +19,15 @@ def hide(scores: Tensor, visible: Tensor, quantized: bool) -> Tensor:
     )
 
 
-@builtin(aten.scaled_dot_product_attention)
+def _hides_whole_rows(call: Call) -> bool:
+    """Whether its mask may leave a query no key, by false or by -inf, where PyTorch gives zeros."""
+    mask, stored = call["attn_mask"], call.constant("attn_mask")
+    if stored is not None:
+        return not (stored if stored.dtype == torch.bool else stored > -math.inf).any(-1).all()
+    return mask is not None and (mask.dtype == torch.bool or call.bounds("attn_mask").sentinel == math.inf)
+
+
+@builtin(aten.scaled_dot_product_attention, operands=lambda call: (*call.operands.values(), _hides_whole_rows(call)))
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -27,8 +35,9 @@ def scaled_dot_product_attention(
     mask: Tensor | None,
     dropout: float,
     causal: bool,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    scale: float | None,
+    enable_gqa: bool,
+    hides_rows: bool,
     *,
     quantized: bool,
 ) -> Tensor:
@@ -42,4 +51,8 @@ def scaled_dot_product_attention(
         scores = hide(scores, torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), quantized)
     if mask is not None:
         scores = hide(scores, mask, quantized) if mask.dtype == torch.bool else scores + mask
-    return scores.softmax(-1) @ value
+    result = scores.softmax(-1) @ value
+    if mask is None or not hides_rows:
+        return result
+    visible = mask if mask.dtype == torch.bool else mask.clamp(min=-FP16_MAX) > -FP16_MAX
+    return torch.where(visible.any(-1, keepdim=True), result, scalar(0, result))

@@ -10,7 +10,7 @@ from ...engine import Call, builtin
 from ...internals import OpOverload
 from ...ops import aten
 from ..checks import is_integer
-from ..shapes import as_tensor, indicator
+from ..shapes import as_tensor, indicator, scalar
 
 
 def _clamps_oddly(call: Call) -> bool:
@@ -46,9 +46,27 @@ def classify(x: Tensor, *, op: OpOverload, quantized: bool) -> Tensor:
         return torch.full(x.shape, op is aten.isfinite.default)
     if op is aten.isnan.default:
         return x != x
-    finite, quarter = x.abs() < math.inf, x * 0.25
-    # That value fails every comparison, but a quarter of it is an ordinary number.
-    return ~finite & (quarter == quarter) if op is aten.isinf.default else finite
+    # That value is unequal to all and fails every other comparison, also a negated one. A quarter of it is ordinary.
+    unusual, quarter = (x != x) | (x.abs() == math.inf), x * 0.25
+    return unusual & (quarter == quarter) if op is aten.isinf.default else ~unusual
+
+
+@builtin(aten.nan_to_num.default)
+def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None, *, quantized: bool) -> Tensor:
+    """The HTP has one value for NaN and +inf. It becomes `posinf` if that is given, and else `nan`."""
+    if quantized or not x.is_floating_point():
+        return x
+    limits, unusual, signed = torch.finfo(x.dtype), ~x.isfinite(), x.clamp(-1.0, 1.0)
+    result = torch.where(x.isnan(), scalar(nan or 0, x), torch.where(unusual, scalar(limits.max, x), x))
+    result = result if high is None else torch.where(unusual & (signed > 0), scalar(high, x), result)
+    return torch.where(unusual & (signed < 0), scalar(limits.min if low is None else low, x), result)
+
+
+@builtin(aten.isposinf, aten.isneginf)
+def infinity_with_sign(x: Tensor, *, op: OpOverload) -> Tensor:
+    """Infinity fails every comparison on the HTP, but keeps its sign through a clamp."""
+    signed = x.clamp(-1, 1)
+    return x.isinf() & (signed > 0 if op is aten.isposinf.default else signed < 0)
 
 
 @builtin(aten.fmax, aten.fmin)

@@ -1,7 +1,7 @@
 """Reductions. The HTP has sum, mean, max, min, argmax and argmin over named axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import REDUCTIONS, aten
 from ...precision import FP16
-from ..shapes import FP16_MAX, FP16_TINY, around, axes_of, indicator, part, within_limit
+from ..algebra import correction
+from ..shapes import FP16_MAX, FP16_TINY, around, axes_of, between_fills, indicator, indices, part, within_limit
 
 Dims = int | Sequence[int] | None
+_SHORT_SUM, _ROW = 128, 1024  # terms
 _WHOLE: dict[OpOverload, Any] = {
     aten.sum.default: torch.sum,
     aten.mean.default: torch.mean,
@@ -44,9 +46,24 @@ def _as_one_axis(x: Tensor, axes: list[int]) -> Tensor:
     operands=_reduced,
 )
 def integer_sum(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
-    """ReduceSum takes no integers, but CumulativeSum does, exactly."""
+    """ReduceSum takes no integers. CumulativeSum does, but is exact only up to 2 ** 24: a long sum adds halves."""
     rows = _as_one_axis(x.int(), axes)
-    return part(rows.cumsum(1), 1, rows.shape[1] - 1, rows.shape[1]).reshape(out.shape)
+    if rows.shape[1] <= _SHORT_SUM:
+        return part(rows.cumsum(1), 1, rows.shape[1] - 1, rows.shape[1]).reshape(out.shape)
+    if rows.shape[2] == 1 and rows.shape[1] > 4 * _ROW:  # a single column would waste most of each tile
+        flat = rows.flatten(1)
+        flat = between_fills(flat, 1, 0, -flat.shape[1] % _ROW, 0)
+        rows = _by_halves(flat.reshape(len(flat), -1, _ROW), torch.add).reshape(-1, _ROW, 1)
+    return _by_halves(rows, torch.add).reshape(out.shape)
+
+
+def _by_halves(rows: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    while (size := rows.shape[1]) > 1:
+        half = size // 2
+        rows = torch.cat(
+            [combine(part(rows, 1, 0, half), part(rows, 1, half, 2 * half)), part(rows, 1, 2 * half, size)], 1
+        )
+    return rows
 
 
 def _lacks_plain_axes(call: Call) -> bool:
@@ -109,14 +126,10 @@ def count_nonzero(x: Tensor, dim: Dims) -> Tensor:
 @builtin(aten.prod.default, aten.prod.dim_int, operands=_reduced)
 def product(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
     """The HTP has no product: multiplies halves, in log n steps."""
-    rows = _as_one_axis(x.to(out.dtype), axes)
-    while (size := rows.shape[1]) > 1:
-        half = size // 2
-        rows = torch.cat([part(rows, 1, 0, half) * part(rows, 1, half, 2 * half), part(rows, 1, 2 * half, size)], 1)
-    return rows.reshape(out.shape)
+    return _by_halves(_as_one_axis(x.to(out.dtype), axes), torch.mul).reshape(out.shape)
 
 
-def _power_mean(x: Tensor, axes: list[int], order: float, factor: float, quantized: bool) -> Tensor:
+def power_mean(x: Tensor, axes: list[int], order: float, factor: float, quantized: bool) -> Tensor:
     """(factor * mean(|x| ** order)) ** (1 / order). In fp16 the values are scaled to 1 first, or their powers
     overflow.
     """
@@ -136,24 +149,19 @@ def _power_mean(x: Tensor, axes: list[int], order: float, factor: float, quantiz
     return total.pow(1 / order) * constant * (unit.clamp(min=FP16_TINY) if order > 0 else unit)
 
 
-def _correction(call: Call) -> float:
-    given = call.get("correction", call.get("unbiased"))
-    return 1 if given is None else given
-
-
 @builtin(
     [[op.default, op.dim, op.correction] for op in (aten.std, aten.var, aten.std_mean, aten.var_mean)],
     when=lambda call: call.x.is_floating_point(),
-    operands=lambda call: (*_reduced(call), _correction(call)),
+    operands=lambda call: (*_reduced(call), correction(call)),
 )
-def variance(x: Tensor, axes: list[int], correction: float, *, op: OpOverload, out: Any, quantized: bool) -> Any:
+def variance(x: Tensor, axes: list[int], lost: float, *, op: OpOverload, out: Any, quantized: bool) -> Any:
     """The HTP has no variance. Centres first, so nothing cancels."""
     x, axes = _with_axis(x, axes)
     count, mean = math.prod(x.shape[axis] for axis in axes), x.mean(axes, keepdim=True)
-    factor = count / (count - correction) if count > correction else math.nan
+    factor = count / (count - lost) if count > lost else math.nan
     centred, is_std = x - mean, op.__name__.startswith("std")
     if is_std or not quantized:
-        spread = _power_mean(centred, axes, 2, factor, quantized)
+        spread = power_mean(centred, axes, 2, factor, quantized)
         spread = spread if is_std else spread * spread
     else:
         spread = (centred * centred).mean(axes, keepdim=True) * factor
@@ -185,7 +193,7 @@ def vector_norm(x: Tensor, axes: list[int], order: float | None, *, out: Tensor,
         return (torch.sum if order == 1 else torch.amax if order > 0 else torch.amin)(x.abs(), axes, True).reshape(
             out.shape
         )
-    return _power_mean(x, axes, order, math.prod(x.shape[axis] for axis in axes), quantized).reshape(out.shape)
+    return power_mean(x, axes, order, math.prod(x.shape[axis] for axis in axes), quantized).reshape(out.shape)
 
 
 @builtin(aten.dist)
@@ -215,3 +223,12 @@ def logsumexp(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
     x, axes = _with_axis(x.to(out.dtype), axes)
     top = x.amax(axes, keepdim=True).clamp(-FP16_MAX, FP16_MAX)
     return ((x - top).exp().sum(axes, keepdim=True).log() + top).reshape(out.shape)
+
+
+@builtin(aten.histc.default, when=lambda call: call["min"] < call["max"] and call.x.is_floating_point())
+def histogram(x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    """Counts the values between each two edges, up to a limit."""
+    within_limit(x.numel() * bins, "the table of comparisons")
+    edges, values = torch.linspace(low, high, bins + 1, dtype=torch.float64).to(x.dtype)[:, None], x.reshape(1, -1)
+    is_last = (indices(bins) == bins - 1)[:, None]
+    return ((values >= edges[:-1]) & ((values < edges[1:]) | (is_last & (values == high)))).sum(1)

@@ -62,10 +62,14 @@ def acos(x: Tensor) -> Tensor:
 
 
 @builtin(aten.atan2.default)
-def atan2(y: Tensor, x: Tensor) -> Tensor:
+def atan2(y: Tensor, x: Tensor, *, out: Tensor, quantized: bool) -> Tensor:
     """Takes the angle in the first octant, where the ratio cannot overflow, and reflects it."""
     rise, run = y.abs(), x.abs()
-    angle = (torch.minimum(rise, run) / torch.maximum(rise, run).clamp(min=FP16_TINY)).atan()
+    small, large = torch.minimum(rise, run), torch.maximum(rise, run)
+    if not quantized:  # the HTP divides by way of a reciprocal, which must fit fp16
+        lift = torch.where(large < 1, scalar(4096, out), scalar(1, out))
+        small, large = small * lift, large * lift
+    angle = (small / large.clamp(min=FP16_TINY)).atan()
     angle = torch.where(rise > run, math.pi / 2 - angle, angle)
     angle = torch.where(x < 0, math.pi - angle, angle)
     return torch.where(y < 0, -angle, angle)

@@ -1,3 +1,16 @@
 """Ranks, types and constants, brought to those that the HTP takes."""
 
-from . import attention, axes, complex, constants, dtypes, integers, logic, rank, state
+from . import (
+    attention,
+    axes,
+    complex,
+    constants,
+    dtypes,
+    integers,
+    logic,
+    periodic,
+    rank,
+    state,
+    storage_types,
+    whole_numbers,
+)

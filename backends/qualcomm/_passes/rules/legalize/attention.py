@@ -1,13 +1,19 @@
-"""Masks that no quantized range can hold."""
+"""Masks that neither fp16 nor a quantized range can hold."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...engine import Call, builtin
-from ...ops import RESHAPES, aten
+from ...internals import OpOverload
+from ...ops import ARG_REDUCTIONS, COMPARISONS, RESHAPES, aten
+from ...origin import rules_of
 from ..decompose.attention import MARGIN, hide
+from ..shapes import FP16_MAX
 
 MASKED = -1e4  # a score at or below this is meant to vanish
+ABSORBING = 2.0**26  # in float32, a term this large leaves nothing of a score
 
 
 def _ends_in_softmax(call: Call) -> bool:
@@ -40,3 +46,43 @@ def quantized_additive_mask(scores: Tensor, mask: Tensor) -> Tensor:
 def quantized_masked_fill(hidden: Tensor, fill: Tensor, scores: Tensor) -> Tensor:
     """A huge negative fill before a softmax would take the whole quantized range."""
     return torch.where(hidden, scores.amin(-1, keepdim=True) - MARGIN, scores)
+
+
+def _mask_of_whole_rows(call: Call) -> tuple[Any, ...] | None:
+    """The scores, the mask and the size of its fill, if it may hide a whole row."""
+    if call.quantized or not call.out.is_floating_point() or "fully_masked_row" in rules_of(call.node):
+        return None
+    if not _ends_in_softmax(call) or not all(isinstance(call[index], Tensor) for index in (0, 1)):
+        return None
+    index = max((0, 1), key=lambda each: call.bounds(each).sentinel)
+    fill, stored = call.bounds(index).sentinel, call.constant(index)
+    spares_each_row = stored is not None and stored.dim() and bool((stored.amax(-1) > MASKED / 10).all())
+    if fill < -MASKED / 10 or spares_each_row or not call[index].dim():
+        return None
+    return call.operand(1 - index), call.operand(index), fill
+
+
+@builtin(aten.add.Tensor, when=_mask_of_whole_rows, operands=_mask_of_whole_rows)
+def fully_masked_row(scores: Tensor, mask: Tensor, fill: float) -> Tensor:
+    """Where a mask hides a whole row, PyTorch weights it evenly, or under a small fill as if there were no mask."""
+    if fill >= ABSORBING:
+        return (scores + mask).clamp(min=-FP16_MAX)
+    return scores + (mask - mask.amax(-1, keepdim=True))
+
+
+def _orders_sentinels(call: Call) -> bool:
+    if call.quantized or not call.x.is_floating_point() or "order_sentinels" in rules_of(call.node):
+        return False
+    if {"classify", "nan_to_num"} & set(rules_of(call.node)) or (call.op is aten.topk.default and call.uses_output(0)):
+        return False
+    return any(call.bounds(key).sentinel > FP16_MAX for key in range(2 if call.op in COMPARISONS else 1))
+
+
+@builtin(COMPARISONS, ARG_REDUCTIONS, aten.sign, aten.topk.default, when=_orders_sentinels, family="logic")
+def order_sentinels(x: Tensor, *args: Any, op: OpOverload) -> Any:
+    """On the HTP a fill beyond fp16's range fails every comparison: brings it to the end of that range."""
+
+    def in_range(value: Any) -> Any:
+        return value.clamp(-FP16_MAX, FP16_MAX) if isinstance(value, Tensor) else min(max(value, -FP16_MAX), FP16_MAX)
+
+    return op(in_range(x), *(map(in_range, args) if op in COMPARISONS else args))

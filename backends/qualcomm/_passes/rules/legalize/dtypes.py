@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ...engine import Call, builtin
 from ...internals import OpOverload, tree_leaves, tree_map_only
-from ...ops import ARITHMETIC, COMPARISONS, EXTREMES, FLOAT_FUNCTIONS, POWERS, ROUNDINGS, aten
-from ..canonical.canonical import CASTS, COPIES
+from ...ops import ARITHMETIC, CASTS, COMPARISONS, COPIES, EXTREMES, FLOAT_FUNCTIONS, POWERS, ROUNDINGS, aten
 from ..checks import first_operand, is_integer
 from ..shapes import FP16_MAX, FP16_TINY, indicator
 

@@ -10,11 +10,10 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import aten
+from ...origin import rules_of
 from ...precision import FP16, INT16
 from ..checks import LAYOUT_SENSITIVE
 from ..shapes import along, barrier
-
-HIGH_FREQUENCY = 16.0
 
 
 @fault("The scales of SELU and ELU are dropped", "x = randn(2, 8); F.selu(x * 4)")
@@ -63,31 +62,31 @@ def silu_in_16_bits(x: Tensor, *, op: OpOverload) -> Tensor:
     return x * gate if op is aten.silu.default else gate
 
 
-def _with_high_frequency(call: Call) -> tuple[Any, ...] | None:
-    """The two factors of the angle, if one is a constant that makes it large."""
-    product = call.producer(0, [aten.mul.Tensor])
-    if product is None or not all(each.is_floating_point() for each in product.tensors):
-        return None
-    for index in (0, 1):
-        factor = product.constant(index) if isinstance(product[index], Tensor) else torch.tensor(product[index])
-        if factor is not None and factor.abs().max() >= HIGH_FREQUENCY:
-            return product.operand(1 - index), product.operand(index)
-    return None
+@fault("`log_softmax` is wrong far under the greatest value", "x = randn(4, 8); (x * 120).log_softmax(-1)", FP16)
+@builtin(aten.log_softmax.int, when=lambda call: call.rank, family="attention")
+def wide_log_softmax(x: Tensor, dim: int, dtype: Any) -> Tensor:
+    """The HTP takes the logarithm of probabilities that fp16 has lost: subtracts that of their total."""
+    shifted, spare = x - x.amax(dim, keepdim=True), max(1, x.shape[dim] // 4096)
+    terms = shifted.exp() if spare == 1 else shifted.exp() * (1 / spare)
+    total = terms.sum(dim, keepdim=True).log()
+    return shifted - (total if spare == 1 else total + math.log(spare))
 
 
-@fault(
-    "`sin` or `cos` of a value times a constant of 16 or more loses its phase",
-    "x = randn(2, 64); (x * (128 * torch.pi)).sin()",
-    FP16,
-)
+def _floor_under_fp16(call: Call) -> float | None:
+    """What PyTorch has where the HTP has zero: an epsilon that fp16 cannot hold, or the zero of a mask."""
+    before, bounds = call.producer(0, [aten.add.Tensor]), call.bounds(0)
+    terms = [before.number(before.operand(index)) for index in (0, 1)] if before else []
+    floors = [each for each in (*terms, bounds.low) if each is not None and 0 < each < 2**-24]
+    return floors[0] if floors else 0.0 if bounds.whole else None
+
+
+@fault("The logarithm of zero is -7.6", "x = tensor([0.0, 0.5, 1]); x.clamp(min=1e-10).log()", FP16)
 @builtin(
-    aten.sin.default,
-    aten.cos.default,
-    when=_with_high_frequency,
-    operands=_with_high_frequency,
+    aten.log.default,
+    when=lambda call: _floor_under_fp16(call) is not None and "log_of_zero" not in rules_of(call.node),
+    operands=lambda call: (call.operand(0), _floor_under_fp16(call)),
     family="transcendental",
 )
-def fourier_feature(x: Tensor, frequency: Any, *, op: OpOverload) -> Tensor:
-    """A large angle loses its phase in fp16, and more in the HTP's sine: counts in turns, and drops whole ones."""
-    turns = x * (frequency / math.tau)
-    return op((turns - turns.round()) * math.tau)
+def log_of_zero(x: Tensor, floor: float) -> Tensor:
+    """An epsilon under 6e-8 is zero in fp16, and the HTP's logarithm of that is an ordinary number: selects."""
+    return torch.where(x == 0, math.log(floor) if floor else -math.inf, x.log())

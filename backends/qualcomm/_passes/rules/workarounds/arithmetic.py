@@ -10,7 +10,9 @@ from ...internals import OpOverload
 from ...ops import RESHAPES, aten
 from ...precision import FP16, INT8, INT16
 from ..checks import broadcasts_both, largest_term
-from ..shapes import FP16_TINY, apply_matrix, in_frames, within_limit
+from ..shapes import FP16_TINY, apply_matrix, as_rows, from_rows, in_frames, pad_axis, part, within_limit
+
+_BLOCK = 64  # terms of a cumulative sum
 
 
 @fault(
@@ -73,3 +75,17 @@ def quantized_cumulative_sum(x: Tensor, dim: int) -> Tensor:
     size = x.shape[dim]
     within_limit(size * size, "the triangle")
     return apply_matrix(x, dim, torch.ones(size, size).triu())
+
+
+@fault("A long cumulative sum stalls, as it adds in fp16", "x = torch.rand(1, 20000); x.cumsum(-1)", FP16)
+@builtin(
+    aten.cumsum.default,
+    when=lambda call: call.x.is_floating_point() and call.rank and call.x.shape[call["dim"]] > 4 * _BLOCK,
+    family="scan",
+)
+def long_cumulative_sum(x: Tensor, dim: int) -> Tensor:
+    """Sums within blocks, and adds the running total of the blocks before, which ReduceSum keeps in a wider type."""
+    rows = as_rows(x, dim)
+    blocks = pad_axis(rows, 1, 0, -rows.shape[1] % _BLOCK).reshape(len(rows), -1, _BLOCK)
+    before = pad_axis(blocks.sum(2).cumsum(1), 1, 1, -1)
+    return from_rows(part((blocks.cumsum(2) + before[..., None]).flatten(1), 1, 0, rows.shape[1]), x, dim)

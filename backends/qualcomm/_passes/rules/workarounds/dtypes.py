@@ -1,11 +1,14 @@
 """Faults of casts."""
 
+import torch
 from torch import Tensor
 
 from ... import origin
 from ...engine import Call, builtin, fault
 from ...ops import ROUNDINGS, aten
+from ...precision import FP16
 from ..legalize.dtypes import casts_between, number_kind
+from ..shapes import barrier
 
 
 @fault("A cast from float to integer rounds, or vanishes", "x = tensor([0.25, 1.75, -1.75, 2.25]); x.long().float()")
@@ -30,3 +33,13 @@ def _is_rounded(call: Call) -> bool:
 def cast_to_bool(x: Tensor) -> Tensor:
     """The HTP's cast to bool rounds, so that small values become false."""
     return x != 0
+
+
+@fault("Bytes that are cast to float are read as booleans", "x = tensor([0, 7, 255]).byte(); x.float()", FP16)
+@builtin(
+    aten._to_copy,
+    when=lambda call: call.x.dtype == torch.uint8 and "bytes_as_numbers" not in origin.rules_of(call.node),
+)
+def bytes_as_numbers(x: Tensor) -> Tensor:
+    """The HTP's cast from bytes is right only to int32: goes by way of that, with a barrier to keep the two apart."""
+    return barrier(aten._to_copy(x, dtype=torch.int32))

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine import Call, builtin, fault
+from ...engine import Call, Decline, builtin, fault
 from ...ops import RESHAPES, aten
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
 from ..shapes import along, barrier, indices, within_limit
+
+_LONGEST_TOPK = 1 << 16
 
 
 def _scatter_is_at_risk(call: Call) -> bool:
@@ -57,3 +59,24 @@ def _makes_column_of_plane(call: Call) -> bool:
 def column_of_plane(x: Tensor, *, out: Tensor) -> Tensor:
     """The compiler takes this reshape for a Transpose that it cannot create: goes by way of a vector, and a barrier."""
     return barrier(x.flatten()).reshape(out.shape)
+
+
+@fault(
+    "The indices of `topk` wrap at 65,536",
+    "x = (ramp(1, 70000) == 69000) * 2.0 + (ramp(1, 70000) == 7); x.topk(2)[1]",
+)
+@builtin(
+    aten.topk.default,
+    when=lambda call: call.x.shape[-1:].numel() > _LONGEST_TOPK and call.uses_output(1),
+    moves_data=True,
+    family="ordering",
+)
+def long_topk(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tuple[Tensor, Tensor]:
+    """TopK counts in 16 bits: takes the best of each piece, and the best of those."""
+    pieces = x.split(_LONGEST_TOPK, -1)
+    if sum(min(k, each.shape[-1]) for each in pieces) > _LONGEST_TOPK:
+        raise Decline(f"the best {k:,} of each piece are more than {_LONGEST_TOPK:,} together: ask for fewer")
+    best = [each.topk(min(k, each.shape[-1]), -1, largest) for each in pieces]
+    places = torch.cat([index.int() + number * _LONGEST_TOPK for number, (_, index) in enumerate(best)], -1)
+    values, among = torch.cat([each for each, _ in best], -1).topk(k, -1, largest)
+    return values, places.gather(-1, among)

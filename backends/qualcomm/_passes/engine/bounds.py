@@ -1,0 +1,175 @@
+"""What a value can hold, from its dtype, the shapes and the graph's constants. Example inputs play no part."""
+
+import enum
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..internals import aten_op, tree_leaves
+from ..ops import ARG_REDUCTIONS, DIVIDE_INTEGERS, MOVES, ROUNDINGS, aten
+
+
+class Wholeness(enum.IntEnum):
+    """ROUNDED values are whole but began as floats. EXACT ones come from integers alone."""
+
+    NONE = 0
+    ROUNDED = 1
+    EXACT = 2
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """`sentinel` is the size of the largest constant that may arrive here, as a mask's fill does."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    whole: Wholeness = Wholeness.NONE
+    sentinel: float = 0.0
+
+    @property
+    def size(self) -> float:
+        return max(-self.low, self.high)
+
+    def within(self, low: float, high: float) -> bool:
+        return low <= self.low and self.high <= high
+
+
+def _combined(parts: Iterable[Bounds], ends: Iterable[float]) -> Bounds:
+    parts, ends = list(parts), [0.0 if math.isnan(each) else each for each in ends]  # from zero times infinity
+    return Bounds(min(ends), max(ends), min(each.whole for each in parts), max(each.sentinel for each in parts))
+
+
+def _either(*parts: Bounds) -> Bounds:
+    return _combined(parts, [end for each in parts for end in (each.low, each.high)])
+
+
+def _sum(x: Bounds, y: Bounds) -> Bounds:
+    return _combined((x, y), (x.low + y.low, x.high + y.high))
+
+
+def _negative(x: Bounds) -> Bounds:
+    return replace(x, low=-x.high, high=-x.low)
+
+
+def _product(x: Bounds, y: Bounds) -> Bounds:
+    found = _combined((x, y), [a * b for a in (x.low, x.high) for b in (y.low, y.high)])
+    return replace(found, sentinel=math.prod(each.sentinel or 1.0 for each in (x, y)) if found.sentinel else 0.0)
+
+
+def _quotient(x: Bounds, y: Bounds) -> Bounds:
+    if y.low <= 0 <= y.high:
+        return Bounds(sentinel=x.sentinel)
+    return _product(x, Bounds(1 / y.high, 1 / y.low, sentinel=max(1 / abs(y.high), 1 / abs(y.low))))
+
+
+def _extreme(pick: Callable[[float, float], float]) -> Callable[[Bounds, Bounds], Bounds]:
+    return lambda x, y: _combined((x, y), (pick(x.low, y.low), pick(x.high, y.high)))
+
+
+def _clamped(x: Bounds, low: Bounds | None = None, high: Bounds | None = None) -> Bounds:
+    found = x if low is None else _extreme(max)(x, low)
+    found = found if high is None else _extreme(min)(found, high)
+    return replace(found, sentinel=x.sentinel)
+
+
+def _rounded(x: Bounds) -> Bounds:
+    low, high = torch.tensor([x.low, x.high], dtype=torch.float64)
+    return Bounds(float(low.floor()), float(high.ceil()), max(x.whole, Wholeness.ROUNDED))
+
+
+_ZERO = Bounds(0, 0, Wholeness.EXACT)
+# For each operator, the positions of the arguments that its values come from, and how they combine.
+_TRANSFER: dict[Any, tuple[slice, Callable[..., Bounds]]] = {
+    **dict.fromkeys(MOVES - {aten.pad.default}, (slice(1), _either)),
+    **dict.fromkeys([aten.cat.default, aten.amax.default, aten.amin.default], (slice(1), _either)),
+    **dict.fromkeys([aten._to_copy.default, aten.to.dtype, aten.embedding.default], (slice(1), _either)),
+    **dict.fromkeys(ROUNDINGS, (slice(1), _rounded)),
+    **dict.fromkeys([aten.sum.dim_IntList, aten.cumsum.default], (slice(1), lambda x: _either(x, _ZERO))),
+    aten.pad.default: (slice(0, 4, 3), lambda x, fill=None: _either(x, fill or _ZERO)),
+    aten.where.self: (slice(1, 3), _either),
+    aten.add.Tensor: (slice(2), _sum),
+    aten.sub.Tensor: (slice(2), lambda x, y: _sum(x, _negative(y))),
+    aten.mul.Tensor: (slice(2), _product),
+    aten.div.Tensor: (slice(2), _quotient),
+    DIVIDE_INTEGERS: (slice(2), lambda x, y: _rounded(_quotient(x, y))),
+    aten.neg.default: (slice(1), _negative),
+    aten.abs.default: (slice(1), lambda x: replace(x, low=0, high=x.size)),
+    aten.sign.default: (slice(1), lambda x: Bounds(-1, 1, max(x.whole, Wholeness.ROUNDED))),
+    aten.maximum.default: (slice(2), _extreme(max)),
+    aten.minimum.default: (slice(2), _extreme(min)),
+    aten.relu.default: (slice(1), lambda x: _clamped(x, _ZERO)),
+    **dict.fromkeys([aten.clamp.default, aten.hardtanh.default], (slice(3), _clamped)),
+    **dict.fromkeys([aten.sigmoid.default, aten.softmax.int], (slice(0), lambda: Bounds(0, 1))),
+    **dict.fromkeys([aten.tanh.default, aten.sin.default, aten.cos.default], (slice(0), lambda: Bounds(-1, 1))),
+}
+_NO_DEFAULTS = {aten.hardtanh.default: 3}  # arguments that must be written out
+_LARGEST_READ = 1 << 24  # elements of a constant
+
+
+class BoundsCache:
+    """A rewrite keeps a node's values, so an answer stays true."""
+
+    def __init__(self, value: Callable[[Node], Any], constant: Callable[[Node], Tensor | None]) -> None:
+        self._value, self._constant, self._known = value, constant, dict[Node, Bounds]()
+
+    def __call__(self, operand: Any) -> Bounds:
+        if not isinstance(operand, Node):
+            return _of_data(torch.tensor(operand, dtype=torch.float64))
+        stack = [operand]  # no recursion, as a chain may be thousands of nodes long
+        while stack:
+            sources = self._sources(stack[-1])
+            if unknown := [each for each in sources or () if isinstance(each, Node) and each not in self._known]:
+                stack += unknown
+            elif (node := stack.pop()) not in self._known:
+                self._known[node] = self._for_dtype(node, self._computed(node, sources))
+        return self._known[operand]
+
+    def _sources(self, node: Node) -> list[Any] | None:
+        op = aten_op(node.target)
+        plain = op in _TRANSFER and set(node.kwargs) <= {"dtype"} and len(node.args) >= _NO_DEFAULTS.get(op, 0)
+        values = [self._value(each) for each in (node, *node.all_input_nodes)] if plain else []
+        if not plain or any(not _is_real(each) for each in values):
+            return None
+        return tree_leaves(node.args[_TRANSFER[op][0]])
+
+    def _computed(self, node: Node, sources: list[Any] | None) -> Bounds:
+        op = aten_op(node.target)
+        if (data := self._constant(node)) is not None and not data.is_complex() and 0 < data.numel() <= _LARGEST_READ:
+            return _of_data(data.detach())
+        if op in ARG_REDUCTIONS and _is_real(x := self._value(node.all_input_nodes[0])):
+            return Bounds(0, x.numel() // max(self._value(node).numel(), 1) - 1)
+        if sources is None:
+            return Bounds()
+        found = _TRANSFER[op][1](*(None if each is None else self(each) for each in sources))
+        if op in (aten.sum.dim_IntList, aten.cumsum.default):
+            x, out = self._value(node.all_input_nodes[0]), self._value(node)
+            terms = x.shape[node.args[1]] if op is aten.cumsum.default and x.dim() else x.numel() // max(out.numel(), 1)
+            return _product(found, Bounds(terms, terms, Wholeness.EXACT))
+        return found
+
+    def _for_dtype(self, node: Node, found: Bounds) -> Bounds:
+        value = self._value(node)
+        if not isinstance(value, Tensor) or value.is_floating_point() or value.is_complex():
+            return found
+        if value.dtype == torch.bool:
+            return Bounds(0, 1, Wholeness.EXACT)
+        if value.dtype.itemsize < 4 and not found.within((info := torch.iinfo(value.dtype)).min, info.max):
+            return Bounds(info.min, info.max, Wholeness.EXACT)
+        return replace(_rounded(found), whole=Wholeness.EXACT)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_complex() and all(isinstance(each, int) for each in value.shape)
+
+
+def _of_data(data: Tensor) -> Bounds:
+    low, high = (float(each) for each in (data.int() if data.dtype == torch.bool else data).aminmax())
+    if math.isnan(low):
+        return Bounds()
+    whole = max(-low, high) < 2**31 and (not data.is_floating_point() or bool((data == data.round()).all()))
+    return Bounds(low, high, Wholeness.EXACT if whole else Wholeness.NONE, max(-low, high))

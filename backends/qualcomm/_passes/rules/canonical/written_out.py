@@ -1,0 +1,231 @@
+"""Norms, softmax and sums that a model writes out in several operators.
+
+The HTP's own operators keep their squares and sums in a wider type, and one work-around then covers all spellings.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ...engine import Call, builtin
+from ...ops import aten
+from .. import algebra
+from ..algebra import Factor, Squares, bare, factors, lines_up, seen, squares
+from ..decompose.reduction import power_mean
+from ..shapes import FP16_TINY, at_rank
+
+_ROOTS = algebra.PRODUCTS | algebra.QUOTIENTS
+_MATRIX_PRODUCTS = (aten.matmul.default, aten.bmm.default, aten.mm.default)
+
+
+def _others(call: Call, parts: list[Factor], used: Sequence[Factor]) -> list[Node] | None:
+    """The remaining factors, if each multiplies as it is."""
+    rest = list(parts)
+    for each in used:
+        rest.remove(each)
+    return [each.node for each in rest] if all(_is_plain(call, each) for each in rest) else None
+
+
+def _is_plain(call: Call, factor: Factor) -> bool:
+    return factor.power == 1 and not factor.under_root and factor.shape == call.value_of(factor.node).shape
+
+
+def _norm(call: Call) -> tuple[Any, ...] | None:
+    _, parts = factors(call, call.node, lambda node: squares(call, node))
+    for candidate in parts:
+        found = squares(call, candidate.node)
+        if found and found.power * candidate.power == -0.5 and not found.floor:
+            return _norm_by(call, candidate, found)
+    return None
+
+
+def _norm_by(call: Call, divisor: Factor, found: Squares) -> tuple[Any, ...] | None:
+    def is_input(node: Node) -> bool:
+        return algebra.centred(call, node) == (found.x, found.axes) if found.is_centred else node is found.x
+
+    scale, parts = factors(call, call.node, lambda node: node is divisor.node or is_input(node))
+    x, inputs = call.value_of(found.x), [each for each in parts if is_input(each.node) and _is_plain(call, each)]
+    if not inputs or divisor not in parts or not lines_up(divisor.shape, x, found.axes):
+        return None
+    if (rest := _others(call, parts, [inputs[0], divisor])) is None or x.shape != call.out.shape:
+        return None
+    weights = [each for each in rest if _varies_only_along(call.data_of(each), x, found.axes)]
+    after = [each for each in rest if each not in weights]
+    return found.x, found.axes, found.is_centred, found.offset / found.gain, scale / found.gain**0.5, weights, after
+
+
+def _varies_only_along(data: Tensor | None, x: Tensor, axes: Sequence[int]) -> bool:
+    return data is not None and all(size == 1 or axis in axes for axis, size in enumerate(at_rank(data, x.dim()).shape))
+
+
+@builtin(_ROOTS, when=_norm, operands=_norm, family="norm")
+def written_norm(
+    x: Tensor,
+    axes: Sequence[int],
+    is_centred: bool,
+    eps: float,
+    scale: float,
+    weights: Sequence[Tensor],
+    after: Sequence[Tensor],
+    *,
+    out: Tensor,
+) -> Tensor:
+    """`x * rsqrt(mean(x ** 2) + eps)` is an RMS norm, and the same of `x - mean(x)` a layer norm."""
+    x, axes = x.to(out.dtype), tuple(axes)
+    if is_centred and x.dim() > 3 and axes == tuple(range(2, x.dim())):
+        result, after = (
+            aten.group_norm(x, x.shape[1], torch.full([x.shape[1]], scale, dtype=x.dtype), None, eps),
+            [*weights, *after],
+        )
+    else:
+        last, sizes = tuple(range(-len(axes), 0)), [x.shape[axis] for axis in axes]
+        weight = torch.full(sizes, scale, dtype=x.dtype)
+        for each in weights:
+            weight = weight * at_rank(each, x.dim()).reshape([at_rank(each, x.dim()).shape[axis] for axis in axes])
+        rows, weight = x.movedim(axes, last), weight.to(x.dtype)
+        result = (
+            aten.layer_norm(rows, sizes, weight, None, eps) if is_centred else aten.rms_norm(rows, sizes, weight, eps)
+        )
+        result = result.movedim(last, axes)
+    return math.prod(after, start=result)  # type: ignore[call-overload]
+
+
+def _size(call: Call) -> tuple[Any, ...] | None:
+    """A root of squares may be in range where they are not, and so may their mean."""
+    if call.quantized:
+        return None
+    scale, parts = factors(call, call.node, lambda node: squares(call, node))
+    found = squares(call, parts[0].node) if len(parts) == 1 and scale > 0 else None
+    if not found or (power := found.power * parts[0].power) not in (0.5, -0.5, 1):
+        return None
+    count = math.prod(call.value_of(found.x).shape[axis] for axis in found.axes)
+    is_written_out = found.power == 1 and call.out.numel() * count == call.value_of(found.x).numel()
+    if not is_written_out or (power == 1 and (found.offset or found.floor or found.gain * scale >= count)):
+        return None
+    gain = found.gain * (scale if power == 1 else 1)
+    return found.x, found.axes, found.is_centred, gain, found.offset, found.floor, power, 1 if power == 1 else scale
+
+
+@builtin(algebra.POWERS, algebra.MEANS, _ROOTS, when=_size, operands=_size, family="reduction")
+def written_size(
+    x: Tensor,
+    axes: Sequence[int],
+    is_centred: bool,
+    gain: float,
+    offset: float,
+    floor: float,
+    power: float,
+    scale: float,
+    *,
+    out: Tensor,
+) -> Tensor:
+    """`sqrt(sum(x ** 2))` and `mean(x ** 2)` go by way of a norm, as a square overflows fp16 from 256."""
+    x, axes = x.to(out.dtype), list(axes)
+    size = power_mean(x - x.mean(axes, keepdim=True) if is_centred else x, axes, 2, gain, quantized=False)
+    size = torch.hypot(size, torch.full((), offset**0.5, dtype=x.dtype)) if offset else size
+    size = size.clamp(min=floor**0.5) if floor else size
+    size = size if power == 0.5 else size.pow(2 * power)
+    return (size if scale == 1 else size * scale).reshape(out.shape)
+
+
+def _mean(call: Call) -> tuple[Any, ...] | None:
+    def is_total(node: Node) -> bool:
+        return bool((found := seen(call, node)) and found.op in algebra.TOTALS and found.has_one_consumer)
+
+    scale, parts = factors(call, call.node, is_total)
+    total = seen(call, parts[0].node) if len(parts) == 1 and parts[0].power == 1 and is_total(parts[0].node) else None
+    if not total or total.out.numel() != call.out.numel() or not total.x.dim() or parts[0].under_root:
+        return None
+    scale *= total.x.numel() / max(total.out.numel(), 1)
+    return (total.operand(0), algebra.reduced_axes(total), scale) if FP16_TINY < abs(scale) <= 2 else None
+
+
+@builtin(_ROOTS, when=_mean, operands=_mean, family="reduction")
+def written_mean(x: Tensor, axes: Sequence[int], scale: float, *, out: Tensor) -> Tensor:
+    """`sum(x) / n` is a mean, whose total need not fit fp16."""
+    mean = x.to(out.dtype).mean(axes).reshape(out.shape)
+    return mean if math.isclose(scale, 1) else mean * scale
+
+
+def _softmax(call: Call) -> tuple[Any, ...] | None:
+    def exponential_in(node: Node) -> Call | None:
+        total = seen(call, node)
+        inner = seen(call, bare(call, total.operand(0))) if total and total.op in algebra.TOTALS else None
+        return inner if inner and inner.op is aten.exp.default else None
+
+    def argument(node: Node) -> Node | None:
+        found = seen(call, node)
+        return bare(call, found.operand(0)) if found and found.op is aten.exp.default else None
+
+    scale, parts = factors(call, call.node, lambda node: exponential_in(node) or argument(node))
+    for divisor in parts:
+        if divisor.power == -1 and (inner := exponential_in(divisor.node)) and (total := seen(call, divisor.node)):
+            axes, x = algebra.reduced_axes(total), argument(inner.node)
+            tops = [each for each in parts if argument(each.node) is x and _is_plain(call, each)]
+            if (
+                x
+                and tops
+                and len(axes) == 1
+                and lines_up(divisor.shape, inner.out, axes)
+                and inner.out.shape == call.out.shape
+            ):
+                rest = _others(call, parts, [tops[0], divisor])
+                return None if rest is None else (_unshifted(call, x, axes[0]), axes[0], scale, rest)
+    return None
+
+
+def _unshifted(call: Call, x: Node, axis: int) -> Node:
+    """Without the greatest value, or any other that is the same along the axis, which changes no softmax."""
+    found = seen(call, x)
+    if not found or found.op not in algebra.DIFFERENCES or not isinstance(found[1], Tensor):
+        return x
+    shift = bare(call, found.operand(1))
+    is_reduction = shift.target is operator.getitem or shift.target in (aten.amax.default, aten.max.default)
+    return (
+        found.operand(0)
+        if is_reduction and found.x.shape == found.out.shape and at_rank(found[1], found.rank).shape[axis] == 1
+        else x
+    )
+
+
+@builtin(_ROOTS, when=_softmax, operands=_softmax, family="attention")
+def written_softmax(x: Tensor, axis: int, scale: float, after: Sequence[Tensor], *, out: Tensor) -> Tensor:
+    """`exp(x) / sum(exp(x))` is a softmax, where no exponential overflows."""
+    return math.prod([*after, *[scale] * (scale != 1)], start=x.to(out.dtype).softmax(axis))  # type: ignore[call-overload]
+
+
+def _logged_softmax(call: Call) -> tuple[Any, ...] | None:
+    found = seen(call, bare(call, call.operand(0)))
+    return (found.operand(0), found[1]) if found and found.op in (aten.softmax.int, aten._softmax.default) else None
+
+
+@builtin(aten.log.default, when=_logged_softmax, operands=_logged_softmax, family="attention")
+def written_log_softmax(x: Tensor, axis: int, *, out: Tensor) -> Tensor:
+    """`log(softmax(x))` in one step, where no small probability becomes zero."""
+    return x.to(out.dtype).log_softmax(axis)
+
+
+def _scaled_product(call: Call) -> tuple[Any, ...] | None:
+    def is_product(node: Node) -> bool:
+        found = seen(call, node)
+        return bool(found and found.op in _MATRIX_PRODUCTS and found.has_one_consumer and not found.is_static(1))
+
+    scale, parts = factors(call, call.node, is_product, 2)
+    if call.quantized or len(parts) != 1 or not _is_plain(call, parts[0]) or not is_product(parts[0].node):
+        return None
+    fits = abs(scale) < 1 and parts[0].shape == call.out.shape
+    return (*parts[0].node.args[:2], scale) if fits else None
+
+
+@builtin(_ROOTS, when=_scaled_product, operands=_scaled_product, family="attention")
+def scale_before_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """`q @ k / sqrt(d)` scales first, as `scaled_dot_product_attention` does: the bare product may overflow fp16."""
+    if abs(scale) >= 2**-6:
+        return (left * scale) @ right
+    root = abs(scale) ** 0.5  # on one side it could take small values out of range
+    return (left * math.copysign(root, scale)) @ (right * root)
