@@ -13,7 +13,7 @@ MODEL_TOLERANCE = {"fp16": 0.05, "16a8w": 0.1, "8a8w": 0.3}
 
 
 def error_of(outputs, expected):
-    if [o.shape for o in outputs] != [e.shape for e in expected]:
+    if [(o.shape, o.dtype) for o in outputs] != [(e.shape, e.dtype) for e in expected]:
         return float("inf")
     worst = 0.0
     for got, want in zip(outputs, expected, strict=True):

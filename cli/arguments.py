@@ -2,15 +2,16 @@
 
 import logging
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
 import qnn_passes
 from qnn_passes import QnnPassesError, sdk
 
-from .loading import load_calibration, load_model, load_rules, load_tensors
+from .loading import argument_names, load_calibration, load_inputs, load_model, load_rules
 
-_PASSED_ON = ("precision", "rules", "strategy", "verbose")
+_PASSED_ON = ("precision", "rules", "strategy", "plan", "verbose")
 
 
 def start(given: dict[str, Any]) -> None:
@@ -19,7 +20,7 @@ def start(given: dict[str, Any]) -> None:
     Where no terminal can show a spinner, stages go to standard error as lines.
     """
     sdk.require()
-    for path in filter(None, (given.get("output"), given.get("html"))):
+    for path in filter(None, map(given.get, ("output", "html", "save_plan", "reproducer"))):
         path = Path(path).expanduser()
         if path.is_dir() or not path.absolute().parent.is_dir():
             raise QnnPassesError(
@@ -44,18 +45,23 @@ def model_arguments(given: dict[str, Any]) -> dict[str, Any]:
     """For `lower` and `check`."""
     start(given)
     model, inputs = load_model(given["model"])
-    arguments = {name: given[name] for name in _PASSED_ON}
+    names = argument_names(model, inputs)
+    arguments = {name: given[name] for name in _PASSED_ON if given.get(name) is not None}
     if given.get("calibration"):
-        arguments["calibration"] = load_calibration(given["calibration"])
+        arguments["calibration"] = load_calibration(given["calibration"], names)
+    if soc := given["soc"] or target_of(given).soc():
+        arguments["soc"] = soc
     return arguments | {
         "model": model,
-        "inputs": load_tensors(given["inputs"]) if given["inputs"] else inputs,
-        "soc": given["soc"] or target_of(given).soc() or "SM8650",
-        "skip": ",".join(given["skip"] or ()),
+        "inputs": load_inputs(given["inputs"], names) if given["inputs"] else inputs,
+        "skip": ",".join(given["skip"]) if given["skip"] else None,
         "extra_rules": load_rules(given["extra_rules"] or ()),
         "keep_on_cpu": given["keep_on_cpu"] or (),
     }
 
 
-def lowered(given: dict[str, Any]) -> qnn_passes.Lowered:
-    return qnn_passes.lower(**model_arguments(given))
+def lowered(given: dict[str, Any], **options: Any) -> qnn_passes.Lowered:
+    arguments = model_arguments(given)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Repair gave up")  # the report says so
+        return qnn_passes.lower(**arguments, **options)

@@ -5,7 +5,7 @@ import io
 import runpy
 import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 from qnn_passes import QnnPassesError
 from qnn_passes._passes.engine.rule import Rule
+from qnn_passes.capture.inputs import keyword_names, parameters_of
 from qnn_passes.errors import first_line, unknown_name
 from qnn_passes.files import write_atomically
 from qnn_passes.host import quietly
@@ -101,26 +102,41 @@ def load_rules(files: Sequence[Path]) -> list[Rule]:
     return rules
 
 
-def load_tensors(files: Sequence[Path]) -> list[Tensor]:
-    """Each .npy is one tensor. A .npz has them in the order in which they were saved."""
-    tensors = []
+def argument_names(model: Any, inputs: Any) -> list[str]:
+    if isinstance(model, ExportedProgram):
+        return list(parameters_of(model))
+    return list(dict.fromkeys([*keyword_names(model), *(inputs if isinstance(inputs, Mapping) else ())]))
+
+
+def load_inputs(files: Sequence[Path], names: Sequence[str]) -> list[Tensor] | dict[str, Tensor]:
+    """Each .npy is one tensor. A .npz has keywords if it uses any of `names`, and else is in the order of saving."""
+    found: list[tuple[str, Tensor]] = []
     for file in files:
         path = existing(file)
         try:
             loaded = np.load(path)
-            arrays = [loaded] if isinstance(loaded, np.ndarray) else [loaded[name] for name in loaded.files]
-            tensors += [torch.from_numpy(each.astype(each.dtype.newbyteorder("="), order="C")) for each in arrays]
+            arrays = [("", loaded)] if isinstance(loaded, np.ndarray) else list(loaded.items())
+            found += [
+                (key, torch.from_numpy(each.astype(each.dtype.newbyteorder("="), order="C"))) for key, each in arrays
+            ]
         except Exception:
             raise QnnPassesError(
                 f"{file} is not a whole .npy or .npz file of numbers. Write it with numpy.save or numpy.savez."
             ) from None
-    return tensors
+    keys = [key for key, _ in found]
+    # Names that agree with their positions, beside some that are unknown, are in order either way.
+    in_order = all(key not in names or names.index(key) == index for index, key in enumerate(keys))
+    if in_order and not set(keys) <= set(names):
+        return [each for _, each in found]
+    if unknown := [key for key in keys if key not in names]:
+        raise unknown_name("input", unknown[0], names, f"The model takes: {', '.join(names)}.")
+    return dict(found)
 
 
-def load_calibration(files: Sequence[Path]) -> list[tuple[Tensor, ...]]:
+def load_calibration(files: Sequence[Path], names: Sequence[str]) -> list[Any]:
     """Each file is one sample; a folder stands for the .npy and .npz files in it."""
     found = [each for file in files for each in (sorted(file.glob("*.np[yz]")) if file.is_dir() else [file])]
-    return [tuple(load_tensors([each])) for each in found]
+    return [load_inputs([each], names) for each in found]
 
 
 def save_tensors(path: Path, values: Sequence[Any]) -> None:

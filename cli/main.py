@@ -55,10 +55,10 @@ def check(
     model: o.Model,
     inputs: o.Inputs = None,
     soc: o.Soc = None,
-    precision: o.Precision = "fp16",
+    precision: o.Precision = None,
     rules: o.Rules = None,
     skip: o.Skip = None,
-    strategy: o.Strategy = "auto",
+    strategy: o.Strategy = None,
     extra_rules: o.ExtraRules = None,
     keep_on_cpu: o.KeepOnCpu = None,
     require_full: o.RequireFull = False,
@@ -84,30 +84,39 @@ def lower(
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
     inputs: o.Inputs = None,
     soc: o.Soc = None,
-    precision: o.Precision = "fp16",
+    precision: o.Precision = None,
     calibration: o.Calibration = None,
     rules: o.Rules = None,
     skip: o.Skip = None,
-    strategy: o.Strategy = "auto",
+    strategy: o.Strategy = None,
     extra_rules: o.ExtraRules = None,
     keep_on_cpu: o.KeepOnCpu = None,
     require_full: o.RequireFull = False,
     verify: Annotated[bool, typer.Option(help="Compare with PyTorch on the simulator before writing.")] = True,
     tolerance: o.Tolerance = None,
+    repair: Annotated[bool, typer.Option(help="Mend what does not verify. --no-verify turns it off too.")] = True,
+    repair_timeout: Annotated[float, typer.Option(help="Seconds that repair may take.")] = 900,
+    plan: o.Plan = None,
+    save_plan: Annotated[Path | None, typer.Option(help="Also write the plan, with its repairs, as JSON.")] = None,
+    reproducer: o.Reproducer = None,
     html: o.Html = None,
     as_json: o.Json = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Compile a model to a .pte. The file is written only if it verifies."""
+    """Compile a model to a .pte, and repair what is wrong. The file is written only if it verifies."""
     given = dict(locals())
+    from qnn_passes.files import write_atomically
+
     from .arguments import lowered
 
-    result = lowered(given)
+    result = lowered(given, repair=repair and verify, repair_timeout=repair_timeout, tolerance=tolerance)
     report = result.report
     verdict = result.verify(tolerance=tolerance) if verify and not report.missing_kernels else None
     good = (not verify or bool(verdict)) and (report.fully_delegated or not require_full)
     if good:
         result.save(output)
+    if save_plan:
+        write_atomically(save_plan, result.plan.to_json().encode())
     ending = f"Wrote {output} ({len(result.buffer):,} bytes)." if good else f"{output} was not written."
     text = "\n\n".join(str(each) for each in (report, verdict, ending) if each is not None)
     _print(
@@ -118,6 +127,7 @@ def lower(
         verification=None if verdict is None else verdict.to_dict(),
     )
     _write_page(html, report, verdict)
+    _write_reproducer(reproducer, result, verdict)
     raise typer.Exit(FAILED * (not good))
 
 
@@ -127,14 +137,16 @@ def verify(
     inputs: o.Inputs = None,
     target: o.Target = "simulator",
     soc: o.Soc = None,
-    precision: o.Precision = "fp16",
+    precision: o.Precision = None,
     calibration: o.Calibration = None,
     rules: o.Rules = None,
     skip: o.Skip = None,
-    strategy: o.Strategy = "auto",
+    strategy: o.Strategy = None,
     extra_rules: o.ExtraRules = None,
     keep_on_cpu: o.KeepOnCpu = None,
     tolerance: o.Tolerance = None,
+    plan: o.Plan = None,
+    reproducer: o.Reproducer = None,
     adb_host: o.AdbHost = None,
     build_folder: o.BuildFolder = None,
     device_sdk: o.DeviceSdk = None,
@@ -150,6 +162,7 @@ def verify(
     verdict = result.verify(target=target_of(given), tolerance=tolerance)
     _print(as_json, verdict, **verdict.to_dict())
     _write_page(html, result.report, verdict)
+    _write_reproducer(reproducer, result, verdict)
     raise typer.Exit(FAILED * (not verdict.ok))
 
 
@@ -173,15 +186,17 @@ def run(
     """Run a .pte on the simulator or a device."""
     given = dict(locals())
     from .arguments import start, target_of
-    from .loading import existing, load_tensors, save_tensors
+    from .loading import existing, load_inputs, save_tensors
 
     start(given)
     from qnn_passes.capture.inputs import describe
     from qnn_passes.targets.pte import Pte
 
-    values = target_of(given).run(
-        Pte(existing(program).read_bytes(), str(program)), load_tensors([*(files or ()), *(inputs or ())])
-    )
+    pte = Pte(existing(program).read_bytes(), str(program))
+    tensors = load_inputs([*(files or ()), *(inputs or ())], pte.input_names)
+    if isinstance(tensors, dict):
+        tensors = [tensors[name] for name in pte.input_names if name in tensors]
+    values = target_of(given).run(pte, tensors)
     if output:
         save_tensors(output, values)
     types = list(map(describe, values))
@@ -195,13 +210,14 @@ def estimate(
     model: o.Model,
     inputs: o.Inputs = None,
     soc: o.Soc = None,
-    precision: o.Precision = "fp16",
+    precision: o.Precision = None,
     calibration: o.Calibration = None,
     rules: o.Rules = None,
     skip: o.Skip = None,
-    strategy: o.Strategy = "auto",
+    strategy: o.Strategy = None,
     extra_rules: o.ExtraRules = None,
     keep_on_cpu: o.KeepOnCpu = None,
+    plan: o.Plan = None,
     as_json: o.Json = False,
     verbose: o.Verbose = False,
 ) -> None:
@@ -270,6 +286,14 @@ def _write_page(path: Path | None, report: Any, verdict: Any) -> None:
         from qnn_passes.files import write_atomically
 
         write_atomically(path, render(report, verdict).encode())
+
+
+def _write_reproducer(path: Path | None, result: Any, verdict: Any) -> None:
+    fault = None if verdict is None else verdict.fault
+    if path and (fault or result.plan.repairs):
+        result.save_reproducer(path, fault)
+    elif path:
+        print(f"{path} was not written: no operator was found at fault.", file=sys.stderr)
 
 
 def main() -> None:

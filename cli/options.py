@@ -13,10 +13,14 @@ Model = Annotated[
 ]
 Inputs = Annotated[
     list[Path] | None,
-    Option("--input", "-i", help="A .npy for each input, or one .npz. Default: the model's example inputs."),
+    Option(
+        "--input",
+        "-i",
+        help="A .npy for each input, or one .npz by name or in order. Default: the model's example inputs.",
+    ),
 ]
 Soc = Annotated[str | None, Option(help="The chip, such as SM8650. Default: the target's, or SM8650.")]
-Precision = Annotated[str, Option(help="fp16, 8a8w, 16a8w, 16a4w, ...")]
+Precision = Annotated[str | None, Option(help="fp16 (the default), 8a8w, 16a8w, 16a4w, ...")]
 Calibration = Annotated[
     list[Path] | None, Option(help="A .npy or .npz for each sample, or a folder of them. Default: the inputs.")
 ]
@@ -24,7 +28,7 @@ Rules = Annotated[
     str | None, Option(help="Only these rules or families, separated by commas. '' is stock's behaviour.")
 ]
 Skip = Annotated[list[str] | None, Option(help="Rules or families to switch off, separated by commas.")]
-Strategy = Annotated[str, Option(help="How pads are built: auto, index_select, slice or aligned.")]
+Strategy = Annotated[str | None, Option(help="How pads are built: auto (the default), index_select, slice or aligned.")]
 ExtraRules = Annotated[list[Path] | None, Option(help="A Python file with rules of your own.")]
 KeepOnCpu = Annotated[list[str] | None, Option(help="A module path, an operator or node:NAME to keep on the CPU.")]
 Target = Annotated[str, Option(help="simulator, adb, adb:SERIAL or aihub:DEVICE.")]
@@ -34,6 +38,8 @@ DeviceSdk = Annotated[
     Path | None, Option(help="A QNN SDK with the Android libraries. Default: QNN_SDK_ROOT.", rich_help_panel="adb")
 ]
 Tolerance = Annotated[float | None, Option(help="Largest error over largest value. Default: by precision.")]
+Plan = Annotated[Path | None, Option(help="A file from --save-plan: builds the same again, with no search.")]
+Reproducer = Annotated[Path | None, Option(help="Write the operators at fault as a script with random weights.")]
 RequireFull = Annotated[bool, Option("--require-full", help="Exit with 1 unless everything is on the HTP.")]
 Html = Annotated[Path | None, Option(help="Also write the report as one HTML page.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

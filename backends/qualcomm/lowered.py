@@ -2,29 +2,37 @@
 
 import functools
 import os
+from dataclasses import replace
 from typing import Any
 
 from . import targets
 from ._passes.internals import tree_unflatten
-from .analysis.compare import Tolerance, default_tolerance
+from ._passes.plan import Repair
+from .analysis.compare import Tolerance, tolerance_for
 from .analysis.estimate import Estimate, estimate
+from .analysis.locate import Fault
 from .analysis.page import render
-from .analysis.report import Report, make_report
+from .analysis.regions import Regions
+from .analysis.repair import Outcome
+from .analysis.report import Repaired, Report, make_report
+from .analysis.reproducer import script
 from .analysis.verification import Verification, run, verify
 from .capture.inputs import checked_inputs
 from .errors import QnnPassesError
 from .files import write_atomically
-from .lowering.stages import Build
 from .targets.pte import Pte
 from .targets.target import Outputs, Target
 
 
 class Lowered:
-    """A compiled model. `buffer` holds the .pte, `report` says what runs where, and `log` is QNN's own output."""
+    """A compiled model. `buffer` holds the .pte, `report` says what runs where, and `log` is QNN's own output.
 
-    def __init__(self, build: Build) -> None:
-        self._build, self._program = build, build.captured.program
-        self.buffer, self.log = build.compiled.buffer, build.compiled.log
+    `plan` is what was decided, and builds the same again.
+    """
+
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome, self._build, self._program = outcome, outcome.build, outcome.build.captured.program
+        self.buffer, self.log, self.plan = self._build.compiled.buffer, self._build.compiled.log, self._build.plan
 
     @functools.cached_property
     def _pte(self) -> Pte:
@@ -33,7 +41,7 @@ class Lowered:
     @functools.cached_property
     def report(self) -> Report:
         whole = not any(each.reason for each in self._build.compiled.placements)
-        return make_report(self._build, [] if whole else self._pte.missing_kernels)
+        return make_report(self._build, [] if whole else self._pte.missing_kernels, self._outcome.gave_up)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, self.buffer)
@@ -66,13 +74,28 @@ class Lowered:
     ) -> Verification:
         """Runs the program and compares each output with the original model's. `inputs` default to the example inputs.
 
-        When an output is wrong, finds the first operator that diverges, in about log n more compilations.
+        When an output is wrong, finds the first operator that diverges, by lowering parts of the model.
         """
         flat = self._build.captured.inputs if inputs is None else checked_inputs(self._program, inputs)
-        total = default_tolerance(self._build.plan.precision).total if tolerance is None else tolerance
-        if not (total >= 0 and (htp_tolerance or 0) >= 0):
-            raise QnnPassesError("A tolerance must be a number that is zero or more.")
-        return verify(self._build, self._pte, flat, self._target(target), Tolerance(total, htp_tolerance), locate_fault)
+        limits, known = tolerance_for(self.plan.precision, tolerance, htp_tolerance), self._outcome.verdict
+        is_same = (
+            inputs is None and target == "simulator" and known is not None and limits == Tolerance(known.tolerance)
+        )
+        if is_same and known is not None:  # repair has run it, and searched
+            return replace(known, fault=self._outcome.fault if locate_fault else None)
+        return verify(self._build, self._pte, flat, self._target(target), limits, locate_fault)
+
+    def save_reproducer(self, path: str | os.PathLike[str], fault: Fault | Repair | Repaired | None = None) -> None:
+        """A small script with the operators of a fault and random weights, for a bug report.
+
+        `fault` is a verdict's or one of the repairs. By default it is the first repair, or else what `verify` finds.
+        """
+        fault = fault or self._outcome.fault or next(iter(self.plan.repairs), None) or self.verify().fault
+        regions = Regions(self._build.captured, self._build.captured.inputs)
+        if not fault or not (region := regions.named(fault.region)):
+            raise QnnPassesError("No operator of this model is known to be wrong, so there is nothing to reproduce.")
+        options = {"precision": self.plan.precision, **self.plan.options}
+        write_atomically(path, script(regions.cut(region)[0], options).encode())
 
     def estimate(self, soc: str | None = None) -> Estimate:
         """The compiler's cycle estimate, for QCS9100 or SA8797: by default the one nearer to the chip compiled for."""

@@ -23,7 +23,8 @@ _displays = _Displays()
 @contextlib.contextmanager
 def stage(text: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """Yields a function that advances the bar by one step."""
-    logger.debug(text)
+    if not _displays.shown:  # a search has dozens of stages inside it
+        logger.debug(text)
     with contextlib.ExitStack() as stack:
         if not _displays.shown:
             console = Console(file=sys.stderr)

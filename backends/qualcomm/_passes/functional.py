@@ -1,6 +1,9 @@
 """Removes mutation from a graph. Rules replace views with copies, which is only sound when nothing writes to them."""
 
-from collections.abc import Container
+import itertools
+import operator
+from collections.abc import Callable, Container
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,6 +53,35 @@ def _make_simple_writes_functional(module: GraphModule, nodes: list[Node], store
     if changed:
         module.recompile()
     return clean
+
+
+def inline_wrappers(module: GraphModule, renamed: Callable[[str, str], None] = lambda old, new: None) -> None:
+    """`no_grad` and a disabled `autocast` change no value, and hide their operators in a subgraph."""
+    graph = module.graph
+    for wrapper in list(filter(_changes_no_value, graph.nodes)):
+        attribute, *operands = itertools.dropwhile(lambda each: not isinstance(each, Node), wrapper.args)
+        body = module.get_submodule(name := attribute.target)  # type: ignore[union-attr,arg-type]
+        inline_wrappers(body)  # type: ignore[arg-type]
+        inner: Any = body.graph
+        if not inner.find_nodes(op="get_attr"):
+            with graph.inserting_before(wrapper):
+                results: Any = graph.graph_copy(
+                    inner, dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
+                )
+            for item in list(wrapper.users):
+                renamed(item.name, results[item.args[1]].name)
+                item.replace_all_uses_with(results[item.args[1]])
+                graph.erase_node(item)
+            graph.erase_node(wrapper)
+            graph.erase_node(attribute)  # type: ignore[arg-type]
+            delattr(module, name)  # type: ignore[arg-type]
+            module.recompile()
+
+
+def _changes_no_value(node: Node) -> bool:
+    name = getattr(node.target, "__name__", "")
+    is_idle = name == _WRAPPERS[0] or (name == _WRAPPERS[1] and not node.args[2])
+    return is_idle and all(user.target is operator.getitem for user in node.users)
 
 
 def functional_program(program: ExportedProgram) -> ExportedProgram:

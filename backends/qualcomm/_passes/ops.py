@@ -34,7 +34,10 @@ def _is_functional(op: OpOverload) -> bool:
 
 @torch.library.custom_op("qnn_passes::divide_integers", mutates_args=())
 def _divide_integers(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """The HTP's exact int32 division, which stock does not reach. lowering/builders.py builds it."""
+    """The HTP's exact int32 division, which stock does not reach. lowering/builders.py builds it.
+
+    It truncates, but floors if the divisor is a constant power of two. Its callers are right either way.
+    """
     return torch.div(x, y, rounding_mode="trunc")
 
 

@@ -52,10 +52,11 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.arithmetic.outer_product, workarounds.arithmetic.product_of_halves,
         tuning.conv, tuning.rank, legalize.rank,
         workarounds.movement.column_of_plane, workarounds.norm.broadcast_before_norm,
+        workarounds.activation.activation_between_reshapes, workarounds.arithmetic.outer_square,
     ],
     "whole graph": [
         legalize.constants.fold_constants, legalize.state, legalize.integers, canonical.cleanup.share_repeats,
-        workarounds.cleanup,
+        workarounds.cleanup, workarounds.dtypes.returned_input,
     ],
 }
 # fmt: on

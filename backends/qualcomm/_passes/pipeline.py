@@ -22,6 +22,7 @@ from .plan import Plan
 from .precision import ANY_QUANTIZED
 from .program import copy_program, finish, lifted_constants, row_major
 from .qdq import has_encodings
+from .repairs import with_repairs
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ def rewrite_module(
         # Our Quantizer has been here.
         schedule = schedule.only(each for each in schedule.rules if each.kind is Kind.USER)
     plan.apply(module)
+    schedule = with_repairs(schedule) if plan.repairs else schedule
     if not schedule.rules:
         return False
     modified = apply_rules(module, schedule, context, lifted)

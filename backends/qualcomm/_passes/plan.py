@@ -1,14 +1,34 @@
-"""What is decided for each operator before any rule runs: its precision, and whether it stays on the CPU."""
+"""What is decided for each operator before any rule runs: its precision, its repairs and its place."""
 
+import collections
+import hashlib
+import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
 from ..errors import unknown_name
 from . import origin
+from .internals import tree_leaves
 from .precision import encoded_precision, read_precision
 from .qdq import has_encodings
+
+FORMAT_VERSION = 1
+ON_CPU = "cpu"
+REPAIRED = "repair moved it to the CPU, as no form of it was right on the HTP"
+
+
+@dataclass(frozen=True)
+class Repair:
+    """One finding: `action` is done to `nodes`. `region` has the nodes that showed `problem` together."""
+
+    action: str
+    nodes: tuple[str, ...]
+    region: tuple[str, ...] = ()
+    problem: str = ""
 
 
 @dataclass(frozen=True)
@@ -16,33 +36,65 @@ class Plan:
     """Plain data. `precisions` holds the exceptions to `precision`, by the name of the node.
 
     A name in `keep_on_cpu` is a module path, an operator (`aten.sin`, `sin`) or one node (`node:sin_1`).
+    `options` has the other arguments of `lower` that shaped the build, and `model` the fingerprint of the graph.
     """
 
     precision: str = "fp16"
     precisions: Mapping[str, str] = field(default_factory=dict)
     keep_on_cpu: tuple[str, ...] = ()
+    repairs: tuple[Repair, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    model: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(self.to_json())
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1)
 
     def apply(self, module: GraphModule) -> None:
         """Writes itself on the nodes, which hand it on to those that replace them. Q and DQ nodes overrule it."""
         encoded = has_encodings(module.graph)
+        actions = collections.defaultdict(list)
+        for repair in self.repairs:
+            for name in repair.nodes:
+                actions[name].append(repair.action)
         graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
         for node in (node for graph in graphs for node in graph.nodes if node.op == "call_function"):
             planned = self.precisions.get(origin.record(node)["node"], self.precision)
             origin.stamp(node, precision=encoded_precision(node) if encoded else planned)
             if self.keep_on_cpu and node.graph is module.graph and not _spellings(node).isdisjoint(self.keep_on_cpu):
                 origin.stamp(node, cpu=True)
+            elif node.graph is module.graph and (own := actions.get(origin.record(node)["node"])):
+                origin.stamp(node, repairs=own, **{"cpu": True, "refusal": REPAIRED} if ON_CPU in own else {})
 
 
-def make_plan(graph: Graph, precision: str, keep_on_cpu: str | Iterable[str]) -> Plan:
+def fingerprint(graph: Graph) -> str:
+    """Of the operators, their arguments and their shapes. Other weights leave it the same."""
+    calls = {node: index for index, node in enumerate(node for node in graph.nodes if node.op == "call_function")}
+    rows = [
+        (origin.record(node)["node"], origin.op_name(node), map_arg((node.args, node.kwargs), calls.get), _shapes(node))
+        for node in calls
+    ]
+    return hashlib.sha256(repr(rows).encode()).hexdigest()[:16]
+
+
+def _shapes(node: Node) -> list[Any]:
+    values = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    return [[size if isinstance(size, int) else None for size in getattr(each, "shape", ())] for each in values]
+
+
+def make_plan(graph: Graph, precision: str, keep_on_cpu: Iterable[str]) -> Plan:
     """From what the user typed. A graph that is already quantized has its own precision."""
     names = []
-    for typed in [keep_on_cpu] if isinstance(keep_on_cpu, str) else keep_on_cpu:
+    for typed in keep_on_cpu:
         names.append(str(typed).strip().removeprefix("torch.ops.").replace("::", "."))
     known = {name for node in graph.nodes if names and node.op == "call_function" for name in _spellings(node)}
     if unknown := [name for name in names if name not in known]:
         hint = "keep_on_cpu takes a module path, an operator or a node of this model."
         raise unknown_name("module or operator", unknown[0], known, hint)
-    return Plan(read_precision(graph.nodes) if has_encodings(graph) else precision, keep_on_cpu=tuple(names))
+    precision = read_precision(graph.nodes) if has_encodings(graph) else precision
+    return Plan(precision, keep_on_cpu=tuple(dict.fromkeys(names)), model=fingerprint(graph))
 
 
 def _spellings(node: Node) -> set[str]:

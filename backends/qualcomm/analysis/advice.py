@@ -3,6 +3,7 @@
 import re
 
 from .._passes.engine.driver import KNOWN_FAULT
+from .._passes.plan import REPAIRED
 from ..lowering.placement import Placement
 from ..lowering.support import KEPT, NO_BUILDER
 
@@ -10,6 +11,7 @@ _OWN_RULE = "Write that line with other operators, or give it a rule of your own
 # Pattern in the reason, plain words, what to try.
 _KNOWN = [
     (re.escape(KEPT), None, "Take it out of keep_on_cpu to move it back."),
+    (REPAIRED, None, "Please report it: `save_reproducer` (--reproducer) writes a script with none of your weights."),
     (KNOWN_FAULT, None, "The rule's reason says what would let it apply. docs/faults.md lists the forms."),
     (re.escape(NO_BUILDER), "the HTP backend has no such operator", _OWN_RULE),
     (r"incorrect Rank (\d+)", r"the HTP does not take this operator at rank \1", "Reshape to rank 4 around it."),

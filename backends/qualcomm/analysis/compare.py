@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._passes.rules.shapes import FP16_MAX
 from ..capture.inputs import describe
+from ..errors import QnnPassesError
 
 _SMALLEST_SCALE = 1e-3  # an output that is all but zero is not held to a finer error than fp16 gives
 _MASK = 1e30  # beyond this a value stands for infinity, as torch.finfo().min does in an attention mask
@@ -28,6 +29,14 @@ def default_tolerance(precision: str) -> Tolerance:
     if precision == "fp16":
         return Tolerance(0.02)
     return Tolerance(0.3 if precision.startswith("8a") or precision.endswith(("4w", "2w")) else 0.1)
+
+
+def tolerance_for(precision: str, total: float | None, htp: float | None = None) -> Tolerance:
+    """From what the user gave."""
+    total = default_tolerance(precision).total if total is None else total
+    if not (total >= 0 and (htp or 0) >= 0):
+        raise QnnPassesError("A tolerance must be a number that is zero or more.")
+    return Tolerance(total, htp)
 
 
 def _htp_allowance(precision: str, quantization_error: float) -> float:

@@ -22,7 +22,7 @@ from .._passes.program import copy_program
 from ..errors import QnnPassesError
 from ..internals import SOC_INFO, get_qnn_pass_manager_cls
 from ..isolation import die_with_parent, isolated
-from ..lowering.compiler import to_edge
+from ..lowering.compiler import delegate
 from ..lowering.stages import Build
 from ..options import compiler_specs, htp_arch, soc_name
 from . import htp_profile
@@ -77,7 +77,7 @@ def estimate(build: Build, soc: str | None) -> Estimate:
         )
 
     def compose() -> tuple[list[tuple[bytes, int]], list[str]]:
-        edge, partitioner = to_edge(build.prepared, compiler_specs(options.soc, precision, online_prepare=True))
+        edge, partitioner = delegate(build.prepared, compiler_specs(options.soc, precision, online_prepare=True))
         return delegate_graphs(edge), list(dict.fromkeys(each.op for each in partitioner.placements if each.reason))
 
     with progress.stage(f"Estimating cycles for {chip}"):

@@ -1,36 +1,39 @@
-"""Finds the first operator at fault by lowering ever shorter beginnings of the model.
+"""Finds the smallest region that is wrong, by bisection. Each trial lowers only a part of the model.
 
-A beginning ends at one operator and returns every value that is still needed. Operators inside it stay free to fuse,
-so a fault that needs two of them together shows at the second.
+A part comes with the operators just before it, so that the compiler fuses as it does in the whole.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-from torch.export import ExportedProgram
-from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 
 from .. import progress
-from .._passes import origin, qdq
 from .._passes.origin import Origin
-from .._passes.program import copy_program, rebuild
-from ..capture.program import Captured, flatten_outputs
+from ..capture.program import Captured
 from ..errors import NativeError, QnnPassesError
 from ..lowering.placement import placement
+from .regions import Region, Regions, name_of
+
+NEAR = 5  # operators before a part that are lowered with it
+ProblemOf = Callable[[Region], str]
+_PRUNED = 12  # in a region of up to this many steps, each is tried without
 
 
 @dataclass(frozen=True)
 class Fault:
-    """The first operator whose result is wrong. `keep_on_cpu` is the name to give that argument of `lower`."""
+    """The first operator whose result is wrong. `keep_on_cpu` is the name to give that argument of `lower`.
+
+    `region` names the operators that are wrong together.
+    """
 
     origin: Origin
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     problem: str
     compilations: int
+    region: tuple[str, ...] = ()
 
     @property
     def keep_on_cpu(self) -> str:
@@ -45,86 +48,86 @@ class Fault:
         )
 
 
-def locate(captured: Captured, problem_of: Callable[[Captured], str], problem: str) -> Fault | None:
-    """`problem_of` says what is wrong with a program, or nothing. The whole one has `problem`."""
-    cuts = _cuts(captured.program)
-    if not cuts:
+def search(regions: Regions, problem_of: ProblemOf, reach: float) -> tuple[Region, str] | None:
+    """The region and its problem. With an infinite `reach` each part begins at the inputs, and errors add up."""
+
+    def widened(part: Region) -> list[Node]:
+        if math.isinf(reach):
+            return [node for node in regions.steps if node <= part[-1]]
+        return sorted(regions.ancestors(part, reach))
+
+    steps, known = regions.steps, dict[tuple[Node, ...], str]()
+
+    def problem(region: Region) -> str:
+        if (key := tuple(sorted(region))) not in known:
+            known[key] = problem_of(key)
+        return known[key]
+
+    if not steps:
         return None
-    good, bad, count = -1, len(cuts) - 1, 0
-    with progress.stage("Looking for the operator at fault", math.ceil(math.log2(len(cuts)))) as advance:
-        while bad - good > 1:
-            middle, count = (good + bad) // 2, count + 1
-            if found := problem_of(Captured(_beginning(captured.program, cuts[middle][1]), captured.inputs)):
-                bad, problem = middle, found
-            else:
-                good = middle
+    with progress.stage("Looking for the operators at fault", math.ceil(math.log2(len(steps))) + 1) as advance:
+        while len(steps) > 1:
+            first, second = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+            steps = first if problem(widened(first)) else second
             advance()
-    where = placement(cuts[bad][0], None)
-    return Fault(where.origin, where.inputs, where.outputs, problem, count)
+        if not problem(whole := widened(steps)):
+            return None
+        nearest = regions.ancestors(steps, reach)
+        region = sorted(_smallest([*nearest, *sorted(set(whole) - set(nearest), reverse=True)], problem))
+        return region, problem(region)
 
 
-def with_culprit(error: NativeError, captured: Captured, attempt: Callable[[Captured], object]) -> NativeError:
-    """The same error, with the operator from which on `attempt` fails."""
+def _smallest(nodes: Sequence[Node], problem: ProblemOf) -> Sequence[Node]:
+    """The first of `nodes` stays. All of them are wrong together, and those near the front matter most."""
+    right, wrong = 0, 1
+    while wrong < len(nodes) and not problem(nodes[:wrong]):
+        right, wrong = wrong, min(2 * wrong, len(nodes))
+    while wrong - right > 1 and right <= 4 * _PRUNED:
+        middle = (right + wrong) // 2
+        right, wrong = (right, middle) if problem(nodes[:middle]) else (middle, wrong)
+    kept = list(nodes[:wrong])
+    for node in kept[-2:0:-1] if len(kept) <= _PRUNED else ():
+        if not any(each in kept for each in node.all_input_nodes) and problem(
+            fewer := [each for each in kept if each is not node]
+        ):
+            kept = fewer
+    return kept
 
-    def problem_of(part: Captured) -> str:
+
+def as_fault(region: Region, problem: str, compilations: int) -> Fault:
+    where = placement(region[-1], None)
+    return Fault(where.origin, where.inputs, where.outputs, problem, compilations, tuple(map(name_of, region)))
+
+
+def locate(regions: Regions, problem_of: ProblemOf) -> Fault | None:
+    trials = []
+
+    def counted(region: Region) -> str:
+        trials.append(region)
+        return problem_of(region)
+
+    found = search(regions, counted, NEAR) or search(regions, counted, math.inf)
+    return as_fault(*found, len(trials)) if found else None
+
+
+def first_sentence(error: NativeError) -> str:
+    return str(error).split(". ")[0].rstrip(".")
+
+
+def with_culprit(
+    error: NativeError, captured: Captured, inputs: list[object], attempt: Callable[[Captured], object]
+) -> NativeError:
+    """The same error, with the operator at which `attempt` fails."""
+    regions = Regions(captured, inputs)
+
+    def problem_of(region: Region) -> str:
         try:
-            attempt(part)
+            attempt(regions.cut(region)[0])
         except NativeError as again:
-            return str(again).split(". ")[0]
+            return first_sentence(again)
         except QnnPassesError:
             pass
         return ""
 
-    fault = locate(captured, problem_of, str(error).split(". ")[0])
+    fault = locate(regions, problem_of)
     return NativeError(f"{error}\n{fault}", error.log) if fault else error
-
-
-def _dependent(program: ExportedProgram) -> set[Node]:
-    """The calls that depend on an input."""
-    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    reached = {node for node, spec in pairs if spec.kind == InputKind.USER_INPUT}
-    for node in program.graph.nodes:
-        if any(each in reached for each in node.all_input_nodes):
-            reached.add(node)
-    return {node for node in reached if node.op == "call_function"}
-
-
-def _cuts(program: ExportedProgram) -> list[tuple[Node, str]]:
-    """Each operator, with the name of the last node that belongs to it: its getitems, its Q and DQ."""
-    dependent = _dependent(program)
-    cuts: list[tuple[Node, str]] = []
-    for node in program.graph.nodes:
-        if node not in dependent or not node.users:
-            continue
-        if origin.op_name(node) == "getitem" or qdq.is_quantize(node) or qdq.is_dequantize(node):
-            if cuts:
-                cuts[-1] = cuts[-1][0], node.name
-        elif _is_comparable(node) or isinstance(node.meta.get("val"), list | tuple):
-            cuts.append((node, node.name))
-    return cuts
-
-
-def _is_comparable(node: Node) -> bool:
-    value = node.meta.get("val")
-    return (
-        isinstance(value, Tensor)
-        and not value.is_complex()
-        and value.numel() > 0
-        and all(isinstance(size, int) for size in value.shape)
-    )
-
-
-def _beginning(program: ExportedProgram, last: str) -> ExportedProgram:
-    program = copy_program(program)
-    graph, dependent, nodes = program.graph, _dependent(program), list(program.graph.nodes)
-    inside = set(nodes[: [node.name for node in nodes].index(last) + 1])
-    live = [node for node in nodes if node in inside and node in dependent and not inside.issuperset(node.users)]
-    live = [next(iter(node.users)) if qdq.is_quantize(node) else node for node in live]
-    results = list(dict.fromkeys(filter(_is_comparable, live)))
-    graph.output_node().args = (tuple(results),)
-    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-    flatten_outputs(program, len(results))
-    outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in results]
-    return rebuild(
-        program, program.graph_module, ExportGraphSignature(program.graph_signature.input_specs, outputs), {}
-    )

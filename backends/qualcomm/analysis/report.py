@@ -9,6 +9,7 @@ from typing import Any
 
 from .._passes.hardware import KNOWN_QNN_VERSIONS
 from .._passes.origin import Origin, origin_of
+from .._passes.repairs import ACTIONS
 from ..lowering.placement import is_operator
 from ..lowering.stages import Build
 from ..options import hardware_of
@@ -41,6 +42,22 @@ class Declined:
 
 
 @dataclass(frozen=True)
+class Repaired:
+    """One finding of repair. `origins` has every operator that got `action`, and `origin` is where it was found."""
+
+    action: str
+    origin: Origin
+    origins: tuple[Origin, ...]
+    problem: str
+    region: tuple[str, ...]
+
+    def __str__(self) -> str:
+        more = f" and {len(self.origins) - 1} more" if len(self.origins) > 1 else ""
+        code = f"\n    {self.origin.code}" if self.origin.code else ""
+        return _wrap(f"Repaired: {self.origin}{more}, by {ACTIONS[self.action]}. It was: {self.problem}.") + code
+
+
+@dataclass(frozen=True)
 class ModelOp:
     """An operator of your model. `place` is "htp", "rewritten" (and then on the HTP, or folded away) or "cpu"."""
 
@@ -64,6 +81,8 @@ class Report:
     missing_kernels: list[str]
     operators: list[ModelOp] = field(repr=False)
     notes: list[str] = field(default_factory=list)
+    repairs: list[Repaired] = field(default_factory=list)
+    gave_up: str = ""
 
     @property
     def htp_share(self) -> float:
@@ -91,6 +110,8 @@ class Report:
             f"{self.soc}, {self.precision}: {_count(self.delegates, 'delegate')}, {self.htp_ops} of "
             f"{_count(total, 'operator')} on the HTP ({share} %)"
         ]
+        lines += [_wrap(f"Repair GAVE UP: {self.gave_up}.")] if self.gave_up else []
+        lines += map(str, self.repairs)
         lines += [_wrap(f"Note: {each}") for each in self.notes]
         if self.rewrites:
             lines.append(
@@ -162,7 +183,7 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
 
 
-def make_report(build: Build, missing_kernels: list[str]) -> Report:
+def make_report(build: Build, missing_kernels: list[str], gave_up: str = "") -> Report:
     nodes = [node for node in build.captured.program.graph.nodes if is_operator(node) and node.users]
     known = {each.node: each for each in map(origin_of, nodes)}
     origins, placements = list(known.values()), build.compiled.placements
@@ -195,7 +216,9 @@ def make_report(build: Build, missing_kernels: list[str]) -> Report:
         )
         for each in origins
     ]
-    rewrites = dict(collections.Counter(rule for rules in fired.values() for rule in rules).most_common())
+    rewrites = dict(
+        collections.Counter(rule for rules in fired.values() for rule in rules if rule not in ACTIONS).most_common()
+    )
     refusals = [
         Declined(rule, known[node], reason) for node, rules in declined.items() for rule, reason in rules.items()
     ]
@@ -210,4 +233,10 @@ def make_report(build: Build, missing_kernels: list[str]) -> Report:
         missing_kernels,
         operators,
         list(_notes(build)),
+        [
+            Repaired(each.action, places[0], places, each.problem, each.region)
+            for each in build.plan.repairs
+            if (places := tuple(known[name] for name in each.nodes if name in known))
+        ],
+        gave_up,
     )

@@ -2,21 +2,28 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from torch.fx import Node
+
 from .._passes.internals import tree_map_only
+from .._passes.plan import Plan
 from .._passes.qdq import has_encodings
+from .._passes.rules.shapes import FP16_MAX
 from ..capture.evaluate import evaluate
 from ..capture.program import Captured
-from ..errors import NativeError
-from ..lowering.stages import Build, build
+from ..errors import NativeError, QnnPassesError
+from ..lowering.stages import Build, Options, build
 from ..targets.pte import Pte
 from ..targets.target import Outputs, Target
 from .compare import Comparison, Tolerance, compare
-from .locate import Fault, locate, with_culprit
+from .locate import Fault, first_sentence, locate, with_culprit
+from .regions import Region, Regions
 
 FORMAT_VERSION = 1
+_TIES = 0.1  # the share of indices or flags inside a model that rounding may change
 
 
 @dataclass(frozen=True)
@@ -64,49 +71,87 @@ class Verification:
         return "\n".join([*lines, *([str(self.fault)] if self.fault else [])])
 
 
-def run(built: Build, pte: Pte, inputs: list[Any], target: Target) -> Outputs:
+def run(built: Build, pte: Pte, inputs: list[Any], target: Target, locate_fault: bool = True) -> Outputs:
     """The model's outputs. After a crash, the error names the operator."""
     try:
-        return _outputs(built, pte, inputs, target)
+        outputs = target.run(pte, inputs)
     except NativeError as error:
-        raise with_culprit(error, built.captured, lambda part: _run_part(built, part, inputs, target)) from None
+        if not locate_fault:
+            raise
+        raise with_culprit(
+            error, built.captured, inputs, lambda part: _run_part(part, built.plan, built.options, target)
+        ) from None
+    del outputs[: built.captured.written_inputs]
+    return outputs
 
 
 def verify(
     built: Build, pte: Pte, inputs: list[Any], target: Target, limits: Tolerance, locate_fault: bool
 ) -> Verification:
-    def problem_of(part: Captured) -> str:
-        try:
-            return _first_problem(_compare(*_run_part(built, part, inputs, target), inputs, limits))
-        except NativeError as error:
-            return str(error)
-
-    outputs = run(built, pte, inputs, target)
-    comparisons = _compare(built, outputs, inputs, limits)
-    problem = _first_problem(comparisons)
-    fault = locate(built.captured, problem_of, problem) if problem and locate_fault else None
+    outputs = run(built, pte, inputs, target, locate_fault)
+    comparisons = [
+        compare(f"output {index}", *row, built.plan.precision, limits)
+        for index, row in enumerate(_rows(built, outputs, inputs))
+    ]
+    fault = None
+    if first_problem(comparisons) and locate_fault:
+        regions = Regions(built.captured, inputs)
+        fault = locate(
+            regions, lambda region: try_region(regions, region, built.plan, built.options, target, limits).problem
+        )
     return Verification(target.name, built.plan.precision, limits.total, comparisons, fault, outputs.latency_ms)
 
 
-def _outputs(built: Build, pte: Pte, inputs: list[Any], target: Target) -> Outputs:
-    outputs = target.run(pte, inputs)
-    del outputs[: built.captured.written_inputs]
-    return outputs
+@dataclass(frozen=True)
+class Trial:
+    """`wrong` has the nodes whose results are, or the whole region after a crash. Without `ran`, nothing is known."""
+
+    ran: bool
+    problem: str = ""
+    wrong: Sequence[Node] = ()
+    on_cpu: int = 0
 
 
-def _run_part(whole: Build, part: Captured, inputs: list[Any], target: Target) -> tuple[Build, Outputs]:
-    built = build(part, whole.plan, whole.options)
-    return built, _outputs(built, Pte(built.compiled.buffer), inputs, target)
+def try_region(
+    regions: Regions, region: Region, plan: Plan, options: Options, target: Target, limits: Tolerance
+) -> Trial:
+    part, results = regions.cut(region)
+    try:
+        built, outputs = _run_part(part, plan, options, target)
+    except NativeError as error:
+        return Trial(True, first_sentence(error), region)
+    except QnnPassesError:
+        return Trial(False)
+    rows = zip(results, _rows(built, outputs, part.inputs), strict=True)
+    found = {node: _compare_inside(node, row, plan.precision, limits) for node, row in rows}
+    on_cpu = sum(bool(each.reason) for each in built.compiled.placements)
+    return Trial(True, first_problem(found.values()), [node for node in found if found[node].problem], on_cpu)
 
 
-def _compare(built: Build, outputs: Outputs, inputs: list[Any], limits: Tolerance) -> list[Comparison]:
+def _compare_inside(node: Node, row: Sequence[Any], precision: str, limits: Tolerance) -> Comparison:
+    """On the way to an output, a mask may saturate and a near tie may fall the other way."""
+    got, want, _ = row
+    if all(user.op != "output" for user in node.users) and (got.shape, got.dtype) == (want.shape, want.dtype):
+        if want.is_floating_point():
+            row = [each if each is None else each.where(want.abs() <= FP16_MAX, 0) for each in row]
+        elif (got != want).double().mean() < _TIES:
+            row = want, want, None
+    return compare(node.name, *row, precision, limits)
+
+
+def _run_part(part: Captured, plan: Plan, options: Options, target: Target) -> tuple[Build, Outputs]:
+    built = build(part, plan, replace(options, calibration=()))
+    return built, target.run(Pte(built.compiled.buffer), part.inputs)
+
+
+def _rows(built: Build, outputs: Outputs, inputs: list[Any]) -> list[tuple[Any, Any, Any]]:
+    """Each output, with PyTorch's and with that of the Q/DQ model on the CPU."""
     program, first = built.captured.program, built.captured.written_inputs
     expected = evaluate(program, inputs)[first:]
     quantized_here = has_encodings(built.prepared.graph) and not has_encodings(program.graph)
     quantized = evaluate(built.prepared, inputs)[first:] if quantized_here else [None] * len(expected)
-    rows = enumerate(zip(outputs, expected, quantized, strict=True))
-    return [compare(f"output {index}", *row, built.plan.precision, limits) for index, row in rows]
+    return list(zip(outputs, expected, quantized, strict=True))
 
 
-def _first_problem(comparisons: list[Comparison]) -> str:
+def first_problem(comparisons: Iterable[Comparison]) -> str:
     return next((f"error {each.error:.2g}, {each.problem}" for each in comparisons if each.problem), "")

@@ -18,10 +18,13 @@ def evaluate(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
 
 def evaluate_with_state(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
     """The new values of the buffers that it writes to, and then the outputs."""
+    with TORCH_LOCK, torch.no_grad():
+        return list(program.graph_module(*graph_arguments(program, inputs)))
+
+
+def graph_arguments(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
     stored, supply = stored_tensors(program), iter(inputs)
-    arguments = [
+    return [
         next(supply) if spec.kind == InputKind.USER_INPUT else stored[spec.arg.name]
         for spec in program.graph_signature.input_specs
     ]
-    with TORCH_LOCK, torch.no_grad():
-        return list(program.graph_module(*arguments))

@@ -35,8 +35,7 @@ def _positional(inputs: Any) -> tuple[Any, ...]:
 def readings(model: torch.nn.Module, inputs: Any) -> Iterator[Arguments | QnnPassesError]:
     """The calls that example inputs may stand for, the likelier first. An error says why they are not keywords."""
     if isinstance(inputs, Mapping):
-        parameters = inspect.signature(model.forward).parameters.values()
-        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        parameters, names = inspect.signature(model.forward).parameters.values(), keyword_names(model)
         others = [key for key in inputs if key not in names]
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         if not others or (takes_any and (not names or len(others) < len(inputs))):
@@ -44,6 +43,11 @@ def readings(model: torch.nn.Module, inputs: Any) -> Iterator[Arguments | QnnPas
         else:
             yield unknown_name("keyword", others[0], names, f"forward takes: {', '.join(names)}.")
     yield _positional(inputs), {}
+
+
+def keyword_names(model: torch.nn.Module) -> list[str]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    return [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
 
 
 def positional_names(model: Any) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from .._passes import origin
-from .._passes.functional import functional_program, updates_statistics
+from .._passes.functional import functional_program, inline_wrappers, updates_statistics
 from .._passes.internals import tree_flatten
 from .._passes.program import copy_program, row_major, symbolic_dimensions
 from ..errors import QnnPassesError
@@ -53,6 +53,7 @@ def capture(model: Any, inputs: Any) -> Captured:
                 f"The HTP needs static shapes, and these are symbolic: {', '.join(dimensions)}. Export once "
                 "for each size that you need."
             )
+        inline_wrappers(program.graph_module, program.graph_signature.replace_all_uses)
         _record_origins(program)
         program = functional_program(row_major(program))
         own_state(program)

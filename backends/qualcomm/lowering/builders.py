@@ -13,7 +13,7 @@ _Divide: Any = BUILDERS["aten.div.Tensor"]
 
 
 class DivideIntegers(_Divide):
-    """ElementWiseDivide, which on int32 truncates exactly."""
+    """ElementWiseDivide, which is exact on int32."""
 
     target = [str(DIVIDE_INTEGERS)]
 

@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from executorch import exir
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
 from executorch.backends.qualcomm.utils.utils import qnn_edge_config
@@ -25,6 +24,7 @@ from .borders import drop_output_reshapes, is_free_reshape
 from .partitioner import HtpPartitioner
 from .placement import Placement, is_operator, placement
 from .stock_passes import run_export_passes
+from .to_edge import decompositions, to_edge
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class RecordingPartitioner(HtpPartitioner):
         return [] if self._dry_run else partitions
 
 
-def to_edge(
+def delegate(
     program: ExportedProgram, specs: list[Any], dry_run: bool = False
 ) -> tuple[EdgeProgramManager, RecordingPartitioner]:
     partitioner = RecordingPartitioner(specs, dry_run, skip_mutable_buffer=has_initial_state(program))
@@ -80,14 +80,13 @@ def to_edge(
         kept_whole, only_some = partitioner.ops_to_not_decompose(program)
         if only_some:
             return to_edge_transform_and_lower(program, passes, [partitioner], compile_config=config), partitioner
-        # The same steps, with one retrace in place of two.
-        edge = exir.to_edge(program, compile_config=replace(config, preserve_ops=kept_whole)).transform(passes)
+        edge = to_edge(program, replace(config, preserve_ops=kept_whole)).transform(passes)
         lift_constant_tensor_pass(edge.exported_program())
         return edge.to_backend(partitioner), partitioner
 
 
 def _compile(program: ExportedProgram, soc: str, precision: str, dry_run: bool) -> Compiled:
-    edge, partitioner = to_edge(program, compiler_specs(soc, precision), dry_run)
+    edge, partitioner = delegate(program, compiler_specs(soc, precision), dry_run)
     placed = Compiled(partitioner.placements, partitioner.delegates, b"")
     refused = [each for each in placed.placements if each.reason]
     if precision.startswith("fp16") and any(
@@ -112,6 +111,7 @@ def _compile(program: ExportedProgram, soc: str, precision: str, dry_run: bool) 
 
 @functools.cache
 def _warm_up() -> None:
-    """Stock reads the CPU's vendor once for each process, which takes a second. Each child inherits the answer."""
+    """Stock reads the CPU's vendor once for each process, which takes a second. Each child inherits such answers."""
     with TORCH_LOCK, mkldnn():
         disable_mkldnn_on_amd()
+        decompositions()

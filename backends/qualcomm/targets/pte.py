@@ -1,5 +1,6 @@
 """What a target needs to know about a .pte, read from its bytes alone."""
 
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -70,6 +71,13 @@ class Pte:
         return (
             Slot(tuple(value.sizes), get_scalar_type(value.scalar_type)) if isinstance(value, schema.Tensor) else None
         )
+
+    @property
+    def input_names(self) -> list[str]:
+        """Of a model that was called with keywords alone, each a tensor. Others store no names."""
+        positional, keywords = json.loads(self.plan.container_meta_type.encoded_inp_str)[1]["children_spec"]
+        names = json.loads(keywords["context"])
+        return names if not positional["children_spec"] and len(names) == len(self.inputs) else []
 
     @property
     def qnn_version(self) -> tuple[int, int] | None:

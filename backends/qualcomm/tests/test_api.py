@@ -75,7 +75,7 @@ def branching(x):
         (
             Fn(branching),
             {},
-            r"(?s)\Atorch.export cannot trace the model at .*test_lowering.py:\d+ .*torch.where[^\n]*\Z",
+            r"(?s)\Atorch.export cannot trace the model at .*test_api.py:\d+ .*torch.where[^\n]*\Z",
         ),
     ],
 )

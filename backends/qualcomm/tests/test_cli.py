@@ -152,10 +152,10 @@ def test_rules(command):
 @pytest.mark.parametrize(
     ("spelling", "expected"),
     [
-        ("aten.linspace.Tensor_Tensor", ["rules/arithmetic.py:", "torch/_refs/__init__.py:", "turns into"]),
+        ("aten.linspace.Tensor_Tensor", ["decompose/arithmetic.py:", "torch/_refs/__init__.py:", "turns into"]),
         ("aten::reflection_pad3d", ["border_pad", "_decomp/decompositions.py:", "index.Tensor"]),
         ("F.pad", ["border_pad", "decompose_pad.py:", "C++ composite", "native_functions.yaml:"]),
-        ("nn.MaxPool3d", ["aten.max_pool3d.default", "rules/pooling.py:", "DecomposeMaxPool3d"]),
+        ("nn.MaxPool3d", ["aten.max_pool3d.default", "decompose/pooling.py:", "DecomposeMaxPool3d"]),
         ("torch.sin", ["op_sin.py:"]),
         ("F.interpolate", ["nearest_resize", "linear_resize"]),
         ("torch.nn.Conv3d", ["conv3d_by_planes"]),

@@ -1,5 +1,6 @@
 """The caller's threads, streams, logging and files."""
 
+import io
 import logging
 import os
 import sys
@@ -31,17 +32,18 @@ def test_threads_lower_at_once(capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_other_threads_are_heard_meanwhile(capsys, caplog):
+def test_other_threads_are_heard_meanwhile(capsys, monkeypatch):
     def speak(word):
         print(word)
         logging.getLogger("app").warning(word)
 
-    caplog.set_level(logging.WARNING)  # the warm-up turned warnings off
+    monkeypatch.setattr(logging.getLogger("app"), "handlers", [logging.StreamHandler(heard := io.StringIO())])
+    monkeypatch.setattr(logging.root.manager, "disable", 0)  # the warm-up turned warnings off
     with quietly():
         speak("ours")
         (thread := threading.Thread(target=speak, args=["theirs"])).start()
         thread.join()
-    assert (capsys.readouterr().out, caplog.messages) == ("theirs\n", ["theirs"])
+    assert (capsys.readouterr().out, heard.getvalue()) == ("theirs\n", "theirs\n")
 
 
 @pytest.mark.parametrize("through_link", [False, True])

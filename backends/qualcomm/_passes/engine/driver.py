@@ -29,7 +29,8 @@ NO_HTP_FORM = "the HTP cannot run it as it is"
 class Phase:
     """One sweep with these rules and those of the phases before, or with `repeats` as many as change something.
 
-    A phase that is `alone` shares no rules with the others. `backward` meets the longest pattern first.
+    A phase that is `alone` shares no rules with the others. One that goes `backward` meets the longest pattern first,
+    and does not look at its own results.
     """
 
     name: str
@@ -94,6 +95,7 @@ class _Driver:
         self._restrided: set[Node] = set()
         self._refusals: dict[Node, str] = {}
         self._last_fired: Rule | None = None
+        self._revisits = True
 
     def run(self) -> None:
         shared: list[Rule] = []
@@ -102,6 +104,7 @@ class _Driver:
             self._active = [each for each in phase.rules if not each.whole_graph] if phase.alone else shared
             self._waiting = [each for each in self._waiting if each not in phase.rules]
             self._by_op.clear()
+            self._revisits = not phase.backward
             if phase.repeats or not all(each.whole_graph for each in phase.rules):
                 self._sweep(phase)
             for rule in phase.rules:
@@ -156,7 +159,8 @@ class _Driver:
                 raise _endless(rule)
             if rule.cost:
                 self._editor.context.journal.costs[origin.origin_of(node)] = rule.cost(seen)
-            for each in self._splice(rule, node, traced, inputs):
+            new = self._splice(rule, node, traced, inputs)
+            for each in new if self._revisits else ():
                 self._visit(each, depth + 1)
             return
 
@@ -180,7 +184,7 @@ class _Driver:
 
     def _trace(self, rule: Rule, call: Call) -> tuple[Graph, list[Node]]:
         encoded = encode.reads_encoded(call.node)
-        if encoded and not rule.moves_data and not rule.faults:
+        if encoded and not rule.moves_data and not rule.faults and rule.kind is not Kind.REPAIR:
             raise _Unfit(encode.NEEDS_RANGES)
         traced, inputs = self._tracer.trace(rule, call)
         if encoded and (problem := encode.obstacle(rule, call, traced, inputs)):

@@ -113,7 +113,8 @@ def _evaluate(editor: Editor, node: Node, values: dict[Node, Any]) -> Any:
         (node.args, node.kwargs), lambda each: values[each] if each in values else editor.constant(each)
     )
     with torch.no_grad():
-        result = node.target(*args, **kwargs)  # type: ignore[operator]
+        # A rule may have changed the strides that a view was traced with.
+        result = (aten.reshape.default if node.target is aten.view.default else node.target)(*args, **kwargs)  # type: ignore[operator]
     if isinstance(result, Tensor):
         return result.zero_() if node.target in _UNINITIALIZED else result.resolve_conj()
     return result

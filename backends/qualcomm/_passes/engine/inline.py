@@ -37,7 +37,7 @@ def inline(
             args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
             target = node.target
             if is_edge(old.target) and should_lower_to_edge(target):
-                target, kwargs = _in_edge_dialect(target, dict(kwargs))
+                target, kwargs = in_edge_dialect(target, dict(kwargs))
             with editor.graph.inserting_before(old):
                 copy = editor.graph.call_function(target, args, kwargs)
             copy.meta["val"] = tree_map_only(Tensor, editor.fake_like, value)
@@ -51,7 +51,7 @@ def inline(
     return new, map_arg(traced.output_node().args[0], copies.__getitem__)
 
 
-def _in_edge_dialect(op: OpOverload, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def in_edge_dialect(op: OpOverload, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Edge dialect has no views, and its copies speak of dimension order in place of memory format."""
     name, overload = op.__name__.split(".")
     if op is aten._unsafe_view.default:

@@ -22,7 +22,7 @@ class Decline(Exception):
 
 
 class Kind(enum.StrEnum):
-    """Each value but the last is a folder of rules/."""
+    """Each value but the last two is a folder of rules/."""
 
     CANONICAL = "canonical"
     DECOMPOSE = "decompose"
@@ -30,11 +30,12 @@ class Kind(enum.StrEnum):
     WORKAROUND = "workarounds"
     TUNING = "tuning"
     USER = "user"
+    REPAIR = "repair"
 
     @property
     def is_optional(self) -> bool:
         """Whether nothing is lost when such a rule declines."""
-        return self in (Kind.CANONICAL, Kind.TUNING)
+        return self in (Kind.CANONICAL, Kind.TUNING, Kind.REPAIR)
 
 
 @dataclass(frozen=True, eq=False)

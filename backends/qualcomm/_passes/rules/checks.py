@@ -1,13 +1,14 @@
 """Checks that several families of rules share."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..engine import Call
-from ..ops import CONVOLUTIONS, ELEMENTWISE, TRANSPOSED_CONVOLUTIONS, aten
+from ..ops import CONVOLUTIONS, ELEMENTWISE, RESHAPES, TRANSPOSED_CONVOLUTIONS, aten
 
 _KEEP_LAYOUT = ELEMENTWISE | {
     aten.cat.default,
@@ -72,3 +73,19 @@ def largest_term(call: Call) -> float:
         return math.inf
     terms = [call.constant(index) if isinstance(call[index], Tensor) else torch.tensor(call[index]) for index in (0, 1)]
     return min((float(each.detach().abs().max()) for each in terms if each is not None), default=math.inf)
+
+
+def _only_reshapes(call: Call | None) -> bool:
+    if call is not None and call.op is aten.permute.default:
+        moved = [axis % call.rank for axis in call[1] if call.x.shape[axis] > 1]
+        return moved == sorted(moved)
+    return call is not None and call.op in RESHAPES
+
+
+def shapes_before(call: Call | None) -> list[Sequence[int]]:
+    return [call.x.shape, *shapes_before(call.producer())] if call and _only_reshapes(call) else []
+
+
+def shapes_after(call: Call) -> list[Sequence[int]]:
+    reshapes = [each for each in call.consumers if each and _only_reshapes(each)]
+    return [shape for each in reshapes for shape in (each.out.shape, *shapes_after(each))]

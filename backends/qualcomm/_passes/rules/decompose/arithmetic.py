@@ -77,8 +77,9 @@ def _divide_integers(x: Tensor, y: Tensor, floors: bool) -> tuple[Tensor, Tensor
     x, y = x.int(), y.int()
     quotient = DIVIDE_INTEGERS(x, y)
     rest = x - quotient * y
-    if not floors:
-        return quotient, rest
+    if not floors:  # by a power of two the compiler shifts, which floors
+        rounded_down = (rest * x.sign() < 0).int()
+        return quotient + rounded_down, rest - rounded_down * y
     rounded_up = (rest * y.sign() < 0).int()
     return quotient - rounded_up, rest + rounded_up * y
 

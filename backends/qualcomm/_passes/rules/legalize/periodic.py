@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, Wholeness, builtin, fault
-from ...ops import MOVES, RESHAPES, aten
+from ...ops import DIVIDE_INTEGERS, MOVES, RESHAPES, aten
 from ...precision import FP16
+from ..shapes import scalar
 
 HIGH_FREQUENCY = 16.0
 _SMALL_ANGLE = 16.0  # up to here fp16 is within 0.004 of it
@@ -78,6 +79,10 @@ def _large_angle(call: Call, of_integers: bool) -> tuple[Any, ...] | None:
     return (first.operand(index), shape, constants) if needed and fastest < math.inf else None
 
 
+def _over(x: Tensor, divisor: int) -> Tensor:
+    return DIVIDE_INTEGERS(x, scalar(divisor, x))
+
+
 def _fraction(turns: Tensor) -> Tensor:
     return turns - turns.round()
 
@@ -95,11 +100,11 @@ def angle_of_position(
     """An integer times a frequency, as in a rotary embedding: adds up the phase of each byte, in integers."""
     rest, turns, phase = position.int().reshape(shape), _turns(constants), None
     for place in range(4):
-        higher = torch.div(rest, 256, rounding_mode="trunc")
+        higher = _over(rest, 256)
         term = (rest - higher * 256 if place < 3 else rest) * (_fraction(turns * 256**place) * _TURN).round().int()
         rest, phase = higher, term + _TURN // _STEPS // 2 if phase is None else phase + term
     # Counted from half a turn back, where the HTP's sine is better than a whole turn on.
-    step = torch.div((phase + _TURN // 2) % _TURN, _TURN // _STEPS, rounding_mode="trunc").expand(out.shape)
+    step = _over((phase + _TURN // 2) % _TURN, _TURN // _STEPS).expand(out.shape)
     if quantized:  # there is no cast to a quantized type
         table = (torch.arange(_STEPS, dtype=out.dtype) - _STEPS // 2) * (math.tau / _STEPS)
         return table.index_select(0, step.flatten()).reshape(out.shape)

@@ -12,7 +12,7 @@ from ...internals import OpOverload
 from ...ops import aten
 from ...origin import rules_of
 from ...precision import FP16, INT16
-from ..checks import LAYOUT_SENSITIVE
+from ..checks import LAYOUT_SENSITIVE, shapes_after, shapes_before
 from ..shapes import along, barrier
 
 
@@ -90,3 +90,29 @@ def _floor_under_fp16(call: Call) -> float | None:
 def log_of_zero(x: Tensor, floor: float) -> Tensor:
     """An epsilon under 6e-8 is zero in fp16, and the HTP's logarithm of that is an ordinary number: selects."""
     return torch.where(x == 0, math.log(floor) if floor else -math.inf, x.log())
+
+
+_DOMAINS = {aten.exp.default: (-87.0, 88.0), aten.atan.default: (-32000.0, 32000.0)}
+
+
+@fault("`exp` is garbage beyond 88 on either side", "x = tensor([-3000.0, -500, -100, -90, 0]); x.exp()", FP16)
+@fault("`atan` is wrong beyond 32,768", "x = tensor([-4e4, 1, 5e4, 6e4]); x.atan()", FP16)
+@builtin(_DOMAINS, when=lambda call: not call.bounds(0).within(*_DOMAINS[call.op]), family="transcendental")
+def within_domain(x: Tensor, *, op: OpOverload) -> Tensor:
+    """Clamps the argument to where the HTP's kernel works. The result is the same in fp16."""
+    return op(x.clamp(*_DOMAINS[op]))
+
+
+def _returns_to_rank_5(call: Call) -> bool:
+    before, after = shapes_before(call.producer()), shapes_after(call)
+    return call.rank < 5 and any(len(each) >= 5 for each in before) and any(len(each) >= 5 for each in after)
+
+
+@fault(
+    "The compiler fails on a sigmoid between reshapes from and to rank 5",
+    "x = randn(2, 8, 4, 8, 8); x.flatten(0, 1).sigmoid().reshape(2, 8, 4, 8, 8)",
+)
+@builtin(aten.sigmoid.default, aten.leaky_relu.default, aten.prelu.default, when=_returns_to_rank_5)
+def activation_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
+    """The compiler drops both reshapes, and then has no kernel for that rank: puts a barrier after it."""
+    return barrier(op(x, *args))

@@ -9,8 +9,8 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import RESHAPES, aten
 from ...precision import FP16, INT8, INT16
-from ..checks import broadcasts_both, largest_term
-from ..shapes import FP16_TINY, apply_matrix, as_rows, from_rows, in_frames, pad_axis, part, within_limit
+from ..checks import broadcasts_both, is_integer, largest_term
+from ..shapes import FP16_TINY, apply_matrix, as_rows, barrier, from_rows, in_frames, pad_axis, part, within_limit
 
 _BLOCK = 64  # terms of a cumulative sum
 
@@ -40,6 +40,31 @@ def vanishing_term(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
 def outer_product(x: Tensor, y: Tensor, *, out: Tensor) -> Tensor:
     """A quantized Multiply can be wrong when both operands broadcast: expands one of them."""
     return x.expand(out.shape) * y
+
+
+def _behind_reshapes(call: Call, key: int) -> Any:
+    before = call.producer(key, RESHAPES)
+    return _behind_reshapes(before, 0) if before else call.source(key)
+
+
+def _multiplies_by_itself(call: Call) -> bool:
+    both_broadcast = len(call.inputs) == 2 and all(each.numel() < call.out.numel() for each in call.inputs)
+    return (
+        both_broadcast
+        and call.rank <= 4
+        and is_integer(call)
+        and _behind_reshapes(call, 0) is _behind_reshapes(call, 1)
+    )
+
+
+@fault(
+    "The outer product of an integer tensor with itself, as of a padding mask, is its square",
+    "x = (ramp(2, 16) % 5).int(); x[:, None] * x[:, :, None]",
+)
+@builtin(aten.mul.Tensor, when=_multiplies_by_itself)
+def outer_square(x: Tensor, y: Tensor) -> Tensor:
+    """The compiler looks through the reshapes and sees one operand twice: puts a barrier before one."""
+    return x * barrier(y)
 
 
 def _slice_behind(call: Call | None) -> Call | None:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ... import origin
-from ...engine import Call, builtin, fault
-from ...ops import ROUNDINGS, aten
+from ...engine import Call, Editor, builtin, fault, graph_rule
+from ...ops import BARRIER, ROUNDINGS, aten
 from ...precision import FP16
 from ..legalize.dtypes import casts_between, number_kind
 from ..shapes import barrier
@@ -43,3 +43,22 @@ def cast_to_bool(x: Tensor) -> Tensor:
 def bytes_as_numbers(x: Tensor) -> Tensor:
     """The HTP's cast from bytes is right only to int32: goes by way of that, with a barrier to keep the two apart."""
     return barrier(aten._to_copy(x, dtype=torch.int32))
+
+
+@fault("An int64 input that is also an output comes back as int32", "x = torch.arange(8); (x, x + 1)")
+@graph_rule
+def returned_input(editor: Editor) -> None:
+    """Stock narrows such an input for all its users, the output among them: returns a copy."""
+    output = editor.graph.output_node()
+    for node in output.all_input_nodes:
+        value = editor.value(node)
+        is_input = node.op == "placeholder" and editor.constant(node) is None and not editor.is_mutable(node)
+        if (
+            is_input
+            and getattr(value, "dtype", None) == torch.int64
+            and not editor.has_symbols(node)
+            and value.dim() <= 4
+        ):
+            copy = editor.add_call(BARRIER, (node, node), {}, before=output, like=node)
+            output.replace_input_with(node, copy)
+            editor.fired("returned_input", copy)

@@ -1,7 +1,6 @@
 """Faults of matrix products."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +8,10 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import RESHAPES, aten
+from ...ops import aten
 from ...precision import FP16, QUANTIZED
 from ...qdq import is_dequantize
+from ..checks import shapes_after, shapes_before
 from ..shapes import barrier
 
 
@@ -49,30 +49,14 @@ def hadamard_weight(x: Tensor, weight: Tensor, bias: None = None, *args: Any, op
     return aten.linear(x, weight.t(), zeros) if op is aten.matmul.default else op(x, weight, zeros, *args)
 
 
-def _only_reshapes(call: Call | None) -> bool:
-    if call is not None and call.op is aten.permute.default:
-        moved = [axis % call.rank for axis in call[1] if call.x.shape[axis] > 1]
-        return moved == sorted(moved)
-    return call is not None and call.op in RESHAPES
-
-
-def _shapes_before(call: Call | None) -> list[Sequence[int]]:
-    return [call.x.shape, *_shapes_before(call.producer())] if call and _only_reshapes(call) else []
-
-
-def _shapes_after(call: Call) -> list[Sequence[int]]:
-    reshapes = [each for each in call.consumers if each and _only_reshapes(each)]
-    return [shape for each in reshapes for shape in (each.out.shape, *_shapes_after(each))]
-
-
 def _may_lose_its_reshapes(call: Call) -> bool:
     """Whether the rows are cut anew, from a tensor with the same batch as a reshaped result."""
     if not call.out.is_floating_point() or not call.out.dim():
         return False
     rows = call.out.shape[:-1].numel()
-    results = [each for each in (call.out.shape, *_shapes_after(call)) if math.prod(each[-2:-1]) != rows]
+    results = [each for each in (call.out.shape, *shapes_after(call)) if math.prod(each[-2:-1]) != rows]
     batches = {math.prod(each[:-2]) for each in results}
-    sources = _shapes_before(call.producer())
+    sources = shapes_before(call.producer())
     return any(each[-1:] != call.x.shape[-1:] and math.prod(each[:-2]) in batches for each in sources)
 
 
@@ -93,7 +77,7 @@ def product_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
 
 
 def _is_cut_into_a_volume(call: Call) -> bool:
-    shapes = _shapes_after(call) if call.out.is_floating_point() else []
+    shapes = shapes_after(call) if call.out.is_floating_point() else []
     return any(len(each) >= 5 and each[-1:] != call.out.shape[-1:] for each in shapes)
 
 

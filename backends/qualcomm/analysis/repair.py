@@ -1,0 +1,161 @@
+"""The loop that verifies a model, finds the smallest region that is wrong, mends it, and goes on."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from .. import progress
+from .._passes import origin
+from .._passes.pipeline import rewrite_program
+from .._passes.plan import ON_CPU, Plan, Repair
+from .._passes.repairs import ACTIONS
+from ..capture.program import Captured
+from ..errors import NativeError
+from ..host import quietly
+from ..lowering.placement import is_operator
+from ..lowering.stages import Build, Options, build
+from ..options import hardware_of
+from ..targets import Simulator
+from ..targets.pte import Pte
+from .compare import Tolerance
+from .locate import NEAR, Fault, as_fault, search
+from .regions import Region, Regions, name_of
+from .verification import Trial, Verification, first_problem, try_region, verify
+
+TIME_LIMIT = 900.0  # seconds
+LARGEST_REGION = 24  # operators. An error that needs more is rounding that adds up, and no fault
+_NEAR_THE_END = 4  # operators of a region that are tried one by one
+_SUBTLE = 4  # a fault this many times under the tolerance may still grow past it
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`gave_up` says why the model is still wrong, and `fault` where. With no `verdict` it could not be run."""
+
+    build: Build
+    verdict: Verification | None
+    gave_up: str = ""
+    fault: Fault | None = None
+
+    @property
+    def error(self) -> float:
+        return max((each.error for each in self.verdict.outputs), default=0.0) if self.verdict else math.inf
+
+
+class _GiveUp(Exception):
+    def __init__(self, reason: str, fault: Fault | None = None) -> None:
+        super().__init__(reason)
+        self.fault = fault
+
+
+def repair(captured: Captured, plan: Plan, options: Options, limits: Tolerance, seconds: float) -> Outcome:
+    """The first build that verifies, or else the least wrong. `seconds` count from the first verdict."""
+    attempts: list[Outcome] = []
+    mender, crash = None, None
+    try:
+        while True:
+            try:
+                attempts.append(last := _attempt(captured, plan, mender.limited() if mender else options, limits))
+            except NativeError as error:
+                crash = error
+            else:
+                last = attempts[-1] = replace(last, build=replace(last.build, options=options))
+                if last.verdict is None:
+                    raise _GiveUp("the program needs CPU kernels that this runtime lacks, so it cannot be checked")
+                if last.verdict.ok:
+                    return last
+                if "PyTorch itself" in (problem := first_problem(last.verdict.outputs)):
+                    raise _GiveUp(problem)
+            mender = mender or _Mender(captured, options, limits, seconds)
+            plan = replace(plan, repairs=(*plan.repairs, mender.next_repair(plan)))
+    except _GiveUp as reason:
+        if not attempts and crash:
+            raise NativeError(f"{crash}\nRepair gave up: {reason}.\n{reason.fault or ''}".rstrip(), crash.log) from None
+        return replace(min(attempts, key=lambda each: each.error), gave_up=str(reason), fault=reason.fault)
+
+
+def _attempt(captured: Captured, plan: Plan, options: Options, limits: Tolerance) -> Outcome:
+    built = build(captured, plan, options)
+    pte, simulator = Pte(built.compiled.buffer), Simulator(options.timeout, options.verbose)
+    return Outcome(
+        built, None if pte.missing_kernels else verify(built, pte, captured.inputs, simulator, limits, False)
+    )
+
+
+class _Mender:
+    def __init__(self, captured: Captured, options: Options, limits: Tolerance, seconds: float) -> None:
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._regions, self._options, self._limits = Regions(captured, captured.inputs), options, limits
+        self._trials = 0
+
+    def limited(self) -> Options:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise _GiveUp(f"its time limit of {self._seconds:g} s ran out (raise `repair_timeout`)")
+        return replace(self._options, timeout=min(self._options.timeout, left))
+
+    def next_repair(self, plan: Plan) -> Repair:
+        subtle = replace(self._limits, total=self._limits.total / _SUBTLE)
+        for reach, limits in ((NEAR, self._limits), (NEAR, subtle), (math.inf, self._limits)):
+            if found := search(self._regions, lambda region: self._try(region, plan, limits).problem, reach):  # noqa: B023 (called at once)
+                break
+        else:
+            raise _GiveUp("no part of the model is wrong by itself" + _advice(plan))
+        region, problem = found
+        fault = as_fault(region, problem, self._trials)
+        if len(region) > LARGEST_REGION:
+            raise _GiveUp(
+                f"the error adds up over {len(region)} operators, with no fault among them" + _advice(plan), fault
+            )
+        for action, nodes in self._candidates(region, plan):
+            candidate = Repair(action, tuple(map(name_of, nodes)), fault.region, problem)
+            with progress.stage(f"Trying {ACTIONS[action]} for {origin.origin_of(nodes[-1])}"):
+                trial = self._try(region, replace(plan, repairs=(*plan.repairs, candidate)), limits)
+                if trial.ran and not trial.problem and (action == ON_CPU or self._stays(trial, region, plan)):
+                    alike = self._alike(region, nodes, action, plan, limits)
+                    return replace(candidate, nodes=tuple(dict.fromkeys(map(name_of, [*nodes, *alike]))))
+        raise _GiveUp(f"{fault.origin} is wrong in every form, and on the CPU too or it has no kernel there", fault)
+
+    def _try(self, region: Region, plan: Plan, limits: Tolerance) -> Trial:
+        options, self._trials = self.limited(), self._trials + 1
+        trial = try_region(self._regions, region, plan, options, Simulator(options.timeout, options.verbose), limits)
+        self.limited()  # a trial that was cut short says nothing
+        return trial
+
+    def _stays(self, trial: Trial, region: Region, plan: Plan) -> bool:
+        """Whether a form that is right has left no more on the CPU than there was."""
+        return not trial.on_cpu or trial.on_cpu <= self._try(region, plan, self._limits).on_cpu
+
+    def _candidates(self, region: Region, plan: Plan) -> Iterator[tuple[str, Region]]:
+        done = {(each.action, name) for each in plan.repairs for name in each.nodes}
+        inside = [node for node in self._regions.nodes_of(region)[0] if is_operator(node)]
+        groups = [*((node,) for node in region[::-1][:_NEAR_THE_END]), tuple(region)]
+        for action in ACTIONS:
+            for nodes in dict.fromkeys([*groups, tuple(inside)] if action == ON_CPU else groups):
+                is_new = any((action, name_of(node)) not in done for node in nodes)
+                if is_new and (action == ON_CPU or self._changes(region, nodes, action, plan)):
+                    yield action, nodes
+
+    def _changes(self, region: Region, nodes: Region, action: str, plan: Plan) -> bool:
+        """Whether the action applies to each of the nodes, which spares a compile where it does not."""
+        plan = replace(plan, repairs=(*plan.repairs, Repair(action, tuple(map(name_of, nodes)))))
+        with quietly():
+            program = self._regions.cut(region)[0].program
+            journal = rewrite_program(program, self._options.schedule, plan, hardware_of(self._options.soc)).journal
+        changed = {each.node for rule, each in journal.fired if rule == action}
+        return len(changed & set(map(name_of, nodes))) >= min(len(nodes), 2)
+
+    def _alike(self, region: Region, nodes: Region, action: str, plan: Plan, limits: Tolerance) -> Region:
+        """The same nodes wherever the region recurs. The CPU is dear, so it takes only those that are wrong too."""
+        twins = self._regions.twins(region)
+        if twins and action == ON_CPU:
+            wrong = self._try(sorted({twin[node] for twin in twins for node in region}), plan, limits).wrong
+            steps = set(map(self._regions.step_of, wrong))
+            twins = [twin for twin in twins if twin[region[-1]] in steps]
+        return [twin[node] for twin in twins for node in nodes if node in twin]
+
+
+def _advice(plan: Plan) -> str:
+    if plan.precision == "fp16":
+        return ". The model magnifies fp16's rounding: judge it by its task, or raise `tolerance`"
+    return ". Quantization is the likely cause: use more bits or other calibration data"

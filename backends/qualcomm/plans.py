@@ -1,0 +1,66 @@
+"""Reads a stored plan, and checks it against the model."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.fx import Graph
+
+from ._passes import origin
+from ._passes.plan import FORMAT_VERSION, Plan, Repair, fingerprint
+from ._passes.repairs import ACTIONS
+from .errors import QnnPassesError, first_line, unknown_name
+from .options import precision_name
+
+StoredPlan = Plan | Mapping[str, Any] | str | os.PathLike[str]
+_WAY_OUT = "Give `lowered.plan`, the text of its `to_json()`, or a file with that text."
+
+
+def read_plan(given: StoredPlan) -> Plan:
+    if isinstance(given, Plan):
+        return given
+    try:
+        if not isinstance(given, Mapping):
+            is_text = isinstance(given, str) and given.lstrip().startswith("{")
+            given = json.loads(str(given) if is_text else Path(given).expanduser().read_bytes())
+        data: dict[str, Any] = {**given}  # type: ignore[dict-item]
+        if (version := data.pop("version")) != FORMAT_VERSION:
+            raise QnnPassesError(
+                f"The plan has version {version!r}, and this release reads {FORMAT_VERSION}. Upgrade qnn_passes."
+            )
+        repairs = [
+            Repair(**each | {key: _names(each.get(key, [])) for key in ("nodes", "region")})
+            for each in data.pop("repairs", [])
+        ]
+        plan = Plan(**data | {"repairs": tuple(repairs), "keep_on_cpu": _names(data.get("keep_on_cpu", []))})
+        if unknown := set(plan.options.keys()) - {"soc", "rules", "skip", "strategy"}:
+            raise KeyError(unknown.pop())
+        precisions = {name: precision_name(each) for name, each in plan.precisions.items()}
+    except OSError as error:
+        raise QnnPassesError(f"Cannot read the plan {given}: {error.strerror}. {_WAY_OUT}") from None
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise QnnPassesError(f"That is not a whole plan ({first_line(error)}). {_WAY_OUT}") from None
+    return replace(plan, precision=precision_name(plan.precision), precisions=precisions)
+
+
+def _names(values: Any) -> tuple[str, ...]:
+    if not isinstance(values, list | tuple) or not all(isinstance(each, str) for each in values):
+        raise TypeError(f"{values!r} is not a list of names")
+    return tuple(values)
+
+
+def check_plan(plan: Plan, graph: Graph) -> None:
+    if plan.model != fingerprint(graph):
+        raise QnnPassesError(
+            "The plan was made for another model, or for other input shapes. Leave it out and lower with repair=True "
+            "to make one for this model."
+        )
+    nodes = {origin.record(node)["node"] for node in graph.nodes}
+    for repair in plan.repairs:
+        if repair.action not in list(ACTIONS):
+            raise unknown_name("action in the plan", repair.action, ACTIONS)
+        if unknown := [name for name in repair.nodes if name not in nodes]:
+            raise unknown_name("node in the plan", unknown[0], nodes, "`report.operators` names the model's nodes.")
