@@ -1,11 +1,11 @@
 """Runs many jobs, each in a process of its own under limits of time and memory, and resumes where it stopped."""
 
 import atexit
-import collections
 import contextlib
 import gc
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import logging
 import os
@@ -41,30 +41,35 @@ def journal(name, route):
 def run(works, file=None, jobs=2, seconds=600):
     """{name: result} for {name: work}. Results are appended to `file`, and those already in it are not run again."""
     results = dict(map(json.loads, file.read_text().splitlines())) if file and file.exists() else {}
-    waiting = collections.deque(name for name in works if name not in results)
-    if waiting:
-        warm_up()
-    running = {}
+    waiting = [(name, work) for name, work in works.items() if name not in results]
+    for name, result in results_of(waiting, jobs, seconds) if waiting else ():
+        results[name] = result
+        print(f"[{len(results)}/{len(works)}]", name, results[name], file=sys.stderr)
+        if file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with file.open("a") as lines:
+                print(json.dumps([name, results[name]]), file=lines)
+    return {name: results[name] for name in works}
+
+
+def results_of(works, jobs, seconds):
+    """Yields (name, result) for each (name, work), as they end."""
+    warm_up()
+    waiting, running = iter(works), {}
     try:
-        while waiting or running:
-            while waiting and len(running) < jobs:
-                name, report = waiting.popleft(), tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed in _collect)
-                running[_start(works[name], report, seconds)] = name, report
+        while True:
+            for name, work in itertools.islice(waiting, jobs - len(running)):
+                report = tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed in _collect)
+                running[_start(work, report, seconds)] = name, report
+            if not running:
+                return
             pid, status = os.wait()
             if pid in running:
                 name, report = running.pop(pid)
-                results[name] = _collect(report, status)
-                print(
-                    f"[{len(works) - len(waiting) - len(running)}/{len(works)}]", name, results[name], file=sys.stderr
-                )
-                if file:
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    with file.open("a") as lines:
-                        print(json.dumps([name, results[name]]), file=lines)
+                yield name, _collect(report, status)
     finally:
         for pid in running:
             os.kill(pid, signal.SIGKILL)
-    return {name: results[name] for name in works}
 
 
 def warm_up():

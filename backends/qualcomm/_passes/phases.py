@@ -36,7 +36,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         decompose.transposed, workarounds.transposed, canonical.conv.dilated_transposed,
         decompose.pooling, decompose.resize, decompose.sampling, decompose.norm, decompose.linear, decompose.attention,
         decompose.experts, decompose.reduction, decompose.scan, decompose.ordering, decompose.arithmetic,
-        canonical.arithmetic.power_of_constant, decompose.logic, decompose.activation,
+        canonical.arithmetic.power_of_constant, decompose.logic, decompose.bits, decompose.activation,
         decompose.transcendental, decompose.spectral, canonical.layers, workarounds.linear, legalize.axes,
         workarounds.dtypes, workarounds.pad, workarounds.movement, workarounds.norm, workarounds.arithmetic,
         workarounds.activation,
@@ -53,10 +53,11 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         tuning.conv, tuning.rank, legalize.rank,
         workarounds.movement.column_of_plane, workarounds.norm.broadcast_before_norm,
         workarounds.activation.activation_between_reshapes, workarounds.arithmetic.outer_square,
+        workarounds.activation.activation_after_layer,
     ],
     "whole graph": [
         legalize.constants.fold_constants, legalize.state, legalize.integers, canonical.cleanup.share_repeats,
-        workarounds.cleanup, workarounds.dtypes.returned_input,
+        workarounds.cleanup, workarounds.dtypes.returned_input, workarounds.dtypes.shared_index,
     ],
 }
 # fmt: on

@@ -23,10 +23,9 @@ from torch.fx.node import map_arg
 from .._passes import origin, qdq
 from .._passes.internals import detect_fake_mode, empty_fake, tree_flatten, tree_leaves
 from .._passes.program import lifted_constants
-from ..capture.evaluate import graph_arguments
+from ..capture.evaluate import as_reference, graph_arguments
 from ..capture.inputs import describe, own_copy
 from ..capture.program import Captured
-from ..host import TORCH_LOCK
 from ..lowering.placement import is_operator
 
 Region = Sequence[Node]
@@ -147,7 +146,7 @@ class Regions:
                     sizes[node] = float(value.abs().max())
                 return value
 
-        with TORCH_LOCK, torch.no_grad(), contextlib.suppress(StopIteration):
+        with as_reference(), contextlib.suppress(StopIteration):
             Watch(self._program.graph_module).run(
                 *graph_arguments(self._program, self._inputs), enable_io_processing=False
             )

@@ -1,10 +1,13 @@
 """Runs a functional program on the CPU. Neither its buffers nor the inputs change."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.overrides import TorchFunctionMode
 
 from .._passes.program import stored_tensors
 from ..host import TORCH_LOCK
@@ -18,7 +21,7 @@ def evaluate(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
 
 def evaluate_with_state(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
     """The new values of the buffers that it writes to, and then the outputs."""
-    with TORCH_LOCK, torch.no_grad():
+    with as_reference():
         return list(program.graph_module(*graph_arguments(program, inputs)))
 
 
@@ -28,3 +31,18 @@ def graph_arguments(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
         next(supply) if spec.kind == InputKind.USER_INPUT else stored[spec.arg.name]
         for spec in program.graph_signature.input_specs
     ]
+
+
+class _StableSorts(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in (torch.ops.aten.sort.default, torch.ops.aten.argsort.default):
+            return function(*args, **kwargs or {})
+        named = dict(zip(("dim", "descending"), args[1:], strict=False)) | (kwargs or {})
+        return function.overloadpacket.stable(args[0], stable=True, **named)
+
+
+@contextlib.contextmanager
+def as_reference() -> Iterator[None]:
+    """PyTorch orders ties by the CPU that it runs on, and any order is right. The HTP keeps theirs."""
+    with TORCH_LOCK, torch.no_grad(), _StableSorts():
+        yield

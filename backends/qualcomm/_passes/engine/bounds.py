@@ -24,12 +24,16 @@ class Wholeness(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Bounds:
-    """`sentinel` is the size of the largest constant that may arrive here, as a mask's fill does."""
+    """`sentinel` is the size of the largest constant that may arrive here, as a mask's fill does.
+
+    `counted` bounds come from a shape: those of a sum or an index.
+    """
 
     low: float = -math.inf
     high: float = math.inf
     whole: Wholeness = Wholeness.NONE
     sentinel: float = 0.0
+    counted: bool = False
 
     @property
     def size(self) -> float:
@@ -41,7 +45,8 @@ class Bounds:
 
 def _combined(parts: Iterable[Bounds], ends: Iterable[float]) -> Bounds:
     parts, ends = list(parts), [0.0 if math.isnan(each) else each for each in ends]  # from zero times infinity
-    return Bounds(min(ends), max(ends), min(each.whole for each in parts), max(each.sentinel for each in parts))
+    whole, sentinel = min(each.whole for each in parts), max(each.sentinel for each in parts)
+    return Bounds(min(ends), max(ends), whole, sentinel, any(each.counted for each in parts))
 
 
 def _either(*parts: Bounds) -> Bounds:
@@ -79,7 +84,7 @@ def _clamped(x: Bounds, low: Bounds | None = None, high: Bounds | None = None) -
 
 def _rounded(x: Bounds) -> Bounds:
     low, high = torch.tensor([x.low, x.high], dtype=torch.float64)
-    return Bounds(float(low.floor()), float(high.ceil()), max(x.whole, Wholeness.ROUNDED))
+    return Bounds(float(low.floor()), float(high.ceil()), max(x.whole, Wholeness.ROUNDED), counted=x.counted)
 
 
 _ZERO = Bounds(0, 0, Wholeness.EXACT)
@@ -142,14 +147,14 @@ class BoundsCache:
         if (data := self._constant(node)) is not None and not data.is_complex() and 0 < data.numel() <= _LARGEST_READ:
             return _of_data(data.detach())
         if op in ARG_REDUCTIONS and _is_real(x := self._value(node.all_input_nodes[0])):
-            return Bounds(0, x.numel() // max(self._value(node).numel(), 1) - 1)
+            return Bounds(0, x.numel() // max(self._value(node).numel(), 1) - 1, counted=True)
         if sources is None:
             return Bounds()
         found = _TRANSFER[op][1](*(None if each is None else self(each) for each in sources))
         if op in (aten.sum.dim_IntList, aten.cumsum.default):
             x, out = self._value(node.all_input_nodes[0]), self._value(node)
             terms = x.shape[node.args[1]] if op is aten.cumsum.default and x.dim() else x.numel() // max(out.numel(), 1)
-            return _product(found, Bounds(terms, terms, Wholeness.EXACT))
+            return _product(found, Bounds(terms, terms, Wholeness.EXACT, counted=True))
         return found
 
     def _for_dtype(self, node: Node, found: Bounds) -> Bounds:

@@ -4,6 +4,7 @@ from . import (
     activation,
     arithmetic,
     attention,
+    bits,
     conv,
     decompose,
     depthwise,

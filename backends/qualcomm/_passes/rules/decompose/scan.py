@@ -8,7 +8,7 @@ from torch import Tensor
 from ...engine import builtin
 from ...internals import OpOverload
 from ...ops import aten
-from ..shapes import along, around, indices, part
+from ..shapes import along, around, barrier, indices, part
 
 
 def _scan(state: list[Tensor], combine: Callable[[list[Tensor], list[Tensor]], list[Tensor]]) -> list[Tensor]:
@@ -19,7 +19,8 @@ def _scan(state: list[Tensor], combine: Callable[[list[Tensor], list[Tensor]], l
         )
         state = [torch.cat([part(old, 1, 0, reach), new], 1) for old, new in zip(state, merged, strict=True)]
         reach *= 2
-    return state
+    # The compiler moves what follows into the pieces of the last cat, and fails on some selects.
+    return [barrier(each.flatten()).reshape(each.shape) if each.dtype != torch.bool else each for each in state]
 
 
 @builtin(aten.cumprod.default, aten.logcumsumexp.default)

@@ -121,7 +121,7 @@ def scale_large_integer(x: Tensor, factor: float, *, out: Tensor) -> Tensor:
 
 def _counts_past_fp16(call: Call, key: int | None) -> bool:
     bounds = call.bounds(key)
-    return bounds.whole is Wholeness.EXACT and bounds.sentinel < FP16_MAX < bounds.size < math.inf
+    return bounds.whole is Wholeness.EXACT and bounds.counted and bounds.sentinel < FP16_MAX < bounds.size < math.inf
 
 
 def _ratio_of_counts(call: Call) -> tuple[Any, ...] | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import aten
+from ...ops import POWERS, RESHAPES, aten
 from ...origin import rules_of
 from ...precision import FP16, INT16
 from ..checks import LAYOUT_SENSITIVE, shapes_after, shapes_before
@@ -116,3 +116,47 @@ def _returns_to_rank_5(call: Call) -> bool:
 def activation_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     """The compiler drops both reshapes, and then has no kernel for that rank: puts a barrier after it."""
     return barrier(op(x, *args))
+
+
+def _may_underflow(call: Call) -> bool:
+    exponent = call.number(call.operand(1))
+    is_new = call.out.is_floating_point() and "vanishing_power" not in rules_of(call.node)
+    return is_new and (exponent is None or abs(exponent) > 5)
+
+
+@fault("A power under `exp(-88)` is garbage", "x = torch.rand(64); x**100", FP16)
+@builtin(POWERS, when=_may_underflow, family="arithmetic")
+def vanishing_power(x: Tensor, exponent: Any) -> Tensor:
+    """The HTP takes a power by way of `exp`: selects zero where that would leave its domain."""
+    power = torch.where((x.abs().log() * exponent).clamp(min=-100.0) < -60, 0.0, x.pow(exponent))
+    return torch.where(exponent == 0, 1.0, power) if isinstance(exponent, Tensor) else power
+
+
+_LAYERS = (aten.conv2d.default, aten.linear.default)
+_FUSED_THROUGH = RESHAPES | {aten.permute.default, aten.add.Tensor}
+
+
+def _ends_a_layer(call: Call | None, depth: int = 4) -> bool:
+    """Whether the compiler can compute the value in a layer's own last step. It takes a residual along."""
+    if call is None or not call.has_one_consumer or not depth:
+        return False
+    is_layer = call.op in _LAYERS or (call.op in (aten.matmul.default, aten.mm.default) and call.is_static(1))
+    return is_layer or (call.op in _FUSED_THROUGH and any(_ends_a_layer(each, depth - 1) for each in call.producers))
+
+
+def _follows_a_layer(call: Call) -> bool:
+    before = call.producer()
+    if before and call.op is aten.sigmoid.default and _gates_its_input(call):
+        return before.op in _LAYERS or any(map(_ends_a_layer, before.producers))
+    return call.rank <= 4 and _ends_a_layer(before)
+
+
+@fault(
+    "Fused into the layer before, SiLU, GELU and sigmoid are seven times as coarse, which deep networks magnify",
+    "x = randn(1, 32, 8, 8); F.silu(nn.Conv2d(32, 32, 1)(x * 8)).clamp(max=0)",
+    FP16,
+)
+@builtin(aten.silu.default, aten.gelu.default, aten.sigmoid.default, when=_follows_a_layer)
+def activation_after_layer(x: Tensor, *, op: OpOverload, **kwargs: Any) -> Tensor:
+    """The fused kernel looks the curve up in a short table: puts a barrier before it."""
+    return op(barrier(x), **kwargs)

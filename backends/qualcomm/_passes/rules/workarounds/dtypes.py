@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ... import origin
 from ...engine import Call, Editor, builtin, fault, graph_rule
-from ...ops import BARRIER, ROUNDINGS, aten
+from ...ops import ARG_REDUCTIONS, BARRIER, ROUNDINGS, aten
 from ...precision import FP16
 from ..legalize.dtypes import casts_between, number_kind
 from ..shapes import barrier
@@ -62,3 +62,23 @@ def returned_input(editor: Editor) -> None:
             copy = editor.add_call(BARRIER, (node, node), {}, before=output, like=node)
             output.replace_input_with(node, copy)
             editor.fired("returned_input", copy)
+
+
+@fault(
+    "Stock fails on an `argmax` that several operators take as an index",
+    "x = randn(8, 4); (lambda i: (x.gather(1, i), x.scatter(1, i, 2.0), i + tensor([1, 2])))(x.argmax(1, True))",
+)
+@graph_rule
+def shared_index(editor: Editor) -> None:
+    """Stock adds casts around ours, and cannot merge a chain of them that forks: puts a barrier in it."""
+    for cast in editor.graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        users = list(cast.users)
+        if (
+            cast.all_input_nodes[0].target in ARG_REDUCTIONS
+            and len(users) > 1
+            and editor.value(cast).dtype == torch.int32
+        ):
+            copy = editor.add_call(BARRIER, (cast, cast), {}, before=cast.next, like=cast)
+            for user in users:
+                user.replace_input_with(cast, copy)
+            editor.fired("shared_index", cast)

@@ -16,6 +16,7 @@ from torch import nn
 
 from benchmarks import fuzz, opinfo_cases
 from benchmarks.outcome import instantiate
+from benchmarks.reproducer import Reproducer
 from qnn_passes._passes.ops import NATIVE, RESHAPES, rank_limit
 
 
@@ -196,8 +197,8 @@ def test_stft_and_back(size, hop, center, normalized):
 
 @settings(max_examples=40)
 @given(st.randoms(use_true_random=True), st.booleans())
-def test_random_chains(rng, quantized):
-    model = fuzz.Chains([fuzz.random_chain(rng, "fp16")])
+def test_random_graphs(rng, quantized):
+    model = Reproducer(fuzz.random_graph(rng))
     check(export(model, *model.inputs), quantized, atol=2e-3, rtol=2e-3)
 
 

@@ -1,0 +1,176 @@
+"""Random steps for the fuzzer, as text. Each reads `x`, and may read the padding mask `m` and values kept earlier.
+
+A step need not be valid: the caller tries it.
+"""
+
+WIDTHS = (64, 64, 96, 128, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
+CHANNELS = (16, 24, 32, 40, 64, 64, 72, 96, 128, 144, 256, 320, 512, 960, 1280)
+TOKENS = (1, 4, 7, 8, 16, 16, 17, 32, 49, 50, 64, 77, 128, 197)
+SIDES = (1, 4, 7, 7, 8, 14, 16, 28, 32, 56)
+ACTIVATIONS = "F.gelu F.silu F.relu F.relu6 F.hardswish F.leaky_relu torch.tanh torch.sigmoid F.mish F.elu".split()
+SIZES = (1, 1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 32, 64, 512)
+UNARY = """x.sin() x.cos() x.tanh() x.sigmoid() x.relu() x.abs() -x x.atan() x.erf() x.asinh() x.pow(2) x.pow(3)
+x.square() F.gelu(x) F.silu(x) F.elu(x) F.selu(x) F.mish(x) F.softplus(x) F.hardswish(x) F.hardsigmoid(x)
+F.leaky_relu(x) F.relu6(x) x.abs().sqrt() (x.abs()+1).log() (x*x+1).rsqrt() x.clamp(-0.5,0.8)
+x.clamp(max=2).exp() x*0.01 x*3+1 1-x x/7 x+0.0 x*x.sigmoid() x+x x.contiguous()
+torch.where(x>0.3,x,x*0.5+0.15) x.sum() x.amax()-x x.flatten()""".split()
+
+
+def operator_step(rng, shape):
+    """Text for an operator on a tensor of this shape. It need not be valid: the caller tries it."""
+    rank, pick, number = len(shape), rng.choice, rng.randint
+    if rank == 0 or rng.random() < 0.25:
+        return pick(UNARY)
+    axis, n = rng.randrange(-rank, rank), min(max(rank - 2, 1), 3)
+    size, channels, keep = shape[axis], shape[min(1, rank - 1)], pick((True, False))
+    groups, factor = (
+        pick([g for g in (1, 1, 2, channels) if channels % g == 0]),
+        pick([f for f in range(1, size + 1) if size % f == 0]),
+    )
+    other = tuple(pick((1, each)) for each in shape[number(0, rank - 1) :])
+
+    def each(low, high):
+        return tuple(number(low, high) for _ in range(n)) if rng.random() < 0.5 else number(low, high)
+
+    def conv():
+        return f"{channels}, {groups * number(1, 4)}, {each(1, 5)}, {pick((1, each(1, 3)))}, {each(0, 3)}, groups={groups}, dilation={pick((1, 1, 2, 3))}, bias={keep}"
+
+    linear = ("linear", "bilinear", "trilinear")[n - 1]
+    text = pick([
+        f"nn.Conv{n}d({conv()})",
+        f"nn.Conv{n}d({conv()})",
+        f"nn.Conv{n}d({conv()}, padding_mode={pick(('reflect', 'replicate', 'circular'))!r})",
+        f"nn.ConvTranspose{n}d({conv()}, output_padding={number(0, 1)})",
+        f"nn.Linear({shape[-1]}, {pick(SIZES)}, bias={keep})",
+        f"(lambda f: f(f(x).tanh()))({pick((f'nn.Linear({shape[-1]}, {shape[-1]})', f'nn.Conv{n}d({channels}, {channels}, 1)'))})",
+        f"nn.Sequential(nn.ZeroPad{n}d({tuple(number(0, 2) for _ in range(2 * n))}), nn.Conv{n}d({conv()}))",
+        f"nn.{pick(('Max', 'Avg'))}Pool{n}d({each(1, 4)}, {each(1, 3)}, {each(0, 1)}, ceil_mode={keep})",
+        f"nn.AvgPool{n}d({each(2, 4)}, {each(1, 3)}, {each(0, 1)}, count_include_pad={keep})",
+        f"nn.Adaptive{pick(('Max', 'Avg'))}Pool{n}d({each(1, 6)})",
+        f"F.interpolate(x, {pick((f'size={each(1, 12)}', f'scale_factor={pick((0.5, 1.5, 2.0, 3.0))}'))}, mode={pick(('nearest', 'nearest-exact', linear, 'bicubic'))!r})",
+        f"F.interpolate(x, size={each(1, 12)}, mode={linear!r}, align_corners=True)",
+        f"F.pad(x, {tuple(number(-1, 3) for _ in range(2 * number(1, n)))}, {pick(('constant', 'reflect', 'replicate', 'circular'))!r})",
+        f"F.pad(x, {tuple(number(0, 2) for _ in range(2 * number(1, rank)))}, value={pick((0.0, 1.5))})",
+        pick((f"nn.GroupNorm({groups}, {channels}, affine={keep})", f"nn.InstanceNorm{n}d({channels}, affine={keep})", f"nn.BatchNorm{n}d({channels})")),
+        pick((f"nn.LayerNorm({shape[-number(1, 2):]})", f"nn.RMSNorm({shape[-1]}, 1e-5)", f"F.normalize(x, dim={axis})", f"nn.PReLU({channels})")),
+        f"x.{pick(('sum', 'mean', 'amax', 'amin', 'std', 'logsumexp'))}({axis}, keepdim={keep})",
+        f"x {pick('-+*')} x.{pick(('mean', 'amax', 'amin'))}({axis}, keepdim=True)",
+        f"x.{pick(('softmax', 'log_softmax', 'cumsum', 'flip'))}({axis})",
+        f"x.permute({rng.sample(range(rank), rank)})",
+        pick((f"x.reshape({rng.sample(shape, rank)})", f"x.reshape(-1, {size})", f"x.reshape({shape[0]}, {factor}, -1)")),
+        f"x.transpose({axis}, {rng.randrange(rank)})",
+        pick((f"x.unflatten({axis}, ({factor}, -1))", f"x.unsqueeze({axis})", f"x.flatten({axis})", f"x.flatten(0, {axis})")),
+        pick((f"x.narrow({axis}, {number(0, size - 1)}, {number(1, size)})", f"x.select({axis}, {number(0, size - 1)})", "x[..., ::2]", "x[:, 1:]")),
+        pick((f"torch.cat([x, x.tanh()], {axis})", f"torch.stack([x, -x], {axis})", f"torch.mul(*x.chunk(2, {axis}))")),
+        pick((f"x.roll({number(-3, 3)}, {axis})", f"x.repeat_interleave(2, {axis})", f"x.repeat({[number(1, 2) for _ in shape]})", "x.tril()")),
+        f"torch.{pick(('add', 'sub', 'mul', 'maximum', 'minimum'))}(x, randn{other})" if other else "x",
+        pick(("x @ x.transpose(-1, -2)", f"x @ randn({shape[-1]}, {pick(SIZES)})", "F.pixel_shuffle(x, 2)", "F.pixel_unshuffle(x, 2)")),
+        pick((f"x.sort({axis})[0]", f"x.topk({number(1, size)}, {axis})[0]", f"x.index_select({axis}, torch.tensor({[rng.randrange(size) for _ in range(3)]}))")),
+    ])  # fmt: skip
+    return f"{text}(x)" if text.startswith("nn.") else text
+
+
+def _norm(rng, width):
+    scale = f"(randn({width}) * 0.2 + 1)"
+    return rng.choice([
+        f"F.layer_norm(x, [{width}], {scale}, randn({width}))",
+        f"F.layer_norm(x, [{width}])",
+        f"F.rms_norm(x, [{width}], {scale}, 1e-6)",
+        f"{scale} * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))",
+        f"(x - x.mean(-1, keepdim=True)) / (x.var(-1, unbiased=False, keepdim=True) + 1e-5).sqrt() * {scale}",
+        "F.normalize(x, dim=-1)",
+    ])  # fmt: skip
+
+
+def _attention(rng, batch, tokens, width):
+    pick = rng.choice
+    head = pick([each for each in (16, 32, 48, 64, 80, 128) if width % each == 0] or [width])
+    heads, inner = pick((1, 2, 4, 6, 8)), pick(("{}", "{}", "rope", "norm"))
+    shared = pick([each for each in (1, 2, heads) if heads % each == 0])
+
+    def project(count, treated):
+        text = f"nn.Linear({width}, {count * head})(x).view({batch}, {tokens}, {count}, {head})"
+        text = f"F.rms_norm({text}, [{head}], eps=1e-6)" if treated and inner == "norm" else text
+        text += ".transpose(1, 2)"
+        if treated and inner == "rope":
+            rotated = f"torch.cat([-t[..., {head // 2}:], t[..., :{head // 2}]], -1)"
+            text = f"(lambda t, a: t * a.cos() + {rotated} * a.sin())({text}, randn({tokens}, {head}))"
+        return text if count == heads else f"({text}).repeat_interleave({heads // count}, 1)"
+
+    core = pick([
+        "F.scaled_dot_product_attention(q, k, v)",
+        "F.scaled_dot_product_attention(q, k, v, is_causal=True)",
+        "F.scaled_dot_product_attention(q, k, v, m[:, None, None].bool())",
+        f"(q @ k.mT / {head ** 0.5:.3f} + randn({heads}, {tokens}, {tokens})).softmax(-1) @ v",
+        f"(q @ k.mT * {head ** -0.5:.3f}).masked_fill(m[:, None, None] == 0, -torch.inf).softmax(-1) @ v",
+        "q.relu() @ (k.relu().mT @ v) * 0.05",
+    ])  # fmt: skip
+    joined = f"(lambda q, k, v: {core})({project(heads, True)}, {project(shared, True)}, {project(shared, False)})"
+    return f"nn.Linear({heads * head}, {width})({joined}.transpose(1, 2).flatten(2))"
+
+
+def token_step(rng, shape):
+    """A block of a transformer, on (batch, tokens, width)."""
+    (batch, tokens, width), pick = shape, rng.choice
+    other, act, side = pick(WIDTHS), pick(ACTIVATIONS), int(tokens**0.5)
+    return pick([
+        _norm(rng, width),
+        _norm(rng, width),
+        _attention(rng, batch, tokens, width),
+        _attention(rng, batch, tokens, width),
+        f"nn.Linear({width}, {other}, bias={pick((True, False))})(x)",
+        f"nn.Linear({other}, {width})({act}(nn.Linear({width}, {other})(x)))",
+        f"(lambda a, b: {pick((f'{act}(a) * b', f'a * {act}(b)'))})(*nn.Linear({width}, {2 * other})(x).chunk(2, -1))",
+        f"x {pick('+*-')} randn{pick(((1, tokens, width), (tokens, width), (width,), (batch, 1, width), (tokens, 1)))}",
+        f"(lambda c: x * (1 + c[:, None, :{width}]) + c[:, None, {width}:])(nn.Linear({width}, {2 * width})(x.mean(1)))",
+        pick(("x * m[..., None]", "x.masked_fill(m[..., None] == 0, 0)")),
+        pick((f"torch.cat([randn(1, 1, {width}).expand({batch}, -1, -1), x], 1)", "x[:, 1:]", "x[:, :1]", "x[:, -1]", "x.mean(1)")),
+        f"nn.Conv1d({width}, {width}, {pick((3, 4, 7, 15, 31))}, padding={pick((1, 3, 15))}, groups={width})(x.mT).mT",
+        f"nn.Conv1d({width}, {pick(CHANNELS)}, {pick((1, 3, 5))}, {pick((1, 2))}, {pick((0, 1, 2))})(x.mT).mT",
+        f"x.mT.reshape({batch}, {width}, {side}, -1)",
+        f"{act}(x)",
+    ])  # fmt: skip
+
+
+def image_step(rng, shape):
+    """A block of a convolutional network, on (batch, channels, height, width)."""
+    (batch, channels, height, width), pick = shape, rng.choice
+    other, act, kernel, stride = pick(CHANNELS), pick(ACTIVATIONS), pick((1, 3, 3, 5, 7)), pick((1, 1, 2))
+    groups, squeezed = pick([each for each in (1, 2, 4, 8, 32) if channels % each == 0]), max(channels // 4, 1)
+    statistics = f"randn({channels}), randn({channels}).abs() + 0.5, randn({channels}), randn({channels})"
+    return pick([
+        f"{act}(nn.Conv2d({channels}, {other}, {pick((1, 1, 3))}, {stride}, {pick((0, 1))})(x))",
+        f"nn.Conv2d({channels}, {other}, 1)(x)",
+        f"nn.Conv2d({channels}, {channels}, 3, {stride}, 1, groups={groups})(x)",
+        f"{act}(nn.Conv2d({channels}, {channels}, {kernel}, {stride}, {kernel // 2}, groups={channels})(x))",
+        f"nn.Conv2d({channels}, {channels}, {pick(((1, 11), (11, 1), 3, 9))}, padding='same', dilation={pick((1, 2))}, groups={channels})(x)",
+        f"nn.Conv2d({channels}, {channels}, {kernel}, 2, groups={channels})(F.pad(x, {(kernel // 2, kernel // 2 + 1) * 2}))",
+        f"x * {pick(('torch.sigmoid', 'F.hardsigmoid'))}(nn.Conv2d({squeezed}, {channels}, 1)({act}(nn.Conv2d({channels}, {squeezed}, 1)(x.mean((2, 3), keepdim=True)))))",
+        f"F.batch_norm(x, {statistics})",
+        f"{act}(F.group_norm(x, {groups}, randn({channels}), randn({channels})))",
+        f"(lambda x: {_norm(rng, channels)})(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)",
+        "(lambda c: c / (c.pow(2).mean(1, keepdim=True) + 1e-6).sqrt())(x - x.mean(1, keepdim=True))",
+        "(lambda g: x * g / (g.mean(1, keepdim=True) + 1e-6))(x.norm(dim=(2, 3), keepdim=True))",
+        f"nn.Linear({channels}, {other})(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)",
+        f"x {pick('+*')} randn{pick(((channels, 1, 1), (1, channels, height, width), (batch, channels, 1, 1), (height, width)))}",
+        pick(("F.max_pool2d(x, 3, 2, 1)", "F.avg_pool2d(x, 2)", "F.avg_pool2d(x, 3, 1, 1, count_include_pad=False) - x", "F.adaptive_avg_pool2d(x, 1)")),
+        pick((f"F.interpolate(x, scale_factor=2.0, mode={pick(('nearest', 'bilinear'))!r})", f"nn.ConvTranspose2d({channels}, {other}, {pick(('2, 2', '4, 2, 1'))})(x)", "F.pixel_shuffle(x, 2)")),
+        pick(("F.channel_shuffle(x, 2)", "x.chunk(2, 1)[1]", f"torch.cat([x[:, :{squeezed}], {act}(x[:, {squeezed}:])], 1)", "x.roll((-3, -3), (2, 3))")),
+        pick(("x.flatten(2).mT", f"x.view({batch}, {channels}, 2, {height // 2}, 2, -1).permute(0, 2, 4, 3, 5, 1).reshape({4 * batch}, -1, {channels})")),
+    ])  # fmt: skip
+
+
+def joining_step(rng, shape, kept):
+    """Meets an earlier value: a residual, a gate, a skip connection or a broadcast."""
+    name, pick = rng.choice(kept), rng.choice
+    axis = rng.randrange(len(shape))
+    return pick([
+        f"x + {name}",
+        f"{name} + x * randn({shape[-1]})",
+        f"x {pick('-*')} {name}",
+        f"x * {name}.sigmoid()",
+        f"torch.cat([{name}, x], {pick((1, -1, axis))})",
+        f"x {pick('+*')} {name}.mean({axis}, keepdim=True)",
+        f"x + {name}[:1]",
+        f"x @ {name}.mT * {shape[-1] ** -0.5:.3f}",
+    ])  # fmt: skip
