@@ -13,7 +13,7 @@ from .rules import canonical, decompose, legalize, tuning, workarounds
 
 # fmt: off
 _ORDER: dict[str, list[Rule | ModuleType]] = {
-    "constants": [legalize.constants.fold_constants],
+    "constants": [legalize.routing, legalize.constants.fold_constants],
     # These see the graph as it was written. The user's rules go before them.
     "as written": [
         legalize.constants.empty_result,

@@ -77,6 +77,7 @@ class Editor:
             return self.fake_like(value) if isinstance(value, Tensor) else value
 
         args, kwargs = map_arg((node.args, node.kwargs), operand)
+        node.meta.pop("unbacked_bindings", None)
         with self.fake_mode:
             node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 

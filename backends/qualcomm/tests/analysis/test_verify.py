@@ -27,7 +27,7 @@ def test_fault_of_two_operators_is_placed_and_can_be_kept_on_the_cpu():
     assert not verdict.ok
     assert (fault.origin.op, fault.origin.module, fault.origin.file) == ("aten.pow.Tensor_Scalar", "3", __file__)
     assert (fault.origin.code, fault.outputs) == ("return wave.pow(2)", ("float32[1, 8, 256]",))
-    assert fault.compilations <= math.ceil(math.log2(9))
+    assert fault.region == ("sin", "pow_1")
     assert json.loads(verdict.to_json())["fault"]["origin"]["line"] == fault.origin.line
     mended = lower(model, x, rules=[], keep_on_cpu=[fault.keep_on_cpu])
     assert [each.origin for each in mended.report.cpu_ops] == [fault.origin]

@@ -10,6 +10,7 @@ from . import (
     logic,
     periodic,
     rank,
+    routing,
     state,
     storage_types,
     whole_numbers,

@@ -1,0 +1,75 @@
+"""Mixtures of experts run whole, and the report says what that costs."""
+
+import torch
+import torch.nn.functional as F
+import transformers
+from helpers import Fn, assert_right_and_whole, assert_same, export, rewritten
+from torch import nn, tensor
+
+import qnn_passes
+
+
+class Experts(nn.Module):
+    """`route` is one way to write the loop over experts."""
+
+    def __init__(self, route):
+        super().__init__()
+        self.route, self.experts = route, nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(3))
+
+    def forward(self, x, scores):
+        weights, chosen = scores.topk(2)
+        y = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            self.route(y, x, expert, weights, chosen == number)
+        return y
+
+
+def by_where(y, x, expert, weights, picks):
+    slot, row = torch.where(picks.t())
+    y.index_add_(0, row, expert(x[None, row].reshape(-1, 8)) * weights[row, slot, None])
+
+
+def by_mask(y, x, expert, weights, picks):
+    mask = picks[:, 0]
+    y[mask] = expert(x[mask]) * weights[mask, :1]
+
+
+def by_nonzero(y, x, expert, weights, picks):
+    row, slot = picks.nonzero(as_tuple=True)
+    y[row] += expert(x[row]) * weights[row, slot].unsqueeze(-1)
+
+
+def mixing_rows(y, x, expert, weights, picks):
+    row, _ = torch.where(picks)
+    y.index_add_(0, row, expert(x[row]).softmax(0))
+
+
+def test_loops_over_experts_run_densely():
+    scores = torch.randperm(18).view(6, 3) / 16
+    lowered = assert_right_and_whole([(Experts(each), (6, 8), scores) for each in (by_where, by_mask, by_nonzero)])
+    assert "every expert computes all rows" in lowered.report.notes[0]
+
+
+def test_rows_that_meet_are_not_made_dense():
+    program = export(Experts(mixing_rows), (6, 8), (6, 3))
+    result = rewritten(program)
+    assert not result.journal.costs
+    assert_same(program, result.program)
+
+
+def test_grouped_product_with_an_idle_expert():
+    layer = Fn(
+        lambda x, ends, weight: F.grouped_mm(x.bfloat16(), weight, offs=ends).float(), torch.randn(4, 8, 8).bfloat16()
+    )
+    assert_right_and_whole([(layer, (16, 8), tensor([3, 3, 9, 16]).int())])
+
+
+def test_mixtral():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.MixtralConfig(
+        **sizes, num_hidden_layers=1, num_local_experts=4, vocab_size=32, initializer_range=0.3, use_cache=False
+    )
+    lowered = qnn_passes.lower(transformers.MixtralModel(config).eval(), {"input_ids": torch.randint(32, (2, 5))})
+    assert lowered.report.fully_delegated
+    assert lowered.verify(locate_fault=False).ok
+    assert "layers.0.mlp.experts, all 4 experts compute every routed row" in lowered.report.notes[0]
