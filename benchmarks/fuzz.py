@@ -32,6 +32,7 @@ GRAPHS_IN_A_BATCH = 5  # a lowering costs a second before its first operator
 LARGEST = 100_000  # elements of one value
 MOST_WORK = 1e8  # floating-point operations of one step
 MOST_WEIGHTS = 2e6
+KNOWN_LIMIT = "casts the stored integers"  # of a quantized tensor
 
 
 def first_shape(rng, small):
@@ -73,7 +74,12 @@ def _result(text, values):
         result = eval(text, NAMES | values)
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
         return None
-    return result if result.is_floating_point() and 0.01 < result.abs().max() < 1000 else None
+    return result if result.is_floating_point() and 0.01 < result.abs().max() < 1000 and _varies(result) else None
+
+
+def _varies(values):
+    """`(c - x) + x` leaves nothing but rounding to quantize."""
+    return values.numel() == 1 or values.std() > 1e-3 * values.abs().max()
 
 
 class _Rounding(TorchDispatchMode):
@@ -132,8 +138,8 @@ def problems(texts, precision, **options):
     model = Reproducers(texts)
     try:
         lowered = qnn_passes.lower(model, model.inputs, precision=precision, timeout=120, locate_fault=False, **options)
-        if lowered.report.cpu_ops:
-            return [f"on the CPU: {lowered.report.cpu_ops[0]}"] * len(texts)
+        if left := [each for each in lowered.report.cpu_ops if KNOWN_LIMIT not in each.reason]:
+            return [f"on the CPU: {left[0]}"] * len(texts)
         return [
             f"error {each.error:.3g}: {each.problem}" if _blames_the_htp(each) else ""
             for each in lowered.verify(locate_fault=False).outputs
@@ -170,7 +176,7 @@ def fuzz_batch(seed, precision):
     together = problems(texts, precision)
     alone = [(text, problems([text], precision)[0]) for text, problem in zip(texts, together, strict=True) if problem]
     finds = [f"{text}\n    {problem}\n    {minimised(text, precision)}" for text, problem in alone if problem]
-    return finds or [f"{texts}\n    only together: {problem}" for problem in together if problem][:1]
+    return finds or [f"{texts}\n    only together: {together}"] * any(together)
 
 
 def main():

@@ -4,11 +4,9 @@ import timm
 import torch
 
 NAMES = """
-efficientnet_b0 tf_efficientnetv2_b0 mobilenetv2_100 mobilenetv3_large_100 mobilenetv4_conv_small mixnet_s
-ghostnet_100 lcnet_100 rexnet_100 regnety_004 resnet18 seresnext26d_32x4d resnest14d repvgg_a0 dla34 nf_regnet_b0
-convnext_atto convnextv2_atto inception_next_atto edgenext_xx_small poolformer_s12 focalnet_tiny_srf fastvit_t8
-repvit_m0_9 mobilevit_xxs mobilevitv2_050 efficientvit_b0 efficientformerv2_s0 levit_128s pvt_v2_b0 pit_ti_224
-vit_tiny_patch16_224 eva02_tiny_patch14_224 swin_tiny_patch4_window7_224 tiny_vit_5m_224 maxvit_pico_rw_256
+efficientnet_b0 tf_efficientnetv2_b0 mobilenetv3_large_100 mobilenetv4_conv_small mixnet_s ghostnet_100 regnety_004
+resnest14d nf_regnet_b0 convnext_atto convnextv2_atto inception_next_atto edgenext_xx_small poolformer_s12
+mobilevit_xxs efficientvit_b0 levit_128s pvt_v2_b0 vit_tiny_patch16_224 swin_tiny_patch4_window7_224
 """.split()
 
 

@@ -150,7 +150,7 @@ class Squares:
     is_centred: bool = False
 
 
-def squares(call: Call, node: Any, depth: int = 3) -> Squares | None:
+def squares(call: Call, node: Any, depth: int = 4) -> Squares | None:
     """Reads a sum of squares, a variance or a norm, however it is written."""
     found, index = _result_of(call, node)
     if not found or not depth or not all(each.numel() for each in found.inputs):

@@ -96,7 +96,8 @@ def _lacks_stored_weights(call: Call) -> bool:
     if not all(map(call.is_static, names)):
         return True
     absent = [call[name] is None for name in names]
-    return any(absent) and not is_dequantize(call.operand(0)) and (call.quantized or absent == [True, False])
+    is_partial = absent == [True, False] or (absent == [False, True] and call.op is aten.group_norm.default)
+    return any(absent) and not is_dequantize(call.operand(0)) and (call.quantized or is_partial)
 
 
 @builtin(

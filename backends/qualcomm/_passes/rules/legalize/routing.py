@@ -147,6 +147,7 @@ def _target_axis(call: Call) -> int | None:
 def _make_dense(editor: Editor, picked: list[Node], mask: Node) -> None:
     cells = torch.ones(editor.value(mask).shape).nonzero()
     axes = {node: _target_axis(call) for node in picked if (call := Call.of(node, editor)) and call.op in _WRITES}
+    valid = editor.add_call(aten.ne.Scalar, (mask, 0), {}, before=picked[0], like=picked[0])
     checks = [node for node in picked if _only_checks_count(editor, node)]
     for node in picked:
         if node not in checks:
@@ -169,17 +170,17 @@ def _make_dense(editor: Editor, picked: list[Node], mask: Node) -> None:
         node.target = aten.reshape.default if node.target is aten.view.default else node.target
         editor.refresh(node)
         if axis := axes.get(node):
-            _write_picked_rows(editor, node, mask, axis)
+            _write_picked_rows(editor, node, valid, axis)
 
 
-def _write_picked_rows(editor: Editor, node: Node, mask: Node, axis: int) -> None:
+def _write_picked_rows(editor: Editor, node: Node, valid: Node, axis: int) -> None:
     def add(op: Any, *args: Any) -> Node:
         return editor.add_call(op, args, {}, before=node, like=node)
 
     def masked(values: Node) -> Node:
         return add(aten.where.ScalarOther, valid, values, 0)
 
-    valid = add(aten.reshape.default, add(aten.ne.Scalar, mask, 0), resized([1] * -axis, 0, -1))
+    valid = add(aten.reshape.default, valid, resized([1] * -axis, 0, -1))
     position = 3 if node.target is aten.index_add.default else 2
     values: Any = node.args[position]
     if position == 3 or any(node.args[3:]):

@@ -14,7 +14,7 @@ from .dtypes import casts_between
 
 _CAST = aten._to_copy.default
 _KEEP_WHOLE = overloads(
-    [MOVES - {aten.pad.default}, EXTREMES, aten.cat.default, aten.where.self, aten.add.Tensor, aten.sub.Tensor],
+    [MOVES, EXTREMES, aten.cat.default, aten.where.self, aten.add.Tensor, aten.sub.Tensor],
     [aten.mul.Tensor, aten.sum.dim_IntList, aten.cumsum.default],
     [op.default for op in (aten.neg, aten.abs, aten.relu, aten.clamp, aten.amax, aten.amin)],
 )

@@ -6,8 +6,9 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import aten
-from ...precision import INT8
+from ...precision import FP16, INT8
 from ..conv_geometry import Sizes
+from ..shapes import spread
 
 
 def _multiplies_channels(call: Call) -> bool:
@@ -58,3 +59,30 @@ def thin_depthwise(
     """In 8 bits a strided depthwise convolution with few channels and a kernel of 1 or 2 is wrong: makes it dense."""
     mask = torch.eye(groups, dtype=weight.dtype).repeat_interleave(len(weight) // groups, 0)
     return op(x, weight * mask.reshape(*mask.shape, *[1] * len(stride)), bias, stride, padding, dilation, 1)
+
+
+def _has_long_kernel(call: Call) -> bool:
+    kernel = call[1].shape[2:]
+    halves_dilation = any(size >= 9 and step == 2 for size, step in zip(kernel, call["dilation"], strict=True))
+    is_depthwise = 1 < call["groups"] == call.x.shape[1]
+    return is_depthwise and (halves_dilation or (kernel == (9, 9) and max(call["dilation"]) == 1 < max(call["stride"])))
+
+
+@fault(
+    "A depthwise convolution with a kernel of 9 or more is wrong with a dilation of 2",
+    "x = randn(1, 32, 40); nn.Conv1d(32, 32, 11, padding=10, dilation=2, groups=32)(x)",
+    FP16,
+)
+@fault(
+    "The same at 9 x 9 with a stride, as in MixNet",
+    "x = randn(1, 32, 8, 8); nn.Conv2d(32, 32, 9, 2, 4, groups=32)(x)",
+    FP16,
+)
+@builtin(aten.conv2d.default, when=_has_long_kernel)
+def long_depthwise(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
+    """Fills the kernel with zeros: between its taps in place of the dilation, or else around it."""
+    if max(dilation) > 1:
+        return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
+    return aten.conv2d(x, aten.pad(weight, [1] * 4), bias, stride, [each + 1 for each in padding], dilation, groups)

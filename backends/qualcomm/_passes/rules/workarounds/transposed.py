@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import TRANSPOSED_CONVOLUTIONS, aten
+from ...ops import RESHAPES, TRANSPOSED_CONVOLUTIONS, aten
 from ..conv_geometry import Sizes, with_bias
-from ..shapes import spread
+from ..shapes import barrier, spread
 
 
 @fault(
@@ -54,3 +54,23 @@ def transposed_padding(
     if max(amounts) <= 0:
         return F.pad(op(x, weight, bias, stride, none, none, groups, dilation), amounts)
     return with_bias(F.pad(op(x, weight, None, stride, none, none, groups, dilation), amounts), bias)
+
+
+def _follows_a_pad(call: Call) -> bool:
+    before = call.producer(0, [*RESHAPES, aten.slice.Tensor])
+    return (
+        _follows_a_pad(before) if before else bool(call.producer(0, [aten.pad.default, aten.constant_pad_nd.default]))
+    )
+
+
+@fault(
+    "A transposed convolution after a pad with zeros is wrong",
+    "x = randn(1, 12, 4, 30); nn.ConvTranspose2d(12, 2, (3, 5), 3)(F.pad(x, (2, -1)))",
+)
+@builtin(
+    aten.conv_transpose2d.input,
+    when=_follows_a_pad,
+)
+def transposed_after_pad(x: Tensor, *args: Any) -> Tensor:
+    """The compiler takes the pad for the layer's own padding: puts a barrier between them."""
+    return aten.conv_transpose2d(barrier(x), *args)
