@@ -56,7 +56,7 @@ def rewrite_module(
         # Our Quantizer has been here.
         schedule = schedule.only(each for each in schedule.rules if each.kind is Kind.USER)
     plan.apply(module)
-    schedule = with_repairs(schedule) if plan.repairs else schedule
+    schedule = with_repairs(schedule, plan) if plan.repairs else schedule
     if not schedule.rules:
         return False
     modified = apply_rules(module, schedule, context, lifted)

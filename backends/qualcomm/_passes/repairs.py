@@ -15,13 +15,19 @@ from .engine.driver import Phase, Schedule
 from .engine.rule import Kind
 from .internals import OpOverload, tree_flatten, tree_unflatten
 from .ops import CONVOLUTIONS, ELEMENTWISE, NATIVE, SOFTMAXES, aten, is_barrier, overloads
-from .plan import ON_CPU
+from .phases import select
+from .plan import ON_CPU, Plan
 from .rules.decompose.decompose import decomposed, has_decomposition
 from .rules.shapes import along
 from .rules.shapes import barrier as fenced
 
+ALL_RULES = "rules"
 _NORMS = overloads(aten.layer_norm.default, aten.rms_norm.default)
 _PRODUCTS = overloads(aten.matmul.default, aten.mm.default, aten.bmm.default)
+
+
+def _asks_for(call: Call, action: str) -> bool:
+    return action in origin.record(call.node).get("repairs", ())
 
 
 def _repair(*ops: Any, when: Callable[[Call], object], **options: Any) -> Callable[[Callable[..., Any]], Rule]:
@@ -29,8 +35,7 @@ def _repair(*ops: Any, when: Callable[[Call], object], **options: Any) -> Callab
         name = function.__name__
 
         def is_due(call: Call) -> object:
-            asked = name in origin.record(call.node).get("repairs", ()) and name not in origin.rules_of(call.node)
-            return asked and when(call)
+            return _asks_for(call, name) and name not in origin.rules_of(call.node) and when(call)
 
         return Rule(name, "repair", Kind.REPAIR, function, overloads(ops), is_due, **options)
 
@@ -144,13 +149,35 @@ def formula(*args: Any, op: OpOverload, **kwargs: Any) -> Any:
 
 FORMS = (rows, halves, formula)
 # In the order in which they are tried.
-ACTIONS = {**{each.name: each.summary for each in (barrier, *FORMS)}, ON_CPU: "the CPU"}
+ACTIONS = {
+    **{each.name: each.summary for each in (barrier, *FORMS)},
+    ALL_RULES: "the rules that were switched off",
+    ON_CPU: "the CPU",
+}
 
 
-def with_repairs(schedule: Schedule) -> Schedule:
+def with_repairs(schedule: Schedule, plan: Plan) -> Schedule:
     """Forms go before the rules, which then legalize their pieces. Barriers go last, where nothing moves them."""
+    if any(each.action == ALL_RULES for each in plan.repairs):
+        schedule = _with_all_rules(schedule)
     phases = [
         replace(phase, rules=[*FORMS, *phase.rules]) if phase.name == "operators" else phase
         for phase in schedule.phases
     ]
     return replace(schedule, phases=[*phases, Phase("barriers", [barrier], alone=True)])
+
+
+def _with_all_rules(schedule: Schedule) -> Schedule:
+    """Those that are off see only the nodes that ask for them, unless they need the whole graph."""
+
+    def on_request(rule: Rule) -> Rule:
+        return replace(rule, when=lambda call: _asks_for(call, ALL_RULES) and (rule.when is None or rule.when(call)))
+
+    phases = []
+    for own, whole in zip(schedule.phases, select().phases, strict=True):
+        chosen = {each.name: each for each in own.rules if each.kind is not Kind.USER}
+        users = [each for each in own.rules if each.kind is Kind.USER]
+        phases.append(
+            replace(own, rules=[*users, *(chosen.get(each.name) or on_request(each) for each in whole.rules)])
+        )
+    return Schedule(phases, schedule.left_to_stock if any(each.last_resort for each in schedule.rules) else frozenset())

@@ -94,12 +94,16 @@ def _smallest(nodes: Sequence[Node], problem: ProblemOf) -> Sequence[Node]:
     return kept
 
 
-def as_fault(region: Region, problem: str, compilations: int) -> Fault:
-    where = placement(region[-1], None)
+def as_fault(regions: Regions, region: Region, problem: str, compilations: int, in_fp16: bool = False) -> Fault:
+    """An overflow shows where its result is used, and is laid on the operator that makes it."""
+    node = region[-1]
+    if in_fp16 and (overflow := regions.overflowing(region)):
+        node, problem = overflow[0], f"fp16 overflow: PyTorch's values reach {overflow[1]:.3g}, and then {problem}"
+    where = placement(node, None)
     return Fault(where.origin, where.inputs, where.outputs, problem, compilations, tuple(map(name_of, region)))
 
 
-def locate(regions: Regions, problem_of: ProblemOf) -> Fault | None:
+def locate(regions: Regions, problem_of: ProblemOf, in_fp16: bool = False) -> Fault | None:
     trials = []
 
     def counted(region: Region) -> str:
@@ -107,7 +111,7 @@ def locate(regions: Regions, problem_of: ProblemOf) -> Fault | None:
         return problem_of(region)
 
     found = search(regions, counted, NEAR) or search(regions, counted, math.inf)
-    return as_fault(*found, len(trials)) if found else None
+    return as_fault(regions, *found, len(trials), in_fp16) if found else None
 
 
 def first_sentence(error: NativeError) -> str:

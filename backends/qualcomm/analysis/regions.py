@@ -23,6 +23,7 @@ from torch.fx.node import map_arg
 from .._passes import origin, qdq
 from .._passes.internals import detect_fake_mode, empty_fake, tree_flatten, tree_leaves
 from .._passes.program import lifted_constants
+from .._passes.rules.shapes import FP16_MAX
 from ..capture.evaluate import as_reference, graph_arguments
 from ..capture.inputs import describe, own_copy
 from ..capture.program import Captured
@@ -86,6 +87,11 @@ class Regions:
                 inside.add(node)
                 stack += [(each, spare - 1) for each in node.all_input_nodes]
         return sorted(inside), sorted(borders - inside)
+
+    def overflowing(self, region: Region) -> tuple[Node, float] | None:
+        """The first step among them that fp16 cannot hold, and its largest value. A mask's fill does not count."""
+        steps = (node for node in self.nodes_of(region)[0] if node in self._is_step)
+        return next(((node, size) for node in steps if FP16_MAX < (size := self._sizes.get(node, 0)) < 1e30), None)
 
     def _takes_weights(self, node: Node) -> bool:
         return any(each.name in self._stored and self._stored[each.name].dim() > 1 for each in node.all_input_nodes)

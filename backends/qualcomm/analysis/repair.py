@@ -5,11 +5,14 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from torch.export import ExportedProgram
+
 from .. import progress
 from .._passes import origin
 from .._passes.pipeline import rewrite_program
-from .._passes.plan import ON_CPU, Plan, Repair
-from .._passes.repairs import ACTIONS
+from .._passes.plan import ON_CPU, Plan, Repair, fingerprint
+from .._passes.precision import is_quantized
+from .._passes.repairs import ACTIONS, ALL_RULES
 from ..capture.program import Captured
 from ..errors import NativeError
 from ..host import quietly
@@ -102,13 +105,13 @@ class _Mender:
         else:
             raise _GiveUp("no part of the model is wrong by itself" + _advice(plan))
         region, problem = found
-        fault = as_fault(region, problem, self._trials)
+        fault = as_fault(self._regions, region, problem, self._trials, not is_quantized(plan.precision))
         if len(region) > LARGEST_REGION:
             raise _GiveUp(
                 f"the error adds up over {len(region)} operators, with no fault among them" + _advice(plan), fault
             )
         for action, nodes in self._candidates(region, plan):
-            candidate = Repair(action, tuple(map(name_of, nodes)), fault.region, problem)
+            candidate = Repair(action, tuple(map(name_of, nodes)), fault.region, fault.problem)
             with progress.stage(f"Trying {ACTIONS[action]} for {origin.origin_of(nodes[-1])}"):
                 trial = self._try(region, replace(plan, repairs=(*plan.repairs, candidate)), limits)
                 if trial.ran and not trial.problem and (action == ON_CPU or self._stays(trial, region, plan)):
@@ -127,23 +130,22 @@ class _Mender:
         return not trial.on_cpu or trial.on_cpu <= self._try(region, plan, self._limits).on_cpu
 
     def _candidates(self, region: Region, plan: Plan) -> Iterator[tuple[str, Region]]:
-        done = {(each.action, name) for each in plan.repairs for name in each.nodes}
-        inside = [node for node in self._regions.nodes_of(region)[0] if is_operator(node)]
+        """Each gives a graph that none before it did, which spares a compile where an action does not apply."""
+        inside = tuple(node for node in self._regions.nodes_of(region)[0] if is_operator(node))
         groups = [*((node,) for node in region[::-1][:_NEAR_THE_END]), tuple(region)]
+        program = self._regions.cut(region)[0].program
+        seen = {self._rewritten(program, plan)}
         for action in ACTIONS:
-            for nodes in dict.fromkeys([*groups, tuple(inside)] if action == ON_CPU else groups):
-                is_new = any((action, name_of(node)) not in done for node in nodes)
-                if is_new and (action == ON_CPU or self._changes(region, nodes, action, plan)):
+            for nodes in dict.fromkeys([*groups, inside] if action in (ALL_RULES, ON_CPU) else groups):
+                repairs = (*plan.repairs, Repair(action, tuple(map(name_of, nodes))))
+                if (graph := self._rewritten(program, replace(plan, repairs=repairs))) not in seen:
+                    seen.add(graph)
                     yield action, nodes
 
-    def _changes(self, region: Region, nodes: Region, action: str, plan: Plan) -> bool:
-        """Whether the action applies to each of the nodes, which spares a compile where it does not."""
-        plan = replace(plan, repairs=(*plan.repairs, Repair(action, tuple(map(name_of, nodes)))))
+    def _rewritten(self, program: ExportedProgram, plan: Plan) -> str:
         with quietly():
-            program = self._regions.cut(region)[0].program
-            journal = rewrite_program(program, self._options.schedule, plan, hardware_of(self._options.soc)).journal
-        changed = {each.node for rule, each in journal.fired if rule == action}
-        return len(changed & set(map(name_of, nodes))) >= min(len(nodes), 2)
+            graph = rewrite_program(program, self._options.schedule, plan, hardware_of(self._options.soc)).program.graph
+        return fingerprint(graph) + str(list(map(origin.is_kept_on_cpu, graph.nodes)))
 
     def _alike(self, region: Region, nodes: Region, action: str, plan: Plan, limits: Tolerance) -> Region:
         """The same nodes wherever the region recurs. The CPU is dear, so it takes only those that are wrong too."""
@@ -156,6 +158,6 @@ class _Mender:
 
 
 def _advice(plan: Plan) -> str:
-    if plan.precision == "fp16":
+    if not is_quantized(plan.precision):
         return ". The model magnifies fp16's rounding: judge it by its task, or raise `tolerance`"
     return ". Quantization is the likely cause: use more bits or other calibration data"

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from .._passes.internals import tree_map_only
 from .._passes.plan import Plan
+from .._passes.precision import is_quantized
 from .._passes.qdq import has_encodings
 from .._passes.rules.shapes import FP16_MAX
 from ..capture.evaluate import evaluate
@@ -96,9 +97,11 @@ def verify(
     fault = None
     if first_problem(comparisons) and locate_fault:
         regions = Regions(built.captured, inputs)
-        fault = locate(
-            regions, lambda region: try_region(regions, region, built.plan, built.options, target, limits).problem
-        )
+
+        def problem_of(region: Region) -> str:
+            return try_region(regions, region, built.plan, built.options, target, limits).problem
+
+        fault = locate(regions, problem_of, not is_quantized(built.plan.precision))
     return Verification(target.name, built.plan.precision, limits.total, comparisons, fault, outputs.latency_ms)
 
 

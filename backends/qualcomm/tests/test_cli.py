@@ -18,6 +18,10 @@ class Odd(torch.nn.Module):
         return torch.lgamma(x.abs() + 1)
 def odd(): return Odd(), (torch.randn(2, 4),)
 def selu(): return torch.nn.SELU(), (torch.randn(2, 4),)
+class Gap(torch.nn.Module):
+    def forward(self, left, right):
+        return left - right
+def gap(): return Gap(), {"left": torch.ones(2), "right": torch.ones(2)}
 def lonely(): return torch.nn.SELU()
 """
 OWN_RULE = """import torch, qnn_passes
@@ -101,8 +105,28 @@ def test_lower_then_run(command, tmp_path):
 
 def test_wrong_result_never_replaces_a_good_file(command, tmp_path):
     (tmp_path / "model.pte").write_bytes(b"good")
-    status, out, _ = command("lower", "my models.py:selu", "-o", "model.pte", "--rules", "")
+    status, out, _ = command("lower", "my models.py:selu", "-o", "model.pte", "--rules", "", "--no-repair")
     assert (status, "WRONG" in out, (tmp_path / "model.pte").read_bytes()) == (1, True, b"good")
+
+
+def test_lower_repairs_and_its_plan_is_replayed(command, tmp_path):
+    model, files = ("my models.py:selu", "--skip", "scaled_elu"), ("--save-plan", "plan.json", "--reproducer", "bug.py")
+    status, out, err = command("lower", *model, "-o", "model.pte", *files)
+    assert (status, "Repaired: aten.selu" in out, "Looking for the operators" in err) == (0, True, True)
+    assert "aten.selu.default(x0)" in (tmp_path / "bug.py").read_text()
+    assert command("verify", model[0], "--plan", "plan.json")[0] == 0
+    assert "made for another model" in command("verify", "my models.py:gap", "--plan", "plan.json")[2]
+
+
+def test_npz_binds_by_name(command, tmp_path):
+    np.savez(tmp_path / "in.npz", right=np.float32([1, 2]), left=np.float32([10, 30]))
+    np.savez(tmp_path / "in order.npz", left=np.float32([10, 30]), right=np.float32([1, 2]))
+    np.savez(tmp_path / "typo.npz", right=np.float32([1, 2]), lfet=np.float32([10, 30]))
+    options = "--precision", "16a8w", "--calibration", "in order.npz", "-i", "in.npz"
+    assert command("lower", "my models.py:gap", "-o", "gap.pte", *options)[0] == 0
+    assert command("run", "gap.pte", "in order.npz", "-o", "y.npy")[0] == 0
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), [9, 28], atol=0.01)
+    assert "Did you mean 'left'" in command("run", "gap.pte", "typo.npz")[2]
 
 
 def test_verify_and_estimate(command):

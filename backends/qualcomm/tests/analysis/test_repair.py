@@ -32,7 +32,7 @@ class Gated(nn.Module):
         self.up, self.down, self.norm = nn.Linear(8, 1024), nn.Linear(512, 8), nn.LayerNorm(8)
 
     def forward(self, x):
-        wide = self.up(x)
+        wide = F.layer_norm(self.up(x), [1024])
         gated = wide[:, :512] * wide[:, 512:]
         return self.norm(x + self.down(gated) * 4)
 
@@ -68,7 +68,7 @@ def test_trials_lower_parts_and_not_the_whole(monkeypatch):
     model, x = encoder(1)
     model = nn.Sequential(*[nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(40)], model).eval()
     assert lower(model, x, skip=SKIP, repair=True).verify().ok
-    assert sum(sizes) < 2 * len(export(model, x).graph.nodes)
+    assert 0 < sum(sizes) < 2 * len(export(model, x).graph.nodes)
 
 
 def test_plan_builds_the_same_with_no_search(repaired, tmp_path):
@@ -114,8 +114,9 @@ def test_script_shows_the_fault_with_none_of_the_weights(repaired, tmp_path):
 @pytest.mark.parametrize(
     ("text", "options", "action"),
     [
-        ("x = randn(2, 8); F.selu(x * 4).abs()", {"rules": []}, "formula"),
+        ("x = randn(2, 8); F.selu(x * 4).abs()", {"skip": "scaled_elu"}, "formula"),
         ("x = randn(1, 8, 64); nn.Conv1d(8, 8, 7, padding=9, dilation=3)(x)", {"skip": "short_conv1d"}, "halves"),
+        ("x = randn(1, 2, 4, 4, 4); F.max_pool3d(x, 2)", {"rules": []}, "rules"),
         ("x = tensor([[0.01, 0.05]]); (x * 300).exp().log() + 1", {}, "cpu"),
         (
             "x = randn(2, 8, 4, 8, 8); x.flatten(0, 1).sigmoid().reshape(2, 8, 4, 8, 8)",
@@ -125,10 +126,10 @@ def test_script_shows_the_fault_with_none_of_the_weights(repaired, tmp_path):
         (
             "x = randn(1, 32, 16, 8); F.silu(nn.Conv2d(32, 32, 3)(x))",
             {"skip": "silu_in_16_bits", "precision": "16a8w"},
-            "barrier",
+            "rows",
         ),
     ],
-    ids=["another form", "a layer's form", "overflow", "compiler crash", "quantized"],
+    ids=["another form", "a layer's form", "no CPU kernel", "overflow", "compiler crash", "quantized"],
 )
 def test_first_remedy_that_is_right(text, options, action):
     model = Reproducer(text)

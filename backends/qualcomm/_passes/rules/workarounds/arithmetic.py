@@ -114,3 +114,25 @@ def long_cumulative_sum(x: Tensor, dim: int) -> Tensor:
     blocks = pad_axis(rows, 1, 0, -rows.shape[1] % _BLOCK).reshape(len(rows), -1, _BLOCK)
     before = pad_axis(blocks.sum(2).cumsum(1), 1, 1, -1)
     return from_rows(part((blocks.cumsum(2) + before[..., None]).flatten(1), 1, 0, rows.shape[1]), x, dim)
+
+
+def _scales_and_shifts_after_reshape(call: Call) -> bool:
+    def is_reshaped(before: Call | None) -> bool:
+        is_permute = before is not None and before.op is aten.permute.default
+        return before is not None and (before.op in RESHAPES or (is_permute and is_reshaped(before.producer())))
+
+    shifts = any(each and each.op is aten.add.Tensor and each.is_static(1) for each in call.consumers)
+    return (
+        shifts and call.rank <= 4 and call.is_static(1) and call.x.is_floating_point() and is_reshaped(call.producer())
+    )
+
+
+@fault(
+    "A scale and a shift after a reshape are wrong where the shift leaves the width of the range as it is",
+    "x = randn(16, 20, 32); x.tanh().view(4, 4, 20, 32) * tensor([5.0] + [1] * 31) + tensor([2.0] + [0.3] * 31)",
+    INT8,
+)
+@builtin(aten.mul.Tensor, when=_scales_and_shifts_after_reshape)
+def affine_after_reshape(x: Tensor, scale: Any) -> Tensor:
+    """In 8 bits the compiler loses the shift when it moves the two across the reshape: puts a barrier there."""
+    return barrier(x) * scale
