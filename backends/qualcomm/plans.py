@@ -26,7 +26,7 @@ def read_plan(given: StoredPlan) -> Plan:
         if not isinstance(given, Mapping):
             is_text = isinstance(given, str) and given.lstrip().startswith("{")
             given = json.loads(str(given) if is_text else Path(given).expanduser().read_bytes())
-        data: dict[str, Any] = {**given}  # type: ignore[dict-item]
+        data: dict[str, Any] = {**given}
         if (version := data.pop("version")) != FORMAT_VERSION:
             raise QnnPassesError(
                 f"The plan has version {version!r}, and this release reads {FORMAT_VERSION}. Upgrade qnn_passes."
@@ -35,7 +35,7 @@ def read_plan(given: StoredPlan) -> Plan:
             Repair(**each | {key: _names(each.get(key, [])) for key in ("nodes", "region")})
             for each in data.pop("repairs", [])
         ]
-        plan = Plan(**data | {"repairs": tuple(repairs), "keep_on_cpu": _names(data.get("keep_on_cpu", []))})
+        plan = Plan(repairs=tuple(repairs), keep_on_cpu=_names(data.pop("keep_on_cpu", [])), **data)
         if unknown := set(plan.options.keys()) - {"soc", "rules", "skip", "strategy"}:
             raise KeyError(unknown.pop())
         precisions = {name: precision_name(each) for name, each in plan.precisions.items()}

@@ -60,7 +60,7 @@ def inline_wrappers(module: GraphModule, renamed: Callable[[str, str], None] = l
     graph = module.graph
     for wrapper in list(filter(_changes_no_value, graph.nodes)):
         attribute, *operands = itertools.dropwhile(lambda each: not isinstance(each, Node), wrapper.args)
-        body = module.get_submodule(name := attribute.target)  # type: ignore[union-attr,arg-type]
+        body = module.get_submodule(name := attribute.target)
         inline_wrappers(body)  # type: ignore[arg-type]
         inner: Any = body.graph
         if not inner.find_nodes(op="get_attr"):
@@ -73,8 +73,8 @@ def inline_wrappers(module: GraphModule, renamed: Callable[[str, str], None] = l
                 item.replace_all_uses_with(results[item.args[1]])
                 graph.erase_node(item)
             graph.erase_node(wrapper)
-            graph.erase_node(attribute)  # type: ignore[arg-type]
-            delattr(module, name)  # type: ignore[arg-type]
+            graph.erase_node(attribute)
+            delattr(module, name)
             module.recompile()
 
 

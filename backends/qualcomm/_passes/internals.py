@@ -37,6 +37,11 @@ def empty_fake(mode: FakeTensorMode, like: torch.Tensor) -> torch.Tensor:
         return torch.empty(like.shape, dtype=like.dtype)
 
 
+def row_major_fake(value: Any) -> torch.Tensor:
+    """The same in the mode of a fake tensor."""
+    return empty_fake(value.fake_mode, value)
+
+
 def mkldnn(enabled: bool | None = None) -> Any:
     """Sets this one flag for a block, or leaves it, and restores it after, whatever the block does to it."""
     enabled = bool(torch.backends.mkldnn.enabled) if enabled is None else enabled

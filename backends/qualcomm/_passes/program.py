@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputKind, TensorArgument
 from torch.fx import Graph, GraphModule, Node
 
-from .internals import detect_fake_mode, empty_fake
+from .internals import row_major_fake
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -79,7 +79,7 @@ def row_major(program: ExportedProgram, inputs_too: bool = True) -> ExportedProg
         value = node.meta.get("val")
         if not isinstance(value, Tensor) or not (inputs_too or spec.kind in _STORED):
             continue
-        if value.stride() != (plain := empty_fake(detect_fake_mode([value]), value)).stride():
+        if value.stride() != (plain := row_major_fake(value)).stride():
             node.meta["val"], changed = plain, True
             for table in (program.state_dict, program.constants):
                 if spec.target in table:

@@ -21,7 +21,7 @@ from torch.fx import Graph, Interpreter, Node
 from torch.fx.node import map_arg
 
 from .._passes import origin, qdq
-from .._passes.internals import detect_fake_mode, empty_fake, tree_flatten, tree_leaves
+from .._passes.internals import row_major_fake, tree_flatten, tree_leaves
 from .._passes.program import lifted_constants
 from .._passes.rules.shapes import FP16_MAX
 from ..capture.evaluate import as_reference, graph_arguments
@@ -110,7 +110,7 @@ class Regions:
             is_stored = node.name in self._stored
             copies[node] = copy = graph.placeholder(f"{'b_stored' if is_stored else 'value'}{len(copies)}")
             value = node.meta["val"]
-            copy.meta["val"] = empty_fake(detect_fake_mode([value]), value) if isinstance(value, Tensor) else value
+            copy.meta["val"] = row_major_fake(value) if isinstance(value, Tensor) else value
             if is_stored:
                 state[copy.name] = self._stored[node.name].detach()
                 specs.append(InputSpec(InputKind.BUFFER, TensorArgument(copy.name), copy.name, persistent=True))
@@ -124,14 +124,14 @@ class Regions:
                 )
         graph.output(tuple(copies[node] for node in results))
         outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(copies[node].name), None) for node in results]
-        structures = (tree_flatten(each)[1] for each in ((tuple(range(len(borders))), {}), tuple(range(len(results)))))
+        given, returned = tree_flatten((tuple(borders), {}))[1], tree_flatten(tuple(results))[1]
         program = ExportedProgram(
             root=self._program.graph_module,
             graph=graph,
             graph_signature=ExportGraphSignature(specs, outputs),
             state_dict=state,
             range_constraints=dict(self._program.range_constraints),
-            module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], *structures))],
+            module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], given, returned))],
             verifiers=self._program.verifiers,
         )
         values = self._values(set(borders))
@@ -187,7 +187,7 @@ def _operands(node: Node) -> list[Node]:
 
 
 def _settings(node: Node) -> str:
-    return repr(map_arg((node.args, node.kwargs), lambda _: ...))
+    return repr(map_arg((node.args, node.kwargs), lambda _: "node"))
 
 
 def _types(node: Node) -> list[str]:

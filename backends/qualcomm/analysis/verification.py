@@ -133,13 +133,14 @@ def try_region(
 
 def _compare_inside(node: Node, row: Sequence[Any], precision: str, limits: Tolerance) -> Comparison:
     """On the way to an output, a mask may saturate and a near tie may fall the other way."""
-    got, want, _ = row
+    got, want, quantized = row
     if all(user.op != "output" for user in node.users) and (got.shape, got.dtype) == (want.shape, want.dtype):
         if want.is_floating_point():
-            row = [each if each is None else each.where(want.abs() <= FP16_MAX, 0) for each in row]
+            fits = want.abs() <= FP16_MAX
+            got, want, quantized = (each if each is None else each.where(fits, 0) for each in row)
         elif (got != want).double().mean() < _TIES:
-            row = want, want, None
-    return compare(node.name, *row, precision, limits)
+            got, quantized = want, None
+    return compare(node.name, got, want, quantized, precision, limits)
 
 
 def _run_part(part: Captured, plan: Plan, options: Options, target: Target) -> tuple[Build, Outputs]:

@@ -77,9 +77,10 @@ def checked_inputs(
     program: ExportedProgram, inputs: Any, keywords: Mapping[str, Any] | None = None, order: Sequence[str] = ()
 ) -> list[Any]:
     """Flat inputs that fit the program. Positions are those of `order`, or else of the example inputs."""
-    args, kwargs, parameters = own_copy(_positional(inputs)), own_copy(dict(keywords or {})), parameters_of(program)
+    args: Sequence[Any] = own_copy(_positional(inputs))
+    kwargs, parameters = own_copy(dict(keywords or {})), parameters_of(program)
     if len(args) == 1 and isinstance(args[0], Mapping) and _names_parameters(args[0], parameters, order):
-        args, kwargs = (), {**args[0], **kwargs}
+        kwargs, args = {**args[0], **kwargs}, []
     wanted = input_values(program)
     if kwargs or _holds_mapping(args) or len(args) == len(parameters) == len(wanted):
         fixed = {index: fake for index, fake in enumerate(wanted.values()) if not isinstance(fake, Tensor)}

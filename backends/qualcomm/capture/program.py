@@ -45,7 +45,7 @@ def capture(model: Any, inputs: Any) -> Captured:
     with quietly():
         if isinstance(model, ExportedProgram):
             program, dropped = copy_program(model), list[str]()
-            arguments = model.example_inputs if inputs is None else (inputs, {})
+            arguments: Any = model.example_inputs if inputs is None else (inputs, {})
         else:
             program, arguments, dropped = export_call(model, own_copy(inputs))
         if dimensions := symbolic_dimensions(program):

@@ -77,7 +77,7 @@ def _is_plain(node: Node) -> bool:
         isinstance(each, Tensor) and all(isinstance(size, int) and size for size in each.shape) for each in values
     ):
         return False
-    slots = zip(schema(node.target).arguments, node.args, strict=False)  # type: ignore[arg-type]
+    slots = zip(schema(node.target).arguments, node.args, strict=False)
     has_number = any(isinstance(slot.type, torch.TensorType) and not isinstance(each, Node) for slot, each in slots)
     changes_nothing = (
         node.target in (aten.slice.Tensor, aten._to_copy.default)

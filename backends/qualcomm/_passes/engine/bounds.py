@@ -135,7 +135,7 @@ class BoundsCache:
         return self._known[operand]
 
     def _sources(self, node: Node) -> list[Any] | None:
-        op = aten_op(node.target)
+        op: Any = aten_op(node.target)
         plain = op in _TRANSFER and set(node.kwargs) <= {"dtype"} and len(node.args) >= _NO_DEFAULTS.get(op, 0)
         values = [self._value(each) for each in (node, *node.all_input_nodes)] if plain else []
         if not plain or any(not _is_real(each) for each in values):

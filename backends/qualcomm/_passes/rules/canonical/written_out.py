@@ -83,16 +83,16 @@ def written_norm(
             [*weights, *after],
         )
     else:
-        last, sizes = tuple(range(-len(axes), 0)), [x.shape[axis] for axis in axes]
+        order, sizes = [*(axis for axis in range(x.dim()) if axis not in axes), *axes], [x.shape[axis] for axis in axes]
         weight = torch.full(sizes, scale, dtype=x.dtype)
         for each in weights:
             weight = weight * at_rank(each, x.dim()).reshape([at_rank(each, x.dim()).shape[axis] for axis in axes])
-        rows, weight = x.movedim(axes, last), weight.to(x.dtype)
+        rows, weight = x.permute(order), weight.to(x.dtype)
         result = (
             aten.layer_norm(rows, sizes, weight, None, eps) if is_centred else aten.rms_norm(rows, sizes, weight, eps)
         )
-        result = result.movedim(last, axes)
-    return math.prod(after, start=result)  # type: ignore[call-overload]
+        result = result.permute([order.index(axis) for axis in range(x.dim())])
+    return math.prod(after, start=result)
 
 
 def _size(call: Call) -> tuple[Any, ...] | None:
@@ -148,7 +148,7 @@ def _mean(call: Call) -> tuple[Any, ...] | None:
 @builtin(_ROOTS, when=_mean, operands=_mean, family="reduction")
 def written_mean(x: Tensor, axes: Sequence[int], scale: float, *, out: Tensor) -> Tensor:
     """`sum(x) / n` is a mean, whose total need not fit fp16."""
-    mean = x.to(out.dtype).mean(axes).reshape(out.shape)
+    mean = x.to(out.dtype).mean(list(axes)).reshape(out.shape)
     return mean if math.isclose(scale, 1) else mean * scale
 
 
@@ -196,7 +196,8 @@ def _unshifted(call: Call, x: Node, axis: int) -> Node:
 @builtin(_ROOTS, when=_softmax, operands=_softmax, family="attention")
 def written_softmax(x: Tensor, axis: int, scale: float, after: Sequence[Tensor], *, out: Tensor) -> Tensor:
     """`exp(x) / sum(exp(x))` is a softmax, where no exponential overflows."""
-    return math.prod([*after, *[scale] * (scale != 1)], start=x.to(out.dtype).softmax(axis))  # type: ignore[call-overload]
+    result = math.prod(after, start=x.to(out.dtype).softmax(axis))
+    return result if scale == 1 else result * scale
 
 
 def _logged_softmax(call: Call) -> tuple[Any, ...] | None:

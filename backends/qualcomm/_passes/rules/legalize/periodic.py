@@ -98,11 +98,12 @@ def angle_of_position(
     position: Tensor, shape: Sequence[int], constants: Sequence[tuple[Any, int]], *, out: Tensor, quantized: bool
 ) -> Tensor:
     """An integer times a frequency, as in a rotary embedding: adds up the phase of each byte, in integers."""
-    rest, turns, phase = position.int().reshape(shape), _turns(constants), None
+    rest, turns = position.int().reshape(shape), _turns(constants)
+    phase = scalar(_TURN // _STEPS // 2, rest)  # rounds to the nearest step
     for place in range(4):
         higher = _over(rest, 256)
         term = (rest - higher * 256 if place < 3 else rest) * (_fraction(turns * 256**place) * _TURN).round().int()
-        rest, phase = higher, term + _TURN // _STEPS // 2 if phase is None else phase + term
+        rest, phase = higher, phase + term
     # Counted from half a turn back, where the HTP's sine is better than a whole turn on.
     step = _over((phase + _TURN // 2) % _TURN, _TURN // _STEPS).expand(out.shape)
     if quantized:  # there is no cast to a quantized type

@@ -57,12 +57,9 @@ def dense_routing(editor: Editor) -> None:
 def _mask_of(call: Call) -> Node | None:
     if call.op in _FINDS:
         return call.node.all_input_nodes[0]
-    given = (
-        [each for each in call.node.args[1] if each is not None]
-        if call.op in (aten.index.Tensor, aten.index_put.default)
-        else []
-    )  # type: ignore[union-attr]
-    return given[0] if len(given) == 1 and call.value_of(given[0]).dtype == torch.bool else None  # type: ignore[return-value,arg-type]
+    takes_indices = call.op in (aten.index.Tensor, aten.index_put.default)
+    given = [each for each in call.operand(1) if each is not None] if takes_indices else []
+    return given[0] if len(given) == 1 and call.value_of(given[0]).dtype == torch.bool else None
 
 
 def _picked(editor: Editor, starts: list[Node]) -> list[Node]:
@@ -151,7 +148,7 @@ def _make_dense(editor: Editor, picked: list[Node], mask: Node) -> None:
     checks = [node for node in picked if _only_checks_count(editor, node)]
     for node in picked:
         if node not in checks:
-            node.args = map_arg(node.args, lambda each: len(cells) if each in checks else each)  # type: ignore[assignment]
+            node.args = map_arg(node.args, lambda each: len(cells) if each in checks else each)
     for node in reversed(checks):
         editor.graph.erase_node(node)
     for node in picked:
@@ -166,7 +163,7 @@ def _make_dense(editor: Editor, picked: list[Node], mask: Node) -> None:
             if call.op in _FINDS:
                 editor.replace(node, columns[0] if call.op is aten.nonzero.default else columns)
                 continue
-            node.update_arg(1, [*[None] * node.args[1].index(mask), *columns])  # type: ignore[union-attr,arg-type]
+            node.update_arg(1, [*[None] * call.operand(1).index(mask), *columns])
         node.target = aten.reshape.default if node.target is aten.view.default else node.target
         editor.refresh(node)
         if axis := axes.get(node):
