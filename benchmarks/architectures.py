@@ -1,4 +1,4 @@
-"""Lowers the architectures of transformers and timm in fp16, with no repair, and checks them beside stock. It resumes.
+"""Lowers architectures of transformers and timm in fp16, with no repair, and runs them on the simulator. It resumes.
 
 python -m benchmarks.architectures [first] [second] [timm]
 """
@@ -16,6 +16,7 @@ SUITES = {
     "second": (transformers_models.make, transformers_models.SECOND),
     "timm": (timm_models.make, timm_models.NAMES),
 }
+BESIDE_STOCK = ("first",)
 SECONDS = 300
 
 
@@ -39,11 +40,10 @@ def names_by_outcome(results):
 def main():
     failed = False
     for suite in sys.argv[1:] or SUITES:
-        stock, ours = (run(suite, route) for route in ROUTES)
-        rows = [
-            ["Stock", summary(each["outcome"] for each in stock.values()), ""],
-            ["qnn_passes", summary(each["outcome"] for each in ours.values()), names_by_outcome(ours)],
-        ]
+        ours = run(suite, "qnn_passes")
+        rows = [["qnn_passes", summary(each["outcome"] for each in ours.values()), names_by_outcome(ours)]]
+        if suite in BESIDE_STOCK:
+            rows.insert(0, ["Stock", summary(each["outcome"] for each in run(suite, "stock").values()), ""])
         pages.update("models.md", **{suite: pages.table(["Route", "Whole and right", "Ours that are not"], rows)})
         failed |= any(each["outcome"] in NEVER for each in ours.values())
     return failed

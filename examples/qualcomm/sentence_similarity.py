@@ -24,9 +24,9 @@ class Embedder(torch.nn.Module):
         super().__init__()
         self.encoder = AutoModel.from_pretrained(NAME)
 
-    def forward(self, ids, mask):
-        tokens = self.encoder(ids, attention_mask=mask).last_hidden_state
-        mean = (tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+    def forward(self, attention_mask, **others):
+        tokens = self.encoder(attention_mask=attention_mask, **others).last_hidden_state
+        mean = (tokens * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True)
         return torch.nn.functional.normalize(mean, dim=-1)
 
 
@@ -34,16 +34,16 @@ def make_model():
     batch = AutoTokenizer.from_pretrained(NAME)(
         SENTENCES, padding="max_length", max_length=LENGTH, truncation=True, return_tensors="pt"
     )
-    return Embedder().eval(), (batch.input_ids, batch.attention_mask)
+    return Embedder().eval(), batch
 
 
 if __name__ == "__main__":
-    model, inputs = make_model()
-    lowered = qnn_passes.lower(model, inputs)
+    model, batch = make_model()
+    lowered = qnn_passes.lower(model, batch)
     print(lowered.report, flush=True)
-    (on_htp,) = lowered.run(*inputs)
+    on_htp = lowered(**batch)
     with torch.no_grad():
-        in_pytorch = model(*inputs)
+        in_pytorch = model(**batch)
     print("\nCosine similarity\n    HTP  PyTorch")
     for first, second in torch.combinations(torch.arange(len(SENTENCES))):
         scores = [float(each[first] @ each[second]) for each in (on_htp, in_pytorch)]

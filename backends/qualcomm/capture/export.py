@@ -1,6 +1,5 @@
 """torch.export, for a model called as its users call it."""
 
-import copy
 import functools
 import traceback
 from pathlib import Path
@@ -35,7 +34,7 @@ def export_call(model: torch.nn.Module, inputs: Any) -> tuple[ExportedProgram, A
 
 def _without_opaque_outputs(model: torch.nn.Module, dropped: dict[str, None]) -> torch.nn.Module:
     """A shallow copy that returns None for an object that PyTorch cannot look into, such as a cache."""
-    if isinstance(model, torch.fx.GraphModule):
+    if isinstance(model, torch.fx.GraphModule | torch.jit.ScriptModule):
         return model
 
     def exportable(value: Any) -> Any:
@@ -47,7 +46,8 @@ def _without_opaque_outputs(model: torch.nn.Module, dropped: dict[str, None]) ->
         cleaned = tree_map(exportable, result)
         return cleaned if dropped else result
 
-    twin = copy.copy(model)
+    twin = object.__new__(type(model))  # `copy.copy` refuses a layer with a parametrization
+    vars(twin).update(vars(model))
     inner, twin.forward = twin.forward, call
     return twin
 

@@ -39,6 +39,12 @@ def test_pte_runs():
     assert result[0].tolist() == pytest.approx([9, 27], rel=1e-3)
 
 
+def test_plan_is_replayed():
+    lowered = qnn_passes.lower(linear(), X, plan=STORED / "plan.json")
+    assert [each.action for each in lowered.report.repairs] == ["halves"]
+    assert lowered(X)[0].tolist() == pytest.approx([9, 27], rel=1e-3)
+
+
 def test_json_keeps_its_fields():
     for name, document in documents().items():
         stored, now = json.loads((STORED / f"{name}.json").read_text()), json.loads(document.to_json())

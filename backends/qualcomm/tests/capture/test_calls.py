@@ -101,3 +101,9 @@ def test_inputs_in_any_memory_layout(shape):
     for lowered in (lower(model, first), lower(torch.export.export(model, (first,)))):
         for x in (second, second.contiguous(), second[:, :, :1].expand(second.shape)):
             assert_close(lowered(x), model(x))
+
+
+@pytest.mark.parametrize("layer", [nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 2, 1)), nn.GRU(2, 2)])
+def test_layers_that_keep_track_of_their_weights(layer):
+    x = torch.randn(1, 2, 2)
+    assert_close(lower(layer.eval(), x)(x), layer(x))

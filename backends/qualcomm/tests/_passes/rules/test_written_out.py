@@ -86,3 +86,18 @@ def test_right_on_the_simulator_with_outliers():
     assert_reproducers_pass(
         [f"{outliers}; {text}" for text in (*norms, *sizes, scores, SPELLINGS["softmax"][1])], "fp16"
     )
+
+
+@pytest.mark.parametrize(("size", "offset", "is_short"), [(16, -1, True), (11, -2, True), (11, 0, False)])
+def test_forward_substitution(size, offset, is_short):
+    def invert(x):
+        a = -(x * 0.3).tril(offset)
+        for i in range(1, size):
+            row, known = a[..., i, :i].clone(), a[..., :i, :i].clone()
+            a[..., i, :i] = row + (row.unsqueeze(-1) * known).sum(-2)
+        return a
+
+    program = export(invert, (2, 3, 1, size, size))
+    result = rewritten(program).program
+    assert (ops(result).count("cat.default") == 0) == is_short
+    assert_same(program, result)
