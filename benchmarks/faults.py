@@ -1,4 +1,4 @@
-"""Runs the reproducers of the work-arounds for each HTP architecture, and writes docs/faults.md.
+"""Writes the tables of docs/faults.md, and runs the reproducers for each HTP architecture.
 
 python -m benchmarks.faults            # the table of faults alone, from the rules
 python -m benchmarks.faults --chips    # the sweep too; it resumes
@@ -98,12 +98,12 @@ def chip_row(arch):
 
 
 def main():
-    blocks = tables()
-    if "--chips" in sys.argv:
-        header = ["Chip", "Fail with their rule off", "Not seen", "All right with the rules on"]
-        blocks["chips"] = pages.table(header, list(map(chip_row, CHIPS)))
-    pages.update("faults.md", **blocks)
-    return "**no**" in blocks.get("chips", "")
+    pages.update("faults.md", **tables())
+    if "--chips" not in sys.argv:
+        return False
+    header = ["Chip", "Fail with their rule off", "Not seen", "All right with the rules on"]
+    print(table := pages.table(header, list(map(chip_row, CHIPS))))
+    return "**no**" in table
 
 
 if __name__ == "__main__":

@@ -90,12 +90,21 @@ def is_inference(info, sample):
     )
 
 
+def seeded(made):
+    """As `OpInfo.sample_inputs` gives them, without its slow walk of the stack."""
+    made = iter(made)
+    while torch.default_generator.manual_seed(1234) and (sample := next(made, None)) is not None:
+        yield sample
+
+
 def samples(info):
     """(index, sample) pairs, highest rank first."""
     torch.manual_seed(0)
     dtype = torch.int64 if "one_hot" in info.name else torch.bool if info.name.startswith("bitwise") else torch.float32
     usable = [
-        p for p in enumerate(itertools.islice(info.sample_inputs("cpu", dtype), 1500)) if is_inference(info, p[1])
+        p
+        for p in enumerate(itertools.islice(seeded(info.sample_inputs_func(info, "cpu", dtype, False)), 1500))
+        if is_inference(info, p[1])
     ]
     return sorted(usable, key=lambda p: (-max(t.dim() for t in tensors(p[1])), -min(tensors(p[1])[0].numel(), 64)))
 

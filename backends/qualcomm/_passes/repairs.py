@@ -129,11 +129,17 @@ def _softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
     return terms / fenced(terms.sum(dim, keepdim=True))
 
 
+def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    return (x.relu() + ((x.clamp(max=0.0) * input_scale).exp() - 1) * alpha) * scale
+
+
 _BY_FORMULA: dict[OpOverload, Callable[..., Tensor]] = {
     aten.layer_norm.default: lambda x, shape, w, b, eps, *_: _normalized(x, len(shape), w, b, eps, True),
     aten.rms_norm.default: lambda x, shape, w, eps: _normalized(x, len(shape), w, None, eps, False),
     aten.group_norm.default: _group_norm,
     aten.softmax.int: _softmax,
+    aten.elu.default: _elu,
+    aten.selu.default: lambda x: _elu(x, 1.6732632423543772, 1.0507009873554805, 1),
     aten.gelu.default: lambda x, **_: (x * 0.5) * (1 + (x * ((x * x * 0.044715 + 1) * math.sqrt(2 / math.pi))).tanh()),
     aten.sigmoid.default: lambda x: (x * 0.5).tanh() * 0.5 + 0.5,
     aten.silu.default: lambda x: x * ((x * 0.5).tanh() * 0.5 + 0.5),

@@ -30,7 +30,7 @@ class Phase:
     """One sweep with these rules and those of the phases before, or with `repeats` as many as change something.
 
     A phase that is `alone` shares no rules with the others. One that goes `backward` meets the longest pattern first,
-    and does not look at its own results.
+    and looks neither at its own results nor at a graph that has been through it.
     """
 
     name: str
@@ -114,6 +114,9 @@ class _Driver:
                 if rule.whole_graph and not is_off:
                     rule(self._editor)
         self._relax_views()
+        if any(phase.backward and phase.rules for phase in self._schedule.phases):
+            for node in (node for node in self._editor.graph.nodes if node.op == "call_function"):
+                origin.stamp(node, searched=True)
 
     def _sweep(self, phase: Phase) -> None:
         for _ in range(MAX_SWEEPS):
@@ -123,7 +126,8 @@ class _Driver:
             for node in list(self._editor.graph.nodes)[:: -1 if phase.backward else 1]:
                 if isinstance(value := node.meta.get("val"), torch.SymInt) and is_alive(node):
                     self._sizes.setdefault(str(value), node)
-                self._visit(node, 0)
+                if not (phase.backward and origin.record(node).get("searched")):
+                    self._visit(node, 0)
             if not phase.repeats or self._last_fired is None:
                 break
         else:

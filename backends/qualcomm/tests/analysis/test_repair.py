@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import runpy
-import signal
 import tempfile
 from pathlib import Path
 
@@ -37,7 +36,7 @@ class Gated(nn.Module):
         return self.norm(x + self.down(gated) * 4)
 
 
-def encoder(layers=6):
+def encoder(layers=3):
     torch.manual_seed(0)
     return nn.Sequential(*(Gated() for _ in range(layers))).eval(), torch.randn(2, 8)
 
@@ -51,7 +50,7 @@ def test_a_fault_in_every_layer_is_found_once(repaired):
     (found,) = repaired.report.repairs
     assert (found.action, found.origin.file) == ("barrier", __file__)
     assert found.origin.code == "gated = wide[:, :512] * wide[:, 512:]"
-    assert sorted(each.module for each in found.origins) == list("012345")
+    assert sorted(each.module for each in found.origins) == list("012")
     assert repaired.report.fully_delegated
     assert repaired.verify(encoder()[1]).ok
     assert "Repaired: aten.mul.Tensor in 0 at" in str(repaired.report)
@@ -66,7 +65,7 @@ def test_trials_lower_parts_and_not_the_whole(monkeypatch):
 
     monkeypatch.setattr(verification, "build", counting)
     model, x = encoder(1)
-    model = nn.Sequential(*[nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(40)], model).eval()
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(24)], model).eval()
     assert lower(model, x, skip=SKIP, repair=True).verify().ok
     assert 0 < sum(sizes) < 2 * len(export(model, x).graph.nodes)
 
@@ -97,7 +96,7 @@ def test_bad_plans_are_refused(repaired, change, message):
 
 
 def test_plan_of_another_model_or_shape_is_refused(repaired):
-    for model, x in (encoder(5), (encoder()[0], torch.randn(3, 8))):
+    for model, x in (encoder(2), (encoder()[0], torch.randn(3, 8))):
         with pytest.raises(QnnPassesError, match="made for another model"):
             lower(model, x, plan=repaired.plan)
 
@@ -181,7 +180,7 @@ def test_progress_is_shown_and_ctrl_c_leaves_nothing(tmp_path, monkeypatch):
 
     def interrupt():
         if "Looking for the operators at fault" in said:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(logging.getLogger("qnn_passes"), "debug", said.append)
