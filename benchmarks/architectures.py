@@ -16,7 +16,7 @@ SUITES = {
     "second": (transformers_models.make, transformers_models.SECOND),
     "timm": (timm_models.make, timm_models.NAMES),
 }
-BESIDE_STOCK = ("first",)
+BESIDE_STOCK, IN_THE_DOCS = ("first",), ("first", "timm")
 SECONDS = 300
 
 
@@ -31,6 +31,11 @@ def run(suite, route):
     return sweep.run(works, sweep.journal(f"architectures-{suite}", route), seconds=SECONDS)
 
 
+def counted(results):
+    """What torch.export itself refuses is not counted."""
+    return summary(each["outcome"] for each in results.values() if each["outcome"] != "unexportable")
+
+
 def names_by_outcome(results):
     outcomes = sorted({each["outcome"] for each in results.values()} - {"ok"})
     groups = [[f"`{name}`" for name, each in results.items() if each["outcome"] == outcome] for outcome in outcomes]
@@ -39,12 +44,14 @@ def names_by_outcome(results):
 
 def main():
     failed = False
-    for suite in sys.argv[1:] or SUITES:
+    for suite in sys.argv[1:] or IN_THE_DOCS:
         ours = run(suite, "qnn_passes")
-        rows = [["qnn_passes", summary(each["outcome"] for each in ours.values()), names_by_outcome(ours)]]
+        rows = [["qnn_passes", counted(ours), names_by_outcome(ours)]]
         if suite in BESIDE_STOCK:
-            rows.insert(0, ["Stock", summary(each["outcome"] for each in run(suite, "stock").values()), ""])
-        pages.update("models.md", **{suite: pages.table(["Route", "Whole and right", "Ours that are not"], rows)})
+            rows.insert(0, ["Stock", counted(run(suite, "stock")), ""])
+        print(table := pages.table(["Route", "Whole and right", "Ours that are not"], rows))
+        if suite in IN_THE_DOCS:
+            pages.update("models.md", **{suite: table})
         failed |= any(each["outcome"] in NEVER for each in ours.values())
     return failed
 

@@ -43,23 +43,26 @@ def fold(editor: Editor, nodes: Iterable[Node], limited: bool) -> list[Node]:
                 sources[node] = (
                     sum(filter(None, sizes)) if node.target is aten.cat.default else max(filter(None, sizes), default=0)
                 )
-    chosen = []
+    chosen, needed, stays = [], dict[Node, None](), set[Node]()
     for node in reversed(list(sources)):
-        if all(user in sources for user in node.users):
-            continue
-        if isinstance(editor.value(node), Tensor) and (not limited or _is_worth_storing(editor, node, sources[node])):
-            chosen.append(node)
-        else:
-            del sources[node]
+        if any(user not in sources or user in stays for user in node.users):
+            is_tensor = isinstance(editor.value(node), Tensor)
+            if is_tensor and (not limited or _is_worth_storing(editor, node, sources[node])):
+                chosen.append(node)
+                needed[node] = None
+            else:
+                stays.add(node)
+        if any(user in needed for user in node.users):
+            needed[node] = None
     values: dict[Node, Any] = {}
-    constants = []
-    for node in [each for each in sources if each.users]:
+    constants, stored = [], set(chosen)
+    for node in reversed(needed):
         values[node] = _evaluate(editor, node, values)
         for each in node.all_input_nodes:
             if (
                 each in values
-                and each not in chosen
-                and all(user in values or user not in sources for user in each.users)
+                and each not in stored
+                and all(user in values or user not in needed for user in each.users)
             ):
                 values[each] = None  # no later step reads it
     for node in chosen:

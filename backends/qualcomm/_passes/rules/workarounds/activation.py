@@ -153,7 +153,7 @@ def _follows_a_layer(call: Call) -> bool:
 
 @fault(
     "Fused into the layer before, SiLU, GELU and sigmoid are seven times as coarse, which deep networks magnify",
-    "x = randn(1, 32, 8, 8); F.silu(nn.Conv2d(32, 32, 1)(x * 8)).clamp(max=0)",
+    "x = randn(1, 32, 8, 8); F.silu(F.conv2d(x, torch.eye(32)[..., None, None] * 4)).clamp(max=0)",
     FP16,
 )
 @builtin(aten.silu.default, aten.gelu.default, aten.sigmoid.default, when=_follows_a_layer)

@@ -82,10 +82,15 @@ def test_writes_through_views_survive():
 
 
 def test_constants_fold_up_to_a_limit():
-    model = Fn(lambda x, row: x + (row.exp() * 2).expand(2048, 2048).cumsum(0), torch.rand(2048))
-    rewritten = rewrite(export(model, (1, 2048)))
-    assert "exp.default" not in ops(rewritten)
-    assert sum(each.numel() for each in rewritten.state_dict.values()) == 2048
+    def spread(x, row):
+        large = (row.exp() * 2).expand(2048, 2048).flip(1)
+        return x + large, x + large.amax(0)
+
+    program = export(Fn(spread, torch.rand(2048)), (1, 2048))
+    rewritten = rewrite(program)
+    assert not {"exp.default", "amax.default"} & set(ops(rewritten))
+    assert [each.numel() for each in rewritten.state_dict.values()] == [2048, 2048]
+    assert_same(program, rewritten)
 
 
 def test_mutable_buffers_are_not_folded():
