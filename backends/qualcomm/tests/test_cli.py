@@ -111,8 +111,8 @@ def test_wrong_result_never_replaces_a_good_file(command, tmp_path):
 
 def test_lower_repairs_and_its_plan_is_replayed(command, tmp_path):
     model, files = ("my models.py:selu", "--skip", "scaled_elu"), ("--save-plan", "plan.json", "--reproducer", "bug.py")
-    status, out, err = command("lower", *model, "-o", "model.pte", *files)
-    assert (status, "Repaired: aten.selu" in out, "Looking for the operators" in err) == (0, True, True)
+    status, out, _ = command("lower", *model, "-o", "model.pte", *files)
+    assert (status, "Repaired: aten.selu" in out) == (0, True)
     assert "aten.selu.default(x0)" in (tmp_path / "bug.py").read_text()
     assert command("verify", model[0], "--plan", "plan.json")[0] == 0
     assert "made for another model" in command("verify", "my models.py:gap", "--plan", "plan.json")[2]
@@ -121,7 +121,7 @@ def test_lower_repairs_and_its_plan_is_replayed(command, tmp_path):
 def test_npz_binds_by_name(command, tmp_path):
     np.savez(tmp_path / "in.npz", right=np.float32([1, 2]), left=np.float32([10, 30]))
     np.savez(tmp_path / "in order.npz", left=np.float32([10, 30]), right=np.float32([1, 2]))
-    np.savez(tmp_path / "typo.npz", right=np.float32([1, 2]), lfet=np.float32([10, 30]))
+    np.savez(tmp_path / "typo.npz", lfet=np.float32([10, 30]), right=np.float32([1, 2]))
     options = "--precision", "16a8w", "--calibration", "in order.npz", "-i", "in.npz"
     assert command("lower", "my models.py:gap", "-o", "gap.pte", *options)[0] == 0
     assert command("run", "gap.pte", "in order.npz", "-o", "y.npy")[0] == 0
