@@ -23,7 +23,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     ],
     # These two keep their rules to themselves. The second goes from the outputs up, to meet whole patterns.
     "types": [legalize.storage_types],
-    "written out": [canonical.written_out, canonical.activation, tuning.substitution],
+    "written out": [canonical.written_out, canonical.activation, tuning.substitution, legalize.segment_sums],
     # One operator at a time. Tuning precedes the general rule that it beats, and work-arounds see canonical forms.
     "operators": [
         legalize.dtypes.memory_format, legalize.axes.conv_in_full, decompose.pad,

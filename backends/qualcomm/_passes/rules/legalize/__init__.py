@@ -11,6 +11,7 @@ from . import (
     periodic,
     rank,
     routing,
+    segment_sums,
     state,
     storage_types,
     whole_numbers,

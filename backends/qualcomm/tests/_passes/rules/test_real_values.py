@@ -62,6 +62,10 @@ CASES = {
         "x = randn(2, 5000); (x.softmax(-1).cumsum(-1), x.t().abs().cumsum(0))",
         "x = (ramp(2, 140000) % 140000 == 139000) * -2.0 - (ramp(2, 140000) % 140000 == 65537) * 1.0; x.topk(2, largest=False)",
     ],
+    "segment sums": [
+        "x = -torch.rand(2, 3, 64).pow(4).half().float() * 40; (lambda c: (c[..., None] - c[:, :, None]).clamp(max=0).exp())(x.cumsum(-1))",
+        "x = -torch.rand(2, 96, 3).pow(4).half().float() * 40; (lambda c: (c[:, -1:] - c).exp())(x.cumsum(1))",
+    ],
     "bits": [
         "x = torch.randint(-2**31, 2**31, (3, 5)).int(); y = x[1].flip(0); (x & y, x | y, x ^ y, x & 12, (x > 0) & y)"
     ],
