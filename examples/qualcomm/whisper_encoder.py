@@ -13,6 +13,13 @@ from transformers import WhisperFeatureExtractor, WhisperModel
 import qnn_passes
 
 NAME, RATE = "openai/whisper-tiny", 16_000
+MAXIMUM = torch.ops.aten.maximum.default
+
+
+@qnn_passes.rule(torch.ops.aten.gelu, when=lambda call: not call.quantized and not call.producer(0, [MAXIMUM]))
+def unfused_gelu(x, *, approximate="none"):
+    """Fused into the layer before, the HTP's GELU is coarse, and Whisper magnifies that. This costs cycles."""
+    return torch.nn.functional.gelu(torch.maximum(x, x), approximate=approximate)
 
 
 class Listener(torch.nn.Module):
@@ -41,7 +48,7 @@ def make_model():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--precision", default="fp16")
-    lowered = qnn_passes.lower(*make_model(), precision=parser.parse_args().precision)
+    lowered = qnn_passes.lower(*make_model(), precision=parser.parse_args().precision, extra_rules=[unfused_gelu])
     print(lowered.report, flush=True)
     print(verdict := lowered.verify(locate_fault=False))
     sys.exit(not verdict.ok)

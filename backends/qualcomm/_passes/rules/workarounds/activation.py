@@ -132,31 +132,33 @@ def vanishing_power(x: Tensor, exponent: Any) -> Tensor:
     return torch.where(exponent == 0, 1.0, power) if isinstance(exponent, Tensor) else power
 
 
-_LAYERS = (aten.conv2d.default, aten.linear.default)
 _FUSED_THROUGH = RESHAPES | {aten.permute.default, aten.add.Tensor}
 
 
 def _ends_a_layer(call: Call | None, depth: int = 4) -> bool:
-    """Whether the compiler can compute the value in a layer's own last step. It takes a residual along."""
+    """Whether the compiler can compute the value in a convolution's last step. It takes a residual along."""
     if call is None or not call.has_one_consumer or not depth:
         return False
-    is_layer = call.op in _LAYERS or (call.op in (aten.matmul.default, aten.mm.default) and call.is_static(1))
+    is_layer = call.op is aten.conv2d.default
     return is_layer or (call.op in _FUSED_THROUGH and any(_ends_a_layer(each, depth - 1) for each in call.producers))
 
 
 def _follows_a_layer(call: Call) -> bool:
     before = call.producer()
     if before and call.op is aten.sigmoid.default and _gates_its_input(call):
-        return before.op in _LAYERS or any(map(_ends_a_layer, before.producers))
+        return before.op is aten.conv2d.default or any(map(_ends_a_layer, before.producers))
     return call.rank <= 4 and _ends_a_layer(before)
 
 
 @fault(
-    "Fused into the layer before, SiLU, GELU and sigmoid are seven times as coarse, which deep networks magnify",
+    "Fused into a convolution, SiLU and sigmoid are seven times as coarse, which makes EfficientNet wrong",
     "x = randn(1, 32, 8, 8); F.silu(F.conv2d(x, torch.eye(32)[..., None, None] * 4)).clamp(max=0)",
     FP16,
 )
-@builtin(aten.silu.default, aten.gelu.default, aten.sigmoid.default, when=_follows_a_layer)
-def activation_after_layer(x: Tensor, *, op: OpOverload, **kwargs: Any) -> Tensor:
-    """The fused kernel looks the curve up in a short table: puts a barrier before it."""
-    return op(barrier(x), **kwargs)
+@builtin(aten.silu.default, aten.sigmoid.default, when=_follows_a_layer)
+def activation_after_layer(x: Tensor, *, op: OpOverload) -> Tensor:
+    """The fused kernel is coarse: puts a barrier before it.
+
+    GELU and what follows a linear layer stay fused. Few models show their error, and a barrier is far dearer.
+    """
+    return op(barrier(x))
