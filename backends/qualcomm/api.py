@@ -22,8 +22,9 @@ from .capture.program import capture
 from .errors import NativeError, QnnPassesError
 from .lowered import Lowered
 from .lowering.stages import TIMEOUT, Options, build
-from .options import precision_name, soc_name
+from .options import precision_map, soc_name
 from .plans import StoredPlan, check_plan, read_plan
+from .quantization.samples import Samples
 from .targets.target import Target
 
 _DEFAULTS: dict[str, Any] = {"soc": "SM8650", "rules": None, "skip": None, "strategy": "auto"}
@@ -59,16 +60,16 @@ def lower(
     }
     choice = {**_DEFAULTS, **stored.options, **{name: value for name, value in given.items() if value is not None}}
     schedule = select(choice["rules"], choice["skip"], choice["strategy"], extra_rules)
-    precision, chip = precision_name(stored.precision if precision is None else precision), soc_name(choice["soc"])
+    (precision, modules), chip = precision_map(stored.precision if precision is None else precision), soc_name(choice["soc"])
     for name, seconds in (("timeout", timeout), ("repair_timeout", repair_timeout)):
         if not seconds > 0:
             raise QnnPassesError(f"{name} must be a positive number of seconds, not {seconds}.")
     captured = capture(model, inputs)
     if plan is not None:
         check_plan(stored, captured.program.graph)
-    made = make_plan(captured.program.graph, precision, [*stored.keep_on_cpu, *_one_or_many(keep_on_cpu)])
+    made = make_plan(captured.program.graph, precision, {**stored.modules, **modules}, [*stored.keep_on_cpu, *_one_or_many(keep_on_cpu)])
     made = replace(made, precisions=stored.precisions, repairs=stored.repairs, options=choice)
-    samples = [] if calibration is None or made.precision == "fp16" else _samples(captured.program, calibration)
+    samples = None if calibration is None or made.used == {"fp16"} else _samples(captured.program, calibration)
     options, limits = Options(chip, schedule, samples, timeout, verbose), tolerance_for(made.precision, tolerance)
     if repair:
         outcome = repaired(captured, made, options, limits, repair_timeout)
@@ -80,7 +81,7 @@ def lower(
     except NativeError as error:
         if not locate_fault:
             raise
-        alone = replace(options, calibration=())
+        alone = replace(options, calibration=None, memo={})
         raise with_culprit(error, captured, captured.inputs, lambda part: build(part, made, alone)) from None
 
 
@@ -98,9 +99,9 @@ def check(
     verbose: bool = False,
 ) -> Report:
     """The report that `lower` would give, without the final compile."""
-    schedule, precision, chip = select(rules, skip, strategy, extra_rules), precision_name(precision), _chip(soc)
+    schedule, precision, chip = select(rules, skip, strategy, extra_rules), precision_map(precision), _chip(soc)
     captured = capture(model, inputs)
-    plan = make_plan(captured.program.graph, precision, _one_or_many(keep_on_cpu))
+    plan = make_plan(captured.program.graph, *precision, _one_or_many(keep_on_cpu))
     return make_report(build(captured, plan, Options(chip, schedule, verbose=verbose), dry_run=True), [])
 
 
@@ -117,10 +118,10 @@ def _chip(soc: str | Target) -> str:
     return soc_name(targets.resolve(soc).soc() if is_device else soc)
 
 
-def _samples(program: ExportedProgram, calibration: Iterable[Any]) -> list[list[Any]]:
+def _samples(program: ExportedProgram, calibration: Iterable[Any]) -> Samples:
     if isinstance(calibration, Mapping):  # one batch, whose keys are not samples
         calibration = [calibration]
-    if samples := [checked_inputs(program, each) for each in calibration]:
+    if samples := Samples.of(checked_inputs(program, each) for each in calibration):
         return samples
     raise QnnPassesError(
         "calibration is empty. Give at least one tuple of inputs, or leave it out to use the example inputs."

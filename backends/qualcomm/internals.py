@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+from executorch.backends.qualcomm._passes import LayoutTransform
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict as BUILDERS
 from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table as SOC_INFO
@@ -21,6 +22,7 @@ __all__ = [
     "get_qnn_pass_manager_cls",
     "lift_constant_tensor_pass",
 ]
+ANY_LAYOUT = LayoutTransform.layout_agnostic_ops  # where an operator of our own is registered, beside its builder
 
 
 def lazy_module(module: GraphModule) -> GraphModule:

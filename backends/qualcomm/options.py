@@ -1,5 +1,6 @@
 """Chips and precisions by name, and the compiler specs that they lead to."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from executorch.backends.qualcomm.quantizer.quantizer import QuantDtype
@@ -12,8 +13,7 @@ from .errors import unknown_name
 from .internals import SOC_INFO
 
 SOCS = sorted(chip.name for chip in SOC_INFO)
-# Block quantization needs a size for each layer, so it is left to a Quantizer of the user's own.
-PRECISIONS = ["fp16", *(name.removeprefix("use_") for name in QuantDtype.__members__ if "block" not in name)]
+PRECISIONS = ["fp16", *(name.removeprefix("use_") for name in QuantDtype.__members__)]
 
 
 def soc_name(soc: object) -> str:
@@ -30,6 +30,14 @@ def precision_name(precision: object) -> str:
     if name not in PRECISIONS:
         raise unknown_name("precision", precision, PRECISIONS)
     return name
+
+
+def precision_map(precision: object, default: str = "fp16") -> tuple[str, dict[str, str]]:
+    """The default, and the exceptions by module path."""
+    if not isinstance(precision, Mapping):
+        return precision_name(precision), {}
+    modules = {str(path).strip(): precision_name(each) for path, each in precision.items()}
+    return modules.pop("", default), modules
 
 
 def htp_arch(soc: str) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 ARCHITECTURES = (68, 69, 73, 75, 79, 81)
 KNOWN_QNN_VERSIONS = ("2.51",)  # those that the reproducers have been run with
+WITHOUT_FP16 = ("QCM6490", "SAR2230P", "SM7675", "SM8635", "SSG2115P", "SSG2125P", "SW6100", "SXR1230P")
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,11 @@ class Hardware:
     soc: str | None = None
     arch: int | None = None
     qnn_version: str | None = None
+
+    @property
+    def has_fp16(self) -> bool:
+        """False where the chip is not named."""
+        return self.soc is not None and self.soc not in WITHOUT_FP16
 
     @property
     def is_known(self) -> bool:

@@ -43,6 +43,17 @@ def _divide_integers(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 _divide_integers.register_fake(lambda x, y: x.new_empty(torch.broadcast_shapes(x.shape, y.shape)))
 DIVIDE_INTEGERS = torch.ops.qnn_passes.divide_integers.default
+
+
+@torch.library.custom_op("qnn_passes::convert", mutates_args=())
+def _convert(x: torch.Tensor) -> torch.Tensor:
+    """The border between two precisions, which the Q and DQ nodes around it name. Stock erases those that stand alone."""
+    return x.clone()
+
+
+_convert.register_fake(torch.empty_like)
+_convert.register_autograd(lambda _, gradient: gradient)
+CONVERT = torch.ops.qnn_passes.convert.default
 BARRIER = aten.maximum.default  # of a value with itself
 
 
@@ -108,6 +119,7 @@ CONVOLUTIONS = overloads(aten.conv1d.default, aten.conv2d.default, aten.conv3d.d
 TRANSPOSED_CONVOLUTIONS = overloads(
     aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input
 )
+LAYERS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {aten.linear.default}
 TAKE_STORED_WEIGHTS = overloads(
     [CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS],
     [op.default for op in (aten.linear, aten.prelu, aten.group_norm, aten.layer_norm, aten.rms_norm)],
@@ -148,3 +160,7 @@ STOP_AT_RANK_4 = overloads(
 def rank_limit(op: object, tensors: Iterable[torch.Tensor] = ()) -> int:
     """Integers and booleans stop at rank 4 in every operator: above it some crash the compiler."""
     return 4 if op in STOP_AT_RANK_4 or not all(each.is_floating_point() for each in tensors) else MAX_RANK
+
+
+def is_float(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()

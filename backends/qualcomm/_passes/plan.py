@@ -1,6 +1,7 @@
 """What is decided for each operator before any rule runs: its precision, its repairs and its place."""
 
 import collections
+import difflib
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
@@ -33,10 +34,11 @@ class Repair:
 
 @dataclass(frozen=True)
 class Plan:
-    """Plain data. `precisions` holds the exceptions to `precision`, by the name of the node.
+    """Plain data. A node takes its precision from `precisions`, the innermost of `modules` around it, or `precision`.
 
     A name in `keep_on_cpu` is a module path, an operator (`aten.sin`, `sin`) or one node (`node:sin_1`).
     `options` has the other arguments of `lower` that shaped the build, and `model` the fingerprint of the graph.
+    `held_out` has the positions of the samples that a search judged by, which calibration leaves out.
     """
 
     precision: str = "fp16"
@@ -45,6 +47,21 @@ class Plan:
     repairs: tuple[Repair, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     model: str = ""
+    modules: Mapping[str, str] = field(default_factory=dict)
+    held_out: tuple[int, ...] = ()
+
+    @property
+    def used(self) -> set[str]:
+        return {self.precision, *self.modules.values(), *self.precisions.values()}
+
+    @property
+    def name(self) -> str:
+        """The precision of the whole."""
+        return self.precision if len(self.used) == 1 else "mixed"
+
+    def precision_of(self, node: Node) -> str:
+        innermost = next((path for path in reversed(modules_around(node)) if path in self.modules), "")
+        return self.precisions.get(origin.record(node)["node"]) or self.modules.get(innermost, self.precision)
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(self.to_json())
@@ -61,8 +78,7 @@ class Plan:
                 actions[name].append(repair.action)
         graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
         for node in (node for graph in graphs for node in graph.nodes if node.op == "call_function"):
-            planned = self.precisions.get(origin.record(node)["node"], self.precision)
-            origin.stamp(node, precision=encoded_precision(node) if encoded else planned)
+            origin.stamp(node, precision=encoded_precision(node) if encoded else self.precision_of(node))
             if self.keep_on_cpu and node.graph is module.graph and not _spellings(node).isdisjoint(self.keep_on_cpu):
                 origin.stamp(node, cpu=True)
             elif node.graph is module.graph and (own := actions.get(origin.record(node)["node"])):
@@ -84,8 +100,13 @@ def _shapes(node: Node) -> list[Any]:
     return [[size if isinstance(size, int) else None for size in getattr(each, "shape", ())] for each in values]
 
 
-def make_plan(graph: Graph, precision: str, keep_on_cpu: Iterable[str]) -> Plan:
+def make_plan(graph: Graph, precision: str, modules: Mapping[str, str], keep_on_cpu: Iterable[str]) -> Plan:
     """From what the user typed. A graph that is already quantized has its own precision."""
+    paths = {path for node in graph.nodes if node.op == "call_function" for path in modules_around(node)}
+    if strangers := [path for path in modules if path not in paths]:
+        nearest = ", ".join(map(repr, difflib.get_close_matches(strangers[0], sorted(paths), 5, 0)))
+        hint = f"The nearest of those that run: {nearest}." if paths else "This model has no modules inside it."
+        raise unknown_name("module in `precision`", strangers[0], paths, hint)
     names = []
     for typed in keep_on_cpu:
         names.append(str(typed).strip().removeprefix("torch.ops.").replace("::", "."))
@@ -93,13 +114,17 @@ def make_plan(graph: Graph, precision: str, keep_on_cpu: Iterable[str]) -> Plan:
     if unknown := [name for name in names if name not in known]:
         hint = "keep_on_cpu takes a module path, an operator or a node of this model."
         raise unknown_name("module or operator", unknown[0], known, hint)
-    precision = read_precision(graph.nodes) if has_encodings(graph) else precision
-    return Plan(precision, keep_on_cpu=tuple(dict.fromkeys(names)), model=fingerprint(graph))
+    precision, modules = (read_precision(graph.nodes), {}) if has_encodings(graph) else (precision, dict(modules))
+    return Plan(precision, keep_on_cpu=tuple(dict.fromkeys(names)), model=fingerprint(graph), modules=modules)
 
 
 def _spellings(node: Node) -> set[str]:
     record = origin.record(node)
     parts = record["op"].split(".")
+    return {f"node:{record['node']}", record["op"], ".".join(parts[:2]), *parts[1:2], *modules_around(node)}
+
+
+def modules_around(node: Node) -> list[str]:
+    """From the outermost, with containers that are never called, such as a ModuleList."""
     paths = [path.split(".") for path in origin.module_paths(node) if path]
-    modules = {".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)}
-    return {f"node:{record['node']}", record["op"], ".".join(parts[:2]), *parts[1:2], *modules}
+    return list(dict.fromkeys(".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)))

@@ -1,9 +1,12 @@
 """Precisions by name: "fp16", or the bits of activations and weights, as in "16a8w" and "fp16a8w"."""
 
+import collections
+import operator
 from collections.abc import Iterable
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from . import origin
 from .qdq import is_dequantize, is_quantize
 
 ANY_QUANTIZED = "quantized"  # integer activations of a width that is not known yet
@@ -45,3 +48,24 @@ def read_precision(nodes: Iterable[Node]) -> str:
 def encoded_precision(node: Node) -> str:
     """Of one operator in a graph that is already quantized."""
     return read_precision([*filter(is_dequantize, node.all_input_nodes), *filter(is_quantize, node.users)])
+
+
+def planned_precision(node: Node) -> str:
+    """Empty where no plan has been applied."""
+    return origin.record(node.all_input_nodes[0] if node.target is operator.getitem else node).get("precision", "")
+
+
+def activation_bits(precision: str) -> int | None:
+    """None for fp16, and 0 for integers of unknown width."""
+    return None if not is_quantized(precision) else 0 if precision == ANY_QUANTIZED else int(precision.partition("a")[0])
+
+
+def weight_bits(precision: str) -> int | None:
+    """None for fp16."""
+    return None if precision == "fp16" else int(precision.partition("a")[2].partition("w")[0])
+
+
+def planned_precisions(graph: Graph) -> list[str]:
+    """The most frequent last."""
+    counts = collections.Counter(filter(None, map(planned_precision, graph.nodes)))
+    return sorted(counts, key=counts.__getitem__)

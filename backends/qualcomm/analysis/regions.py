@@ -17,14 +17,14 @@ from torch.export.graph_signature import (
     OutputSpec,
     TensorArgument,
 )
-from torch.fx import Graph, Interpreter, Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .._passes import origin, qdq
 from .._passes.internals import row_major_fake, tree_flatten, tree_leaves
 from .._passes.program import lifted_constants
 from .._passes.rules.shapes import FP16_MAX
-from ..capture.evaluate import as_reference, graph_arguments
+from ..capture.evaluate import as_reference, watch
 from ..capture.inputs import describe, own_copy
 from ..capture.program import Captured
 from ..lowering.placement import is_operator
@@ -139,23 +139,19 @@ class Regions:
 
     def _values(self, wanted: set[Node]) -> dict[Node, Any]:
         """Runs the model anew for each cut, as all its values together may not fit in memory."""
-        found, sizes, variable = {}, self._sizes, self._variable
+        found = {}
 
-        class Watch(Interpreter):
-            def run_node(self, node: Node) -> Any:
-                value = super().run_node(node)
-                if node in wanted:
-                    found[node] = own_copy(value)
-                    if len(found) == len(wanted):
-                        raise StopIteration
-                elif not wanted and node in variable and _is_plain(node) and value.is_floating_point():
-                    sizes[node] = float(value.abs().max())
-                return value
+        def see(node: Node, value: Any) -> Any:
+            if node in wanted:
+                found[node] = own_copy(value)
+                if len(found) == len(wanted):
+                    raise StopIteration
+            elif not wanted and node in self._variable and _is_plain(node) and value.is_floating_point():
+                self._sizes[node] = float(value.abs().max())
+            return value
 
         with as_reference(), contextlib.suppress(StopIteration):
-            Watch(self._program.graph_module).run(
-                *graph_arguments(self._program, self._inputs), enable_io_processing=False
-            )
+            watch(self._program, self._inputs, see)
         return found
 
     def twins(self, region: Region) -> list[dict[Node, Node]]:

@@ -144,7 +144,7 @@ def _compare_inside(node: Node, row: Sequence[Any], precision: str, limits: Tole
 
 
 def _run_part(part: Captured, plan: Plan, options: Options, target: Target) -> tuple[Build, Outputs]:
-    built = build(part, plan, replace(options, calibration=()))
+    built = build(part, plan, replace(options, calibration=None, memo={}))
     return built, target.run(Pte(built.compiled.buffer), part.inputs)
 
 

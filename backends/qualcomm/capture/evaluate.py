@@ -1,12 +1,13 @@
 """Runs a functional program on the CPU. Neither its buffers nor the inputs change."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Interpreter, Node
 from torch.overrides import TorchFunctionMode
 
 from .._passes.program import stored_tensors
@@ -23,6 +24,26 @@ def evaluate_with_state(program: ExportedProgram, inputs: list[Any]) -> list[Any
     """The new values of the buffers that it writes to, and then the outputs."""
     with as_reference():
         return list(program.graph_module(*graph_arguments(program, inputs)))
+
+
+def watch(program: ExportedProgram, inputs: list[Any], see: Callable[[Node, Any], Any]) -> Any:
+    """Runs the graph node by node. `see` returns the value to go on with."""
+    return watch_module(program.graph_module, graph_arguments(program, inputs), see)
+
+
+def watch_module(
+    module: GraphModule, arguments: list[Any], see: Callable[[Node, Any], Any], skips_modules: bool = False
+) -> Any:
+    """With `skips_modules` each observer hands its input on unseen."""
+
+    class Watch(Interpreter):
+        def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+            return args[0] if skips_modules else super().call_module(target, args, kwargs)
+
+        def run_node(self, node: Node) -> Any:
+            return see(node, super().run_node(node))
+
+    return Watch(module).run(*arguments, enable_io_processing=False)
 
 
 def graph_arguments(program: ExportedProgram, inputs: list[Any]) -> list[Any]:

@@ -2,14 +2,26 @@
 
 from typing import Any
 
+from executorch.backends.qualcomm.builders import qnn_constants as names
+from executorch.backends.qualcomm.builders.node_visitor import NodeVisitor
 from executorch.backends.qualcomm.builders.node_visitor_manager import register_node_visitor
+from executorch.backends.qualcomm.python import PyQnnManagerAdaptor as qnn
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
+from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from .._passes import origin
-from .._passes.ops import DIVIDE_INTEGERS
-from ..internals import BUILDERS, index_signature
+from .._passes.ops import CONVERT, DIVIDE_INTEGERS
+from ..internals import ANY_LAYOUT, BUILDERS, index_signature
 
 _Divide: Any = BUILDERS["aten.div.Tensor"]
+_CONVERSIONS: dict[tuple[bool, ...], Any] = {
+    (False, True): names.OpQuantize,
+    (True, False): names.OpDequantize,
+    (True, True): names.OpConvert,
+    (False, False): names.OpReshape,
+}
 
 
 class DivideIntegers(_Divide):
@@ -25,4 +37,23 @@ class DivideIntegers(_Divide):
             index_signature(program)
 
 
+class Convert(NodeVisitor):
+    """Quantize, Dequantize or Convert, by which of its ends hold integers."""
+
+    target = [str(CONVERT)]
+
+    def define_node(self, node: Node, wrappers: Any) -> Any:
+        ends = self.get_node(node.args[0]), node
+        native = qnn.Qnn_TensorType_t.QNN_TENSOR_TYPE_NATIVE
+        source, result = (self.define_tensor(end, node, self.get_tensor(end, node), native, wrappers) for end in ends)
+        kind = _CONVERSIONS[tuple(bool(end.meta.get(QCOM_QUANT_ATTRS)) for end in ends)]
+        built = qnn.PyQnnOpWrapper(node.name, names.QNN_OP_PACKAGE_NAME_QTI_AISW, kind.op_name)
+        built.AddInputTensors([source])
+        built.AddOutputTensors([result])
+        return built
+
+
 register_node_visitor(DivideIntegers)
+register_node_visitor(Convert)
+# Or else stock puts a Transpose on both sides of it, which costs a third of a convolutional network's cycles.
+ANY_LAYOUT.add(aten_to_edge(CONVERT))

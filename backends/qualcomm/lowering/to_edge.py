@@ -20,7 +20,7 @@ from torch.fx.node import map_arg
 from .._passes.engine.editor import Context, Editor
 from .._passes.engine.inline import in_edge_dialect, inline
 from .._passes.internals import aten_op, schema, tree_leaves, tree_map_only
-from .._passes.ops import ARITHMETIC, EXTREMES, NATIVE, RESHAPES, aten
+from .._passes.ops import ARITHMETIC, CONVERT, EXTREMES, NATIVE, RESHAPES, aten
 from .._passes.program import copy_program, finish
 from .._passes.qdq import is_dequantize, is_quantize
 from ..internals import make_lazy
@@ -28,7 +28,7 @@ from .edge_dialect import unchecked_verifier
 
 _VIEWS = RESHAPES - {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default}
 _PROMOTE = ARITHMETIC | EXTREMES | {aten.cat.default}
-_PLAIN = NATIVE | {aten.constant_pad_nd.default}
+_PLAIN = NATIVE | {aten.constant_pad_nd.default, CONVERT}
 
 
 def to_edge(program: ExportedProgram, config: exir.EdgeCompileConfig) -> exir.EdgeProgramManager:

@@ -1,49 +1,38 @@
 """Calibrates a rewritten program, and exports it with Q and DQ nodes."""
 
-from collections.abc import Iterable
-from typing import Any
+import collections
+import contextlib
+from collections.abc import Iterator
 
 import torch
-from executorch.backends.qualcomm.quantizer.quantizer import QuantDtype
-from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from torch.export import ExportedProgram
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from .. import progress
-from .._passes.functional import functional_program
-from .._passes.internals import mkldnn, tree_unflatten
-from .._passes.program import copy_program
-from ..capture.export import export
-from ..capture.state import own_state, written_buffers
+from .._passes.internals import mkldnn
 from ..errors import QnnPassesError, first_line
 from ..host import quietly
-from .quantizer import Annotator
+from .observed import Observed
+from .samples import Samples
+from .weights import Memo, round_all
 
 
-def quantize(
-    program: ExportedProgram, samples: Iterable[list[Any]], precision: str, soc: str, as_stock: bool
-) -> ExportedProgram:
-    """There must be at least one of `samples`, each a list of flat inputs."""
-    initial = written_buffers(program)
+def quantize(program: ExportedProgram, samples: Samples, soc: str, as_stock: bool, memo: Memo) -> ExportedProgram:
+    """There must be at least one of `samples`."""
+    with calibrated(program, samples, soc, as_stock) as observed:
+        round_all(observed, samples, memo)
+        return observed.converted(next(iter(samples)))
+
+
+@contextlib.contextmanager
+def calibrated(program: ExportedProgram, samples: Samples, soc: str, as_stock: bool = False) -> Iterator[Observed]:
     try:
-        with progress.stage(f"Calibrating for {precision}"), quietly(), torch.no_grad(), mkldnn():
-            if initial:  # calibration moves the state
-                own_state(program := copy_program(program))
-            annotator = Annotator(soc_model=QcomChipset[soc], as_stock=as_stock)
-            annotator.set_default_quant_config(
-                QuantDtype[f"use_{precision}"], is_conv_per_channel=not as_stock, is_linear_per_channel=not as_stock
-            )
-            module = prepare_pt2e(program.module(check_guards=False), annotator)
-            for sample in samples:
-                args, kwargs = tree_unflatten(sample, program.call_spec.in_spec)
-                module(*args, **kwargs)
-                progress.refresh()
-            for name, data in written_buffers(program).items():
-                data.copy_(initial[name])
-            return functional_program(export(convert_pt2e(module), args, kwargs))
+        with progress.stage("Calibrating"), quietly(), torch.no_grad(), mkldnn():
+            observed = Observed(program, soc, as_stock)
+            collections.deque(observed.runs(samples, lambda _, value: value, calibrates=True), 0)
+            yield observed
     except QnnPassesError:
         raise
     except Exception as error:
         raise QnnPassesError(
-            f"Quantizing to {precision} failed ({first_line(error)}). Check the calibration data for NaN, or try fp16."
+            f"Quantizing failed ({first_line(error)}). Check the calibration data for NaN, or try fp16."
         ) from error

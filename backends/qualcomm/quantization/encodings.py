@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e import MinMaxObserver
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from .._passes import origin
-from .._passes.ops import MERGES, MOVES, is_barrier
+from .._passes.ops import MERGES, MOVES, is_barrier, is_float
+from .observers import ActivationRange
 
 aten = torch.ops.aten
 # Their result is a choice among the input's values.
@@ -109,7 +109,7 @@ def _observed_like(spec: QuantizationSpec) -> QuantizationSpec:
     if not _is_fixed(spec):
         return spec
     return QuantizationSpec(
-        spec.dtype, MinMaxObserver.with_args(eps=2**-20), spec.quant_min, spec.quant_max, torch.per_tensor_affine
+        spec.dtype, ActivationRange.with_args(eps=2**-20), spec.quant_min, spec.quant_max, torch.per_tensor_affine
     )
 
 
@@ -142,5 +142,4 @@ def _output_spec(node: Node) -> Any:
 
 
 def _is_float(node: Node) -> bool:
-    value = node.meta.get("val")
-    return isinstance(value, Tensor) and value.is_floating_point()
+    return is_float(node.meta.get("val"))

@@ -1,29 +1,37 @@
 """The stock quantizer, with our rules before it and data movement that keeps its encoding."""
 
+import functools
 import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e import MinMaxObserver
+from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from .._passes import origin
 from .._passes.engine.editor import Context
 from .._passes.engine.rule import Rule
 from .._passes.functional import functional_module, updates_statistics
-from .._passes.ops import aten
+from .._passes.ops import CONVERT, aten
 from .._passes.phases import Names, select
 from .._passes.pipeline import rewrite_module
 from .._passes.plan import Plan
-from .._passes.precision import ANY_QUANTIZED
+from .._passes.precision import ANY_QUANTIZED, planned_precision
 from .._passes.rules.shapes import FP16_MAX
 from ..host import TORCH_LOCK, root_logger_kept
 from ..internals import module_config, recipe_is_for_training
 from ..options import hardware_of
+from .borders import insert_borders
 from .encodings import share_encodings
+from .masks import Masks
+from .observers import ActivationRange
+from .ranges import Observers, refine
+
+BLOCKS = (64, 32, 16)  # input channels, the first that divides them
 
 
 class Annotator(QnnQuantizer):
@@ -32,31 +40,55 @@ class Annotator(QnnQuantizer):
     def __init__(self, *args: Any, as_stock: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._as_stock = as_stock
+        self._masks: Masks | None = None
         self.set_default_quant_config(QuantDtype.use_8a8w)
 
     def set_default_quant_config(
         self, quant_dtype: QuantDtype, is_qat: bool = False, *args: Any, **kwargs: Any
     ) -> None:
         if not self._as_stock and not is_qat and len(args) < 4 and not kwargs.get("act_observer"):
-            kwargs["act_observer"] = MinMaxObserver
+            kwargs["act_observer"] = ActivationRange
         super().set_default_quant_config(quant_dtype, is_qat, *args, **kwargs)
+
+    def follow_plan(self, precisions: Iterable[str]) -> None:
+        """Each node gets the precision that its plan wrote on it, with weights per channel."""
+        ours = not self._as_stock
+        for name in [each for each in precisions if each != "fp16"]:
+            self.set_default_quant_config(QuantDtype[f"use_{name}"], is_conv_per_channel=ours, is_linear_per_channel=ours)
+            self.submodule_qconfig_list.append((functools.partial(_is_planned_as, name), self.default_quant_config))
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         _detach_infinities(model)
         return super().transform_for_annotation(model)
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        self.discard_nodes |= {node.name for node in model.graph.nodes if self._stays_float(node)}
+        _plan_stock_pieces(model)
+        self._masks = None if self._as_stock else Masks(model)
+        insert_borders(model)
+        for node in model.graph.nodes:
+            if self._stays_float(node):
+                self.discard_nodes.add(node.name)
+            elif node.target is CONVERT:
+                spec = module_config(self, node).quant_config.output_activation
+                node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(output_qspec=spec, _annotated=True)
+                self.discard_nodes.add(node.name)
+            elif planned_precision(node).endswith("_block") and (block := block_shape(node)):
+                self.block_size_map.setdefault(node.name, block)
         with root_logger_kept():
             model = super().annotate(model)
         if not self._as_stock:
             share_encodings(model)
         return model
 
+    def prepare_obs_or_fq_callback(self, model: GraphModule, edge_or_node_to_obs_or_fq: Observers) -> None:
+        if self._masks:
+            refine(model, edge_or_node_to_obs_or_fq, self._masks)
+
     def _stays_float(self, node: Node) -> bool:
         """With fp16 activations the HTP takes integer weights in few layers, and stock raises on some others."""
         is_fp16 = node.op == "call_function" and module_config(self, node).quant_dtype is QuantDtype.use_fp16a8w
-        return origin.is_kept_on_cpu(node) or (is_fp16 and not self._as_stock and not _is_pointwise_layer(node))
+        is_float = origin.is_kept_on_cpu(node) or planned_precision(node) == "fp16"
+        return is_float or (is_fp16 and not self._as_stock and not _is_pointwise_layer(node))
 
 
 class Quantizer(Annotator):
@@ -101,6 +133,26 @@ class Quantizer(Annotator):
         configs = [self.default_quant_config, *(config for _, config in self.submodule_qconfig_list)]
         asked = any(each.is_qat for each in configs) or (self.recipe and recipe_is_for_training(self.recipe))
         return bool(asked) or any(map(updates_statistics, model.graph.nodes))
+
+
+def _is_planned_as(precision: str, node: Node) -> bool:
+    return planned_precision(node) == precision
+
+
+def _plan_stock_pieces(model: GraphModule) -> None:
+    """What a pass of stock's makes may have lost its plan. It takes that of a reader."""
+    for node in reversed(model.graph.nodes):
+        if node.op == "call_function" and not planned_precision(node):
+            origin.stamp(node, precision=next(filter(None, map(planned_precision, node.users)), ""))
+
+
+def block_shape(layer: Node) -> tuple[int, ...] | None:
+    """Of the weights that share a scale, if the HTP has blocks for this layer."""
+    if not _is_pointwise_layer(layer):
+        return None
+    weight = layer.all_input_nodes[1].meta["val"]
+    size = next((each for each in BLOCKS if weight.shape[1] % each == 0 and weight.shape[1] > each), None)
+    return (1, size, *weight.shape[2:]) if size else None
 
 
 def _is_pointwise_layer(node: Node) -> bool:

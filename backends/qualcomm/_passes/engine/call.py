@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from .. import origin
 from ..hardware import Hardware
 from ..internals import OpOverload, aten_op, schema, tree_leaves
-from ..precision import encoded_precision, is_quantized
+from ..precision import encoded_precision, is_quantized, planned_precision
 from ..qdq import real_users, unquantized
 from .bounds import Bounds
 from .editor import Editor
@@ -89,7 +88,7 @@ class Call:
     @property
     def precision(self) -> str:
         """Of this node, as planned or as its Q and DQ nodes say."""
-        return origin.record(self.node).get("precision") or encoded_precision(self.node)
+        return planned_precision(self.node) or encoded_precision(self.node)
 
     @property
     def quantized(self) -> bool:

@@ -6,6 +6,7 @@ from . import (
     complex,
     constants,
     dtypes,
+    float_islands,
     integers,
     logic,
     periodic,

@@ -3,10 +3,9 @@
 from torch.fx import Node
 
 from ...engine import Call, Editor, fault, graph_rule
-from ...ops import CONVOLUTIONS, ELEMENTWISE, TRANSPOSED_CONVOLUTIONS, aten
+from ...ops import LAYERS, ELEMENTWISE, TRANSPOSED_CONVOLUTIONS, aten
 from ...precision import QUANTIZED
 
-_BIASED = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {aten.linear.default}
 
 
 @fault(
@@ -35,7 +34,7 @@ def unshare_constants(editor: Editor) -> None:
 def unshare_biases(editor: Editor) -> None:
     """A bias is quantized by its input's scale, so a per-channel layer is wrong the second time that it runs."""
     seen: set[Node] = set()
-    for node in [each for each in editor.graph.nodes if each.target in _BIASED]:
+    for node in [each for each in editor.graph.nodes if each.target in LAYERS]:
         call = Call.of(node, editor)
         bias = node.args[2] if len(node.args) > 2 else None
         if call and call.quantized and isinstance(bias, Node) and (data := editor.constant(bias)) is not None:

@@ -35,7 +35,7 @@ def cast_to_bool(x: Tensor) -> Tensor:
     return x != 0
 
 
-@fault("Bytes that are cast to float are read as booleans", "x = tensor([0, 7, 255]).byte(); x.float()", FP16)
+@fault("Bytes that are cast to float are read as booleans", "x = tensor([0, 7, 255]).byte(); x.float()")
 @builtin(
     aten._to_copy,
     when=lambda call: call.x.dtype == torch.uint8 and "bytes_as_numbers" not in origin.rules_of(call.node),

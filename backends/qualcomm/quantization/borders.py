@@ -1,0 +1,46 @@
+"""Puts a conversion wherever a value goes from one width of activations to another."""
+
+import collections
+import operator
+
+from torch.fx import GraphModule, Node
+
+from .._passes import origin
+from .._passes.engine.editor import Context, Editor
+from .._passes.ops import CONVERT, is_float
+from .._passes.precision import activation_bits, planned_precision
+
+
+def insert_borders(module: GraphModule) -> None:
+    """Each takes the precision of those who read it. An input or the CPU's result is in floats."""
+    editor = Editor(module, {}, Context())
+    for node in [node for node in module.graph.nodes if is_float(editor.value(node))]:
+        readers = collections.defaultdict(list)
+        for user in node.users:
+            if _is_planned(user):
+                readers[_bits(user)].append(user)
+        is_computed = _is_planned(node)
+        if not is_computed and len(readers) < 2:
+            continue
+        for bits, users in readers.items():
+            if (data := editor.constant(node)) is not None:
+                border = editor.add_constant(data, min(users))
+            elif bits != (_bits(node) if is_computed else None):
+                border = editor.add_call(CONVERT, (node,), {}, min(users), min(users))
+            else:
+                continue
+            for user in users:
+                user.replace_input_with(node, border)
+        if node.op == "get_attr":
+            editor.erase_unused([node])
+    module.recompile()
+
+
+def _is_planned(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_planned(node.all_input_nodes[0])
+    return node.op == "call_function" and not origin.is_kept_on_cpu(node) and bool(planned_precision(node))
+
+
+def _bits(node: Node) -> int | None:
+    return activation_bits(planned_precision(node))

@@ -1,0 +1,72 @@
+"""A program with PT2E's observers in it, which computes in floats."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+from .. import progress
+from .._passes.engine.call import Call
+from .._passes.engine.editor import Context, Editor
+from .._passes.functional import functional_program
+from .._passes.internals import tree_unflatten
+from .._passes.ops import CONVOLUTIONS, aten
+from .._passes.precision import planned_precisions
+from .._passes.program import copy_program
+from ..capture.evaluate import watch_module
+from ..capture.export import export
+from ..capture.state import own_state, written_buffers
+from .observers import LayerWeights
+from .quantizer import Annotator
+from .samples import Sample
+
+
+class Observed:
+    """`program` must have been through the rules, with the precision of each node written on it."""
+
+    def __init__(self, program: ExportedProgram, soc: str, as_stock: bool) -> None:
+        self._initial = written_buffers(program)
+        if self._initial:  # a run moves the state
+            own_state(program := copy_program(program))
+        annotator = Annotator(soc_model=QcomChipset[soc], as_stock=as_stock)
+        annotator.follow_plan(planned_precisions(program.graph))
+        self._program, self.module = program, prepare_pt2e(program.module(check_guards=False), annotator)
+        self.editor = Editor(self.module, {}, Context())
+
+    def observer(self, node: Any) -> Any:
+        return self.module.get_submodule(node.target) if getattr(node, "op", "") == "call_module" else None
+
+    def stored(self, observer: Node) -> Tensor:
+        return operator.attrgetter(str(observer.all_input_nodes[0].target))(self.module)
+
+    def store(self, observer: Node, data: Tensor) -> None:
+        """The tensor that was there may be the caller's."""
+        old = observer.all_input_nodes[0]
+        observer.replace_input_with(old, self.editor.add_constant(data, observer))
+        self.editor.erase_unused([old])
+
+    def layers(self) -> Iterator[Call]:
+        """The linear layers and convolutions whose stored weights have scales of our choosing."""
+        for node in self.module.graph.nodes:
+            is_layer = node.target in CONVOLUTIONS or node.target is aten.linear.default
+            if is_layer and isinstance(self.observer(weight := node.args[1]), LayerWeights) and weight.args[0].op == "get_attr":
+                yield Call(node, node.target, self.editor)
+
+    def runs(self, samples: Iterable[Sample], see: Callable[[Node, Any], Any], calibrates: bool = False) -> Iterator[Any]:
+        """The outputs for each sample in turn, from the first state."""
+        for sample in samples:
+            yield watch_module(self.module, sample, see, skips_modules=not calibrates)
+            progress.refresh()
+        for name, data in written_buffers(self._program).items():
+            data.detach().copy_(self._initial[name])
+
+    def converted(self, sample: Sample) -> ExportedProgram:
+        self.module.recompile()
+        return functional_program(
+            export(convert_pt2e(self.module), *tree_unflatten(sample, self._program.call_spec.in_spec))
+        )

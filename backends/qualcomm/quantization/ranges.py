@@ -1,0 +1,101 @@
+"""Tells each observer what its tensor is for, from the operators that read it."""
+
+import collections
+import functools
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from executorch.backends.qualcomm.quantizer.observers.per_block_param_observer import PerBlockParamObserver
+from executorch.backends.qualcomm.quantizer.observers.per_channel_param_observer import PerChannelParamObserver
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize, MinMaxObserver
+
+from .._passes.ops import CONVERT, LAYERS, MOVES, aten, is_barrier
+from .masks import Masks
+from .observers import FADED, ActivationRange, BiasRange, BlockWeights, ChannelWeights, LayerWeights, Use
+
+Observers = dict[Node | tuple[Node, Node], Any]
+_ANYTHING = -math.inf, math.inf
+# Beyond these, the function changes by less than a step of 16 bits.
+_FLAT_OUTSIDE = {
+    aten.relu.default: (0.0, math.inf),
+    aten.gelu.default: (-6.0, math.inf),
+    aten.hardswish.default: (-3.0, math.inf),
+    aten.hardsigmoid.default: (-3.0, 3.0),
+    aten.sigmoid.default: (-FADED, FADED),
+    aten.tanh.default: (-FADED / 2, FADED / 2),
+}
+
+
+def refine(module: GraphModule, observers: Observers, masks: Masks) -> None:
+    """In place. Observers that the user named stay as they are."""
+    _replace(observers, dict(_own_observers(observers)))
+    tensors, readers = collections.defaultdict(set), collections.defaultdict(set)
+    for place, observer in observers.items():
+        tensors[observer].add(place if isinstance(place, Node) else place[0])
+        readers[observer].update(place.users if isinstance(place, Node) else place[1:])
+    for observer, users in readers.items():
+        if isinstance(observer, ActivationRange):
+            ends = [end for user in users for end in _behind_moves(user)]
+            observer.use = _use(ends, tensors[observer])
+            masks.describe(observer.use, tensors[observer], observers)
+        elif isinstance(observer, LayerWeights):
+            observer.readers = [
+                (observers[layer.args[0], layer], functools.partial(operator.attrgetter(bias.target), module))
+                for layer in users
+                if (layer.args[0], layer) in observers
+                for bias in layer.args[2:3]
+                if bias is not None and bias.op == "get_attr"
+            ]
+
+
+def _own_observers(observers: Observers) -> Iterator[tuple[Any, Any]]:
+    for place, old in observers.items():
+        if isinstance(place, Node):
+            continue
+        shared = {name: getattr(old, name, None) for name in ("dtype", "quant_min", "quant_max")}
+        if place[1].target in LAYERS and type(old) is PerChannelParamObserver:
+            yield old, ChannelWeights(old.ch_axis, qscheme=old.qscheme, **shared)
+        elif place[1].target in LAYERS and type(old) is PerBlockParamObserver:
+            yield old, BlockWeights(block_size=old.block_size, **shared)
+        elif type(old) is MinMaxObserver and old.quant_max >= 2**30:
+            yield old, BiasRange(qscheme=old.qscheme, eps=float(old.eps), **shared)
+        elif type(old) is MinMaxObserver and isinstance(observers.get(place[0]), ActivationRange):
+            # Stock's choice for the second operand of a product, which would clip the headroom.
+            yield old, ActivationRange(qscheme=old.qscheme, eps=float(old.eps), **shared)
+
+
+def _replace(observers: Observers, new: dict[Any, Any]) -> None:
+    for place, old in observers.items():
+        observers[place] = new.get(old, old)
+        if isinstance(old, DerivedObserverOrFakeQuantize):
+            old.obs_or_fqs = [new.get(each, each) for each in old.obs_or_fqs]
+
+
+def _behind_moves(user: Node) -> Iterator[Node]:
+    if user.target in MOVES or user.target is CONVERT or is_barrier(user):
+        for each in user.users:
+            yield from _behind_moves(each)
+    else:
+        yield user
+
+
+def _use(readers: list[Node], tensors: Iterable[Node]) -> Use:
+    ends = [_needed_by(each) for each in readers] or [_ANYTHING]
+    use = Use(min(low for low, _ in ends), max(high for _, high in ends))
+    # A move may cut a row short, which only lowers its greatest value. One that joins rows would hide it.
+    if readers and all(each.target is aten.softmax.int and each.args[0] in tensors for each in readers):
+        axes = {each.args[1] % max(each.meta["val"].dim(), 1) - each.meta["val"].dim() for each in readers}
+        use.softmax_axis = -1 if axes == {-1} and all(each.meta["val"].dim() for each in tensors) else None
+    return use
+
+
+def _needed_by(reader: Node) -> tuple[float, float]:
+    if reader.target in (aten.clamp.default, aten.hardtanh.default) and not reader.kwargs:
+        unset = _ANYTHING if reader.target is aten.clamp.default else (-1.0, 1.0)
+        low, high = (*reader.args[1:], None, None)[:2]
+        if not isinstance(low, Node) and not isinstance(high, Node):
+            return unset[0] if low is None else low, unset[1] if high is None else high
+    return _FLAT_OUTSIDE.get(reader.target, _ANYTHING)

@@ -1,0 +1,116 @@
+"""Rounds a layer's weights so that its outputs, and not the weights themselves, change least.
+
+Each column's error is made up for by the columns not rounded yet, as in GPTQ (Frantar et al., 2022).
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .observers import LayerWeights
+
+_ROWS = 1024  # of each sample's input to a layer
+_BATCH = 128  # columns between two matrix products
+_CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
+SHRINK = 0.1
+
+
+class Moments:
+    """Of the rows that a layer multiplies with its weights, for each of its groups."""
+
+    def __init__(self, groups: int, width: int) -> None:
+        self.count, self.sums, self.products = 0, torch.zeros(groups, width), torch.zeros(groups, width, width)
+
+    def add(self, rows: Tensor) -> None:
+        rows = rows.float().reshape(len(rows), *self.sums.shape).transpose(0, 1).nan_to_num(0, 0, 0)
+        self.count += rows.shape[1]
+        self.sums += rows.sum(1)
+        self.products.baddbmm_(rows.mT, rows)
+
+
+def rows_of(x: Tensor, weight: Tensor, settings: dict[str, Any]) -> Tensor:
+    """Some rows of a linear layer's input, or patches of a convolution's."""
+    if axes := weight.dim() - 2:
+        stride, padding, dilation = (
+            (list(settings[name]) * axes)[:axes] for name in ("stride", "padding", "dilation")
+        )
+        x = F.pad(x.reshape(-1, *x.shape[-axes - 1 :]), [each for side in padding[::-1] for each in (side, side)])
+        for axis, size in enumerate(weight.shape[2:]):
+            x = x.unfold(2 + axis, (size - 1) * dilation[axis] + 1, stride[axis])[..., :: dilation[axis]]
+        x = x.movedim(1, axes + 1)
+    else:
+        x = x.reshape(-1, x.shape[-1])
+    places = x.shape[: axes + 1]
+    chosen = torch.randperm(places.numel(), generator=torch.Generator().manual_seed(0))[:_ROWS]
+    return x[torch.unravel_index(chosen, places)].flatten(1)
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """`sizes` is for the observer. `shift` is what rounding adds to each output on average."""
+
+    sizes: Tensor
+    integers: Tensor
+    steps: Tensor
+    shift: Tensor
+
+    @property
+    def weight(self) -> Tensor:
+        return self.integers * _spread(self.steps, self.integers.shape[1])
+
+
+def round_weights(weight: Tensor, observer: LayerWeights, moments: Moments) -> Rounded:
+    weight, top, groups = weight.detach().float().flatten(1), observer.quant_max, len(moments.sums)
+    energy = moments.products.diagonal(dim1=1, dim2=2)
+    sizes = observer.sizes_of(weight)
+    if top < 127:
+        sizes = _clipped(weight, sizes, top, energy.repeat_interleave(len(weight) // groups, 0))
+    steps = observer.steps(sizes)
+    grouped = (each.unflatten(0, (groups, -1)) for each in (weight, _spread(steps, weight.shape[1])))
+    integers = _compensated(*grouped, top, moments).flatten(0, 1)
+    error = (integers * _spread(steps, weight.shape[1]) - weight).unflatten(0, (groups, -1))
+    return Rounded(sizes, integers.to(torch.int8), steps, (error @ moments.sums[..., None]).flatten() / moments.count)
+
+
+def _spread(steps: Tensor, width: int) -> Tensor:
+    return steps[..., None].expand(-1, -1, width // steps.shape[1]).flatten(1)
+
+
+def _clipped(weight: Tensor, sizes: Tensor, top: int, energy: Tensor) -> Tensor:
+    """With few bits it pays to give up the largest weights."""
+    blocks, energy = (each.reshape(*sizes.shape, -1) for each in (weight, energy))
+
+    def error(share: float) -> Tensor:
+        step = (sizes[..., None] * share / top).clamp(min=1e-12)
+        return (blocks / step).round_().clamp_(-top, top).mul_(step).sub_(blocks).square_().mul_(energy).sum(2)
+
+    return sizes * torch.tensor(_CLIPS)[torch.stack(list(map(error, _CLIPS))).argmin(0)]
+
+
+def _compensated(weight: Tensor, steps: Tensor, top: int, moments: Moments) -> Tensor:
+    """The integers. Columns with large inputs go first, as the most others are left to make up for them."""
+    energy, width = moments.products.diagonal(dim1=1, dim2=2), weight.shape[2]
+    order = energy.sum(0).argsort(descending=True, stable=True)
+    backward = order.flip(0)
+    products = moments.products[:, backward][:, :, backward]
+    # With few rows, much of a correlation is chance.
+    products.diagonal(dim1=1, dim2=2).mul_(1.01 + SHRINK * width / moments.count).add_(
+        energy.mean(1, keepdim=True) * 1e-3 + 1e-20
+    )
+    factor, failed = torch.linalg.cholesky_ex(products)
+    factor = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).flip(1, 2).mT
+    factor = factor.where(failed[:, None, None] == 0, 0).contiguous()
+    columns, steps = (each.mT[:, order] for each in (weight, steps))
+    integers, errors = torch.empty_like(columns), torch.zeros_like(columns)
+    for start in range(0, width, _BATCH):
+        batch = slice(start, start + _BATCH)
+        wanted = torch.baddbmm(columns[:, batch], factor[:, batch, :start], errors[:, :start])
+        for index in range(start, min(start + _BATCH, width)):
+            one = slice(index, index + 1)
+            value = torch.baddbmm(wanted[:, index - start, None], factor[:, one, start:index], errors[:, start:index])
+            integers[:, one] = value.div_(steps[:, one]).round_().clamp_(-top, top)
+            errors[:, one] = columns[:, one] - value.mul_(steps[:, one])
+    return integers[:, order.argsort()].mT

@@ -1,0 +1,56 @@
+"""Calibration samples, kept on disk: they are read several times, and the user's iterable may allow only once."""
+
+import hashlib
+import os
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+Sample = list[Any]  # flat inputs
+
+
+class Samples:
+    """Memory holds a few bytes for each sample."""
+
+    def __init__(self, file: IO[bytes], places: Sequence[tuple[int, int, bytes]]) -> None:
+        self._file, self._places = file, places
+
+    @classmethod
+    def of(cls, samples: Iterable[Sample]) -> "Samples":
+        file, places = tempfile.TemporaryFile(), []  # noqa: SIM115 (lives as long as the samples)
+        for sample in samples:
+            places.append((file.tell(), file.write(pickle.dumps(sample)), digest(sample)))
+        file.flush()
+        return cls(file, places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (pickle.loads(os.pread(self._file.fileno(), size, start)) for start, size, _ in self._places)
+
+    def __contains__(self, sample: Sample) -> bool:
+        wanted = digest(sample)
+        return any(wanted == known for *_, known in self._places)
+
+    def at(self, positions: Iterable[int]) -> "Samples":
+        return Samples(self._file, [self._places[each] for each in positions])
+
+    def without(self, positions: Iterable[int]) -> "Samples":
+        return self.at(sorted(set(range(len(self))) - set(positions)))
+
+    def spread(self, count: int) -> "Samples":
+        """Up to that many, evenly spaced."""
+        count = min(count, len(self))
+        return self.at(index * len(self) // count for index in range(count))
+
+
+def digest(sample: Sample) -> bytes:
+    found = hashlib.sha256()
+    for each in sample:
+        found.update(each.flatten().view(torch.uint8).numpy() if isinstance(each, Tensor) else repr(each).encode())
+    return found.digest()

@@ -1,0 +1,98 @@
+"""Chooses the integers of each layer's weights from the inputs that it gets, and corrects its bias."""
+
+import collections
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.fx import Node
+
+from .. import progress
+from .._passes import origin
+from .._passes.engine.call import Call
+from .observed import Observed
+from .observers import LayerWeights
+from .rounding import Moments, Rounded, round_weights, rows_of
+from .samples import Samples
+
+Memo = dict[bytes, Rounded]
+_SAMPLES = 64
+_WIDEST = 16384  # inputs of one output. The moments grow with the square
+_MOMENT_BYTES = 1 << 29  # held at once
+Wanted = tuple[list[Call], LayerWeights]
+
+
+def round_all(observed: Observed, samples: Samples, memo: Memo) -> None:
+    """In place, after calibration. Layers that share their weights are rounded for all their inputs."""
+    wanted = {node: (layers, observed.observer(node)) for node, layers in roundable(observed).items()}
+    wanted = {node: each for node, each in wanted.items() if each[1].quant_max <= (127 if len(samples) > 1 else 7)}
+    for node, rounded in rounded_weights(observed, wanted, samples, memo).items():
+        (layers, observer), weight = wanted[node], observed.stored(node)
+        observed.store(node, rounded.weight.reshape(weight.shape).to(weight.dtype))
+        observer.sizes = rounded.sizes
+        if len(layers) == 1 and observed.observer(bias := layers[0].operand(2)) and bias.args[0].op == "get_attr":
+            observed.store(bias, observed.stored(bias) - rounded.shift)
+
+
+def roundable(observed: Observed) -> dict[Node, list[Call]]:
+    """The layers that read each observer of weights."""
+    layers = collections.defaultdict(list)
+    for call in observed.layers():
+        layers[call.operand(1)].append(call)
+    return {
+        node: calls
+        for node, calls in layers.items()
+        if (weight := observed.stored(node)).dim() > 1
+        and weight[0].numel() <= _WIDEST
+        and len({each.get("groups", 1) for each in calls}) == 1
+    }
+
+
+def rounded_weights(
+    observed: Observed, wanted: Mapping[Any, Wanted], samples: Samples, memo: Memo
+) -> dict[Any, Rounded]:
+    """`memo` spares a search the layers that an earlier build has rounded."""
+    keys = {name: _key(observed, *each) for name, each in wanted.items()}
+    missing = collections.defaultdict(list)
+    for name, (layers, observer) in wanted.items():
+        if keys[name] not in memo:
+            missing[layers[0].operand(1)].append(name)
+    with progress.stage("Rounding weights", len(missing)) as advance:
+        layers_of = {node: wanted[names[0]][0] for node, names in missing.items()}
+        for node, moments in _moments(observed, layers_of, samples.spread(_SAMPLES)):
+            for name in missing[node]:
+                memo[keys[name]] = round_weights(observed.stored(node), wanted[name][1], moments)
+            advance()
+    return {name: memo[key] for name, key in keys.items()}
+
+
+def _key(observed: Observed, layers: list[Call], observer: LayerWeights) -> bytes:
+    """The steps stand for the weights and for the bits."""
+    steps = observer.steps(observer.sizes_of(observed.stored(layers[0].operand(1))))
+    names = [origin.record(each.node)["node"] for each in layers]
+    return hashlib.sha256(repr(names).encode() + steps.float().numpy().tobytes()).digest()
+
+
+def _moments(observed: Observed, layers: dict[Node, list[Call]], samples: Samples) -> Iterator[tuple[Node, Moments]]:
+    """Runs the samples once for each batch of layers whose moments fit in memory."""
+    waiting = collections.deque(layers)
+    while waiting:
+        batch: dict[Node, Moments] = {}
+        while waiting and sum(each.products.nbytes for each in batch.values()) < _MOMENT_BYTES:
+            node = waiting.popleft()
+            batch[node] = Moments(layers[node][0].get("groups", 1), observed.stored(node)[0].numel())
+        _measure(observed, batch, [call for node in batch for call in layers[node]], samples)
+        yield from batch.items()
+
+
+def _measure(observed: Observed, moments: dict[Node, Moments], layers: list[Call], samples: Samples) -> None:
+    readers = collections.defaultdict(list)
+    for call in layers:
+        readers[call.operand(0)].append(call)
+
+    def see(node: Node, value: Any) -> Any:
+        for call in readers.get(node, ()):
+            moments[call.operand(1)].add(rows_of(value, observed.stored(call.operand(1)), call.operands))
+        return value
+
+    collections.deque(observed.runs(samples, see), 0)
