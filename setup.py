@@ -24,6 +24,7 @@ setup(
         "qai-hub>=0.56",
         "onnxruntime-qnn>=2.7,<2.8; sys_platform == 'linux' and platform_machine == 'x86_64'",
         "jinja2",
+        "networkx",
         "platformdirs",
         "rich",
         "typer",

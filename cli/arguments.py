@@ -1,17 +1,23 @@
 """From the command line's values to the package's arguments."""
 
+import functools
 import logging
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import typer
+
 import qnn_passes
 from qnn_passes import QnnPassesError, sdk
+from qnn_passes.errors import GoalMissed
 
-from .loading import argument_names, load_calibration, load_inputs, load_model, load_rules
+from .loading import argument_names, load_inputs, load_metric, load_model, load_rules, load_samples
+from .options import FAILED
 
-_PASSED_ON = ("precision", "rules", "strategy", "plan", "verbose")
+_PASSED_ON = ("rules", "strategy", "plan", "tolerance", "search_timeout", "verbose")
 
 
 def start(given: dict[str, Any]) -> None:
@@ -48,7 +54,14 @@ def model_arguments(given: dict[str, Any]) -> dict[str, Any]:
     names = argument_names(model, inputs)
     arguments = {name: given[name] for name in _PASSED_ON if given.get(name) is not None}
     if given.get("calibration"):
-        arguments["calibration"] = load_calibration(given["calibration"], names)
+        arguments["calibration"] = load_samples(given["calibration"], names)
+    if given.get("samples"):
+        arguments["samples"] = load_samples(given["samples"], names)
+    if given["precision"]:
+        pairs = (each.rpartition("=") for typed in given["precision"] for each in typed.split(","))
+        arguments["precision"] = {path: precision for path, _, precision in pairs}
+    if given.get("metric"):
+        arguments["metric"] = load_metric(given["metric"])
     if soc := given["soc"] or target_of(given).soc():
         arguments["soc"] = soc
     return arguments | {
@@ -60,8 +73,15 @@ def model_arguments(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def lowered(given: dict[str, Any], **options: Any) -> qnn_passes.Lowered:
+def lowered(given: dict[str, Any], **options: Any) -> tuple[qnn_passes.Lowered, Callable[..., Any]]:
+    """The result, and its `verify` with the command's samples and goal."""
     arguments = model_arguments(given)
+    samples = arguments.pop("samples", None)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Repair gave up")  # the report says so
-        return qnn_passes.lower(**arguments, **options)
+        try:
+            result = qnn_passes.lower(**arguments, **options)
+        except GoalMissed as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise typer.Exit(FAILED) from None
+    return result, functools.partial(result.verify, samples=samples, tolerance=given.get("tolerance"))

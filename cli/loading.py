@@ -5,7 +5,7 @@ import io
 import runpy
 import sys
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,12 +76,22 @@ def _user_code(name: str) -> Any:
         raise QnnPassesError(f"{name} raised {first_line(error).rstrip('.')}.") from error
 
 
-def _from_function(file: str, name: str) -> tuple[Any, Any]:
+def _function(file: str, name: str) -> Any:
     functions = {key: value for key, value in _run_file(file).items() if callable(value) and not key.startswith("__")}
     if name not in functions:
         raise unknown_name("function", name, functions, f"{file} does not define it.")
+    return functions[name]
+
+
+def load_metric(typed: str) -> Any:
+    file, _, name = typed.strip().rpartition(":")
+    return _function(file, name) if file else name
+
+
+def _from_function(file: str, name: str) -> tuple[Any, Any]:
+    function = _function(file, name)
     with _user_code(f"{file}:{name}"):
-        result = functions[name]()
+        result = function()
     if isinstance(result, ExportedProgram):
         return result, None
     if not (
@@ -133,10 +143,10 @@ def load_inputs(files: Sequence[Path], names: Sequence[str]) -> list[Tensor] | d
     return dict(found)
 
 
-def load_calibration(files: Sequence[Path], names: Sequence[str]) -> list[Any]:
-    """Each file is one sample; a folder stands for the .npy and .npz files in it."""
-    found = [each for file in files for each in (sorted(file.glob("*.np[yz]")) if file.is_dir() else [file])]
-    return [load_inputs([each], names) for each in found]
+def load_samples(files: Sequence[Path], names: Sequence[str]) -> Iterator[Any]:
+    """Each file is one sample, read when its turn comes. A folder stands for the .npy and .npz files in it."""
+    found = [each for file in files for each in (sorted(file.glob("*.np[yz]")) if file.is_dir() else [existing(file)])]
+    return (load_inputs([each], names) for each in found)
 
 
 def save_tensors(path: Path, values: Sequence[Any]) -> None:

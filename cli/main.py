@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from . import options as o
+from .options import ERROR, FAILED
 
-FAILED, ERROR = 1, 2
 app = typer.Typer(
     help="Put a whole PyTorch model on the Snapdragon NPU (HTP), or learn which line is in the way.",
     epilog="Exit codes: 0 success, 1 a check failed, 2 bad input or an error, 130 interrupted.",
@@ -69,12 +69,15 @@ def check(
     """List all that keeps a model off the HTP, without the final compile."""
     given = dict(locals())
     import qnn_passes
+    from qnn_passes.analysis.page import render
+    from qnn_passes.files import write_atomically
 
     from .arguments import model_arguments
 
     report = qnn_passes.check(**model_arguments(given))
     _print(as_json, report, **report.to_dict())
-    _write_page(html, report, None)
+    if html:
+        write_atomically(html, render(report).encode())
     raise typer.Exit(FAILED * (require_full and not report.fully_delegated))
 
 
@@ -93,7 +96,10 @@ def lower(
     keep_on_cpu: o.KeepOnCpu = None,
     require_full: o.RequireFull = False,
     verify: Annotated[bool, typer.Option(help="Compare with PyTorch on the simulator before writing.")] = True,
+    samples: o.Samples = None,
+    metric: o.Metric = None,
     tolerance: o.Tolerance = None,
+    search_timeout: o.SearchTimeout = 900,
     repair: Annotated[bool, typer.Option(help="Mend what does not verify. --no-verify turns it off too.")] = True,
     repair_timeout: Annotated[float, typer.Option(help="Seconds that repair may take.")] = 900,
     plan: o.Plan = None,
@@ -109,9 +115,9 @@ def lower(
 
     from .arguments import lowered
 
-    result = lowered(given, repair=repair and verify, repair_timeout=repair_timeout, tolerance=tolerance)
+    result, judged = lowered(given, repair=repair and verify, repair_timeout=repair_timeout)
     report = result.report
-    verdict = result.verify(tolerance=tolerance) if verify and not report.missing_kernels else None
+    verdict = judged() if verify and not report.missing_kernels else None
     good = (not verify or bool(verdict)) and (report.fully_delegated or not require_full)
     if good:
         result.save(output)
@@ -126,7 +132,8 @@ def lower(
         report=report.to_dict(),
         verification=None if verdict is None else verdict.to_dict(),
     )
-    _write_page(html, report, verdict)
+    if html:
+        result.save_html(html, verdict)
     _write_reproducer(reproducer, result, verdict)
     raise typer.Exit(FAILED * (not good))
 
@@ -144,7 +151,10 @@ def verify(
     strategy: o.Strategy = None,
     extra_rules: o.ExtraRules = None,
     keep_on_cpu: o.KeepOnCpu = None,
+    samples: o.Samples = None,
+    metric: o.Metric = None,
     tolerance: o.Tolerance = None,
+    search_timeout: o.SearchTimeout = 900,
     plan: o.Plan = None,
     reproducer: o.Reproducer = None,
     adb_host: o.AdbHost = None,
@@ -158,10 +168,11 @@ def verify(
     given = dict(locals())
     from .arguments import lowered, target_of
 
-    result = lowered(given)
-    verdict = result.verify(target=target_of(given), tolerance=tolerance)
+    result, judged = lowered(given)
+    verdict = judged(target=target_of(given))
     _print(as_json, verdict, **verdict.to_dict())
-    _write_page(html, result.report, verdict)
+    if html:
+        result.save_html(html, verdict)
     _write_reproducer(reproducer, result, verdict)
     raise typer.Exit(FAILED * (not verdict.ok))
 
@@ -217,6 +228,9 @@ def estimate(
     strategy: o.Strategy = None,
     extra_rules: o.ExtraRules = None,
     keep_on_cpu: o.KeepOnCpu = None,
+    metric: o.Metric = None,
+    tolerance: o.Tolerance = None,
+    search_timeout: o.SearchTimeout = 900,
     plan: o.Plan = None,
     as_json: o.Json = False,
     verbose: o.Verbose = False,
@@ -225,7 +239,7 @@ def estimate(
     given = dict(locals())
     from .arguments import lowered
 
-    figures = lowered(given).estimate()
+    figures = lowered(given)[0].estimate()
     print(figures.to_json() if as_json else figures)
 
 
@@ -278,14 +292,6 @@ def explain(
 
     found = explain(op)
     _print(as_json, "\n\n".join(map(str, found)), operators=list(map(dataclasses.asdict, found)))
-
-
-def _write_page(path: Path | None, report: Any, verdict: Any) -> None:
-    if path:
-        from qnn_passes.analysis.page import render
-        from qnn_passes.files import write_atomically
-
-        write_atomically(path, render(report, verdict).encode())
 
 
 def _write_reproducer(path: Path | None, result: Any, verdict: Any) -> None:

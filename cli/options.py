@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+FAILED, ERROR = 1, 2  # exit codes
+
 Model = Annotated[
     str,
     Argument(
@@ -20,7 +22,10 @@ Inputs = Annotated[
     ),
 ]
 Soc = Annotated[str | None, Option(help="The chip, such as SM8650. Default: the target's, or SM8650.")]
-Precision = Annotated[str | None, Option(help="fp16 (the default), 8a8w, 16a8w, 16a4w, ...")]
+Precision = Annotated[
+    list[str] | None,
+    Option(help="fp16 (the default), 8a8w, 16a8w, 16a4w_block, auto, ... Repeat it as MODULE=PRECISION for a module."),
+]
 Calibration = Annotated[
     list[Path] | None, Option(help="A .npy or .npz for each sample, or a folder of them. Default: the inputs.")
 ]
@@ -37,7 +42,14 @@ BuildFolder = Annotated[Path | None, Option(help="ExecuTorch's build-android fol
 DeviceSdk = Annotated[
     Path | None, Option(help="A QNN SDK with the Android libraries. Default: QNN_SDK_ROOT.", rich_help_panel="adb")
 ]
-Tolerance = Annotated[float | None, Option(help="Largest error over largest value. Default: by precision.")]
+Samples = Annotated[
+    list[Path] | None, Option(help="A .npy or .npz for each sample to verify on, or a folder. Default: the inputs.")
+]
+Metric = Annotated[
+    str | None, Option(help="max_error, cosine, kl, top1, or file.py:function(got, want). It runs code.")
+]
+Tolerance = Annotated[float | None, Option(help="The greatest loss. With no metric: largest error over largest value.")]
+SearchTimeout = Annotated[float, Option(help="Seconds after which --precision auto makes no new plan.")]
 Plan = Annotated[Path | None, Option(help="A file from --save-plan: builds the same again, with no search.")]
 Reproducer = Annotated[Path | None, Option(help="Write the operators at fault as a script with random weights.")]
 RequireFull = Annotated[bool, Option("--require-full", help="Exit with 1 unless everything is on the HTP.")]

@@ -7,22 +7,25 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Graph
 
 from . import targets
+from ._passes import origin
 from ._passes.engine.rule import Rule
 from ._passes.phases import Names, select
-from ._passes.plan import Plan, make_plan
-from .analysis.compare import tolerance_for
+from ._passes.plan import Plan, make_plan, modules_around
 from .analysis.locate import with_culprit
+from .analysis.metrics import Metric, make_goal
 from .analysis.repair import TIME_LIMIT, Outcome
 from .analysis.repair import repair as repaired
 from .analysis.report import Report, make_report
-from .capture.inputs import checked_inputs
+from .analysis.search import search
+from .capture.inputs import checked_samples
 from .capture.program import capture
-from .errors import NativeError, QnnPassesError
+from .errors import GoalMissed, NativeError, QnnPassesError
 from .lowered import Lowered
 from .lowering.stages import TIMEOUT, Options, build
-from .options import precision_map, soc_name
+from .options import AUTO, check_precisions, precision_map, soc_name
 from .plans import StoredPlan, check_plan, read_plan
 from .quantization.samples import Samples
 from .targets.target import Target
@@ -34,7 +37,7 @@ def lower(
     model: torch.nn.Module | ExportedProgram,
     inputs: Any = None,
     soc: str | Target | None = None,
-    precision: str | None = None,
+    precision: str | Mapping[str, str] | None = None,
     *,
     calibration: Iterable[Any] | None = None,
     rules: Names = None,
@@ -44,7 +47,9 @@ def lower(
     keep_on_cpu: str | Iterable[str] = (),
     repair: bool = False,
     repair_timeout: float = TIME_LIMIT,
+    metric: Metric | None = None,
     tolerance: float | None = None,
+    search_timeout: float = TIME_LIMIT,
     plan: StoredPlan | None = None,
     timeout: float = TIMEOUT,
     locate_fault: bool = True,
@@ -60,36 +65,47 @@ def lower(
     }
     choice = {**_DEFAULTS, **stored.options, **{name: value for name, value in given.items() if value is not None}}
     schedule = select(choice["rules"], choice["skip"], choice["strategy"], extra_rules)
-    (precision, modules), chip = precision_map(stored.precision if precision is None else precision), soc_name(choice["soc"])
-    for name, seconds in (("timeout", timeout), ("repair_timeout", repair_timeout)):
+    default, modules = precision_map(stored.precision if precision is None else precision, stored.precision)
+    chip, goal = soc_name(choice["soc"]), make_goal(metric, tolerance)
+    for name, seconds in (("timeout", timeout), ("repair_timeout", repair_timeout), ("search_timeout", search_timeout)):
         if not seconds > 0:
             raise QnnPassesError(f"{name} must be a positive number of seconds, not {seconds}.")
     captured = capture(model, inputs)
+    graph = captured.program.graph
     if plan is not None:
-        check_plan(stored, captured.program.graph)
-    made = make_plan(captured.program.graph, precision, {**stored.modules, **modules}, [*stored.keep_on_cpu, *_one_or_many(keep_on_cpu)])
-    made = replace(made, precisions=stored.precisions, repairs=stored.repairs, options=choice)
-    samples = None if calibration is None or made.used == {"fp16"} else _samples(captured.program, calibration)
-    options, limits = Options(chip, schedule, samples, timeout, verbose), tolerance_for(made.precision, tolerance)
+        check_plan(stored, graph)
+    made = make_plan(graph, default, {**stored.modules, **modules}, [*stored.keep_on_cpu, *_one_or_many(keep_on_cpu)])
+    made = replace(made, precisions=_outside(stored, graph, modules), repairs=stored.repairs, options=choice)
+    check_precisions(made, chip)
+    calibration = calibration if repair or made.used != {"fp16"} else None
+    samples = None if calibration is None else Samples.of(checked_samples(captured.program, calibration, "calibration"))
+    options = Options(chip, schedule, samples, timeout, verbose)
+    if made.precision == AUTO:
+        outcome = search(captured, made, options, goal, search_timeout)
+        if outcome.gave_up:
+            raise GoalMissed(outcome.gave_up, Lowered(replace(outcome, gave_up=""), goal))
+        return Lowered(outcome, goal)
+    made = replace(made, held_out=stored.held_out)
     if repair:
-        outcome = repaired(captured, made, options, limits, repair_timeout)
+        outcome = repaired(captured, made, options, goal, repair_timeout)
         if outcome.gave_up:
             warnings.warn(f"Repair gave up: {outcome.gave_up}.", stacklevel=2)
-        return Lowered(outcome)
+        return Lowered(outcome, goal)
     try:
-        return Lowered(Outcome(build(captured, made, options), None))
+        return Lowered(Outcome(build(captured, made, options), None), goal)
     except NativeError as error:
         if not locate_fault:
             raise
-        alone = replace(options, calibration=None, memo={})
-        raise with_culprit(error, captured, captured.inputs, lambda part: build(part, made, alone)) from None
+        raise with_culprit(
+            error, captured, captured.inputs, lambda part: build(part, made, options.for_parts)
+        ) from None
 
 
 def check(
     model: torch.nn.Module | ExportedProgram,
     inputs: Any = None,
     soc: str | Target = "SM8650",
-    precision: str = "fp16",
+    precision: str | Mapping[str, str] = "fp16",
     *,
     rules: Names = None,
     skip: Names = None,
@@ -99,10 +115,24 @@ def check(
     verbose: bool = False,
 ) -> Report:
     """The report that `lower` would give, without the final compile."""
-    schedule, precision, chip = select(rules, skip, strategy, extra_rules), precision_map(precision), _chip(soc)
+    schedule, (default, modules), chip = (
+        select(rules, skip, strategy, extra_rules),
+        precision_map(precision),
+        _chip(soc),
+    )
+    if default == AUTO:
+        raise QnnPassesError("precision='auto' needs the final compile. Use `lower`, or name a precision.")
     captured = capture(model, inputs)
-    plan = make_plan(captured.program.graph, *precision, _one_or_many(keep_on_cpu))
+    check_precisions(plan := make_plan(captured.program.graph, default, modules, _one_or_many(keep_on_cpu)), chip)
     return make_report(build(captured, plan, Options(chip, schedule, verbose=verbose), dry_run=True), [])
+
+
+def _outside(stored: Plan, graph: Graph, modules: Mapping[str, str]) -> dict[str, str]:
+    """The stored precisions of single nodes, except in the modules that the call names."""
+    inside = {
+        origin.record(node)["node"] for node in graph.nodes if not modules.keys().isdisjoint(modules_around(node))
+    }
+    return {name: each for name, each in stored.precisions.items() if name not in inside}
 
 
 def _listed(names: Names) -> list[str] | None:
@@ -116,13 +146,3 @@ def _one_or_many(names: str | Iterable[str]) -> Iterable[str]:
 def _chip(soc: str | Target) -> str:
     is_device = isinstance(soc, Target) or str(soc).strip().lower().startswith(("adb", "aihub:"))
     return soc_name(targets.resolve(soc).soc() if is_device else soc)
-
-
-def _samples(program: ExportedProgram, calibration: Iterable[Any]) -> Samples:
-    if isinstance(calibration, Mapping):  # one batch, whose keys are not samples
-        calibration = [calibration]
-    if samples := Samples.of(checked_inputs(program, each) for each in calibration):
-        return samples
-    raise QnnPassesError(
-        "calibration is empty. Give at least one tuple of inputs, or leave it out to use the example inputs."
-    )

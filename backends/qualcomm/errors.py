@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class QnnPassesError(Exception):
@@ -18,6 +19,14 @@ class NativeError(QnnPassesError):
 
 class DeviceError(QnnPassesError):
     """A phone or AI Hub could not run the program."""
+
+
+class GoalMissed(QnnPassesError):
+    """No precision meets the goal. `nearest` is the Lowered that came nearest."""
+
+    def __init__(self, message: str, nearest: Any = None) -> None:
+        super().__init__(message)
+        self.nearest = nearest
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str], hint: str = "") -> QnnPassesError:

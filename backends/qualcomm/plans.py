@@ -1,6 +1,7 @@
 """Reads a stored plan, and checks it against the model."""
 
 import json
+import operator
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -38,12 +39,17 @@ def read_plan(given: StoredPlan) -> Plan:
         plan = Plan(repairs=tuple(repairs), keep_on_cpu=_names(data.pop("keep_on_cpu", [])), **data)
         if unknown := set(plan.options.keys()) - {"soc", "rules", "skip", "strategy"}:
             raise KeyError(unknown.pop())
-        precisions = {name: precision_name(each) for name, each in plan.precisions.items()}
+        precisions, modules = (
+            {name: precision_name(each) for name, each in table.items()} for table in (plan.precisions, plan.modules)
+        )
+        held_out = tuple(map(operator.index, plan.held_out))
     except OSError as error:
         raise QnnPassesError(f"Cannot read the plan {given}: {error.strerror}. {_WAY_OUT}") from None
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise QnnPassesError(f"That is not a whole plan ({first_line(error)}). {_WAY_OUT}") from None
-    return replace(plan, precision=precision_name(plan.precision), precisions=precisions)
+    return replace(
+        plan, precision=precision_name(plan.precision), precisions=precisions, modules=modules, held_out=held_out
+    )
 
 
 def _names(values: Any) -> tuple[str, ...]:
@@ -55,12 +61,13 @@ def _names(values: Any) -> tuple[str, ...]:
 def check_plan(plan: Plan, graph: Graph) -> None:
     if plan.model != fingerprint(graph):
         raise QnnPassesError(
-            "The plan was made for another model, or for other input shapes. Leave it out and lower with repair=True "
+            "The plan was made for another model, or for other input shapes. Leave it out and lower with repair=True or precision='auto' "
             "to make one for this model."
         )
     nodes = {origin.record(node)["node"] for node in graph.nodes}
     for repair in plan.repairs:
         if repair.action not in list(ACTIONS):
             raise unknown_name("action in the plan", repair.action, ACTIONS)
-        if unknown := [name for name in repair.nodes if name not in nodes]:
-            raise unknown_name("node in the plan", unknown[0], nodes, "`report.operators` names the model's nodes.")
+    for name in [*plan.precisions, *(name for repair in plan.repairs for name in repair.nodes)]:
+        if name not in nodes:
+            raise unknown_name("node in the plan", name, nodes, "`report.operators` names the model's nodes.")

@@ -21,6 +21,10 @@ class Hardware:
         return self.soc is not None and self.soc not in WITHOUT_FP16
 
     @property
+    def has_16_bit_weights(self) -> bool:
+        return (self.arch or 0) >= 73
+
+    @property
     def is_known(self) -> bool:
         """Whether we know which faults it has."""
         return self.arch in ARCHITECTURES and self.qnn_version in KNOWN_QNN_VERSIONS

@@ -14,11 +14,12 @@ from torch.fx.node import map_arg
 from ..errors import unknown_name
 from . import origin
 from .internals import tree_leaves
-from .precision import encoded_precision, read_precision
+from .precision import encoded_precision, fineness, read_precision
 from .qdq import has_encodings
 
 FORMAT_VERSION = 1
 ON_CPU = "cpu"
+WIDER = ("16a8w", "16a16w", "fp16")  # the actions of repair that change a precision
 REPAIRED = "repair moved it to the CPU, as no form of it was right on the HTP"
 
 
@@ -52,12 +53,21 @@ class Plan:
 
     @property
     def used(self) -> set[str]:
-        return {self.precision, *self.modules.values(), *self.precisions.values()}
+        raised = (each.action for each in self.repairs if each.action in WIDER)
+        return {self.precision, *self.modules.values(), *self.precisions.values(), *raised}
 
     @property
     def name(self) -> str:
         """The precision of the whole."""
         return self.precision if len(self.used) == 1 else "mixed"
+
+    @property
+    def coarsest(self) -> str:
+        return min(self.used, key=fineness)
+
+    @property
+    def widest(self) -> str:
+        return max(self.used, key=fineness)
 
     def precision_of(self, node: Node) -> str:
         innermost = next((path for path in reversed(modules_around(node)) if path in self.modules), "")
@@ -78,7 +88,11 @@ class Plan:
                 actions[name].append(repair.action)
         graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
         for node in (node for graph in graphs for node in graph.nodes if node.op == "call_function"):
-            origin.stamp(node, precision=encoded_precision(node) if encoded else self.precision_of(node))
+            planned = [
+                self.precision_of(node),
+                *(each for each in actions[origin.record(node)["node"]] if each in WIDER),
+            ]
+            origin.stamp(node, precision=encoded_precision(node) if encoded else planned[-1])
             if self.keep_on_cpu and node.graph is module.graph and not _spellings(node).isdisjoint(self.keep_on_cpu):
                 origin.stamp(node, cpu=True)
             elif node.graph is module.graph and (own := actions.get(origin.record(node)["node"])):

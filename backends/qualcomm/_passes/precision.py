@@ -1,6 +1,7 @@
 """Precisions by name: "fp16", or the bits of activations and weights, as in "16a8w" and "fp16a8w"."""
 
 import collections
+import math
 import operator
 from collections.abc import Iterable
 
@@ -57,7 +58,9 @@ def planned_precision(node: Node) -> str:
 
 def activation_bits(precision: str) -> int | None:
     """None for fp16, and 0 for integers of unknown width."""
-    return None if not is_quantized(precision) else 0 if precision == ANY_QUANTIZED else int(precision.partition("a")[0])
+    return (
+        None if not is_quantized(precision) else 0 if precision == ANY_QUANTIZED else int(precision.partition("a")[0])
+    )
 
 
 def weight_bits(precision: str) -> int | None:
@@ -69,3 +72,8 @@ def planned_precisions(graph: Graph) -> list[str]:
     """The most frequent last."""
     counts = collections.Counter(filter(None, map(planned_precision, graph.nodes)))
     return sorted(counts, key=counts.__getitem__)
+
+
+def fineness(precision: str) -> tuple[float, float]:
+    """For sorting."""
+    return activation_bits(precision) or math.inf, weight_bits(precision) or math.inf

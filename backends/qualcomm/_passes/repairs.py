@@ -16,7 +16,7 @@ from .engine.rule import Kind
 from .internals import OpOverload, tree_flatten, tree_unflatten
 from .ops import CONVOLUTIONS, ELEMENTWISE, NATIVE, SOFTMAXES, aten, is_barrier, overloads
 from .phases import select
-from .plan import ON_CPU, Plan
+from .plan import ON_CPU, WIDER, Plan
 from .rules.decompose.decompose import decomposed, has_decomposition
 from .rules.shapes import along
 from .rules.shapes import barrier as fenced
@@ -158,6 +158,7 @@ FORMS = (rows, halves, formula)
 ACTIONS = {
     **{each.name: each.summary for each in (barrier, *FORMS)},
     ALL_RULES: "the rules that were switched off",
+    **{each: f"the precision {each}" for each in WIDER},
     ON_CPU: "the CPU",
 }
 

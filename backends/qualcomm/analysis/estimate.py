@@ -23,7 +23,7 @@ from ..errors import QnnPassesError
 from ..internals import SOC_INFO, get_qnn_pass_manager_cls
 from ..isolation import die_with_parent, isolated
 from ..lowering.compiler import delegate
-from ..lowering.stages import Build
+from ..lowering.stages import Draft
 from ..options import compiler_specs, htp_arch, soc_name
 from . import htp_profile
 
@@ -64,8 +64,8 @@ class Estimate:
         return "\n".join(lines)
 
 
-def estimate(build: Build, soc: str | None) -> Estimate:
-    options, precision = build.options, build.plan.precision
+def estimate(build: Draft, soc: str | None) -> Estimate:
+    options, precision = build.options, build.plan.widest
     chip = soc_name(soc) if soc else min(ESTIMATED_SOCS, key=lambda each: abs(htp_arch(each) - htp_arch(options.soc)))
     if chip not in ESTIMATED_SOCS:
         raise QnnPassesError(f"The compiler estimates cycles only for {' and '.join(ESTIMATED_SOCS)}, not for {chip}.")

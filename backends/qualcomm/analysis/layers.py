@@ -32,7 +32,7 @@ def errors_along(original: ExportedProgram, quantized: ExportedProgram, inputs: 
     wanted, got = _results(original, inputs), _results(quantized, inputs)
     found = []
     for name, (node, shape, want) in wanted.items():
-        if name in got and got[name][1] == shape and node.target not in MOVES and "equalized" not in origin.record(got[name][0]):
+        if name in got and got[name][1] == shape and node.target not in MOVES:
             ordinary = want.abs() < _MASKED
             signal, noise = (float(each[ordinary].square().sum()) for each in (want, got[name][2] - want))
             if signal and noise:

@@ -103,14 +103,15 @@ def as_fault(regions: Regions, region: Region, problem: str, compilations: int, 
     return Fault(where.origin, where.inputs, where.outputs, problem, compilations, tuple(map(name_of, region)))
 
 
-def locate(regions: Regions, problem_of: ProblemOf, in_fp16: bool = False) -> Fault | None:
+def locate(regions: Regions, problem_of: ProblemOf, in_fp16: bool = False, adds_up: bool = True) -> Fault | None:
+    """With `adds_up` it also finds where errors that are small by themselves together pass the limit."""
     trials = []
 
     def counted(region: Region) -> str:
         trials.append(region)
         return problem_of(region)
 
-    found = search(regions, counted, NEAR) or search(regions, counted, math.inf)
+    found = search(regions, counted, NEAR) or (search(regions, counted, math.inf) if adds_up else None)
     return as_fault(regions, *found, len(trials), in_fp16) if found else None
 
 

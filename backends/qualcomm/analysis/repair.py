@@ -1,5 +1,6 @@
 """The loop that verifies a model, finds the smallest region that is wrong, mends it, and goes on."""
 
+import functools
 import math
 import time
 from collections.abc import Iterator
@@ -10,8 +11,8 @@ from torch.export import ExportedProgram
 from .. import progress
 from .._passes import origin
 from .._passes.pipeline import rewrite_program
-from .._passes.plan import ON_CPU, Plan, Repair, fingerprint
-from .._passes.precision import is_quantized
+from .._passes.plan import ON_CPU, WIDER, Plan, Repair, fingerprint
+from .._passes.precision import fineness, is_quantized, planned_precision
 from .._passes.repairs import ACTIONS, ALL_RULES
 from ..capture.program import Captured
 from ..errors import NativeError
@@ -21,10 +22,12 @@ from ..lowering.stages import Build, Options, build
 from ..options import hardware_of
 from ..targets import Simulator
 from ..targets.pte import Pte
-from .compare import Tolerance
+from .compare import NO_REFERENCE
 from .locate import NEAR, Fault, as_fault, search
+from .metrics import Goal
 from .regions import Region, Regions, name_of
-from .verification import Trial, Verification, first_problem, try_region, verify
+from .report import Tried
+from .verification import Trial, Verification, limits_inside, try_region, verify
 
 TIME_LIMIT = 900.0  # seconds
 LARGEST_REGION = 24  # operators. An error that needs more is rounding that adds up, and no fault
@@ -40,10 +43,15 @@ class Outcome:
     verdict: Verification | None
     gave_up: str = ""
     fault: Fault | None = None
+    tried: tuple[Tried, ...] = ()
 
     @property
-    def error(self) -> float:
-        return max((each.error for each in self.verdict.outputs), default=0.0) if self.verdict else math.inf
+    def error(self) -> tuple[float, ...]:
+        return (
+            (self.verdict.loss, *sorted(each.error for each in self.verdict.outputs)[-1:])
+            if self.verdict
+            else (math.inf,)
+        )
 
 
 class _GiveUp(Exception):
@@ -52,14 +60,14 @@ class _GiveUp(Exception):
         self.fault = fault
 
 
-def repair(captured: Captured, plan: Plan, options: Options, limits: Tolerance, seconds: float) -> Outcome:
+def repair(captured: Captured, plan: Plan, options: Options, goal: Goal, seconds: float) -> Outcome:
     """The first build that verifies, or else the least wrong. `seconds` count from the first verdict."""
     attempts: list[Outcome] = []
     mender, crash = None, None
     try:
         while True:
             try:
-                attempts.append(last := _attempt(captured, plan, mender.limited() if mender else options, limits))
+                attempts.append(last := _attempt(captured, plan, mender.limited() if mender else options, goal))
             except NativeError as error:
                 crash = error
             else:
@@ -68,9 +76,9 @@ def repair(captured: Captured, plan: Plan, options: Options, limits: Tolerance, 
                     raise _GiveUp("the program needs CPU kernels that this runtime lacks, so it cannot be checked")
                 if last.verdict.ok:
                     return last
-                if "PyTorch itself" in (problem := first_problem(last.verdict.outputs)):
-                    raise _GiveUp(problem)
-            mender = mender or _Mender(captured, options, limits, seconds)
+                if any(each.problem.startswith(NO_REFERENCE) for each in last.verdict.outputs):
+                    raise _GiveUp(NO_REFERENCE)
+            mender = mender or _Mender(captured, options, limits_inside(plan, goal), seconds)
             plan = replace(plan, repairs=(*plan.repairs, mender.next_repair(plan)))
     except _GiveUp as reason:
         if not attempts and crash:
@@ -78,16 +86,16 @@ def repair(captured: Captured, plan: Plan, options: Options, limits: Tolerance, 
         return replace(min(attempts, key=lambda each: each.error), gave_up=str(reason), fault=reason.fault)
 
 
-def _attempt(captured: Captured, plan: Plan, options: Options, limits: Tolerance) -> Outcome:
+def _attempt(captured: Captured, plan: Plan, options: Options, goal: Goal) -> Outcome:
     built = build(captured, plan, options)
     pte, simulator = Pte(built.compiled.buffer), Simulator(options.timeout, options.verbose)
     return Outcome(
-        built, None if pte.missing_kernels else verify(built, pte, captured.inputs, simulator, limits, False)
+        built, None if pte.missing_kernels else verify(built, pte, [captured.inputs], simulator, goal, False)
     )
 
 
 class _Mender:
-    def __init__(self, captured: Captured, options: Options, limits: Tolerance, seconds: float) -> None:
+    def __init__(self, captured: Captured, options: Options, limits: Goal, seconds: float) -> None:
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
         self._regions, self._options, self._limits = Regions(captured, captured.inputs), options, limits
         self._trials = 0
@@ -98,36 +106,37 @@ class _Mender:
         return replace(self._options, timeout=min(self._options.timeout, left))
 
     def next_repair(self, plan: Plan) -> Repair:
-        subtle = replace(self._limits, total=self._limits.total / _SUBTLE)
+        subtle = replace(self._limits, tolerance=self._limits.limit / _SUBTLE)
         for reach, limits in ((NEAR, self._limits), (NEAR, subtle), (math.inf, self._limits)):
             if found := search(self._regions, lambda region: self._try(region, plan, limits).problem, reach):  # noqa: B023 (called at once)
                 break
         else:
             raise _GiveUp("no part of the model is wrong by itself" + _advice(plan))
         region, problem = found
-        fault = as_fault(self._regions, region, problem, self._trials, not is_quantized(plan.precision))
+        fault = as_fault(self._regions, region, problem, self._trials, not is_quantized(plan.coarsest))
         if len(region) > LARGEST_REGION:
             raise _GiveUp(
                 f"the error adds up over {len(region)} operators, with no fault among them" + _advice(plan), fault
             )
+        on_cpu = functools.cache(lambda: self._try(region, plan, self._limits).on_cpu)
         for action, nodes in self._candidates(region, plan):
             candidate = Repair(action, tuple(map(name_of, nodes)), fault.region, fault.problem)
             with progress.stage(f"Trying {ACTIONS[action]} for {origin.origin_of(nodes[-1])}"):
                 trial = self._try(region, replace(plan, repairs=(*plan.repairs, candidate)), limits)
-                if trial.ran and not trial.problem and (action == ON_CPU or self._stays(trial, region, plan)):
+                if (
+                    trial.ran
+                    and not trial.problem
+                    and (action == ON_CPU or not trial.on_cpu or trial.on_cpu <= on_cpu())
+                ):
                     alike = self._alike(region, nodes, action, plan, limits)
                     return replace(candidate, nodes=tuple(dict.fromkeys(map(name_of, [*nodes, *alike]))))
         raise _GiveUp(f"{fault.origin} is wrong in every form, and on the CPU too or it has no kernel there", fault)
 
-    def _try(self, region: Region, plan: Plan, limits: Tolerance) -> Trial:
+    def _try(self, region: Region, plan: Plan, limits: Goal) -> Trial:
         options, self._trials = self.limited(), self._trials + 1
         trial = try_region(self._regions, region, plan, options, Simulator(options.timeout, options.verbose), limits)
         self.limited()  # a trial that was cut short says nothing
         return trial
-
-    def _stays(self, trial: Trial, region: Region, plan: Plan) -> bool:
-        """Whether a form that is right has left no more on the CPU than there was."""
-        return not trial.on_cpu or trial.on_cpu <= self._try(region, plan, self._limits).on_cpu
 
     def _candidates(self, region: Region, plan: Plan) -> Iterator[tuple[str, Region]]:
         """Each gives a graph that none before it did, which spares a compile where an action does not apply."""
@@ -135,19 +144,28 @@ class _Mender:
         groups = [*((node,) for node in region[::-1][:_NEAR_THE_END]), tuple(region)]
         program = self._regions.cut(region)[0].program
         seen = {self._rewritten(program, plan)}
-        for action in ACTIONS:
-            for nodes in dict.fromkeys([*groups, inside] if action in (ALL_RULES, ON_CPU) else groups):
+        for action in (each for each in ACTIONS if each not in WIDER or self._may_widen(each, plan)):
+            for nodes in dict.fromkeys([*groups, inside] if action in (ALL_RULES, ON_CPU, *WIDER) else groups):
                 repairs = (*plan.repairs, Repair(action, tuple(map(name_of, nodes))))
                 if (graph := self._rewritten(program, replace(plan, repairs=repairs))) not in seen:
                     seen.add(graph)
                     yield action, nodes
 
+    def _may_widen(self, precision: str, plan: Plan) -> bool:
+        """Integers clip what calibration did not see, so they stand in for fp16 only if there are samples."""
+        hardware = hardware_of(self._options.soc)
+        exists = {"fp16": hardware.has_fp16, "16a16w": hardware.has_16_bit_weights}.get(precision, True)
+        for_range = precision == "16a16w" and self._options.calibration is not None
+        return exists and (for_range or fineness(precision) > fineness(plan.coarsest))
+
     def _rewritten(self, program: ExportedProgram, plan: Plan) -> str:
         with quietly():
             graph = rewrite_program(program, self._options.schedule, plan, hardware_of(self._options.soc)).program.graph
-        return fingerprint(graph) + str(list(map(origin.is_kept_on_cpu, graph.nodes)))
+        return fingerprint(graph) + str(
+            [(origin.is_kept_on_cpu(each), planned_precision(each)) for each in graph.nodes]
+        )
 
-    def _alike(self, region: Region, nodes: Region, action: str, plan: Plan, limits: Tolerance) -> Region:
+    def _alike(self, region: Region, nodes: Region, action: str, plan: Plan, limits: Goal) -> Region:
         """The same nodes wherever the region recurs. The CPU is dear, so it takes only those that are wrong too."""
         twins = self._regions.twins(region)
         if twins and action == ON_CPU:
@@ -158,6 +176,6 @@ class _Mender:
 
 
 def _advice(plan: Plan) -> str:
-    if not is_quantized(plan.precision):
+    if not is_quantized(plan.coarsest):
         return ". The model magnifies fp16's rounding: judge it by its task, or raise `tolerance`"
-    return ". Quantization is the likely cause: use more bits or other calibration data"
+    return ". Quantization is the likely cause: use precision='auto', or other calibration data"

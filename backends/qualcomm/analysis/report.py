@@ -2,13 +2,19 @@
 
 import collections
 import json
+import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from torch.fx import Node
+
 from .._passes.hardware import KNOWN_QNN_VERSIONS
-from .._passes.origin import Origin, origin_of
+from .._passes.internals import tree_map_only
+from .._passes.ops import CONVERT
+from .._passes.origin import Origin, origin_of, record
+from .._passes.precision import fineness, planned_precision
 from .._passes.repairs import ACTIONS
 from ..lowering.placement import is_operator
 from ..lowering.stages import Build
@@ -65,6 +71,28 @@ class ModelOp:
     place: str
     rules: tuple[str, ...]
     reason: str
+    precision: str = ""
+
+
+@dataclass(frozen=True)
+class Tried:
+    """A plan that the search for precisions looked at. `cycles` is the compiler's estimate, and `loss` the simulator's.
+
+    A figure that it had no need of is None. `shares` counts the model's operators in each precision.
+    """
+
+    name: str
+    shares: dict[str, int]
+    cpu_loss: float | None = None
+    cycles: int | None = None
+    loss: float | None = None
+    chosen: bool = False
+    tolerance: float = 1.0
+
+    def __str__(self) -> str:
+        figures = {"on the CPU": self.cpu_loss, "on the simulator": self.loss}
+        losses = [f"loss {value:.3g} {where}" for where, value in figures.items() if value is not None]
+        return f"{self.name}: " + ", ".join([*losses, *[f"{self.cycles or 0:,} cycles"] * bool(self.cycles)])
 
 
 @dataclass(frozen=True)
@@ -83,6 +111,12 @@ class Report:
     notes: list[str] = field(default_factory=list)
     repairs: list[Repaired] = field(default_factory=list)
     gave_up: str = ""
+    tried: list[Tried] = field(default_factory=list)
+
+    @property
+    def precisions(self) -> dict[str, int]:
+        """How many operators of your model are in each."""
+        return dict(collections.Counter(each.precision for each in self.operators if each.place != "cpu").most_common())
 
     @property
     def htp_share(self) -> float:
@@ -98,7 +132,8 @@ class Report:
             "version": FORMAT_VERSION,
             "htp_share": self.htp_share,
             "fully_delegated": self.fully_delegated,
-            **asdict(self),
+            "precisions": self.precisions,
+            **plain(self),
         }
 
     def to_json(self) -> str:
@@ -110,6 +145,11 @@ class Report:
             f"{self.soc}, {self.precision}: {_count(self.delegates, 'delegate')}, {self.htp_ops} of "
             f"{_count(total, 'operator')} on the HTP ({share} %)"
         ]
+        if len(self.precisions) > 1:
+            lines.append(
+                _wrap("Operators by precision: " + ", ".join(f"{n} in {p}" for p, n in self.precisions.items()))
+            )
+        lines += [_wrap(f"{'Chose' if each.chosen else 'Tried'} {each}") for each in self.tried]
         lines += [_wrap(f"Repair GAVE UP: {self.gave_up}.")] if self.gave_up else []
         lines += map(str, self.repairs)
         lines += [_wrap(f"Note: {each}") for each in self.notes]
@@ -183,7 +223,18 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
 
 
-def make_report(build: Build, missing_kernels: list[str], gave_up: str = "") -> Report:
+def _precisions(build: Build, nodes: list[Node]) -> dict[str, str]:
+    """By the name of each operator: that of its coarsest piece, or as planned if it has none left."""
+    found = {record(node)["node"]: build.plan.precision_of(node) for node in nodes}
+    pieces = [node for node in build.prepared.graph.nodes if is_operator(node) and node.target is not CONVERT]
+    for node in sorted(
+        filter(planned_precision, pieces), key=lambda each: fineness(planned_precision(each)), reverse=True
+    ):
+        found[record(node)["node"]] = planned_precision(node)
+    return found
+
+
+def make_report(build: Build, missing_kernels: list[str], gave_up: str = "", tried: Sequence[Tried] = ()) -> Report:
     nodes = [node for node in build.captured.program.graph.nodes if is_operator(node) and node.users]
     known = {each.node: each for each in map(origin_of, nodes)}
     origins, placements = list(known.values()), build.compiled.placements
@@ -207,12 +258,14 @@ def make_report(build: Build, missing_kernels: list[str], gave_up: str = "") -> 
         if each.reason
     ]
     reasons = {each.origin.node: each.reason for each in cpu_ops}
+    precisions = _precisions(build, nodes)
     operators = [
         ModelOp(
             each,
             "cpu" if each.node in reasons else "rewritten" if each.node in fired else "htp",
             tuple(fired.get(each.node, ())),
             reasons.get(each.node, ""),
+            precisions[each.node],
         )
         for each in origins
     ]
@@ -224,7 +277,7 @@ def make_report(build: Build, missing_kernels: list[str], gave_up: str = "") -> 
     ]
     return Report(
         build.options.soc,
-        build.plan.precision,
+        build.plan.name,
         build.compiled.delegates,
         len(placements) - len(cpu_ops),
         cpu_ops,
@@ -239,4 +292,10 @@ def make_report(build: Build, missing_kernels: list[str], gave_up: str = "") -> 
             if (places := tuple(known[name] for name in each.nodes if name in known))
         ],
         gave_up,
+        list(tried),
     )
+
+
+def plain(record: Any) -> dict[str, Any]:
+    """JSON has no infinity, so that is written as a string."""
+    return tree_map_only(float, lambda value: value if math.isfinite(value) else str(value), asdict(record))

@@ -3,12 +3,12 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.fx import Node
 
-from .._passes.internals import tree_map_only
+from .._passes.internals import tree_unflatten
 from .._passes.plan import Plan
 from .._passes.precision import is_quantized
 from .._passes.qdq import has_encodings
@@ -16,12 +16,16 @@ from .._passes.rules.shapes import FP16_MAX
 from ..capture.evaluate import evaluate
 from ..capture.program import Captured
 from ..errors import NativeError, QnnPassesError
-from ..lowering.stages import Build, Options, build
+from ..lowering.stages import Build, Draft, Options, build, calibration_of
+from ..quantization.samples import Sample
 from ..targets.pte import Pte
 from ..targets.target import Outputs, Target
-from .compare import Comparison, Tolerance, compare
+from .compare import Comparison, compare, default_tolerance
 from .locate import Fault, first_sentence, locate, with_culprit
+from .metrics import Goal, own_loss
 from .regions import Region, Regions
+from .report import plain
+from .ties import without_ties
 
 FORMAT_VERSION = 1
 _TIES = 0.1  # the share of indices or flags inside a model that rounding may change
@@ -29,7 +33,10 @@ _TIES = 0.1  # the share of indices or flags inside a model that rounding may ch
 
 @dataclass(frozen=True)
 class Verification:
-    """True when every output is within tolerance. `fault` is the first operator that diverges, where one was found."""
+    """True when the outputs meet the goal. `fault` is the first operator that diverges, where one was found.
+
+    `losses` has one for each sample, and `outputs` are those of the `worst_sample`, which counts from 0.
+    """
 
     target: str
     precision: str
@@ -37,28 +44,34 @@ class Verification:
     outputs: list[Comparison]
     fault: Fault | None
     latency_ms: float | None
+    metric: str | None = None
+    loss: float = 0.0
+    losses: list[float] = field(default_factory=list)
+    worst_sample: int = 0
+    notes: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        return all(each.ok for each in self.outputs)
+        return all(each.ok for each in self.outputs) and not (self.metric and self.loss > self.tolerance)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON has no infinity, so that is written as a string."""
-        plain = tree_map_only(float, lambda value: value if math.isfinite(value) else str(value), asdict(self))
-        return {"version": FORMAT_VERSION, "ok": self.ok, **plain}
+        return {"version": FORMAT_VERSION, "ok": self.ok, **plain(self)}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1)
 
     def __str__(self) -> str:
         latency = f", {self.latency_ms:.3g} ms" if self.latency_ms else ""
+        loss = f"{self.metric} {self.loss:.3g}, " if self.metric else ""
         lines = [
-            f"{'Verified' if self.ok else 'WRONG'} on {self.target} ({self.precision}, tolerance "
+            f"{'Verified' if self.ok else 'WRONG'} on {self.target} ({self.precision}, {loss}tolerance "
             f"{self.tolerance:g}{latency})"
         ]
+        if len(self.losses) > 1:
+            lines.append(f"  The worst of {len(self.losses)} samples is sample {self.worst_sample}, counted from 0:")
         for each in self.outputs:
             lines.append(
                 f"  {each.name} {each.type}: error {each.error:.2g} (absolute {each.max_abs_error:.2g}), "
@@ -69,6 +82,7 @@ class Verification:
                     f"    quantization causes {each.quantization_error:.2g}, the HTP adds {each.htp_error:.2g}"
                 )
             lines += [f"    {each.problem}"] if each.problem else []
+        lines += [f"  Note: {each}" for each in self.notes]
         return "\n".join([*lines, *([str(self.fault)] if self.fault else [])])
 
 
@@ -87,22 +101,70 @@ def run(built: Build, pte: Pte, inputs: list[Any], target: Target, locate_fault:
 
 
 def verify(
-    built: Build, pte: Pte, inputs: list[Any], target: Target, limits: Tolerance, locate_fault: bool
+    built: Build, pte: Pte, samples: Iterable[Sample], target: Target, goal: Goal, locate_fault: bool
 ) -> Verification:
-    outputs = run(built, pte, inputs, target, locate_fault)
-    comparisons = [
-        compare(f"output {index}", *row, built.plan.precision, limits)
-        for index, row in enumerate(_rows(built, outputs, inputs))
-    ]
-    fault = None
-    if first_problem(comparisons) and locate_fault:
-        regions = Regions(built.captured, inputs)
+    """There must be at least one of `samples`. Only the worst is kept in memory."""
+    losses, seen, worst = list[float](), 0, None
+    calibration = calibration_of(built.captured, built.plan, built.options) if is_calibrated(built) else ()
+    for index, inputs in enumerate(samples):
+        outputs = run(built, pte, inputs, target, locate_fault)
+        loss, comparisons = judge(built, outputs, inputs, goal)
+        losses.append(loss)
+        seen += inputs in calibration
+        rank = not all(each.ok for each in comparisons), loss
+        if worst is None or rank > worst[0]:
+            worst = rank, index, inputs, comparisons, outputs.latency_ms
+    assert worst is not None
+    _, index, inputs, comparisons, latency = worst
+    loss, precision = goal.over_samples(losses), built.plan.coarsest
+    if goal.metric and loss <= goal.limit and goal.htp is None:  # one sample may exceed what the mean must meet
+        comparisons = [replace(each, problem="") for each in comparisons]
+    tolerance = default_tolerance(precision) if goal.tolerance is None else goal.tolerance
+    notes = [_calibration_note(seen, len(losses))] * bool(seen)
+    verdict = Verification(
+        target.name, built.plan.name, tolerance, comparisons, None, latency, goal.name, loss, losses, index, notes
+    )
+    if verdict.ok or not locate_fault:
+        return verdict
+    regions, limits = Regions(built.captured, inputs), limits_inside(built.plan, goal)
 
-        def problem_of(region: Region) -> str:
-            return try_region(regions, region, built.plan, built.options, target, limits).problem
+    def problem_of(region: Region) -> str:
+        return try_region(regions, region, built.plan, built.options, target, limits).problem
 
-        fault = locate(regions, problem_of, not is_quantized(built.plan.precision))
-    return Verification(target.name, built.plan.precision, limits.total, comparisons, fault, outputs.latency_ms)
+    if is_calibrated(built) and judge(built, None, inputs, goal)[0] > goal.limit:
+        verdict.notes.append(
+            "The quantized model is wrong on the CPU too. precision='auto' finds where it needs more bits."
+        )
+        return replace(verdict, fault=locate(regions, problem_of, adds_up=False))
+    return replace(verdict, fault=locate(regions, problem_of, not is_quantized(precision)))
+
+
+def _calibration_note(seen: int, count: int) -> str:
+    which = "The test inputs are" if seen == count else f"{seen} of the {count} test inputs are"
+    return f"{which} calibration inputs, on which a quantized model does best. Verify on other `samples` too."
+
+
+def judge(made: Draft, outputs: list[Any] | None, inputs: Sample, goal: Goal) -> tuple[float, list[Comparison]]:
+    """The loss on one sample. Without `outputs` it is that of the Q/DQ model on the CPU."""
+    captured, precision = made.captured, made.plan.coarsest
+    expected, quantized = _references(made, inputs)
+    got = quantized if outputs is None else outputs
+    if callable(goal.metric):
+        own = own_loss(goal.metric, *(tree_unflatten(each, captured.structure) for each in (got, expected)))
+    elif goal.metric in (None, "max_error"):
+        got, quantized = (
+            without_ties(captured.program, inputs, each, expected, precision != "fp16") for each in (got, quantized)
+        )
+    rows = enumerate(zip(got, expected, quantized, strict=True))
+    comparisons = [compare(f"output {index}", *row, precision, goal) for index, row in rows]
+    loss = max((each.loss for each in comparisons), default=0.0)
+    return own if callable(goal.metric) and math.isfinite(loss) else loss, comparisons
+
+
+def limits_inside(plan: Plan, goal: Goal) -> Goal:
+    """For a few operators inside the model, of which a task's metric says nothing."""
+    is_own = goal.metric in (None, "max_error") and goal.tolerance is not None
+    return Goal(None, goal.tolerance if is_own else default_tolerance(plan.coarsest), goal.htp)
 
 
 @dataclass(frozen=True)
@@ -115,9 +177,7 @@ class Trial:
     on_cpu: int = 0
 
 
-def try_region(
-    regions: Regions, region: Region, plan: Plan, options: Options, target: Target, limits: Tolerance
-) -> Trial:
+def try_region(regions: Regions, region: Region, plan: Plan, options: Options, target: Target, limits: Goal) -> Trial:
     part, results = regions.cut(region)
     try:
         built, outputs = _run_part(part, plan, options, target)
@@ -125,13 +185,13 @@ def try_region(
         return Trial(True, first_sentence(error), region)
     except QnnPassesError:
         return Trial(False)
-    rows = zip(results, _rows(built, outputs, part.inputs), strict=True)
-    found = {node: _compare_inside(node, row, plan.precision, limits) for node, row in rows}
+    rows = zip(results, outputs, *_references(built, part.inputs), strict=True)
+    found = {node: _compare_inside(node, row, plan.coarsest, limits) for node, *row in rows}
     on_cpu = sum(bool(each.reason) for each in built.compiled.placements)
     return Trial(True, first_problem(found.values()), [node for node in found if found[node].problem], on_cpu)
 
 
-def _compare_inside(node: Node, row: Sequence[Any], precision: str, limits: Tolerance) -> Comparison:
+def _compare_inside(node: Node, row: Sequence[Any], precision: str, limits: Goal) -> Comparison:
     """On the way to an output, a mask may saturate and a near tie may fall the other way."""
     got, want, quantized = row
     if all(user.op != "output" for user in node.users) and (got.shape, got.dtype) == (want.shape, want.dtype):
@@ -144,17 +204,19 @@ def _compare_inside(node: Node, row: Sequence[Any], precision: str, limits: Tole
 
 
 def _run_part(part: Captured, plan: Plan, options: Options, target: Target) -> tuple[Build, Outputs]:
-    built = build(part, plan, replace(options, calibration=None, memo={}))
+    built = build(part, plan, options.for_parts)
     return built, target.run(Pte(built.compiled.buffer), part.inputs)
 
 
-def _rows(built: Build, outputs: Outputs, inputs: list[Any]) -> list[tuple[Any, Any, Any]]:
-    """Each output, with PyTorch's and with that of the Q/DQ model on the CPU."""
-    program, first = built.captured.program, built.captured.written_inputs
-    expected = evaluate(program, inputs)[first:]
-    quantized_here = has_encodings(built.prepared.graph) and not has_encodings(program.graph)
-    quantized = evaluate(built.prepared, inputs)[first:] if quantized_here else [None] * len(expected)
-    return list(zip(outputs, expected, quantized, strict=True))
+def is_calibrated(made: Draft) -> bool:
+    return has_encodings(made.prepared.graph) and not has_encodings(made.captured.program.graph)
+
+
+def _references(made: Draft, inputs: Sample) -> tuple[list[Any], list[Any]]:
+    """PyTorch's outputs, and those of the Q/DQ model on the CPU."""
+    first = made.captured.written_inputs
+    expected = evaluate(made.captured.program, inputs)[first:]
+    return expected, evaluate(made.prepared, inputs)[first:] if is_calibrated(made) else [None] * len(expected)
 
 
 def first_problem(comparisons: Iterable[Comparison]) -> str:

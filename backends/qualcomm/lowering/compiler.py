@@ -19,7 +19,7 @@ from ..errors import QnnPassesError
 from ..host import TORCH_LOCK
 from ..internals import lift_constant_tensor_pass
 from ..isolation import isolated
-from ..options import compiler_specs
+from ..options import compiler_specs, no_fp16
 from .borders import drop_output_reshapes, is_free_reshape
 from .partitioner import HtpPartitioner
 from .placement import Placement, is_operator, placement
@@ -92,7 +92,7 @@ def _compile(program: ExportedProgram, soc: str, precision: str, dry_run: bool) 
     if precision.startswith("fp16") and any(
         "FP16" in str(each.reason).upper() and "SOC" in str(each.reason).upper() for each in refused
     ):
-        raise QnnPassesError(f"The HTP of {soc} has no fp16. Quantize the model: precision='16a8w' or '8a8w'.")
+        raise no_fp16(soc)
     if dry_run:
         return placed
     drop_output_reshapes(edge.exported_program())

@@ -1,8 +1,7 @@
 """Calibrates a rewritten program, and exports it with Q and DQ nodes."""
 
-import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.export import ExportedProgram
@@ -16,20 +15,26 @@ from .samples import Samples
 from .weights import Memo, round_all
 
 
-def quantize(program: ExportedProgram, samples: Samples, soc: str, as_stock: bool, memo: Memo) -> ExportedProgram:
+def calibrate(program: ExportedProgram, samples: Samples, soc: str, as_stock: bool = False) -> Observed:
     """There must be at least one of `samples`."""
-    with calibrated(program, samples, soc, as_stock) as observed:
+    with quantizing("Calibrating", len(samples)) as advance:
+        observed = Observed(program, soc, as_stock)
+        for _ in observed.runs(samples, observed.note_joins, calibrates=True):
+            advance()
+        return observed
+
+
+def convert(observed: Observed, samples: Samples, memo: Memo) -> ExportedProgram:
+    with quantizing("Quantizing"):
         round_all(observed, samples, memo)
         return observed.converted(next(iter(samples)))
 
 
 @contextlib.contextmanager
-def calibrated(program: ExportedProgram, samples: Samples, soc: str, as_stock: bool = False) -> Iterator[Observed]:
+def quantizing(text: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     try:
-        with progress.stage("Calibrating"), quietly(), torch.no_grad(), mkldnn():
-            observed = Observed(program, soc, as_stock)
-            collections.deque(observed.runs(samples, lambda _, value: value, calibrates=True), 0)
-            yield observed
+        with progress.stage(text, total) as advance, quietly(), torch.no_grad(), mkldnn():
+            yield advance
     except QnnPassesError:
         raise
     except Exception as error:

@@ -13,6 +13,7 @@ from .._passes.rules.legalize.attention import MASKED
 from .observers import FADED, Use
 
 _FILL = 60000.0  # stock overwrites what is larger
+_UNOBSERVED = 1000.0  # taken for the spread of scores in fp16
 _SUMS = overloads(aten.add.Tensor, aten.sub.Tensor)
 _CHOICES = overloads(MOVES, CONVERT, aten.where.self, aten.cat.default, aten.maximum.default, aten.minimum.default)
 _ABSORB = overloads(
@@ -32,7 +33,9 @@ class Masks:
             if data is None or not is_float(data) or not data.numel() or data.abs().max() < -MASKED:
                 continue
             huge = data[data.abs() >= -MASKED].clamp(-_FILL, _FILL)
-            if (huge.sign() == huge[0].sign()).all() and (reached := self._follow(node, float(huge[huge.abs().argmin()]))):
+            if (huge.sign() == huge[0].sign()).all() and (
+                reached := self._follow(node, float(huge[huge.abs().argmin()]))
+            ):
                 capped = editor.add_constant(data.clamp(-_FILL, _FILL), node)
                 node.replace_all_uses_with(capped)
                 self.fills |= {capped if each is node else each: fill for each, fill in reached.items()}
@@ -84,7 +87,7 @@ class Masks:
         depths = [FADED]
         for node, user in ((node, user) for node in tensors for user in node.users if user in self.fills):
             others = [each for each in user.all_input_nodes if each is not node and is_float(each.meta.get("val"))]
-            spreads = [getattr(observers.get((each, user)), "spread", 0.0) for each in others]
+            spreads = [getattr(observers.get((each, user)), "spread", _UNOBSERVED) for each in others]
             depths.append(self._depth([user], observers) + (user.target is not aten.mul.Tensor) * math.fsum(spreads))
         return max(depths)
 

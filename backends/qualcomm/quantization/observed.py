@@ -37,6 +37,22 @@ class Observed:
         annotator.follow_plan(planned_precisions(program.graph))
         self._program, self.module = program, prepare_pt2e(program.module(check_guards=False), annotator)
         self.editor = Editor(self.module, {}, Context())
+        joins = self.module.graph.find_nodes(op="call_function", target=aten.cat.default)
+        self.sizes = {each: 0.0 for join in joins for each in join.all_input_nodes}
+
+    def note_joins(self, node: Node, value: Any) -> Any:
+        """Keeps in `sizes` the largest value of each input of a cat, which may share its observer with the others."""
+        if node in self.sizes and value.is_floating_point() and value.numel():
+            size = float(value.abs().max())
+            self.sizes[node] = max(self.sizes[node], size)
+        return value
+
+    def source(self, node: Node) -> Node:
+        """The value behind any observers."""
+        return self.source(node.all_input_nodes[0]) if self.observer(node) else node
+
+    def readers(self, node: Node) -> list[Node]:
+        return [each for user in node.users for each in (self.readers(user) if self.observer(user) else [user])]
 
     def observer(self, node: Any) -> Any:
         return self.module.get_submodule(node.target) if getattr(node, "op", "") == "call_module" else None
@@ -54,10 +70,16 @@ class Observed:
         """The linear layers and convolutions whose stored weights have scales of our choosing."""
         for node in self.module.graph.nodes:
             is_layer = node.target in CONVOLUTIONS or node.target is aten.linear.default
-            if is_layer and isinstance(self.observer(weight := node.args[1]), LayerWeights) and weight.args[0].op == "get_attr":
+            if (
+                is_layer
+                and isinstance(self.observer(weight := node.args[1]), LayerWeights)
+                and weight.args[0].op == "get_attr"
+            ):
                 yield Call(node, node.target, self.editor)
 
-    def runs(self, samples: Iterable[Sample], see: Callable[[Node, Any], Any], calibrates: bool = False) -> Iterator[Any]:
+    def runs(
+        self, samples: Iterable[Sample], see: Callable[[Node, Any], Any], calibrates: bool = False
+    ) -> Iterator[Any]:
         """The outputs for each sample in turn, from the first state."""
         for sample in samples:
             yield watch_module(self.module, sample, see, skips_modules=not calibrates)

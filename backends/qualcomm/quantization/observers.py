@@ -1,5 +1,6 @@
 """Observers that know what their tensor is for."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,28 +13,25 @@ from torchao.quantization.pt2e import MinMaxObserver, PerChannelMinMaxObserver
 
 FADED = 12.0  # a score this far under its row's greatest has a weight of 6e-6
 _DEVIATIONS = 4  # of headroom in 16 bits
+_FEW_VALUES = 4096  # in a smaller tensor each value counts, so it gets some headroom in 8 bits too
 _BIAS_LIMIT = 2**30
 _BLOCK_STEPS = 16  # a block's scale is from 1 to this many times its channel's
 
 
-@dataclass
 class _Extreme:
     """The greatest value of each sample, as running sums."""
 
-    top: float = -math.inf
-    count: int = 0
-    total: float = 0.0
-    squares: float = 0.0
+    def __init__(self) -> None:
+        self.top, self.count, self._total, self._squares = -math.inf, 0, 0.0, 0.0
 
-    def add(self, value: float) -> None:
-        self.top, self.count = max(self.top, value), self.count + 1
-        self.total, self.squares = self.total + value, self.squares + value * value
+    def add(self, top: float) -> None:
+        self.top, self.count = max(self.top, top), self.count + 1
+        self._total, self._squares = self._total + top, self._squares + top * top
 
-    @property
-    def with_headroom(self) -> float:
-        """The more the samples differ, the further the next one may reach."""
-        deviation = math.sqrt(max(self.squares / self.count - (self.total / self.count) ** 2, 0))
-        return self.top + min(_DEVIATIONS * deviation, max(self.top, 0))
+    def beyond(self, deviations: float) -> float:
+        """The more the samples differ, the further the next one may reach. It is at most twice the greatest."""
+        deviation = math.sqrt(max(self._squares / self.count - (self._total / self.count) ** 2, 0))
+        return self.top + min(deviations * deviation, max(self.top, 0))
 
 
 @dataclass
@@ -57,6 +55,7 @@ class ActivationRange(MinMaxObserver):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.use, self._highs, self._lows, self._least_top = Use(), _Extreme(), _Extreme(), _Extreme()
+        self._is_small = False
 
     def forward(self, x_orig: Tensor) -> Tensor:
         x, use = x_orig.detach(), self.use
@@ -73,6 +72,7 @@ class ActivationRange(MinMaxObserver):
             low, high = map(float, x.nan_to_num(0, 0, 0).aminmax())
         self._lows.add(-low)
         self._highs.add(high)
+        self._is_small = x.numel() <= _FEW_VALUES
         self.min_val.fill_(-self._lows.top)
         self.max_val.fill_(self._highs.top)
         return x_orig
@@ -83,7 +83,7 @@ class ActivationRange(MinMaxObserver):
 
     def range(self, bits: int) -> tuple[float, float]:
         def end(extreme: _Extreme) -> float:
-            return extreme.with_headroom if bits > 8 else extreme.top
+            return extreme.beyond(_DEVIATIONS if bits > 8 else self._is_small)
 
         low, high, use = -end(self._lows), end(self._highs), self.use
         if use.sentinel:
@@ -125,7 +125,9 @@ class LayerWeights:
     def steps(self, sizes: Tensor) -> Tensor:
         finest = torch.full([len(sizes), 1], 1e-12)
         for source, bias in self.readers:
-            needed = bias().detach().abs().reshape(-1, len(sizes)).amax(0) / (source.calculate_qparams()[0] * _BIAS_LIMIT)
+            needed = bias().detach().abs().reshape(-1, len(sizes)).amax(0) / (
+                source.calculate_qparams()[0] * _BIAS_LIMIT
+            )
             finest = finest.maximum(needed[:, None])
         steps = sizes / self.quant_max
         if steps.shape[1] == 1:
@@ -137,6 +139,11 @@ class LayerWeights:
 
 
 class ChannelWeights(LayerWeights, PerChannelMinMaxObserver):
+    def with_bits(self, bits: int) -> "ChannelWeights":
+        other = copy.copy(self)
+        other.quant_max = 2 ** (bits - 1) - 1
+        return other
+
     def forward(self, x_orig: Tensor) -> Tensor:
         if self.sizes is None:
             self.sizes = self.sizes_of(x_orig.movedim(self.ch_axis, 0))

@@ -2,11 +2,12 @@
 
 import functools
 import operator
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
+from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
@@ -16,7 +17,7 @@ from .._passes import origin
 from .._passes.engine.editor import Context
 from .._passes.engine.rule import Rule
 from .._passes.functional import functional_module, updates_statistics
-from .._passes.ops import CONVERT, aten
+from .._passes.ops import CONVERT, LAYERS, aten
 from .._passes.phases import Names, select
 from .._passes.pipeline import rewrite_module
 from .._passes.plan import Plan
@@ -53,9 +54,16 @@ class Annotator(QnnQuantizer):
     def follow_plan(self, precisions: Iterable[str]) -> None:
         """Each node gets the precision that its plan wrote on it, with weights per channel."""
         ours = not self._as_stock
-        for name in [each for each in precisions if each != "fp16"]:
-            self.set_default_quant_config(QuantDtype[f"use_{name}"], is_conv_per_channel=ours, is_linear_per_channel=ours)
-            self.submodule_qconfig_list.append((functools.partial(_is_planned_as, name), self.default_quant_config))
+        for name in dict.fromkeys(each for name in precisions if name != "fp16" for each in (_for_others(name), name)):
+            self.set_default_quant_config(
+                QuantDtype[f"use_{name}"], is_conv_per_channel=ours, is_linear_per_channel=ours
+            )
+            self.submodule_qconfig_list.append((functools.partial(self._is_in, name), self.default_quant_config))
+
+    def _is_in(self, precision: str, node: Node) -> bool:
+        planned = planned_precision(node)
+        takes_few_bits = node.target in LAYERS and (not planned.endswith("_block") or block_shape(node))
+        return precision == (planned if takes_few_bits or self._as_stock else _for_others(planned))
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         _detach_infinities(model)
@@ -63,8 +71,8 @@ class Annotator(QnnQuantizer):
 
     def annotate(self, model: GraphModule) -> GraphModule:
         _plan_stock_pieces(model)
-        self._masks = None if self._as_stock else Masks(model)
         insert_borders(model)
+        self._masks = None if self._as_stock else Masks(model)
         for node in model.graph.nodes:
             if self._stays_float(node):
                 self.discard_nodes.add(node.name)
@@ -135,8 +143,9 @@ class Quantizer(Annotator):
         return bool(asked) or any(map(updates_statistics, model.graph.nodes))
 
 
-def _is_planned_as(precision: str, node: Node) -> bool:
-    return planned_precision(node) == precision
+def _for_others(precision: str) -> str:
+    """The few weights of a norm or a PReLU share one scale, and keep 8 bits."""
+    return re.sub(r"a[24]w(_block)?$", "a8w", precision)
 
 
 def _plan_stock_pieces(model: GraphModule) -> None:
@@ -148,11 +157,12 @@ def _plan_stock_pieces(model: GraphModule) -> None:
 
 def block_shape(layer: Node) -> tuple[int, ...] | None:
     """Of the weights that share a scale, if the HTP has blocks for this layer."""
-    if not _is_pointwise_layer(layer):
+    if layer.target not in (aten.linear.default, aten.conv1d.default, aten.conv2d.default):
         return None
-    weight = layer.all_input_nodes[1].meta["val"]
+    x, weight = (each.meta["val"] for each in layer.all_input_nodes[:2])
+    is_dense = layer.target is aten.linear.default or x.shape[1] == weight.shape[1]
     size = next((each for each in BLOCKS if weight.shape[1] % each == 0 and weight.shape[1] > each), None)
-    return (1, size, *weight.shape[2:]) if size else None
+    return (1, size, *weight.shape[2:]) if size and is_dense else None
 
 
 def _is_pointwise_layer(node: Node) -> bool:

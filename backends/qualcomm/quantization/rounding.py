@@ -15,7 +15,7 @@ from .observers import LayerWeights
 _ROWS = 1024  # of each sample's input to a layer
 _BATCH = 128  # columns between two matrix products
 _CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
-SHRINK = 0.1
+_SHRINK = 0.1
 
 
 class Moments:
@@ -34,9 +34,7 @@ class Moments:
 def rows_of(x: Tensor, weight: Tensor, settings: dict[str, Any]) -> Tensor:
     """Some rows of a linear layer's input, or patches of a convolution's."""
     if axes := weight.dim() - 2:
-        stride, padding, dilation = (
-            (list(settings[name]) * axes)[:axes] for name in ("stride", "padding", "dilation")
-        )
+        stride, padding, dilation = ((list(settings[name]) * axes)[:axes] for name in ("stride", "padding", "dilation"))
         x = F.pad(x.reshape(-1, *x.shape[-axes - 1 :]), [each for side in padding[::-1] for each in (side, side)])
         for axis, size in enumerate(weight.shape[2:]):
             x = x.unfold(2 + axis, (size - 1) * dilation[axis] + 1, stride[axis])[..., :: dilation[axis]]
@@ -97,7 +95,7 @@ def _compensated(weight: Tensor, steps: Tensor, top: int, moments: Moments) -> T
     backward = order.flip(0)
     products = moments.products[:, backward][:, :, backward]
     # With few rows, much of a correlation is chance.
-    products.diagonal(dim1=1, dim2=2).mul_(1.01 + SHRINK * width / moments.count).add_(
+    products.diagonal(dim1=1, dim2=2).mul_(1.01 + _SHRINK * width / moments.count).add_(
         energy.mean(1, keepdim=True) * 1e-3 + 1e-20
     )
     factor, failed = torch.linalg.cholesky_ex(products)

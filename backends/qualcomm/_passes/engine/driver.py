@@ -10,6 +10,8 @@ from torch.fx import Graph, GraphModule, Node
 from ...errors import QnnPassesError
 from .. import origin
 from ..internals import OpOverload, is_edge, schema, tree_leaves
+from ..ops import LAYERS
+from ..precision import planned_precision
 from . import encode, training
 from .call import Call
 from .editor import Context, Editor, is_alive
@@ -214,6 +216,9 @@ class _Driver:
         editor, reported = self._editor, rule.kind is not Kind.CANONICAL
         new, result = inline(editor, old, rule.name if reported else None, traced, inputs, self._sizes)
         results = [each for each in tree_leaves(result) if each is not None]
+        if layer := _absorbed_layer(old, inputs):
+            for each in new:
+                origin.stamp(each, precision=planned_precision(layer))
         if encode.reads_encoded(old):
             encode.insert_encodings(editor, old, new, results)
         if reported:
@@ -239,4 +244,16 @@ def _endless(rule: Rule | None) -> QnnPassesError:
     return QnnPassesError(
         f"Rule {rule and rule.name} keeps matching its own output. Give it a `when` check that its output fails, or "
         "skip it."
+    )
+
+
+def _absorbed_layer(old: Node, inputs: list[Node]) -> Node | None:
+    """A layer into which a rule folds `old`, such as a batch norm. The layer's precision is the one that was meant."""
+    return next(
+        (
+            each
+            for each in old.all_input_nodes
+            if each.target in LAYERS and each not in inputs and set(each.all_input_nodes[:1]) <= set(inputs)
+        ),
+        None,
     )

@@ -24,7 +24,8 @@ def _hides_whole_rows(call: Call) -> bool:
     mask, stored = call["attn_mask"], call.constant("attn_mask")
     if stored is not None:
         return not (stored if stored.dtype == torch.bool else stored > -math.inf).any(-1).all()
-    return mask is not None and (mask.dtype == torch.bool or call.bounds("attn_mask").sentinel == math.inf)
+    is_infinite = mask is not None and not call.quantized and call.bounds("attn_mask").sentinel == math.inf
+    return mask is not None and (mask.dtype == torch.bool or is_infinite)
 
 
 @builtin(aten.scaled_dot_product_attention, operands=lambda call: (*call.operands.values(), _hides_whole_rows(call)))

@@ -102,6 +102,11 @@ def quantized_cumulative_sum(x: Tensor, dim: int) -> Tensor:
     return apply_matrix(x, dim, torch.ones(size, size).triu())
 
 
+@fault(
+    "A cumulative sum that is too long for a triangle of ones is wrong",
+    "x = torch.rand(1, 5000); x.cumsum(-1)",
+    INT8,
+)
 @fault("A long cumulative sum stalls, as it adds in fp16", "x = torch.rand(1, 20000); x.cumsum(-1)", FP16)
 @builtin(
     aten.cumsum.default,

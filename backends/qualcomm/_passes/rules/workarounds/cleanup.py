@@ -3,9 +3,8 @@
 from torch.fx import Node
 
 from ...engine import Call, Editor, fault, graph_rule
-from ...ops import LAYERS, ELEMENTWISE, TRANSPOSED_CONVOLUTIONS, aten
+from ...ops import ELEMENTWISE, LAYERS, aten
 from ...precision import QUANTIZED
-
 
 
 @fault(

@@ -6,7 +6,6 @@ from torch import Tensor
 from ... import origin
 from ...engine import Call, Editor, builtin, fault, graph_rule
 from ...ops import ARG_REDUCTIONS, BARRIER, ROUNDINGS, aten
-from ...precision import FP16
 from ..legalize.dtypes import casts_between, number_kind
 from ..shapes import barrier
 

@@ -1,0 +1,262 @@
+"""precision="auto": the plan with the fewest cycles that meets a goal.
+
+Sensitivity proposes mixed plans, the Q/DQ model on the CPU sifts them, the compiler's estimate ranks them beside the
+uniform ones, and the simulator confirms the cheapest on samples that calibration did not see.
+"""
+
+import collections
+import contextlib
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from .. import progress
+from .._passes.origin import origin_of
+from .._passes.plan import Plan, modules_around
+from ..capture.program import Captured
+from ..errors import NativeError, QnnPassesError
+from ..lowering.stages import Draft, Options, calibration_of, compiled, draft, rewritten
+from ..options import hardware_of
+from ..quantization.calibration import calibrate, quantizing
+from ..quantization.samples import Samples
+from ..quantization.survey import SURVEYED, survey
+from ..quantization.tradeoff import Choice, Tradeoff
+from ..targets import Simulator
+from ..targets.pte import Pte
+from .choices import shares, with_choice
+from .estimate import estimate
+from .metrics import Goal
+from .regions import name_of
+from .repair import Outcome, repair
+from .report import Tried
+from .verification import is_calibrated, judge, verify
+
+MARGIN = 0.7  # of the tolerance, that a mixed plan may use on the simulator
+_AIM = 0.5  # of the tolerance, on the CPU
+_NEAR_ENOUGH = 0.6  # of the aim
+_ROUNDS = 4
+_HELD_OUT, _SURVEYED, _SIFTED = 16, 4, 8  # samples at most
+_NAMED = 5  # modules that are in the way
+
+
+@dataclass
+class _Candidate:
+    """`noise` is what sensitivity foresaw. `cost` is the kinds of operator left on the CPU, and then the cycles."""
+
+    name: str
+    made: Draft
+    choice: Choice
+    noise: float
+    cpu_loss: float | None
+    cost: tuple[int, float] | None = None
+    outcome: Outcome | None = None
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.name.startswith("mixed")
+
+    @property
+    def loss(self) -> float:
+        """The best that is known of it."""
+        if self.outcome:
+            return self.outcome.verdict.loss if self.outcome.verdict else math.inf
+        return self.cpu_loss or 0.0
+
+
+def search(captured: Captured, plan: Plan, options: Options, goal: Goal, seconds: float) -> Outcome:
+    """With `gave_up`, it is the plan that came nearest. After `seconds` no new plan is made."""
+    return _Search(captured, plan, options, goal, seconds).run()
+
+
+class _Search:
+    def __init__(self, captured: Captured, plan: Plan, options: Options, goal: Goal, seconds: float) -> None:
+        self._captured, self._options, self._goal, self._graph = captured, options, goal, captured.program.graph
+        self._start, self._seconds, self._hardware = time.monotonic(), seconds, hardware_of(options.soc)
+        samples = options.calibration or Samples.of([captured.inputs])
+        count = min(max(len(samples) // 4, len(samples) > 1), _HELD_OUT)
+        self._plan = replace(plan, held_out=tuple((index + 1) * len(samples) // count - 1 for index in range(count)))
+        self._unseen = samples.at(self._plan.held_out) or samples
+        self._seen = calibration_of(captured, self._plan, options)
+        self._tried: list[_Candidate] = []
+        self._tradeoff = Tradeoff()
+
+    def run(self) -> Outcome:
+        self._survey()
+        for precision in ["8a8w", "16a8w", *["fp16"] * self._hardware.has_fp16]:
+            self._try(precision, replace(self._plan, precision=precision), self._tradeoff.uniform(precision))
+        self._explore(_AIM * self._goal.limit)
+        if found := self._cheapest() or self._finest() or self._repaired():
+            return self._result(found)
+        nearest = min(self._tried, key=lambda each: each.loss)
+        while not nearest.outcome:
+            self._confirm(nearest)
+            nearest = min(self._tried, key=lambda each: each.loss)
+        if self._meets(nearest, margin=1.0):
+            return self._result(nearest)
+        return replace(self._result(nearest), gave_up=self._obstacles(nearest))
+
+    def _has_time(self, share: float = 1.0) -> bool:
+        return time.monotonic() - self._start < share * self._seconds
+
+    def _survey(self) -> None:
+        plan, options = replace(self._plan, precision=SURVEYED), self._options
+        nodes = [node for node in self._graph.nodes if node.op == "call_function"]
+        named = [
+            node
+            for node in nodes
+            if name_of(node) in plan.precisions or plan.modules.keys() & set(modules_around(node))
+        ]
+        fixed = {name_of(node): plan.precision_of(node) for node in named}
+        program = rewritten(self._captured, replace(plan, modules={}, precisions={}), options).prepared
+        observed = calibrate(program, self._seen, options.soc)
+        with quantizing("Measuring how much each layer matters"):
+            unseen, metric = self._unseen.spread(_SURVEYED), self._goal.metric
+            self._tradeoff = survey(observed, self._seen, unseen, metric, self._hardware, fixed, options.memo)
+
+    def _try(self, name: str, plan: Plan, choice: Choice) -> _Candidate:
+        with progress.stage(f"Trying {name} on the CPU"):
+            made, loss = draft(self._captured, plan, self._options), None
+            if is_calibrated(made):
+                loss = self._cpu_loss(made, self._unseen)
+                # A few samples may be easy ones. Those of calibration are easier still, and there are more of them.
+                if loss <= self._goal.limit and plan.held_out:
+                    loss = max(loss, self._cpu_loss(made, self._seen.spread(_SIFTED)))
+        self._tried.append(_Candidate(name, made, choice, self._tradeoff.figures(choice).noise, loss))
+        return self._tried[-1]
+
+    def _cpu_loss(self, made: Draft, samples: Samples) -> float:
+        return self._goal.over_samples([judge(made, None, each, self._goal)[0] for each in samples])
+
+    def _try_mixed(self, noise: float) -> _Candidate | None:
+        """None if that plan has been tried."""
+        choice = self._tradeoff.within(noise)
+        if any(each.choice == choice for each in self._tried):
+            return None
+        name = f"mixed {sum(each.is_mixed for each in self._tried) + 1}"
+        return self._try(name, with_choice(self._plan, self._graph, choice), choice)
+
+    def _explore(self, aim: float) -> None:
+        """Each round corrects the noise that it allows by the losses measured so far."""
+        for _ in range(_ROUNDS):
+            found = self._try_mixed(self._noise_for(aim)) if self._has_time(0.5) else None
+            if not found or _NEAR_ENOUGH * aim <= found.loss <= aim * MARGIN / _AIM * 0.9:
+                return
+
+    def _noise_for(self, aim: float) -> float:
+        """A little under the aim, between the nearest plans on either side of it."""
+        known = sorted((each.noise, each.loss) for each in self._tried if each.cpu_loss is not None and each.noise)
+        above = next((each for each in known if each[1] > aim), None)
+        below = next((each for each in known[::-1] if each[1] <= aim and (not above or each < above)), None)
+        if above and below:
+            has_slope = below[1] > 0 and math.isfinite(above[1])
+            share = math.log(0.9 * aim / below[1]) / math.log(above[1] / below[1]) if has_slope else 0.5
+            return below[0] * (above[0] / below[0]) ** min(max(share, 0.1), 0.9)
+        noise, loss = above or below or (0.0, aim)
+        power = 1 if self._goal.metric in ("kl", "cosine") else 2  # the others grow with the root of the noise
+        return noise * min(max(0.9 * aim / loss if loss else math.inf, 0.01), 100) ** power
+
+    def _meets(self, candidate: _Candidate, margin: float = MARGIN) -> bool:
+        """A uniform precision that is right needs no margin: nothing dearer may be chosen."""
+        is_wrong = candidate.outcome is not None and not candidate.outcome.verdict
+        return not is_wrong and candidate.loss <= self._goal.limit * (margin if candidate.is_mixed else 1)
+
+    def _cheapest(self) -> _Candidate | None:
+        retries = 2
+        while hopeful := [each for each in self._tried if self._meets(each)]:
+            # Of the mixed plans, those with less noise only cost more.
+            noisiest = max((each for each in hopeful if each.is_mixed), key=lambda each: each.noise, default=None)
+            hopeful = [each for each in hopeful if not each.is_mixed or each is noisiest]
+            with progress.stage("Estimating the cycles of each plan"), ThreadPoolExecutor(2) as pool:
+                list(pool.map(self._estimate, [each for each in hopeful if not each.cost]))
+            best = min(hopeful, key=lambda each: each.cost or ())
+            if self._confirm(best):
+                return best
+            if best.is_mixed and retries and math.isfinite(best.loss):
+                retries -= 1
+                if self._has_time():
+                    self._try_mixed(self._noise_for(_AIM * self._goal.limit))
+        return None
+
+    def _estimate(self, candidate: _Candidate) -> None:
+        try:
+            found = estimate(candidate.made, None)
+            candidate.cost = len(found.not_counted), found.cycles
+        except NativeError:
+            candidate.cost = len(self._graph.nodes), math.inf
+
+    def _confirm(self, candidate: _Candidate) -> bool:
+        """On as many unseen samples as the simulator runs in an eighth of the time."""
+        if candidate.outcome:
+            return self._meets(candidate)
+        with progress.stage(f"Confirming {candidate.name} on the simulator"):
+            try:
+                built = compiled(candidate.made)
+                pte, end = Pte(built.compiled.buffer), time.monotonic() + self._seconds / 8
+                samples = (each for index, each in enumerate(self._unseen) if not index or time.monotonic() < end)
+                simulator = Simulator(self._options.timeout, self._options.verbose)
+                verdict = None if pte.missing_kernels else verify(built, pte, samples, simulator, self._goal, False)
+                candidate.outcome = Outcome(built, verdict)
+            except NativeError:
+                if len(self._tried) == 1:
+                    raise
+                self._tried.remove(candidate)
+                return False
+        return self._meets(candidate)
+
+    def _finest(self) -> _Candidate | None:
+        if self._has_time():
+            self._try_mixed(0.0)
+        if self._hardware.has_16_bit_weights and self._has_time():
+            self._try("16a16w", replace(self._plan, precision="16a16w"), self._tradeoff.uniform("16a16w"))
+        return self._cheapest()
+
+    def _repaired(self) -> _Candidate | None:
+        """Where no precision of the HTP is right, a few operators go to the CPU."""
+        start = next(
+            (each for each in self._tried if each.name == "fp16"), min(self._tried, key=lambda each: each.loss)
+        )
+        if not self._has_time():
+            return None
+        with contextlib.suppress(QnnPassesError):
+            worst = start.outcome.verdict.worst_sample if start.outcome and start.outcome.verdict else 0
+            captured = replace(self._captured, inputs=next(iter(self._unseen.at([worst]))))
+            left = self._seconds - (time.monotonic() - self._start)
+            plan = repair(captured, start.made.plan, self._options, self._goal, left).build.plan
+            if plan.repairs != start.made.plan.repairs:
+                found = self._try(f"{start.name}, repaired", plan, start.choice)
+                self._estimate(found)
+                return found if self._confirm(found) else None
+        return None
+
+    def _result(self, chosen: _Candidate) -> Outcome:
+        assert chosen.outcome
+        tried = (
+            Tried(
+                each.name,
+                shares(each.made.plan, self._graph),
+                each.cpu_loss,
+                int(each.cost[1]) if each.cost and math.isfinite(each.cost[1]) else None,
+                each.loss if each.outcome else None,
+                each is chosen,
+                self._goal.limit,
+            )
+            for each in self._tried
+        )
+        self._options.memo.clear()
+        return replace(chosen.outcome, tried=tuple(tried))
+
+    def _obstacles(self, nearest: _Candidate) -> str:
+        places = {name_of(node): origin_of(node) for node in self._graph.nodes}
+        noise = collections.Counter[str]()
+        for name, precision in nearest.choice.items():
+            if place := places.get(name):
+                noise[place.module or str(place)] += self._tradeoff.options[name][precision].noise  # type: ignore[assignment]
+        worst = [f"{name} ({each / noise.total():.0%})" for name, each in noise.most_common(_NAMED) if each]
+        return (
+            f"No precision keeps to {self._goal}. The nearest is {nearest.name}, with a loss of {nearest.loss:.3g} on "
+            f"the simulator. "
+            + f"Most of its rounding error comes from {', '.join(worst)}. " * bool(worst)
+            + "Raise `tolerance`, or keep those on the CPU (`keep_on_cpu`)"
+            + ("." if self._has_time() else ", or raise `search_timeout`, which ran out.")
+        )

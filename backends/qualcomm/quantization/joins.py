@@ -1,0 +1,53 @@
+"""A cat has one encoding, in which a small input beside a large one vanishes, as scores do beside boxes in pixels."""
+
+from collections.abc import Iterator
+
+from torch.fx import Node
+
+from .._passes import origin
+from .._passes.hardware import Hardware
+from .._passes.ops import MOVES, aten, is_barrier
+from .._passes.origin import Origin
+from .._passes.precision import activation_bits, fineness, planned_precision
+from .._passes.rules.legalize.attention import MASKED
+from .observed import Observed
+
+WIDENED = "values of very different sizes share one tensor, so it is computed in {}"
+_LEAST_STEPS = {8: 8, 16: 128}  # that the smallest input must keep
+_TAKE_APART = (aten.slice.Tensor, aten.index_select.default, aten.gather.default)
+
+
+def widen_joins(observed: Observed, hardware: Hardware) -> dict[Origin, str]:
+    """The precision for each such cat, and for what follows until its parts are apart again."""
+    found = {}
+    for join in observed.module.graph.find_nodes(op="call_function", target=aten.cat.default):
+        bits, sizes = activation_bits(planned_precision(join) or "fp16"), _sizes(observed, join)
+        if bits not in _LEAST_STEPS or not sizes or min(sizes) * 2**bits >= _LEAST_STEPS[bits] * max(sizes):
+            continue
+        fits = min(sizes) * 2**16 >= _LEAST_STEPS[16] * max(sizes)
+        precision = "fp16" if hardware.has_fp16 and not fits else "16a16w" if hardware.has_16_bit_weights else "16a8w"
+        for node in _joined(observed, join) if fineness(precision)[0] > bits else ():
+            if fineness(planned_precision(node) or "fp16") < fineness(precision):
+                found[origin.origin_of(node)] = precision
+    return found
+
+
+def _sizes(observed: Observed, join: Node) -> list[float]:
+    """Of its inputs, unless they are pieces of one tensor, as in a pad, or hold a mask."""
+    sizes: dict[Node, float] = {}
+    for each in join.all_input_nodes:
+        root = observed.source(each)
+        while root.target in MOVES or is_barrier(root):
+            root = observed.source(root.all_input_nodes[0])
+        if root.op != "get_attr" and observed.sizes[each]:
+            sizes[root] = max(sizes.get(root, 0.0), observed.sizes[each])
+    return list(sizes.values()) if max(sizes.values(), default=0) < -MASKED else []
+
+
+def _joined(observed: Observed, node: Node) -> Iterator[Node]:
+    yield node
+    for reader in observed.readers(node):
+        if reader.target in _TAKE_APART or reader.target not in MOVES:
+            yield from [reader] * (reader.op != "output")
+        else:
+            yield from _joined(observed, reader)

@@ -1,0 +1,136 @@
+"""How much of the loss each rounding causes, from the gradients of PT2E's observed graph.
+
+An error `e` in a tensor moves the outputs by `J e`. A few backward passes from random directions give its square for all
+tensors at once, where trying each alone would take a run for each.
+"""
+
+import collections
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torchao.quantization.pt2e import MinMaxObserver
+
+from .._passes.engine.call import Call
+from .._passes.internals import tree_leaves
+from .._passes.ops import ROUNDINGS, aten, is_float
+from .._passes.rules.legalize.attention import MASKED
+from .observed import Observed
+from .observers import ActivationRange
+from .rounding import Rounded
+from .samples import Sample, Samples
+
+Noise = dict[tuple[Node, int | None], float]  # by an observer and its bits, or by a layer and those of its weights
+WIDTHS = (8, 16, None)
+_DIRECTIONS = 3
+_LARGEST_CONSTANT = 1 << 20  # a table beyond this is judged by the rows that are read from it
+_OVERFLOW = 1e6
+
+
+def measure(observed: Observed, weights: Mapping[tuple[Node, int], Rounded], samples: Samples, metric: Any) -> Noise:
+    """For "kl" and "cosine" the sum over a plan is about its loss. For any other metric it only ranks plans."""
+    noise, random = collections.defaultdict[tuple[Node, int | None], float](float), torch.Generator().manual_seed(0)
+    for sample in samples:
+        with torch.enable_grad():
+            values, outputs, decisive = _run(observed, sample, {layer for layer, _ in weights})
+            shifts = {key: _shift(observed, key[0], rounded, values) for key, rounded in weights.items()}
+            for _ in range(_DIRECTIONS if outputs or decisive else 0):
+                pulls = [(each * _direction(each.detach(), metric, random)).sum() for each in outputs]
+                pulls += [(each * _direction(each.detach(), None, random)).sum() for each in decisive]
+                gradients = torch.autograd.grad(sum(pulls), list(values.values()), retain_graph=True, allow_unused=True)
+                found = {node: each for node, each in zip(values, gradients, strict=True) if each is not None}
+                for key, square in _squares(observed, values, found, shifts):
+                    noise[key] += square / (_DIRECTIONS * len(samples))
+    return noise
+
+
+def _run(
+    observed: Observed, sample: Sample, layers: set[Node]
+) -> tuple[dict[Node, Tensor], list[Tensor], list[Tensor]]:
+    """The tensors to ask about, the outputs, and the floats that no gradient passes as they decide on integers."""
+    values, decisive = {}, []
+
+    def see(node: Node, value: Any) -> Any:
+        if not is_float(value):
+            return value
+        if node.op == "get_attr":
+            return value.detach().clone() if observed.editor.is_mutable(node) else value.detach()
+        is_small = observed.source(node).op != "get_attr" or value.numel() <= _LARGEST_CONSTANT
+        if node in layers or (is_small and _rounds_values(observed.observer(node))):
+            values[node] = value = value.view_as(value) if value.requires_grad else value.detach().requires_grad_()
+        if value.requires_grad and any(map(_decides, node.users)):
+            decisive.append(value)
+        return value
+
+    (results,) = observed.runs([sample], see)
+    return values, [each for each in tree_leaves(results) if is_float(each) and each.requires_grad], decisive
+
+
+def _rounds_values(observer: Any) -> bool:
+    return isinstance(observer, MinMaxObserver) and observer.quant_max < 2**16
+
+
+def _decides(node: Node) -> bool:
+    results = [each for each in tree_leaves(node.meta.get("val")) if isinstance(each, Tensor)]
+    is_choice = node.op == "call_function" and not all(map(is_float, results))
+    return is_choice or node.target in ROUNDINGS or node.target is aten.sign.default
+
+
+def _direction(output: Tensor, metric: Any, random: torch.Generator) -> Tensor:
+    """Its product with an error, squared, is on average the loss."""
+    ordinary, output = output.abs() < 1e30, torch.atleast_1d(output)
+    direction, rows = torch.randn(output.shape, generator=random), output[..., 0].numel()
+    if metric in ("kl", "top1"):
+        shares = output.softmax(-1)
+        direction = direction * shares.sqrt()
+        direction = (direction - shares * direction.sum(-1, keepdim=True)) / math.sqrt(2 * rows)
+    elif metric == "cosine" and output.dim() <= 3:
+        direction = direction / (output.norm(dim=-1, keepdim=True).clamp(min=1e-12) * math.sqrt(2 * rows))
+    else:
+        direction = direction / output.where(ordinary, 0).norm().clamp(min=1e-12)
+    return direction.reshape(ordinary.shape).where(ordinary, 0).to(output.dtype)
+
+
+@torch.no_grad()
+def _shift(observed: Observed, layer: Node, rounded: Rounded, values: dict[Node, Tensor]) -> Tensor | None:
+    """What the rounded weights add to the layer's result."""
+    call = Call(layer, layer.target, observed.editor)  # type: ignore[arg-type]
+    x, weight, bias, *settings = call.operands.values()
+    if x not in values:
+        return None
+    error = rounded.weight.reshape(observed.stored(weight).shape) - observed.stored(weight)
+    return call.op(values[x], error, None if bias is None else -rounded.shift, *settings)
+
+
+@torch.no_grad()
+def _squares(
+    observed: Observed, values: dict[Node, Tensor], gradients: dict[Node, Tensor], shifts: dict[Any, Tensor | None]
+) -> Iterator[tuple[tuple[Node, int | None], float]]:
+    for (layer, bits), shift in shifts.items():
+        if shift is not None and layer in gradients:
+            # A channel's weights err alike at all positions, and apart from those of other channels.
+            effect = (gradients[layer] * shift).movedim(-1 if layer.target is aten.linear.default else 1, 0)
+            yield (layer, bits), _finite(effect.reshape(len(effect), -1).sum(1).square().sum())
+    for node, gradient in gradients.items():
+        for bits in WIDTHS if (observer := observed.observer(node)) else ():
+            effect = gradient * _error(values[node], observer, bits)
+            # The first is exact for errors that are independent, and the second also sees those that add up.
+            yield (node, bits), _finite((effect.square().sum() + effect.sum().square()) / 2)
+
+
+def _error(x: Tensor, observer: Any, bits: int | None) -> Tensor:
+    is_ours = isinstance(observer, ActivationRange)
+    if is_ours and observer.use.sentinel:
+        x = x.where(x.abs() < -MASKED / 2, 0)
+    if bits is None:
+        return x.half().to(x.dtype).sub_(x).nan_to_num_(0, _OVERFLOW, -_OVERFLOW)
+    low, high = observer.range(bits) if is_ours else (min(float(observer.min_val), 0), max(float(observer.max_val), 0))
+    step = max(high - low, 1e-12) / (2**bits - 1)
+    return x.clamp(low, high).div_(step).round_().mul_(step).sub_(x)
+
+
+def _finite(square: Tensor) -> float:
+    return float(square.nan_to_num(0, _OVERFLOW).clamp(max=_OVERFLOW))

@@ -1,0 +1,104 @@
+"""From a calibrated graph to the cycles and the noise of each operator in each precision."""
+
+import itertools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from .._passes import origin
+from .._passes.hardware import Hardware
+from .._passes.ops import CONVERT, LAYERS, MOVES, aten, is_barrier, is_float
+from .._passes.precision import activation_bits, planned_precision, weight_bits
+from .costs import operator_cycles
+from .observed import Observed
+from .observers import ChannelWeights
+from .rounding import Rounded
+from .samples import Samples
+from .sensitivity import WIDTHS, Noise, measure
+from .tradeoff import Figures, Link, Tradeoff
+from .weights import Memo, roundable, rounded_weights
+
+SURVEYED = "16a8w"  # the precision that the graph is rewritten and observed in
+_WORTH_4_BITS = 0.9  # of a layer's cycles with 8
+
+
+def survey(
+    observed: Observed,
+    calibration: Samples,
+    unseen: Samples,
+    metric: Any,
+    hardware: Hardware,
+    fixed: Mapping[str, str],
+    memo: Memo,
+) -> Tradeoff:
+    """`fixed` has the operators whose precision the user has named."""
+    weights = _rounded(observed, calibration, memo)
+    noise, found = measure(observed, weights, unseen, metric), Tradeoff()
+    nodes = [node for node in observed.module.graph.nodes if node.op == "call_function" and planned_precision(node)]
+    nodes = [node for node in nodes if node.target is not CONVERT]
+    for name, group in itertools.groupby(sorted(nodes, key=_name), _name):
+        pieces = list(group)
+        layers = [each for each in pieces if each.target in LAYERS]
+        offered = ["8a8w", "16a8w", *["fp16"] * hardware.has_fp16]
+        offered += ["16a16w"] * (bool(layers) and hardware.has_16_bit_weights)
+        offered += ["8a4w", "16a4w"] * (bool(layers) and all((each, 4) in weights for each in layers))
+        found.options[name] = {
+            precision: Figures(
+                sum(operator_cycles(each, _weight(observed, each), precision) for each in pieces),
+                sum(_own_noise(observed, each, precision, noise) for each in pieces),
+            )
+            if name not in fixed
+            else Figures()
+            for precision in ([fixed[name]] if name in fixed else offered)
+        }
+    for reader in nodes:
+        for operand in reader.all_input_nodes:
+            writer = _writer(observed, operand)
+            if writer.op == "call_function" and is_float(value := writer.meta.get("val")):
+                if _name(writer) != _name(reader) and _name(writer) in found.options:
+                    by_bits = {bits: noise.get((operand, bits), 0.0) for bits in WIDTHS}
+                    found.links.append(Link(_name(writer), _name(reader), value.numel(), by_bits))
+    return found
+
+
+def _name(node: Node) -> str:
+    return origin.record(node if node.target is not operator.getitem else node.all_input_nodes[0])["node"]
+
+
+def _writer(observed: Observed, operand: Node) -> Node:
+    source = observed.source(operand)
+    return _writer(observed, source.all_input_nodes[0]) if source.target is CONVERT else source
+
+
+def _weight(observed: Observed, node: Node) -> Tensor | None:
+    if node.target not in LAYERS and node.target is not aten.embedding.default:
+        return None
+    return observed.editor.value(observed.source(node.all_input_nodes[node.target in LAYERS]))
+
+
+def _rounded(observed: Observed, calibration: Samples, memo: Memo) -> dict[tuple[Node, int], Rounded]:
+    """The weights of each layer in 8 bits, and in 4 where loading them is what takes its time."""
+    wanted: dict[tuple[Node, int], Any] = {}
+    for node, layers in roundable(observed).items():
+        if not isinstance(observer := observed.observer(node), ChannelWeights):
+            continue
+        wanted[node, 8] = layers, observer.with_bits(8)
+        narrow, wide = (operator_cycles(layers[0].node, observed.stored(node), each) for each in ("8a4w", "8a8w"))
+        if narrow < _WORTH_4_BITS * wide and layers[0].get("groups", 1) == 1 and observed.stored(node).dim() < 5:
+            wanted[node, 4] = layers, observer.with_bits(4)
+    found = rounded_weights(observed, wanted, calibration, memo)
+    return {(call.node, bits): each for (node, bits), each in found.items() for call in wanted[node, bits][0]}
+
+
+def _own_noise(observed: Observed, node: Node, precision: str, noise: Noise) -> float:
+    """Of its result, its weights, and the inputs and constants that it reads. Moving a value does not round it again."""
+    bits = activation_bits(precision)
+    rounds = node.target not in MOVES and node.target is not aten.relu.default and not is_barrier(node)
+    places = [user for user in node.users if rounds and observed.observer(user)]
+    if node.target is not aten.embedding.default:  # its result is rounded as its table is
+        places += [each for each in node.all_input_nodes if _writer(observed, each).op != "call_function"]
+    own = sum(noise.get((each, bits), 0.0) for each in places)
+    return own + noise.get((node, weight_bits(precision)), 0.0)

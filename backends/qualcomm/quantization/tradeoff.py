@@ -1,0 +1,108 @@
+"""The precision of each operator that gives the fewest cycles for a given noise, as minimum cuts."""
+
+import collections
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import networkx
+
+from .._passes.precision import activation_bits
+from .costs import border_cycles
+
+Bits = int | None
+Choice = dict[str, str]  # a precision for each operator of the model
+_FINEST, _STEPS = 1e22, 14
+_UNIT = 16  # capacities are whole numbers, as rounding errors would leak through a cut
+
+
+@dataclass
+class Figures:
+    cycles: float = 0.0
+    noise: float = 0.0
+
+
+@dataclass(frozen=True)
+class Link:
+    """A tensor between two operators. `noise` arises where the reader has fewer bits than the writer."""
+
+    writer: str
+    reader: str
+    elements: int
+    noise: Mapping[Bits, float]
+
+    def figures(self, written: Bits, read: Bits) -> Figures:
+        is_coarser = (read or math.inf) < (written or math.inf)
+        return Figures(border_cycles(self.elements, written, read), self.noise[read] * is_coarser)
+
+
+@dataclass
+class Tradeoff:
+    """`options` has the figures of each operator in each precision that it may take."""
+
+    options: dict[str, dict[str, Figures]] = field(default_factory=dict)
+    links: list[Link] = field(default_factory=list)
+
+    def figures(self, choice: Choice) -> Figures:
+        parts = [self.options[name][each] for name, each in choice.items()]
+        parts += [
+            each.figures(activation_bits(choice[each.writer]), activation_bits(choice[each.reader]))
+            for each in self.links
+        ]
+        return Figures(sum(each.cycles for each in parts), sum(each.noise for each in parts))
+
+    def uniform(self, precision: str) -> Choice:
+        """As near as each operator comes to it."""
+        return {
+            name: max(own, key=lambda each: (each == precision, activation_bits(each) == activation_bits(precision)))
+            for name, own in self.options.items()
+        }
+
+    def within(self, noise: float) -> Choice:
+        """The cheapest choice with no more noise, or else the least noisy."""
+        low, high, found = 1.0, _FINEST, self.at_price(_FINEST)
+        for _ in range(_STEPS):
+            choice = self.at_price(price := math.sqrt(low * high))
+            low, high, found = (low, price, choice) if self.figures(choice).noise <= noise else (price, high, found)
+        return found
+
+    def at_price(self, price: float) -> Choice:
+        """`price` is the cycles that a unit of noise is worth. Each wider width in turn takes the operators that gain."""
+
+        def total(figures: Figures) -> int:
+            return round(_UNIT * (figures.cycles + price * figures.noise))
+
+        best: dict[str, dict[Bits, str]] = {}
+        for name, own in self.options.items():
+            dearest_first = sorted(own, key=lambda each: -total(own[each]))
+            best[name] = {activation_bits(each): each for each in dearest_first}
+        widths = {name: min(own, key=lambda bits: bits or math.inf) for name, own in best.items()}
+        for wider in (16, None):
+            offered = {name: wider if wider in best[name] else bits for name, bits in widths.items()}
+            gains = {
+                name: total(own[best[name][widths[name]]]) - total(own[best[name][offered[name]]])
+                for name, own in self.options.items()
+            }
+            apart = collections.Counter[tuple[str, str]]()
+            for link in self.links:
+                stay, reader_moves, writer_moves, both_move = (
+                    total(link.figures(first[link.writer], second[link.reader]))
+                    for first in (widths, offered)
+                    for second in (widths, offered)
+                )
+                gains[link.writer] += stay - writer_moves
+                gains[link.reader] += writer_moves - both_move
+                apart[link.writer, link.reader] += max(reader_moves + writer_moves - stay - both_move, 0)
+            widths |= {name: offered[name] for name in _movers(gains, apart)}
+        return {name: best[name][bits] for name, bits in widths.items()}
+
+
+def _movers(gains: dict[str, int], apart: Mapping[tuple[str, str], int]) -> set[str]:
+    """The set with the greatest gain, less `apart` for each pair of which only the second is in it."""
+    graph, stay, move = networkx.DiGraph(), 0, 1
+    graph.add_nodes_from((stay, move))
+    graph.add_weighted_edges_from(((*pair, cost) for pair, cost in apart.items()), "capacity")
+    edges = ((name, move, gain) if gain > 0 else (stay, name, -gain) for name, gain in gains.items())
+    graph.add_weighted_edges_from(edges, "capacity")
+    _, (_, moved) = networkx.minimum_cut(graph, stay, move, flow_func=networkx.flow.boykov_kolmogorov)
+    return moved - {move}
