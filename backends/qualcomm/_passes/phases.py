@@ -39,7 +39,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         canonical.arithmetic.power_of_constant, decompose.logic, decompose.bits, decompose.activation,
         decompose.transcendental, decompose.spectral, canonical.layers, workarounds.linear, legalize.axes,
         workarounds.dtypes, workarounds.pad, workarounds.movement, workarounds.norm, workarounds.arithmetic,
-        workarounds.activation,
+        workarounds.activation, workarounds.sums,
         canonical.cleanup, decompose.decompose,
     ],
     # These see chains of reshapes and permutes merged, and longer patterns taken. It repeats until nothing changes.

@@ -34,7 +34,7 @@ class Rewritten:
 def rewrite_program(program: ExportedProgram, schedule: Schedule, plan: Plan, hardware: Hardware) -> Rewritten:
     """A rewritten copy, which shares the weights."""
     with TORCH_LOCK:
-        program, context = copy_program(program), Context(hardware)
+        program, context = copy_program(program), Context(hardware, masks_saturate=plan.precision != ANY_QUANTIZED)
         if any(is_edge(node.target) for node in program.graph.nodes):
             schedule = schedule.only(each for each in schedule.rules if each.family in ("pad", "user"))
         elif schedule.rules:

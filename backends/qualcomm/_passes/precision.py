@@ -1,11 +1,10 @@
 """Precisions by name: "fp16", or the bits of activations and weights, as in "16a8w" and "fp16a8w"."""
 
-import collections
 import math
 import operator
 from collections.abc import Iterable
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from . import origin
 from .qdq import is_dequantize, is_quantize
@@ -66,12 +65,6 @@ def activation_bits(precision: str) -> int | None:
 def weight_bits(precision: str) -> int | None:
     """None for fp16."""
     return None if precision == "fp16" else int(precision.partition("a")[2].partition("w")[0])
-
-
-def planned_precisions(graph: Graph) -> list[str]:
-    """The most frequent last."""
-    counts = collections.Counter(filter(None, map(planned_precision, graph.nodes)))
-    return sorted(counts, key=counts.__getitem__)
 
 
 def fineness(precision: str) -> tuple[float, float]:

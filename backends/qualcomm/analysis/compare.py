@@ -120,6 +120,8 @@ def _unusual_values(got: Tensor, want: Tensor, precision: str) -> str:
     huge = got.abs() > (FP16_MAX if is_fp16 else MASK)
     if (huge & (size < MASK)).any():
         return "it holds infinity" + (", from an fp16 overflow on the way" if is_fp16 else "")
-    if ((size >= MASK) & ~((got.abs() >= FP16_MAX) & (got.sign() == want.sign()))).any():
+    ordinary = want.where(size < MASK, 0)
+    beyond = got.abs() >= FP16_MAX if precision == "fp16" else (got < ordinary.min()) | (got > ordinary.max())
+    if ((size >= MASK) & ~(beyond & (got.sign() == want.sign()))).any():
         return "PyTorch gives infinity where it holds an ordinary number"
     return ""

@@ -16,7 +16,6 @@ from .._passes.engine.editor import Context, Editor
 from .._passes.functional import functional_program
 from .._passes.internals import tree_unflatten
 from .._passes.ops import CONVOLUTIONS, aten
-from .._passes.precision import planned_precisions
 from .._passes.program import copy_program
 from ..capture.evaluate import watch_module
 from ..capture.export import export
@@ -34,7 +33,7 @@ class Observed:
         if self._initial:  # a run moves the state
             own_state(program := copy_program(program))
         annotator = Annotator(soc_model=QcomChipset[soc], as_stock=as_stock)
-        annotator.follow_plan(planned_precisions(program.graph))
+        annotator.follow_plan()
         self._program, self.module = program, prepare_pt2e(program.module(check_guards=False), annotator)
         self.editor = Editor(self.module, {}, Context())
         joins = self.module.graph.find_nodes(op="call_function", target=aten.cat.default)

@@ -3,8 +3,8 @@
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import torch
 from executorch.backends.qualcomm.quantizer.observers.per_block_param_observer import PerBlockParamObserver
@@ -14,6 +14,8 @@ from torchao.quantization.pt2e import MinMaxObserver, PerChannelMinMaxObserver
 FADED = 12.0  # a score this far under its row's greatest has a weight of 6e-6
 _DEVIATIONS = 4  # of headroom in 16 bits
 _FEW_VALUES = 4096  # in a smaller tensor each value counts, so it gets some headroom in 8 bits too
+_UNOBSERVED = 200.0  # taken for the spread of scores in fp16
+_EVEN = 8
 _BIAS_LIMIT = 2**30
 _BLOCK_STEPS = 16  # a block's scale is from 1 to this many times its channel's
 
@@ -24,9 +26,11 @@ class _Extreme:
     def __init__(self) -> None:
         self.top, self.count, self._total, self._squares = -math.inf, 0, 0.0, 0.0
 
-    def add(self, top: float) -> None:
-        self.top, self.count = max(self.top, top), self.count + 1
-        self._total, self._squares = self._total + top, self._squares + top * top
+    def add(self, top: float, is_whole: bool) -> None:
+        """A piece of the tensor says nothing about how samples differ."""
+        self.top = max(self.top, top)
+        if is_whole:
+            self.count, self._total, self._squares = self.count + 1, self._total + top, self._squares + top * top
 
     def beyond(self, deviations: float) -> float:
         """The more the samples differ, the further the next one may reach. It is at most twice the greatest."""
@@ -34,19 +38,49 @@ class _Extreme:
         return self.top + min(deviations * deviation, max(self.top, 0))
 
 
+@dataclass(frozen=True)
+class Onward:
+    """An operator that hands a fill on: the observers of its result and its other operands, which are None in fp16.
+
+    It adds those to the fill or chooses among them, or with a `power` it scales by them.
+    """
+
+    result: Any
+    others: list[Any]
+    power: int
+
+    @property
+    def hands_it_on(self) -> bool:
+        is_fill = isinstance(self.result, ActivationRange) and self.result.holds_fill
+        return self.result is None or (is_fill and (not self.power or self.result.is_even))
+
+    @property
+    def depth(self) -> float:
+        """That its operand needs, so that no hidden value comes up among the others."""
+        later = self.result.depth if isinstance(self.result, ActivationRange) else _UNOBSERVED
+        ends = [
+            each.ends if isinstance(each, ActivationRange) else (0.0, 1.0 if self.power else _UNOBSERVED)
+            for each in self.others
+        ]
+        if not self.power:
+            return later + sum(high - low for low, high in ends)
+        return later * math.prod(max(-low, high, 1e-6) ** self.power for low, high in ends)
+
+
 @dataclass
 class Use:
     """What the readers of a tensor can tell apart. They take all that is beyond `low` or `high` alike.
 
-    `softmax_axis` is set if they are all softmaxes. Values beyond `sentinel` are a mask's fill: the range leaves them
-    out, and reaches `depth()` further on their side, where they saturate.
+    With `in_softmax` they are all softmaxes along the last axis. `sides` has the signs of the fills that they absorb.
     """
+
+    HUGE: ClassVar = 1000.0  # a fill is beyond this, and no other value is near
 
     low: float = -math.inf
     high: float = math.inf
-    softmax_axis: int | None = None
-    sentinel: float = 0.0
-    depth: Callable[[], float] = lambda: FADED
+    in_softmax: bool = False
+    sides: frozenset[int] = frozenset()
+    onward: list[Onward] = field(default_factory=list)
 
 
 class ActivationRange(MinMaxObserver):
@@ -54,46 +88,65 @@ class ActivationRange(MinMaxObserver):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.use, self._highs, self._lows, self._least_top = Use(), _Extreme(), _Extreme(), _Extreme()
-        self._is_small = False
+        self.use, self._least_top = Use(), _Extreme()
+        self._all, self._ordinary = (_Extreme(), _Extreme()), (_Extreme(), _Extreme())
+        self._shape: torch.Size | None = None
+        self._fills, self._has_gap = set[int](), True
+        self.is_even = True  # as a flag times a fill is, and a signal times a gain is not
 
     def forward(self, x_orig: Tensor) -> Tensor:
-        x, use = x_orig.detach(), self.use
-        if not x.numel():
+        if not (x := x_orig.detach()).numel():
             return x_orig
-        if use.softmax_axis is not None:
-            tops = x.amax(use.softmax_axis)
-            tops = tops[tops > use.sentinel / 2] if use.sentinel < 0 else tops
-            self._least_top.add(-float(tops.min()) if tops.numel() else 0.0)
-        if use.sentinel:
-            x = x.where(x / use.sentinel < 0.5, 0)
-        low, high = map(float, x.aminmax())
-        if not math.isfinite(high - low):
-            low, high = map(float, x.nan_to_num(0, 0, 0).aminmax())
-        self._lows.add(-low)
-        self._highs.add(high)
-        self._is_small = x.numel() <= _FEW_VALUES
-        self.min_val.fill_(-self._lows.top)
-        self.max_val.fill_(self._highs.top)
+        self._shape = x.shape if self._shape is None else self._shape
+        is_whole, (low, high) = x.shape == self._shape, map(float, x.aminmax())
+        ends = ordinary = (low, high) if math.isfinite(high - low) else x.nan_to_num(0, 0, 0).aminmax()
+        if self.use.sides and max(-low, high) >= Use.HUGE:
+            self._fills |= {side for side, end in ((-1, -low), (1, high)) if end >= Use.HUGE}
+            sizes = x.abs()
+            ordinary, huge = x.where(sizes < Use.HUGE, 0).aminmax(), sizes[sizes >= Use.HUGE]
+            self.is_even &= bool(huge.max() <= _EVEN * huge.min())
+        self._has_gap &= max(abs(float(each)) for each in ordinary) < Use.HUGE / 4
+        for (lows, highs), (least, greatest) in ((self._all, ends), (self._ordinary, ordinary)):
+            lows.add(-float(least), is_whole)
+            highs.add(float(greatest), is_whole)
+        if self.use.in_softmax:
+            tops = x.amax(-1)
+            self._least_top.add(
+                -float(tops.where((tops > -Use.HUGE) | (not self.use.sides), math.inf).min().clamp(max=Use.HUGE)),
+                is_whole,
+            )
+        self.min_val.fill_(-self._all[0].top)
+        self.max_val.fill_(self._all[1].top)
         return x_orig
 
     @property
-    def spread(self) -> float:
-        return max(self._highs.top, 0) + max(self._lows.top, 0)
+    def holds_fill(self) -> bool:
+        is_absorbed = self._fills <= self.use.sides and self._has_gap
+        return bool(self._fills) and is_absorbed and all(each.hands_it_on for each in self.use.onward)
+
+    @property
+    def depth(self) -> float:
+        return max((each.depth for each in self.use.onward), default=FADED)
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """Of the values seen, fills apart."""
+        lows, highs = self._ordinary if self.holds_fill else self._all
+        return min(-lows.top, 0), max(highs.top, 0)
 
     def range(self, bits: int) -> tuple[float, float]:
-        def end(extreme: _Extreme) -> float:
-            return extreme.beyond(_DEVIATIONS if bits > 8 else self._is_small)
-
-        low, high, use = -end(self._lows), end(self._highs), self.use
-        if use.sentinel:
-            low, high = (low - use.depth(), high) if use.sentinel < 0 else (low, high + use.depth())
-        if self._least_top.count:
-            low = max(low, -end(self._least_top) - FADED)
+        deviations, use = _DEVIATIONS if bits > 8 else math.prod(self._shape or ()) <= _FEW_VALUES, self.use
+        holds_fill = self.holds_fill
+        low, high = (
+            side * (each.beyond(deviations) + (self.depth if holds_fill and side in self._fills else 0))
+            for side, each in zip((-1, 1), self._ordinary if holds_fill else self._all, strict=True)
+        )
+        if use.in_softmax and (holds_fill or not self._fills):
+            low = max(low, -self._least_top.beyond(deviations) - FADED)
         return min(max(low, use.low), use.high, 0), max(min(high, use.high), use.low, 0)
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
-        if not self._highs.count:
+        if self._shape is None:
             return super().calculate_qparams()
         low, high = self.range((self.quant_max - self.quant_min).bit_length())
         return self._calculate_qparams(torch.tensor(low), torch.tensor(high))

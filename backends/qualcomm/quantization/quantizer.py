@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
@@ -17,6 +17,7 @@ from .._passes import origin
 from .._passes.engine.editor import Context
 from .._passes.engine.rule import Rule
 from .._passes.functional import functional_module, updates_statistics
+from .._passes.hardware import Hardware
 from .._passes.ops import CONVERT, LAYERS, aten
 from .._passes.phases import Names, select
 from .._passes.pipeline import rewrite_module
@@ -51,19 +52,21 @@ class Annotator(QnnQuantizer):
             kwargs["act_observer"] = ActivationRange
         super().set_default_quant_config(quant_dtype, is_qat, *args, **kwargs)
 
-    def follow_plan(self, precisions: Iterable[str]) -> None:
+    def follow_plan(self) -> None:
         """Each node gets the precision that its plan wrote on it, with weights per channel."""
         ours = not self._as_stock
-        for name in dict.fromkeys(each for name in precisions if name != "fp16" for each in (_for_others(name), name)):
+        for name in [each.name.removeprefix("use_") for each in QuantDtype]:
             self.set_default_quant_config(
                 QuantDtype[f"use_{name}"], is_conv_per_channel=ours, is_linear_per_channel=ours
             )
             self.submodule_qconfig_list.append((functools.partial(self._is_in, name), self.default_quant_config))
+        self.set_default_quant_config(QuantDtype.use_8a8w)
 
     def _is_in(self, precision: str, node: Node) -> bool:
         planned = planned_precision(node)
-        takes_few_bits = node.target in LAYERS and (not planned.endswith("_block") or block_shape(node))
-        return precision == (planned if takes_few_bits or self._as_stock else _for_others(planned))
+        return precision == (
+            planned if self._as_stock else _configuration(node, planned, self.soc_info.htp_info.htp_arch)
+        )
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         _detach_infinities(model)
@@ -127,7 +130,9 @@ class Quantizer(Annotator):
                 plan = Plan(
                     precisions={origin.record(node)["node"]: self._precision(node) for node in model.graph.nodes}
                 )
-                rewrite_module(model, self._schedule, plan, Context(self._hardware, self._is_for_training(model)))
+                is_ours = not self.recipe and all(each.act_observer is ActivationRange for each in self._configs)
+                context = Context(self._hardware, self._is_for_training(model), masks_saturate=is_ours)
+                rewrite_module(model, self._schedule, plan, context)
                 model.recompile()
             return super().transform_for_annotation(model)
 
@@ -137,15 +142,23 @@ class Quantizer(Annotator):
         name = module_config(self, node).quant_dtype.name.removeprefix("use_")
         return ANY_QUANTIZED if self.custom_quant_annotations and not name.startswith("fp16") else name
 
+    @property
+    def _configs(self) -> list[ModuleQConfig]:
+        return [self.default_quant_config, *(config for _, config in self.submodule_qconfig_list)]
+
     def _is_for_training(self, model: GraphModule) -> bool:
-        configs = [self.default_quant_config, *(config for _, config in self.submodule_qconfig_list)]
-        asked = any(each.is_qat for each in configs) or (self.recipe and recipe_is_for_training(self.recipe))
+        asked = any(each.is_qat for each in self._configs) or (self.recipe and recipe_is_for_training(self.recipe))
         return bool(asked) or any(map(updates_statistics, model.graph.nodes))
 
 
-def _for_others(precision: str) -> str:
-    """The few weights of a norm or a PReLU share one scale, and keep 8 bits."""
-    return re.sub(r"a[24]w(_block)?$", "a8w", precision)
+def _configuration(node: Node, planned: str, arch: int) -> str:
+    """The few weights of a norm, a PReLU or a depthwise layer keep 8 bits or more. Blocks exist only for some layers."""
+    if node.target is aten.group_norm.default and planned.startswith("16a") and Hardware(arch=arch).has_16_bit_weights:
+        return "16a16w"
+    if node.target in LAYERS and (not planned.endswith("_block") or block_shape(node)):
+        return planned
+    is_dense = node.target in LAYERS and node.all_input_nodes[1].meta["val"].shape[1:2] != (1,)
+    return planned.removesuffix("_block") if is_dense else re.sub(r"a[24]w(_block)?$", "a8w", planned)
 
 
 def _plan_stock_pieces(model: GraphModule) -> None:
@@ -157,12 +170,11 @@ def _plan_stock_pieces(model: GraphModule) -> None:
 
 def block_shape(layer: Node) -> tuple[int, ...] | None:
     """Of the weights that share a scale, if the HTP has blocks for this layer."""
-    if layer.target not in (aten.linear.default, aten.conv1d.default, aten.conv2d.default):
+    if not _is_pointwise_layer(layer):
         return None
-    x, weight = (each.meta["val"] for each in layer.all_input_nodes[:2])
-    is_dense = layer.target is aten.linear.default or x.shape[1] == weight.shape[1]
+    weight = layer.all_input_nodes[1].meta["val"]
     size = next((each for each in BLOCKS if weight.shape[1] % each == 0 and weight.shape[1] > each), None)
-    return (1, size, *weight.shape[2:]) if size and is_dense else None
+    return (1, size, *weight.shape[2:]) if size else None
 
 
 def _is_pointwise_layer(node: Node) -> bool:

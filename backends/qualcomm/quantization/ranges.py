@@ -84,12 +84,12 @@ def _behind_moves(user: Node) -> Iterator[Node]:
 
 def _use(readers: list[Node], tensors: Iterable[Node]) -> Use:
     ends = [_needed_by(each) for each in readers] or [_ANYTHING]
-    use = Use(min(low for low, _ in ends), max(high for _, high in ends))
-    # A move may cut a row short, which only lowers its greatest value. One that joins rows would hide it.
-    if readers and all(each.target is aten.softmax.int and each.args[0] in tensors for each in readers):
-        axes = {each.args[1] % max(each.meta["val"].dim(), 1) - each.meta["val"].dim() for each in readers}
-        use.softmax_axis = -1 if axes == {-1} and all(each.meta["val"].dim() for each in tensors) else None
-    return use
+    is_by_rows = all(
+        each.target is aten.softmax.int and each.args[0] in tensors and each.args[1] in (-1, each.meta["val"].dim() - 1)
+        for each in readers
+    )
+    in_softmax = bool(readers) and is_by_rows and all(each.meta["val"].dim() for each in tensors)
+    return Use(min(low for low, _ in ends), max(high for _, high in ends), in_softmax)
 
 
 def _needed_by(reader: Node) -> tuple[float, float]:

@@ -15,7 +15,7 @@ from .observers import LayerWeights
 _ROWS = 1024  # of each sample's input to a layer
 _BATCH = 128  # columns between two matrix products
 _CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
-_SHRINK = 0.1
+_SHRINK = 0.1  # of the correlations, for each input that has no row to itself
 
 
 class Moments:

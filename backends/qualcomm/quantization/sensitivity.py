@@ -17,9 +17,8 @@ from torchao.quantization.pt2e import MinMaxObserver
 from .._passes.engine.call import Call
 from .._passes.internals import tree_leaves
 from .._passes.ops import ROUNDINGS, aten, is_float
-from .._passes.rules.legalize.attention import MASKED
 from .observed import Observed
-from .observers import ActivationRange
+from .observers import ActivationRange, Use
 from .rounding import Rounded
 from .samples import Sample, Samples
 
@@ -33,8 +32,9 @@ _OVERFLOW = 1e6
 def measure(observed: Observed, weights: Mapping[tuple[Node, int], Rounded], samples: Samples, metric: Any) -> Noise:
     """For "kl" and "cosine" the sum over a plan is about its loss. For any other metric it only ranks plans."""
     noise, random = collections.defaultdict[tuple[Node, int | None], float](float), torch.Generator().manual_seed(0)
+    torch.set_num_threads(torch.get_num_threads())  # in a forked process, autograd's threads would race to do this
     for sample in samples:
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             values, outputs, decisive = _run(observed, sample, {layer for layer, _ in weights})
             shifts = {key: _shift(observed, key[0], rounded, values) for key, rounded in weights.items()}
             for _ in range(_DIRECTIONS if outputs or decisive else 0):
@@ -54,6 +54,7 @@ def _run(
     values, decisive = {}, []
 
     def see(node: Node, value: Any) -> Any:
+        value = value.clone() if isinstance(value, Tensor) and value.is_inference() else value
         if not is_float(value):
             return value
         if node.op == "get_attr":
@@ -123,8 +124,8 @@ def _squares(
 
 def _error(x: Tensor, observer: Any, bits: int | None) -> Tensor:
     is_ours = isinstance(observer, ActivationRange)
-    if is_ours and observer.use.sentinel:
-        x = x.where(x.abs() < -MASKED / 2, 0)
+    if is_ours and observer.holds_fill:
+        x = x.where(x.abs() < Use.HUGE, 0)
     if bits is None:
         return x.half().to(x.dtype).sub_(x).nan_to_num_(0, _OVERFLOW, -_OVERFLOW)
     low, high = observer.range(bits) if is_ours else (min(float(observer.min_val), 0), max(float(observer.max_val), 0))

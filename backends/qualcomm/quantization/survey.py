@@ -1,5 +1,6 @@
 """From a calibrated graph to the cycles and the noise of each operator in each precision."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Mapping
@@ -36,7 +37,9 @@ def survey(
 ) -> Tradeoff:
     """`fixed` has the operators whose precision the user has named."""
     weights = _rounded(observed, calibration, memo)
-    noise, found = measure(observed, weights, unseen, metric), Tradeoff()
+    noise, found = Noise(), Tradeoff()
+    with contextlib.suppress(RuntimeError):  # an operator with no gradient, which leaves the uniform plans
+        noise = measure(observed, weights, unseen, metric)
     nodes = [node for node in observed.module.graph.nodes if node.op == "call_function" and planned_precision(node)]
     nodes = [node for node in nodes if node.target is not CONVERT]
     for name, group in itertools.groupby(sorted(nodes, key=_name), _name):

@@ -96,6 +96,11 @@ class Call:
         return is_quantized(self.precision)
 
     @property
+    def fears_masks(self) -> bool:
+        """Whether a mask's fill would take this node's whole quantized range."""
+        return self.quantized and not self._editor.context.masks_saturate
+
+    @property
     def hardware(self) -> Hardware:
         return self._editor.context.hardware
 

@@ -34,10 +34,14 @@ class Journal:
 
 @dataclass(frozen=True)
 class Context:
-    """What holds for a whole graph. In `training`, parameters are no constants."""
+    """What holds for a whole graph. In `training`, parameters are no constants.
+
+    With `masks_saturate`, the quantizer to come keeps a mask's fill out of every range.
+    """
 
     hardware: Hardware = field(default_factory=Hardware)
     training: bool = False
+    masks_saturate: bool = False
     journal: Journal = field(default_factory=Journal)
 
 

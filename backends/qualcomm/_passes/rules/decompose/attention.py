@@ -28,7 +28,10 @@ def _hides_whole_rows(call: Call) -> bool:
     return mask is not None and (mask.dtype == torch.bool or is_infinite)
 
 
-@builtin(aten.scaled_dot_product_attention, operands=lambda call: (*call.operands.values(), _hides_whole_rows(call)))
+@builtin(
+    aten.scaled_dot_product_attention,
+    operands=lambda call: (*call.operands.values(), _hides_whole_rows(call), call.fears_masks),
+)
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -39,7 +42,6 @@ def scaled_dot_product_attention(
     scale: float | None,
     enable_gqa: bool,
     hides_rows: bool,
-    *,
     quantized: bool,
 ) -> Tensor:
     """Stock's decomposition builds causal masks on the CPU and scales both operands."""

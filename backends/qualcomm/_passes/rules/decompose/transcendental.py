@@ -69,7 +69,7 @@ def atan2(y: Tensor, x: Tensor, *, out: Tensor, quantized: bool) -> Tensor:
     if not quantized:  # the HTP divides by way of a reciprocal, which must fit fp16
         lift = torch.where(large < 1, scalar(4096, out), scalar(1, out))
         small, large = small * lift, large * lift
-    angle = (small / large.clamp(min=FP16_TINY)).atan()
+    angle = (small / large.clamp(min=1e-30 if quantized else FP16_TINY)).atan()
     angle = torch.where(rise > run, math.pi / 2 - angle, angle)
     angle = torch.where(x < 0, math.pi - angle, angle)
     return torch.where(y < 0, -angle, angle)

@@ -29,7 +29,7 @@ def _ends_in_softmax(call: Call) -> bool:
 
 
 def _hides_by_constant(call: Call) -> bool:
-    mask = call.constant(1) if call.quantized and call.get("alpha", 1) == 1 else None
+    mask = call.constant(1) if call.fears_masks and call.get("alpha", 1) == 1 else None
     if mask is None or not mask.is_floating_point() or not _ends_in_softmax(call):
         return False
     return bool((mask <= MASKED).any() if call.op is aten.add.Tensor else (mask <= MASKED).all())

@@ -1,3 +1,16 @@
 """Forms that the HTP takes and gets wrong. Each rule can go once its faults are gone upstream."""
 
-from . import activation, arithmetic, cleanup, conv_padding, depthwise, dtypes, linear, movement, norm, pad, transposed
+from . import (
+    activation,
+    arithmetic,
+    cleanup,
+    conv_padding,
+    depthwise,
+    dtypes,
+    linear,
+    movement,
+    norm,
+    pad,
+    sums,
+    transposed,
+)

@@ -1,0 +1,61 @@
+"""Sums that outgrow the HTP's accumulator."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ...engine import Call, builtin, fault
+from ...internals import OpOverload
+from ...ops import aten
+from ...precision import INT16
+from ..shapes import barrier, pad_axis
+
+_MOST_TERMS = 2**15  # of 16 bits each, in 31
+_BLOCK = 1024
+
+
+def _has_many_terms(call: Call) -> bool:
+    return call.x.is_floating_point() and call.x.numel() > _MOST_TERMS * call.out.numel()
+
+
+@fault(
+    "A sum or a mean of more than 32,768 values overflows",
+    "x = torch.rand(1, 2, 256, 256) + 1; x.mean((2, 3))",
+    INT16,
+)
+@builtin(aten.sum.dim_IntList, aten.mean.dim, when=_has_many_terms, family="reduction")
+def long_sum(x: Tensor, dim: Sequence[int] | None, keepdim: bool, *, op: OpOverload, out: Tensor) -> Tensor:
+    """In 16 bits a sum of more than 32,768 values overflows: reduces one axis at a time, and a long one in blocks."""
+    for axis in sorted({each % x.dim() for each in dim or range(x.dim())}, reverse=True):
+        size = x.shape[axis]
+        if size > _MOST_TERMS:
+            padded = pad_axis(x, axis, 0, -size % _BLOCK)
+            blocks = padded.reshape(math.prod(x.shape[:axis]), -1, _BLOCK, math.prod(x.shape[axis + 1 :]))
+            result = op(barrier(op(blocks, [2], True)), [1], True).reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
+            x = result * (padded.shape[axis] / size) if op is aten.mean.dim and size % _BLOCK else result
+        elif size > 1:
+            x = op(x, [axis], True)
+        x = barrier(x) if size > 1 and x.dim() <= 4 and x.numel() > out.numel() else x
+    return x.reshape(out.shape)
+
+
+def _has_large_window(call: Call) -> bool:
+    kernel = call["kernel_size"]
+    return kernel[0] * kernel[-1] > _MOST_TERMS and min(kernel) > 1 and call["divisor_override"] is None
+
+
+@fault(
+    "An average over a window of more than 32,768 values overflows",
+    "x = torch.rand(1, 2, 256, 256) + 3; F.avg_pool2d(x, (256, 200))",
+    INT16,
+)
+@builtin(aten.avg_pool2d.default, when=_has_large_window, family="pooling")
+def large_average(
+    x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], *args: Any
+) -> Tensor:
+    """In 16 bits an average of more than 32,768 values overflows: pools the columns, and then the rows."""
+    stride = stride or kernel
+    x = barrier(aten.avg_pool2d(x, [kernel[0], 1], [stride[0], 1], [padding[0], 0], *args))
+    return aten.avg_pool2d(x, [1, kernel[-1]], [1, stride[-1]], [0, padding[-1]], *args)
