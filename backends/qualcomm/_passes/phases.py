@@ -30,6 +30,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         canonical.canonical, canonical.conv, canonical.arithmetic, canonical.logic,
         tuning.arithmetic, tuning.conv.batch_norm_into_conv,
         tuning.rank.repeat_pixels, tuning.rank.silu_after_group_norm,
+        canonical.layers.product_with_weights,
         legalize.constants, legalize.complex, legalize.whole_numbers, legalize.dtypes, legalize.logic,
         decompose.movement, decompose.indexing, decompose.scatter,
         decompose.conv, workarounds.conv_padding, tuning.conv_padding, decompose.depthwise, workarounds.depthwise,

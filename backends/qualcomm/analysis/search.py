@@ -35,6 +35,7 @@ from .verification import is_calibrated, judge, verify
 MARGIN = 0.7  # of the tolerance, that a mixed plan may use on the simulator
 _AIM = 0.5  # of the tolerance, on the CPU
 _NEAR_ENOUGH = 0.6  # of the aim
+_AS_ACCURATE = 1.1
 _ROUNDS = 4
 _HELD_OUT, _SURVEYED, _SIFTED = 16, 4, 8  # samples at most
 _NAMED = 5  # modules that are in the way
@@ -157,9 +158,21 @@ class _Search:
         return noise * min(max(0.9 * aim / loss if loss else math.inf, 0.01), 100) ** power
 
     def _meets(self, candidate: _Candidate, margin: float = MARGIN) -> bool:
-        """A uniform precision that is right needs no margin: nothing dearer may be chosen."""
-        is_wrong = candidate.outcome is not None and not candidate.outcome.verdict
-        return not is_wrong and candidate.loss <= self._goal.limit * (margin if candidate.is_mixed else 1)
+        """A uniform precision that is right needs no margin, as nothing dearer may be chosen. Nor does a mixed plan
+        that is as accurate on the CPU.
+        """
+        if (candidate.outcome and not candidate.outcome.verdict) or candidate.loss > self._goal.limit:
+            return False
+        uniform = (
+            (each for each in self._tried if not each.is_mixed and each.cpu_loss and self._meets(each))
+            if candidate.is_mixed
+            else None
+        )
+        return (
+            uniform is None
+            or candidate.loss <= self._goal.limit * margin
+            or any((candidate.cpu_loss or 0) <= _AS_ACCURATE * (each.cpu_loss or 0) for each in uniform)
+        )
 
     def _cheapest(self) -> _Candidate | None:
         retries = 2

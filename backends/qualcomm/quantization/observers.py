@@ -15,6 +15,7 @@ FADED = 12.0  # a score this far under its row's greatest has a weight of 6e-6
 _DEVIATIONS = 4  # of headroom in 16 bits
 _FEW_VALUES = 4096  # in a smaller tensor each value counts, so it gets some headroom in 8 bits too
 _UNOBSERVED = 200.0  # taken for the spread of scores in fp16
+_OUTPUT_ROOM = 0.5
 _EVEN = 8
 _BIAS_LIMIT = 2**30
 _BLOCK_STEPS = 16  # a block's scale is from 1 to this many times its channel's
@@ -32,10 +33,10 @@ class _Extreme:
         if is_whole:
             self.count, self._total, self._squares = self.count + 1, self._total + top, self._squares + top * top
 
-    def beyond(self, deviations: float) -> float:
-        """The more the samples differ, the further the next one may reach. It is at most twice the greatest."""
+    def beyond(self, deviations: float, least: float = 0.0, most: float = math.inf) -> float:
+        """The more the samples differ, the further the next one may reach."""
         deviation = math.sqrt(max(self._squares / self.count - (self._total / self.count) ** 2, 0))
-        return self.top + min(deviations * deviation, max(self.top, 0))
+        return self.top + min(max(deviations * deviation, least * (self.count > 1)), most)
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Use:
     low: float = -math.inf
     high: float = math.inf
     in_softmax: bool = False
+    is_output: bool = False
     sides: frozenset[int] = frozenset()
     onward: list[Onward] = field(default_factory=list)
 
@@ -136,9 +138,15 @@ class ActivationRange(MinMaxObserver):
 
     def range(self, bits: int) -> tuple[float, float]:
         deviations, use = _DEVIATIONS if bits > 8 else math.prod(self._shape or ()) <= _FEW_VALUES, self.use
-        holds_fill = self.holds_fill
+        holds_fill, (low, high) = self.holds_fill, self.ends
+        # An output is rounded once, so that room costs it next to nothing.
+        least, most = (high - low) * (_OUTPUT_ROOM if use.is_output and bits > 8 else 0), (high - low) / 2
         low, high = (
-            side * (each.beyond(deviations) + (self.depth if holds_fill and side in self._fills else 0))
+            side
+            * (
+                (each.beyond(deviations, least, most) if each.top or side > 0 else 0)
+                + (self.depth if holds_fill and side in self._fills else 0)
+            )
             for side, each in zip((-1, 1), self._ordinary if holds_fill else self._all, strict=True)
         )
         if use.in_softmax and (holds_fill or not self._fills):

@@ -89,7 +89,12 @@ def _use(readers: list[Node], tensors: Iterable[Node]) -> Use:
         for each in readers
     )
     in_softmax = bool(readers) and is_by_rows and all(each.meta["val"].dim() for each in tensors)
-    return Use(min(low for low, _ in ends), max(high for _, high in ends), in_softmax)
+    return Use(
+        min(low for low, _ in ends),
+        max(high for _, high in ends),
+        in_softmax,
+        all(each.op == "output" for each in readers),
+    )
 
 
 def _needed_by(reader: Node) -> tuple[float, float]:

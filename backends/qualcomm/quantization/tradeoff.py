@@ -13,6 +13,7 @@ from .costs import border_cycles
 Bits = int | None
 Choice = dict[str, str]  # a precision for each operator of the model
 _FINEST, _STEPS = 1e22, 14
+_CLOSE = 1.12
 _UNIT = 16  # capacities are whole numbers, as rounding errors would leak through a cut
 
 
@@ -59,8 +60,9 @@ class Tradeoff:
         }
 
     def within(self, noise: float) -> Choice:
-        """The cheapest choice with no more noise, or else the least noisy."""
+        """The cheapest choice with no more noise, or else one that comes close to the least there is."""
         low, high, found = 1.0, _FINEST, self.at_price(_FINEST)
+        noise = max(noise, _CLOSE * self.figures(found).noise)
         for _ in range(_STEPS):
             choice = self.at_price(price := math.sqrt(low * high))
             low, high, found = (low, price, choice) if self.figures(choice).noise <= noise else (price, high, found)
