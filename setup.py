@@ -3,7 +3,15 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 SOURCE = "backends/qualcomm"
-MODELS = ["diffusers>=0.43,<0.44", "transformers>=5.27,<5.28", "monai>=1.6,<1.7", "kornia>=0.9,<0.10", "einops", "timm"]
+MODELS = [
+    "diffusers>=0.43,<0.44",
+    "transformers>=5.27,<5.28",
+    "monai>=1.6,<1.7",
+    "kornia>=0.9,<0.10",
+    "einops",
+    "timm",
+    "scikit-image",
+]
 
 setup(
     name="executorch-qnn-passes",

@@ -36,6 +36,7 @@ MARGIN = 0.7  # of the tolerance, that a mixed plan may use on the simulator
 _AIM = 0.5  # of the tolerance, on the CPU
 _NEAR_ENOUGH = 0.6  # of the aim
 _AS_ACCURATE = 1.1
+_SLACK = 0.06
 _ROUNDS = 4
 _HELD_OUT, _SURVEYED, _SIFTED = 16, 4, 8  # samples at most
 _NAMED = 5  # modules that are in the way
@@ -138,10 +139,16 @@ class _Search:
         return self._try(name, with_choice(self._plan, self._graph, choice), choice)
 
     def _explore(self, aim: float) -> None:
-        """Each round corrects the noise that it allows by the losses measured so far."""
-        for _ in range(_ROUNDS):
-            found = self._try_mixed(self._noise_for(aim)) if self._has_time(0.5) else None
-            if not found or _NEAR_ENOUGH * aim <= found.loss <= aim * MARGIN / _AIM * 0.9:
+        """Each round corrects the noise that it allows by the losses measured so far.
+
+        Where a uniform precision is right and yet above the aim, it looks for plans with hardly more noise than that.
+        """
+        right = [each for each in self._tried if each.cpu_loss and self._meets(each)]
+        floor = min((each.noise for each in right), default=0.0) * all(each.loss > aim for each in right)
+        for number in range(_ROUNDS):
+            noise = floor * (1 + _SLACK / 2**number) if floor else self._noise_for(aim)
+            found = self._try_mixed(noise) if self._has_time(0.5) else None
+            if self._meets(found) and found.loss >= _NEAR_ENOUGH * aim if found else not floor:
                 return
 
     def _noise_for(self, aim: float) -> float:

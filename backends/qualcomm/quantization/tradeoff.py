@@ -62,7 +62,7 @@ class Tradeoff:
     def within(self, noise: float) -> Choice:
         """The cheapest choice with no more noise, or else one that comes close to the least there is."""
         low, high, found = 1.0, _FINEST, self.at_price(_FINEST)
-        noise = max(noise, _CLOSE * self.figures(found).noise)
+        noise = noise if noise >= (least := self.figures(found).noise) else _CLOSE * least
         for _ in range(_STEPS):
             choice = self.at_price(price := math.sqrt(low * high))
             low, high, found = (low, price, choice) if self.figures(choice).noise <= noise else (price, high, found)

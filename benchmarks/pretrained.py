@@ -1,0 +1,110 @@
+"""Accuracy and cycles of pretrained models in each precision, beside stock. Writes the tables of docs/quantization.md."""
+
+import argparse
+import functools
+import re
+import time
+
+import torch
+from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+from executorch.backends.qualcomm.utils.utils import to_edge_transform_and_lower_to_qnn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+import qnn_passes
+from qnn_passes.analysis.metrics import METRICS, named_loss
+from qnn_passes.targets import Simulator
+from qnn_passes.targets.pte import Pte
+
+from . import pages, routes, sweep
+from .pretrained_models import TASKS
+
+UNIFORM = ("fp16", "16a8w", "8a8w")
+
+
+def ours(task, calibration, precision):
+    started, goal = time.monotonic(), {"metric": task.metric} if precision == "auto" else {}
+    lowered = qnn_passes.lower(task.model, calibration[0], precision=precision, calibration=calibration, **goal)
+    seconds, chosen = round(time.monotonic() - started), [each.cycles for each in lowered.report.tried if each.chosen]
+    figures = {"seconds": seconds, "precisions": lowered.report.precisions}
+    return lowered.buffer, figures, lambda: chosen[0] if chosen else lowered.estimate("QCS9100").cycles
+
+
+def stock(task, calibration, precision):
+    """With weights per channel, the best of its ordinary settings."""
+    module = task.model
+    if precision != "fp16":
+        quantizer = QnnQuantizer()
+        quantizer.set_default_quant_config(QuantDtype[f"use_{precision}"], False, True, True)
+        module = prepare_pt2e(torch.export.export(module, calibration[0]).module(), quantizer)
+        for sample in calibration:
+            module(*sample)
+        module = convert_pt2e(module)
+    return (
+        to_edge_transform_and_lower_to_qnn(module, calibration[0], routes.specs(precision)).to_executorch().buffer,
+        {},
+        None,
+    )
+
+
+@torch.no_grad()
+def measure(name, route, precision):
+    task = TASKS[name]()
+    calibration, test = task.samples[: -task.tested], task.samples[-task.tested :]
+    expected = torch.cat([task.model(*each) for each in test])
+    buffer, figures, cycles = route(task, calibration, precision)
+    pte = Pte(buffer)
+    loss = named_loss(task.metric, torch.cat([Simulator().run(pte, each)[-1] for each in test]), expected)
+    is_whole = len(pte.plan.delegates) == 1 and not pte.cpu_kernels
+    outcome = "wrong" if loss > METRICS[task.metric].tolerance else "ok" if is_whole else "cpu"
+    figures |= {"outcome": outcome, "metric": task.metric, "loss": loss, "MB": round(len(buffer) / 1e6)}
+    return figures | ({"cycles": cycles()} if cycles and outcome == "ok" else {})
+
+
+def accuracy(result):
+    if "loss" not in result:
+        return "fails"
+    loss = f"{result['loss']:.2g}" if result["loss"] >= 1e-4 else "under 0.0001"
+    return {"ok": loss, "wrong": f"**wrong: {loss}**", "cpu": f"{loss}, partly on the CPU"}[result["outcome"]]
+
+
+def tables(results):
+    losses, costs = [], []
+    for name in TASKS:
+        own = {each: results[f"{name}, ours, {each}"] for each in (*UNIFORM, "auto")}
+        losses.append([name, own["fp16"].get("metric", ""), "qnn_passes", *map(accuracy, own.values())])
+        losses.append(["", "", "stock", *(accuracy(results[f"{name}, stock, {each}"]) for each in UNIFORM), ""])
+        cycles, auto = {each: result.get("cycles") for each, result in own.items()}, own["auto"]
+        best = min(filter(None, map(cycles.get, UNIFORM)), default=None)
+        costs.append(
+            [
+                name,
+                *(f"{each / 1e6:.2f}" if each else "" for each in cycles.values()),
+                f"{cycles['auto'] / best:.2f}" if best and cycles["auto"] else "",
+                ", ".join(f"{count} {each}" for each, count in auto.get("precisions", {}).items()),
+                auto.get("seconds", ""),
+            ]
+        )
+    return {
+        "losses": pages.table(["Model", "Metric", "Route", *UNIFORM, "auto"], losses),
+        "cycles": pages.table(["Model", *UNIFORM, "auto", "auto / best", "Operators in auto", "Search, s"], costs),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help='a pattern for names such as "MiniLM-L6, ours, auto"')
+    only, results = parser.parse_args().only, {}
+    for label, route, precisions in (("stock", stock, UNIFORM), ("ours", ours, ("auto", *UNIFORM))):
+        works = {
+            f"{name}, {label}, {each}": functools.partial(measure, name, route, each)
+            for name in TASKS
+            for each in precisions
+        }
+        works = {key: work for key, work in works.items() if re.search(only, key)}
+        results |= sweep.run(works, sweep.journal("pretrained", label), seconds=3600)
+    if not only:
+        pages.update("quantization.md", **tables(results))
+
+
+if __name__ == "__main__":
+    main()
