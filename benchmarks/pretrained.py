@@ -1,4 +1,4 @@
-"""Accuracy and cycles of pretrained models in each precision, beside stock. Writes the tables of docs/quantization.md."""
+"""Accuracy and cycles of pretrained models in each precision, beside stock. Writes docs/quantization.md."""
 
 import argparse
 import functools

@@ -61,8 +61,8 @@ def _names(values: Any) -> tuple[str, ...]:
 def check_plan(plan: Plan, graph: Graph) -> None:
     if plan.model != fingerprint(graph):
         raise QnnPassesError(
-            "The plan was made for another model, or for other input shapes. Leave it out and lower with repair=True or precision='auto' "
-            "to make one for this model."
+            "The plan was made for another model, or for other input shapes. Leave it out, and lower with repair=True "
+            "or precision='auto' to make one for this model."
         )
     nodes = {origin.record(node)["node"] for node in graph.nodes}
     for repair in plan.repairs:

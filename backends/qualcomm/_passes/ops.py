@@ -1,6 +1,7 @@
 """The operators that rules aim for: the stock backend builds them, and its quantizer annotates them."""
 
 from collections.abc import Iterable
+from typing import TypeGuard
 
 import torch
 
@@ -47,7 +48,7 @@ DIVIDE_INTEGERS = torch.ops.qnn_passes.divide_integers.default
 
 @torch.library.custom_op("qnn_passes::convert", mutates_args=())
 def _convert(x: torch.Tensor) -> torch.Tensor:
-    """The border between two precisions, which the Q and DQ nodes around it name. Stock erases those that stand alone."""
+    """The border between two precisions, which the Q and DQ nodes around it name. Stock erases a bare pair."""
     return x.clone()
 
 
@@ -162,5 +163,5 @@ def rank_limit(op: object, tensors: Iterable[torch.Tensor] = ()) -> int:
     return 4 if op in STOP_AT_RANK_4 or not all(each.is_floating_point() for each in tensors) else MAX_RANK
 
 
-def is_float(value: object) -> bool:
+def is_float(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -18,6 +18,7 @@ from .ops import CONVOLUTIONS, ELEMENTWISE, NATIVE, SOFTMAXES, aten, is_barrier,
 from .phases import select
 from .plan import ON_CPU, WIDER, Plan
 from .rules.decompose.decompose import decomposed, has_decomposition
+from .rules.decompose.norm import affine
 from .rules.shapes import along
 from .rules.shapes import barrier as fenced
 
@@ -114,14 +115,12 @@ def _normalized(x: Tensor, axes: int, weight: Any, bias: Any, eps: float | None,
     last = list(range(-axes, 0))
     x = x - x.mean(last, keepdim=True) if centres else x
     x = x * fenced(((x * x).mean(last, keepdim=True) + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt())
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
+    return affine(x, weight, bias)
 
 
 def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, *_: Any) -> Tensor:
     result = _normalized(x.reshape(len(x), groups, -1), 1, None, None, eps, True).reshape(x.shape)
-    result = result if weight is None else result * along(weight, 1, x.dim())
-    return result if bias is None else result + along(bias, 1, x.dim())
+    return affine(result, *(each if each is None else along(each, 1, x.dim()) for each in (weight, bias)))
 
 
 def _softmax(x: Tensor, dim: int, *_: Any) -> Tensor:

@@ -11,7 +11,7 @@ _TICKS = 4
 
 @dataclass(frozen=True)
 class Chart:
-    """Positions are in pixels from the top left. A point is (x, y, what it stands for), and a tick (position, value)."""
+    """In pixels from the top left. A point is (x, y, what it stands for), and a tick (position, value)."""
 
     points: list[tuple[float, float, Any]]
     x_ticks: list[tuple[float, float]]

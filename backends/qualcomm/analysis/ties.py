@@ -35,14 +35,14 @@ def without_ties(
 ) -> list[Any]:
     """`got`, with PyTorch's integers wherever its own are as good. They are the last outputs of `program`."""
     specs, results = program.graph_signature.output_specs, program.graph.output_node().args[0]
-    nodes = [node for spec, node in zip(specs, results, strict=True) if spec.kind == OutputKind.USER_OUTPUT]  # type: ignore[arg-type]
+    nodes = [node for spec, node in zip(specs, results, strict=True) if spec.kind == OutputKind.USER_OUTPUT]
     editor, choices = Editor(program.graph_module, {}, Context()), {}
     for index, (node, ours, theirs) in enumerate(zip(nodes[len(nodes) - len(want) :], got, want, strict=True)):
         is_whole = isinstance(theirs, Tensor) and not theirs.is_floating_point() and not theirs.is_complex()
         differs = is_whole and getattr(ours, "shape", None) == theirs.shape and bool((ours != theirs).any())
         if differs and (call := _choice(node, editor)):
             choices[index] = call
-    values, wanted = {}, {each for call in choices.values() for each in call.node.all_input_nodes}
+    values, wanted = dict[Node, Any](), {each for call in choices.values() for each in call.node.all_input_nodes}
     if choices:
         with as_reference():
             watch(program, inputs, lambda node, value: values.setdefault(node, value) if node in wanted else value)

@@ -14,13 +14,14 @@ from .._passes.ops import CONVERT, EXTREMES, MOVES, aten, is_float, overloads
 from .observers import Onward, Use
 
 _FILL = 60000.0  # stock overwrites what is larger
-_SCALINGS = {aten.mul.Tensor: -1, aten.div.Tensor: 1}  # the power of the other operand by which a depth grows
+# The power of the other operand by which a depth grows.
+_SCALINGS: dict[Any, int] = {aten.mul.Tensor: -1, aten.div.Tensor: 1}
 _PASS = overloads(
     [MOVES, EXTREMES, CONVERT, _SCALINGS, aten.add.Tensor, aten.sub.Tensor, aten.neg.default],
     [aten.where.self, aten.cat.default, aten.log_softmax.int],
 )
 _BELOW, _ABOVE = frozenset([-1]), frozenset([1])
-_ABSORB = {
+_ABSORB: dict[Any, frozenset[int]] = {
     **dict.fromkeys([aten.softmax.int, aten.exp.default, aten.relu.default, aten.amax.default], _BELOW),
     **dict.fromkeys([aten.sigmoid.default, aten.tanh.default], _BELOW | _ABOVE),
     aten.argmax.default: _BELOW,

@@ -161,7 +161,7 @@ class ActivationRange(MinMaxObserver):
 
 
 class BiasRange(MinMaxObserver):
-    """Leaves one bit of 32 unused. In floats the greatest int32 rounds up, so that the largest bias would change sign."""
+    """Leaves one bit of 32 unused. As a float the greatest int32 rounds up, and the largest bias would change sign."""
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         step, zero = super().calculate_qparams()

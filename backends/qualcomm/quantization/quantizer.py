@@ -152,7 +152,7 @@ class Quantizer(Annotator):
 
 
 def _configuration(node: Node, planned: str, arch: int) -> str:
-    """The few weights of a norm, a PReLU or a depthwise layer keep 8 bits or more. Blocks exist only for some layers."""
+    """The few weights of a norm, a PReLU or a depthwise layer keep 8 bits or more. Only some layers have blocks."""
     if node.target is aten.group_norm.default and planned.startswith("16a") and Hardware(arch=arch).has_16_bit_weights:
         return "16a16w"
     if node.target in LAYERS and (not planned.endswith("_block") or block_shape(node)):

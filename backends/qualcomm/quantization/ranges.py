@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from executorch.backends.qualcomm.quantizer.observers.per_block_param_observer import PerBlockParamObserver
@@ -19,7 +19,7 @@ from .observers import FADED, ActivationRange, BiasRange, BlockWeights, ChannelW
 Observers = dict[Node | tuple[Node, Node], Any]
 _ANYTHING = -math.inf, math.inf
 # Beyond these, the function changes by less than a step of 16 bits.
-_FLAT_OUTSIDE = {
+_FLAT_OUTSIDE: dict[Any, tuple[float, float]] = {
     aten.relu.default: (0.0, math.inf),
     aten.gelu.default: (-6.0, math.inf),
     aten.hardswish.default: (-3.0, math.inf),
@@ -32,7 +32,7 @@ _FLAT_OUTSIDE = {
 def refine(module: GraphModule, observers: Observers, masks: Masks) -> None:
     """In place. Observers that the user named stay as they are."""
     _replace(observers, dict(_own_observers(observers)))
-    tensors, readers = collections.defaultdict(set), collections.defaultdict(set)
+    tensors, readers = collections.defaultdict[Any, set[Node]](set), collections.defaultdict[Any, set[Any]](set)
     for place, observer in observers.items():
         tensors[observer].add(place if isinstance(place, Node) else place[0])
         readers[observer].update(place.users if isinstance(place, Node) else place[1:])
@@ -82,7 +82,7 @@ def _behind_moves(user: Node) -> Iterator[Node]:
         yield user
 
 
-def _use(readers: list[Node], tensors: Iterable[Node]) -> Use:
+def _use(readers: list[Node], tensors: set[Node]) -> Use:
     ends = [_needed_by(each) for each in readers] or [_ANYTHING]
     is_by_rows = all(
         each.target is aten.softmax.int and each.args[0] in tensors and each.args[1] in (-1, each.meta["val"].dim() - 1)
@@ -101,6 +101,6 @@ def _needed_by(reader: Node) -> tuple[float, float]:
     if reader.target in (aten.clamp.default, aten.hardtanh.default) and not reader.kwargs:
         unset = _ANYTHING if reader.target is aten.clamp.default else (-1.0, 1.0)
         low, high = (*reader.args[1:], None, None)[:2]
-        if not isinstance(low, Node) and not isinstance(high, Node):
+        if isinstance(low, float | int | None) and isinstance(high, float | int | None):
             return unset[0] if low is None else low, unset[1] if high is None else high
     return _FLAT_OUTSIDE.get(reader.target, _ANYTHING)

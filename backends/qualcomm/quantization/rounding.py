@@ -67,9 +67,9 @@ def round_weights(weight: Tensor, observer: LayerWeights, moments: Moments) -> R
     if top < 127:
         sizes = _clipped(weight, sizes, top, energy.repeat_interleave(len(weight) // groups, 0))
     steps = observer.steps(sizes)
-    grouped = (each.unflatten(0, (groups, -1)) for each in (weight, _spread(steps, weight.shape[1])))
-    integers = _compensated(*grouped, top, moments).flatten(0, 1)
-    error = (integers * _spread(steps, weight.shape[1]) - weight).unflatten(0, (groups, -1))
+    weight, each_step = (each.unflatten(0, (groups, -1)) for each in (weight, _spread(steps, weight.shape[1])))
+    integers = _compensated(weight, each_step, top, moments)
+    error, integers = integers * each_step - weight, integers.flatten(0, 1)
     return Rounded(sizes, integers.to(torch.int8), steps, (error @ moments.sums[..., None]).flatten() / moments.count)
 
 

@@ -52,5 +52,5 @@ class Samples:
 def digest(sample: Sample) -> bytes:
     found = hashlib.sha256()
     for each in sample:
-        found.update(each.flatten().view(torch.uint8).numpy() if isinstance(each, Tensor) else repr(each).encode())
+        found.update(each.flatten().view(torch.uint8).numpy().data if isinstance(each, Tensor) else repr(each).encode())
     return found.digest()

@@ -1,7 +1,7 @@
 """How much of the loss each rounding causes, from the gradients of PT2E's observed graph.
 
-An error `e` in a tensor moves the outputs by `J e`. A few backward passes from random directions give its square for all
-tensors at once, where trying each alone would take a run for each.
+An error `e` in a tensor moves the outputs by `J e`. A few backward passes from random directions give its square for
+all tensors at once, where trying each alone would take a run for each.
 """
 
 import collections
@@ -40,7 +40,9 @@ def measure(observed: Observed, weights: Mapping[tuple[Node, int], Rounded], sam
             for _ in range(_DIRECTIONS if outputs or decisive else 0):
                 pulls = [(each * _direction(each.detach(), metric, random)).sum() for each in outputs]
                 pulls += [(each * _direction(each.detach(), None, random)).sum() for each in decisive]
-                gradients = torch.autograd.grad(sum(pulls), list(values.values()), retain_graph=True, allow_unused=True)
+                gradients = torch.autograd.grad(
+                    torch.stack(pulls).sum(), list(values.values()), retain_graph=True, allow_unused=True
+                )
                 found = {node: each for node, each in zip(values, gradients, strict=True) if each is not None}
                 for key, square in _squares(observed, values, found, shifts):
                     noise[key] += square / (_DIRECTIONS * len(samples))

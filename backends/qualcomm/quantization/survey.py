@@ -60,10 +60,10 @@ def survey(
     for reader in nodes:
         for operand in reader.all_input_nodes:
             writer = _writer(observed, operand)
-            if writer.op == "call_function" and is_float(value := writer.meta.get("val")):
-                if _name(writer) != _name(reader) and _name(writer) in found.options:
-                    by_bits = {bits: noise.get((operand, bits), 0.0) for bits in WIDTHS}
-                    found.links.append(Link(_name(writer), _name(reader), value.numel(), by_bits))
+            is_other = writer.op == "call_function" and _name(writer) != _name(reader)
+            if is_other and _name(writer) in found.options and is_float(value := writer.meta.get("val")):
+                by_bits = {bits: noise.get((operand, bits), 0.0) for bits in WIDTHS}
+                found.links.append(Link(_name(writer), _name(reader), value.numel(), by_bits))
     return found
 
 
@@ -97,7 +97,7 @@ def _rounded(observed: Observed, calibration: Samples, memo: Memo) -> dict[tuple
 
 
 def _own_noise(observed: Observed, node: Node, precision: str, noise: Noise) -> float:
-    """Of its result, its weights, and the inputs and constants that it reads. Moving a value does not round it again."""
+    """Of its result, its weights, and the inputs and constants that it reads. Moving a value rounds nothing."""
     bits = activation_bits(precision)
     rounds = node.target not in MOVES and node.target is not aten.relu.default and not is_barrier(node)
     places = [user for user in node.users if rounds and observed.observer(user)]

@@ -69,7 +69,7 @@ class Tradeoff:
         return found
 
     def at_price(self, price: float) -> Choice:
-        """`price` is the cycles that a unit of noise is worth. Each wider width in turn takes the operators that gain."""
+        """`price` is the cycles that a unit of noise is worth. Each width in turn takes the operators that gain."""
 
         def total(figures: Figures) -> int:
             return round(_UNIT * (figures.cycles + price * figures.noise))

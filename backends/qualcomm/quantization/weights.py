@@ -17,7 +17,7 @@ from .samples import Samples
 
 Memo = dict[bytes, Rounded]
 _SAMPLES = 64
-_WIDEST = 16384  # inputs of one output. The moments grow with the square
+_MOST_MOMENTS = 8192**2  # of one layer, which grow with the square of the inputs that each output has
 _MOMENT_BYTES = 1 << 29  # held at once
 Wanted = tuple[list[Call], LayerWeights]
 
@@ -43,7 +43,7 @@ def roundable(observed: Observed) -> dict[Node, list[Call]]:
         node: calls
         for node, calls in layers.items()
         if (weight := observed.stored(node)).dim() > 1
-        and weight[0].numel() <= _WIDEST
+        and weight[0].numel() ** 2 * calls[0].get("groups", 1) <= _MOST_MOMENTS
         and len({each.get("groups", 1) for each in calls}) == 1
     }
 
@@ -54,7 +54,7 @@ def rounded_weights(
     """`memo` spares a search the layers that an earlier build has rounded."""
     keys = {name: _key(observed, *each) for name, each in wanted.items()}
     missing = collections.defaultdict(list)
-    for name, (layers, observer) in wanted.items():
+    for name, (layers, _) in wanted.items():
         if keys[name] not in memo:
             missing[layers[0].operand(1)].append(name)
     with progress.stage("Rounding weights", len(missing)) as advance:

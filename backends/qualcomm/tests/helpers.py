@@ -2,9 +2,13 @@
 
 import contextlib
 import functools
+import os
+import shutil
+import subprocess
 import threading
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -144,3 +148,23 @@ class Tangle(nn.Module):
 def lowered_tangle():
     model = Tangle().eval()
     return model, qnn_passes.lower(model, model.inputs)
+
+
+def dom_of(page):
+    """As a real browser builds it."""
+    if not shutil.which("chromium"):
+        pytest.skip("chromium is not installed")
+    flags = (
+        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+        "--disable-component-update --disable-sync"
+    )
+    as_root = ["--no-sandbox"] * (os.geteuid() == 0)
+    command = [
+        "chromium",
+        *flags.split(),
+        *as_root,
+        f"--user-data-dir={page.parent / 'profile'}",
+        "--dump-dom",
+        page.as_uri(),
+    ]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout

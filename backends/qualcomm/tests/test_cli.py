@@ -188,3 +188,26 @@ def test_rules(command):
 def test_explain(command, spelling, expected):
     status, out, _ = command("explain", spelling)
     assert (status, [each for each in expected if each not in out]) == (0, [])
+
+
+def test_precisions_by_module_and_a_metric_over_samples(command, tmp_path):
+    (tmp_path / "gap.py").write_text("def gap(got, want): return (got - want).abs().max()")
+    (tmp_path / "two.py").write_text(
+        "from torch import nn, randn\ndef make(): return nn.Sequential(nn.Tanh(), nn.Tanh()), (randn(2, 4),)"
+    )
+    (folder := tmp_path / "my samples").mkdir()
+    for index, size in enumerate((0.1, 1, 0.2)):
+        np.save(folder / f"{index}.npy", np.linspace(-size, size, 8, dtype=np.float32).reshape(2, 4))
+    given = (
+        "--precision",
+        "8a8w",
+        "--precision",
+        "1=FP16",
+        "--calibration",
+        "my samples/0.npy",
+        "--samples",
+        "my samples",
+    )
+    status, out, _ = command("verify", "two.py:make", *given, "--metric", "gap.py:gap", "--tolerance", "0.01", "--json")
+    verdict = json.loads(out)
+    assert (status, verdict["precision"], verdict["metric"], verdict["worst_sample"]) == (1, "mixed", "gap", 1)

@@ -2,13 +2,10 @@
 
 import dataclasses
 import json
-import os
-import shutil
-import subprocess
 
 import pytest
 import torch
-from helpers import Fn
+from helpers import Fn, dom_of
 from torch import nn
 
 import qnn_passes
@@ -65,7 +62,6 @@ def test_provenance_survives_quantization():
     assert [(each.origin.module, each.origin.file) for each in report.cpu_ops] == [("1", __file__)]
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
 def test_page_of_5000_operators_in_a_browser(report, tmp_path):
     many = [
         dataclasses.replace(
@@ -79,20 +75,7 @@ def test_page_of_5000_operators_in_a_browser(report, tmp_path):
     ]
     page = tmp_path / "report.html"
     page.write_text(render(dataclasses.replace(report, operators=many)), encoding="utf-8")
-    flags = (
-        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-        "--disable-component-update --disable-sync"
-    )
-    as_root = ["--no-sandbox"] * (os.geteuid() == 0)
-    command = [
-        "chromium",
-        *flags.split(),
-        *as_root,
-        f"--user-data-dir={tmp_path / 'profile'}",
-        "--dump-dom",
-        page.as_uri(),
-    ]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    dom = dom_of(page)
     assert (dom.count('<div class="op '), dom.count('<div class="op cpu')) == (5000, 3 * 625)
     assert "&lt;img src=x" in dom
     assert not any(tag in dom for tag in ("<img", "<script", "<link"))

@@ -10,7 +10,8 @@ from helpers import Fn
 from torch import nn
 
 from qnn_passes import lower
-from qnn_passes.analysis.compare import Tolerance, compare
+from qnn_passes.analysis.compare import compare
+from qnn_passes.analysis.metrics import Goal
 
 
 class Snake(nn.Module):
@@ -84,11 +85,11 @@ def test_reference_is_the_model_before_any_rule():
     ],
 )
 def test_problems_are_named(got, want, problem):
-    found = compare("y", torch.tensor(got), torch.tensor(want), None, "fp16", Tolerance(0.02)).problem
+    found = compare("y", torch.tensor(got), torch.tensor(want), None, "fp16", Goal(None, 0.02)).problem
     assert problem in found
     assert bool(found) == bool(problem)
 
 
 def test_error_added_by_the_htp_fails_within_the_total_tolerance():
     want = torch.tensor([1.0, 2.0])
-    assert "the HTP adds" in compare("y", want * 1.2, want, want * 1.01, "8a8w", Tolerance(0.3)).problem
+    assert "the HTP adds" in compare("y", want * 1.2, want, want * 1.01, "8a8w", Goal(None, 0.3)).problem

@@ -43,11 +43,9 @@ def linear_on_rows(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: Tenso
 
 def _as_linear(call: Call) -> tuple[Any, ...] | None:
     """A buffer, such as a filter bank, keeps the 16 bits that a product gives it."""
-    bias, x, weight = (
-        (None, *list(call.operands.values())[:2]) if call.op is not aten.addmm.default else call.node.args[:3]
-    )
+    bias, x, weight = [None, *call.operands.values()][call.op is aten.addmm.default :][:3]
     data = call.data_of(weight) if call.quantized and call.get("alpha", 1) == call.get("beta", 1) == 1 else None
-    if not isinstance(data, torch.nn.Parameter) or data.dim() != 2 or call.value_of(x).dim() < 2:
+    if not isinstance(data, torch.nn.Parameter) or data.dim() != 2 or call[int(bias is not None)].dim() < 2:
         return None
     return (x, weight, bias) if bias is None or (call.is_static(0) and call[0].shape == data.shape[1:]) else None
 
@@ -56,7 +54,7 @@ def _as_linear(call: Call) -> tuple[Any, ...] | None:
     aten.addmm.default, aten.mm.default, aten.matmul.default, when=_as_linear, operands=_as_linear, family="linear"
 )
 def product_with_weights(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Spells a product with a parameter, as GPT-2 has it, as a linear layer, whose weights are quantized per channel."""
+    """Spells a product with a parameter, as in GPT-2, as a linear layer, whose weights are quantized per channel."""
     return aten.linear(x, weight.t(), *([] if bias is None else [bias]))
 
 

@@ -20,7 +20,7 @@ BATCH_NORMS = overloads(
 )
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
 
@@ -41,8 +41,8 @@ def uses_running_statistics(call: Call) -> bool:
 def scale_and_shift(
     weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    scale = _affine((variance + eps).rsqrt(), weight, None)
-    return scale, _affine(-mean, scale, bias)
+    scale = affine((variance + eps).rsqrt(), weight, None)
+    return scale, affine(-mean, scale, bias)
 
 
 @fault(
@@ -58,7 +58,7 @@ def scale_and_shift(
 )
 def batch_norm(x: Tensor, *statistics: Any) -> Tensor:
     """Stock ignores eps, drops the mean when there is no bias, and stops at rank 4."""
-    return _affine(x, *(along(each, 1, x.dim()) for each in scale_and_shift(*statistics)))
+    return affine(x, *(along(each, 1, x.dim()) for each in scale_and_shift(*statistics)))
 
 
 @builtin(
@@ -127,7 +127,7 @@ def norm_weights(
     result = op(x, layout, *inner[: 1 if op is aten.rms_norm.default else 2], eps)
     if stored:
         return result
-    return _affine(
+    return affine(
         result, *(along(each, 1, x.dim()) if grouped and each is not None else each for each in (weight, bias))
     )
 

@@ -1,0 +1,101 @@
+"""precision="auto"."""
+
+import functools
+import itertools
+import random
+
+import pytest
+import torch
+from helpers import Fn, dom_of
+from torch import nn
+
+from qnn_passes import QnnPassesError, lower
+from qnn_passes.quantization.tradeoff import Figures, Link, Tradeoff
+
+
+class Outlier(nn.Module):
+    """One channel is a thousand times the others, which 8 bits cannot hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.wide, self.head = nn.Embedding(8000, 128), nn.Linear(128, 128), nn.Linear(128, 16)
+        self.wide.bias.data[0], self.head.weight.data[:, 0] = 600, 0
+
+    def forward(self, ids):
+        return self.head(self.wide(self.words(ids))) * 4
+
+
+@functools.cache
+def searched():
+    torch.manual_seed(0)
+    model, samples = Outlier().eval(), [(torch.randint(8000, (1, 16)),) for _ in range(12)]
+    with torch.inference_mode():
+        lowered = lower(model, samples[0], precision="auto", calibration=iter(samples[:8]), metric="kl", tolerance=0.01)
+    return model, samples, lowered
+
+
+def test_mixed_plan_is_right_and_cheaper_than_any_uniform_one():
+    _, samples, lowered = searched()
+    tried = {each.name: each for each in lowered.report.tried}
+    (chosen,) = (each for each in tried.values() if each.chosen)
+    verdict = lowered.verify(samples=samples[8:])
+    assert (verdict.ok, verdict.metric, verdict.notes, lowered.report.fully_delegated) == (True, "kl", [], True)
+    assert tried["8a8w"].cpu_loss > 0.01 > chosen.loss
+    assert lowered.estimate().cycles == chosen.cycles < 0.8 * min(tried[each].cycles for each in ("16a8w", "fp16"))
+
+
+def test_plan_is_replayed_and_edited():
+    model, samples, lowered = searched()
+    plan = lowered.plan.to_dict()
+    again = lower(model, samples[0], plan=plan, calibration=samples[:8])
+    assert (plan["held_out"], again.report.tried) == ([3, 7], [])
+    assert torch.equal(again(*samples[9]), lowered(*samples[9]))
+    plan["modules"]["head"] = "fp16"
+    edited = lower(model, samples[0], plan=plan, calibration=samples[:8]).report.operators
+    assert {each.precision for each in edited if each.origin.module == "head"} == {"fp16"}
+
+
+def test_page_in_a_browser(tmp_path):
+    _, samples, lowered = searched()
+    lowered.save_html(page := tmp_path / "right.html")
+    dom = dom_of(page)
+    assert '<h1 class="htp">Verified on simulator</h1>' in dom
+    assert all(each in dom for each in ('<svg id="layers"', '<svg id="plans"', "(chosen)", 'class="precision">8a'))
+    assert dom.count("<circle") >= 3 + sum(bool(each.cycles) for each in lowered.report.tried)
+    lowered.save_html(page, lowered.verify(samples[9], tolerance=0, locate_fault=False))
+    assert '<h1 class="cpu">Wrong on simulator</h1>' in page.read_text()
+
+
+def test_16_bit_integers_where_fp16_overflows():
+    model, x = Fn(lambda x: x * x / (x * x).amax()), torch.rand(4, 8) * 900
+    lowered = lower(model, x, precision="auto", metric="max_error", tolerance=0.002)
+    assert lowered.report.fully_delegated
+    torch.testing.assert_close(lowered(x), model(x), atol=0.002, rtol=0)
+
+
+def test_named_modules_stay_and_a_chip_without_fp16_gets_none():
+    model, samples = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), list(torch.randn(4, 32, 8))
+    lowered = lower(model, samples[0], "SM8635", {"": "auto", "1": "16a16w"}, calibration=samples)
+    assert lowered.report.operators[1].precision == "16a16w"
+    assert not any("fp16" in each.shares for each in lowered.report.tried)
+
+
+def test_goal_that_nothing_meets_names_the_nearest_and_the_layers():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.randn(4, 8)
+    with pytest.raises(QnnPassesError, match=r"The nearest is .* with a loss of .* comes from [01] \(") as raised:
+        lower(model, x, precision="auto", metric="max_error", tolerance=1e-9)
+    assert raised.value.nearest.verify(tolerance=0.02).ok
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_cut_is_the_best_of_all_choices(seed):
+    draw, names = random.Random(seed).uniform, "abcdef"
+    options = {name: {"8a8w": Figures(draw(0, 3e4), draw(0, 1)), "16a8w": Figures(draw(3e4, 6e4), 0)} for name in names}
+    links = [Link(*pair, 5000, {8: draw(0, 0.3), 16: 0}) for pair in [*itertools.pairwise(names), "ad", "cf"]]
+    tradeoff = Tradeoff(options, links)
+
+    def total(choice):
+        return tradeoff.figures(choice).cycles + 5e4 * tradeoff.figures(choice).noise
+
+    choices = (dict(zip(names, each, strict=True)) for each in itertools.product(["8a8w", "16a8w"], repeat=6))
+    assert total(tradeoff.at_price(5e4)) == pytest.approx(min(map(total, choices)))

@@ -1,0 +1,93 @@
+"""Several precisions in one delegate."""
+
+import collections
+
+import pytest
+import torch
+from helpers import Fn
+from torch import nn
+
+from qnn_passes import QnnPassesError, check, lower
+from qnn_passes._passes.hardware import WITHOUT_FP16
+from qnn_passes.lowering.compiler import compile_program
+from qnn_passes.options import SOCS
+
+
+def network():
+    stages = {
+        name: nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.Hardswish()) for name in ("stem", "body", "head")
+    }
+    return nn.Sequential(collections.OrderedDict(stages)).eval(), torch.randn(1, 8, 6, 6)
+
+
+def test_every_border_in_one_delegate_with_no_transposes_for_it():
+    model, x = network()
+    precision = {"": "8a8w", "stem.2": "FP16 ", "body": "16a8w", "body.2": "fp16", "head.0": "16a16w"}
+    lowered = lower(model, x, precision=precision)
+    found = {each.origin.module: each.precision for each in lowered.report.operators}
+    assert list(found.values()) == ["8a8w", "8a8w", "fp16", "16a8w", "16a8w", "fp16", "16a16w", "16a16w", "8a8w"]
+    assert (lowered.report.fully_delegated, lowered.report.precision, lowered.estimate().transposes) == (
+        True,
+        "mixed",
+        2,
+    )
+    assert lowered.verify(tolerance=0.04).ok
+    again = lower(model, x, plan=lowered.plan.to_json())
+    assert torch.equal(again(x), lowered(x))
+
+
+def test_float_module_keeps_what_8_bits_lose():
+    class Gate(nn.Module):
+        def forward(self, x, small):
+            return (x.abs() * 0 + small + 50) - 50
+
+    model = Fn(lambda x, small, layer, gate: (layer(x), gate(x, small)), nn.Linear(8, 8), Gate())
+    inputs = torch.randn(4, 8), torch.randn(4, 8) * 0.5
+    errors = [
+        (lower(model, inputs, precision=each)(*inputs)[1] - inputs[1]).abs().max()
+        for each in ("8a8w", {"": "8a8w", "held1": "fp16"})
+    ]
+    assert errors[1] < 0.04 < errors[0]
+
+
+@pytest.mark.parametrize(
+    ("precision", "soc", "message"),
+    [
+        ({"": "8a8w", "haed": "fp16"}, "SM8650", "Did you mean 'head'.*'head.2'"),
+        ({"": "8a8w", "head": "fp16"}, "SM8635", "SM8635 has no fp16"),
+        ({"head": "8a8w"}, "SM8635", "SM8635 has no fp16"),
+        ({"head": "auto"}, "SM8650", "for the whole model"),
+        ("atuo", "SM8650", "Did you mean 'auto'"),
+    ],
+)
+def test_bad_precision(precision, soc, message):
+    with pytest.raises(QnnPassesError, match=message):
+        lower(*network(), soc, precision)
+
+
+def test_chips_without_fp16_are_the_compilers():
+    program = torch.export.export(nn.ReLU(), (torch.randn(2),))
+
+    def has_fp16(soc):
+        try:
+            return bool(compile_program(program, soc, "fp16", 60, verbose=False, dry_run=True))
+        except QnnPassesError:
+            return False
+
+    assert [soc for soc in SOCS if not has_fp16(soc)] == list(WITHOUT_FP16)
+    assert check(nn.ReLU(), torch.randn(2), "SM8635", "8a8w").fully_delegated
+
+
+def test_blocks_are_small():
+    model, x = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(3))), torch.randn(1, 1024)
+    lowered = lower(model, x, precision="16a4w_block")
+    assert len(lowered.buffer) < 0.7 * 3 * 1024**2
+    assert lowered.verify(htp_tolerance=0.005, tolerance=0.2).ok
+
+
+def test_blocks_in_convolutions():
+    model = nn.Sequential(nn.Conv2d(64, 32, 1), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3, groups=32), nn.PReLU(32))
+    model[0].weight.data[:, :32] *= 0.1
+    lowered = lower(model, torch.randn(1, 64, 8, 8), precision="16a4w_block")
+    assert lowered.report.fully_delegated
+    assert lowered.verify(htp_tolerance=0.005, tolerance=0.2).ok

@@ -1,0 +1,129 @@
+"""What real models hold and random ones do not: dead channels, masks, mixed scales and integers."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Fn, assert_reproducers_pass, assert_right_and_whole
+from torch import nn
+
+from qnn_passes import lower
+from qnn_passes.capture.evaluate import evaluate
+from qnn_passes.quantization.observers import ChannelWeights
+from qnn_passes.quantization.rounding import Moments, round_weights, rows_of
+
+FLAGS = "x = randn(2, 16, 16); m = (torch.rand(2, 1, 16) > 0.3).float(); "
+MASKS = [
+    FLAGS + "(x + (1 - m) * torch.finfo().min).softmax(-1)",
+    FLAGS + "(x.mT - (1 - m.mT) * 1e4).softmax(1)",
+    FLAGS + "((x * 9 + (m - 1) * 1e9) / 8).softmax(-1)",
+    FLAGS + "(x + m.log()).softmax(-1)",
+    FLAGS + "x.masked_fill(m == 0, -torch.inf).amax(-1)",
+    FLAGS + "(x + torch.where(m > 0, 0.5, 3e38)).sigmoid()",
+    "x = randn(8, 8); m = (1 - torch.ones(8, 8).tril(-2)) * -3e38; (x + m).softmax(-1)",
+]
+INTEGERS = [
+    "x = torch.arange(256).byte(); x.float() / 255",
+    "x = randn(2, 8); m = torch.arange(8) % 2; x * m / m.sum()",
+    "x = tensor([0.3, 3.4, -2.6, 7.5]); x.long()",
+]
+
+
+@pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
+def test_masks_and_integers(precision):
+    assert_reproducers_pass(MASKS + INTEGERS, precision)
+
+
+def test_large_gain_is_no_mask():
+    assert_right_and_whole([(lambda x: (x * 20000).sigmoid(), (2, 16))], "16a8w")
+
+
+def with_weights(layer, **changes):
+    for name, change in changes.items():
+        change(getattr(layer, name).data)
+    return layer
+
+
+@pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
+def test_biases_keep_their_values(precision):
+    dead = {"weight": lambda each: each[0].mul_(1e-6), "bias": lambda each: each[0].fill_(2)}
+    largest = {"bias": lambda each: each.copy_(torch.linspace(-1, 3, len(each)))}
+    forms = [
+        (with_weights(nn.Conv2d(8, 8, 1), **dead), (1, 8, 4, 4)),
+        (with_weights(nn.Linear(8, 8), **dead), (3, 8)),
+        (with_weights(nn.LayerNorm(64), **largest), (1, 5, 64)),
+        (with_weights(nn.GroupNorm(2, 8), **largest), (1, 8, 4, 4)),
+    ]
+    assert_right_and_whole(forms, precision)
+
+
+@pytest.mark.parametrize(
+    ("precision", "side", "soc"), [("8a8w", 640, "SM8650"), ("8a8w", 60, "SM8635"), ("16a8w", 4000, "SM8650")]
+)
+def test_scores_survive_beside_boxes(precision, side, soc):
+    model, x = Fn(lambda x: torch.cat([x.abs() * side / 4, x.sigmoid()], 1).mT), torch.randn(1, 4, 50)
+    lowered = lower(model, x, soc, precision)
+    torch.testing.assert_close(lowered(x)[..., 4:], model(x)[..., 4:], atol=0.01, rtol=0)
+    assert lowered.report.fully_delegated
+    assert "very different sizes" in str(lowered.report)
+
+
+def test_16_bits_leave_room_for_unseen_inputs():
+    model, samples = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), [torch.randn(4, 8) for _ in range(8)]
+    unseen = max(samples, key=lambda each: each.abs().max()) * 1.2
+    assert lower(model, samples[0], precision="16a8w", calibration=samples).verify(unseen, tolerance=0.01).ok
+
+
+def test_calibration_streams():
+    alive, most = weakref.WeakSet(), []
+
+    def samples():
+        for size in range(1, 41):
+            alive.add(x := torch.linspace(-size, size, 8))
+            gc.collect(0)
+            most.append(len(alive))
+            yield x
+
+    lowered = lower(nn.ReLU(), torch.zeros(8), precision="16a8w", calibration=samples())
+    assert max(most) <= 2
+    assert float(evaluate(lowered._build.prepared, [torch.full([8], 39.0)])[0][0]) == pytest.approx(39, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv1d(4, 6, 3, 2, 2, 2), (2, 4, 11)),
+        (nn.Conv2d(4, 6, (3, 2), (1, 2), (1, 0), groups=2), (4, 5, 6)),
+        (nn.Conv3d(2, 3, 2), (1, 2, 3, 3, 3)),
+    ],
+)
+def test_rows_are_what_a_convolution_multiplies(layer, shape):
+    x, settings = torch.randn(shape), {name: getattr(layer, name) for name in ("stride", "padding", "dilation")}
+    rows = rows_of(x, layer.weight, settings).unflatten(1, (layer.groups, -1))
+    results = torch.einsum("rgk,gok->rgo", rows, layer.weight.flatten(1).unflatten(0, (layer.groups, -1)))
+    want = layer(x).movedim(-len(layer.stride) - 1, -1) - layer.bias
+    torch.testing.assert_close(results.flatten().sort()[0], want.flatten().sort()[0])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_rounding_beats_the_nearest_integers_on_unseen_inputs(bits):
+    mixing, weight = torch.randn(16, 200), torch.randn(32, 200)
+    seen, unseen = (torch.randn(400, 16) @ mixing + torch.randn(400, 200) + 3 for _ in range(2))
+    observer, moments = ChannelWeights(dtype=torch.int8).with_bits(bits), Moments(1, 200)
+    observer.readers = []
+    moments.add(seen)
+    rounded, steps = round_weights(weight, observer, moments), observer.steps(observer.sizes_of(weight))
+    ours, nearest = (
+        F.linear(unseen, each - weight).norm() for each in (rounded.weight, (weight / steps).round() * steps)
+    )
+    assert rounded.integers.abs().max() <= 2 ** (bits - 1) - 1
+    assert ours < nearest / 2
+
+
+def test_model_is_not_changed_by_rounding():
+    layer = nn.Linear(64, 64)
+    before = [each.clone() for each in layer.parameters()]
+    lower(layer, torch.randn(4, 64), precision="16a4w")
+    assert all(map(torch.equal, before, layer.parameters()))
