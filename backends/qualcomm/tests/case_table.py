@@ -160,4 +160,3 @@ ROWS = {
     ],
 }
 # The HTP casts a quantized tensor's stored integers, so these casts run on the CPU.
-ON_THE_CPU = {("casts between float and integer", precision) for precision in ("8a8w", "16a8w")}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from case_table import ON_THE_CPU, ROWS
+from case_table import ROWS
 from helpers import Together
 
 import qnn_passes
@@ -66,7 +66,7 @@ def outcomes(request):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("row", ROWS)
 def test_case(outcomes, row, precision):
-    assert outcomes[row, precision] == ("cpu" if (row, precision) in ON_THE_CPU else "ok")
+    assert outcomes[row, precision] == "ok"
 
 
 def test_readme_table_is_current(outcomes, request):

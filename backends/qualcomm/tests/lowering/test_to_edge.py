@@ -18,7 +18,8 @@ from qnn_passes._passes.internals import aten_op, schema
 from qnn_passes._passes.program import copy_program
 from qnn_passes.lowering import to_edge
 from qnn_passes.lowering.stock_passes import run_export_passes
-from qnn_passes.quantization.calibration import quantize
+from qnn_passes.quantization.calibration import calibrate, convert
+from qnn_passes.quantization.samples import Samples
 
 FORMS = [
     (block(), (1, 4, 3, 6, 6)),
@@ -46,7 +47,8 @@ def test_same_calls_as_executorch(precision, monkeypatch):
     model = Together(FORMS)
     program = rewritten(export(model, *model.inputs), precision).program
     if precision != "fp16":
-        program = quantize(program, [list(model.inputs)], precision, "SM8650", as_stock=False)
+        samples = Samples.of([list(model.inputs)])
+        program = convert(calibrate(program, samples, "SM8650"), samples, {})
     program = run_export_passes(program, QnnExecuTorchBackendType.kHtpBackend)
     config = replace(qnn_edge_config(), preserve_ops=get_skip_decomp_table())
     expected = calls(exir.to_edge(copy_program(program), compile_config=config))
