@@ -36,7 +36,7 @@ class _Extreme:
     def beyond(self, deviations: float, least: float = 0.0, most: float = math.inf) -> float:
         """The more the samples differ, the further the next one may reach."""
         deviation = math.sqrt(max(self._squares / self.count - (self._total / self.count) ** 2, 0))
-        return self.top + min(max(deviations * deviation, least * (self.count > 1)), most)
+        return self.top + min(max(deviations * deviation, least * (self._total < self.top * self.count)), most)
 
 
 @dataclass(frozen=True)

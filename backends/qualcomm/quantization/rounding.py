@@ -13,16 +13,28 @@ from torch import Tensor
 from .observers import LayerWeights
 
 _ROWS = 1024  # of each sample's input to a layer
+_MOST_PRODUCTS = 6144**2  # of one layer
 _BATCH = 128  # columns between two matrix products
 _CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
 _SHRINK = 0.1  # of the correlations, for each input that has no row to itself
 
 
 class Moments:
-    """Of the rows that a layer multiplies with its weights, for each of its groups."""
+    """Of the rows that a layer multiplies with its weights, for each group. A wide one is cut into `pieces`."""
 
     def __init__(self, groups: int, width: int) -> None:
+        sizes = (each for each in range(1, width + 1) if width % each == 0)
+        self.pieces = next((each for each in sizes if groups * width * (width // each) <= _MOST_PRODUCTS), width)
+        groups, width = groups * self.pieces, width // self.pieces
         self.count, self.sums, self.products = 0, torch.zeros(groups, width), torch.zeros(groups, width, width)
+
+    def split(self, weight: Tensor) -> Tensor:
+        """From a row for each output, to a matrix for each piece of each group."""
+        groups, width = len(self.sums) // self.pieces, self.sums.shape[1]
+        return weight.reshape(groups, -1, self.pieces, width).transpose(1, 2).flatten(0, 1)
+
+    def join(self, pieces: Tensor) -> Tensor:
+        return pieces.unflatten(0, (-1, self.pieces)).transpose(1, 2).flatten(2).flatten(0, 1)
 
     def add(self, rows: Tensor) -> None:
         rows = rows.float().reshape(len(rows), *self.sums.shape).transpose(0, 1).nan_to_num(0, 0, 0)
@@ -61,16 +73,16 @@ class Rounded:
 
 
 def round_weights(weight: Tensor, observer: LayerWeights, moments: Moments) -> Rounded:
-    weight, top, groups = weight.detach().float().flatten(1), observer.quant_max, len(moments.sums)
-    energy = moments.products.diagonal(dim1=1, dim2=2)
+    weight, top = weight.detach().float().flatten(1), observer.quant_max
     sizes = observer.sizes_of(weight)
     if top < 127:
-        sizes = _clipped(weight, sizes, top, energy.repeat_interleave(len(weight) // groups, 0))
+        energy = moments.products.diagonal(dim1=1, dim2=2)[:, None].expand_as(moments.split(weight))
+        sizes = _clipped(weight, sizes, top, moments.join(energy))
     steps = observer.steps(sizes)
-    weight, each_step = (each.unflatten(0, (groups, -1)) for each in (weight, _spread(steps, weight.shape[1])))
+    weight, each_step = moments.split(weight), moments.split(_spread(steps, weight.shape[1]))
     integers = _compensated(weight, each_step, top, moments)
-    error, integers = integers * each_step - weight, integers.flatten(0, 1)
-    return Rounded(sizes, integers.to(torch.int8), steps, (error @ moments.sums[..., None]).flatten() / moments.count)
+    shift = moments.join((integers * each_step - weight) @ moments.sums[..., None]).sum(1) / moments.count
+    return Rounded(sizes, moments.join(integers).to(torch.int8), steps, shift)
 
 
 def _spread(steps: Tensor, width: int) -> Tensor:

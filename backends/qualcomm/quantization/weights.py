@@ -17,7 +17,6 @@ from .samples import Samples
 
 Memo = dict[bytes, Rounded]
 _SAMPLES = 64
-_MOST_MOMENTS = 8192**2  # of one layer, which grow with the square of the inputs that each output has
 _MOMENT_BYTES = 1 << 29  # held at once
 Wanted = tuple[list[Call], LayerWeights]
 
@@ -42,9 +41,7 @@ def roundable(observed: Observed) -> dict[Node, list[Call]]:
     return {
         node: calls
         for node, calls in layers.items()
-        if (weight := observed.stored(node)).dim() > 1
-        and weight[0].numel() ** 2 * calls[0].get("groups", 1) <= _MOST_MOMENTS
-        and len({each.get("groups", 1) for each in calls}) == 1
+        if observed.stored(node).dim() > 1 and len({each.get("groups", 1) for each in calls}) == 1
     }
 
 

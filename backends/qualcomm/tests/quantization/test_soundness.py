@@ -27,7 +27,8 @@ MASKS = [
 INTEGERS = [
     "x = torch.arange(256).byte(); x.float() / 255",
     "x = randn(2, 8); m = torch.arange(8) % 2; x * m / m.sum()",
-    "x = tensor([0.3, 3.4, -2.6, 7.5]); x.long()",
+    "x = tensor([0.3, 3.4, -2.6, 7.5]); (x.long(), x.int().float(), x.long().view(2, 2).float())",
+    "x = torch.rand(1, 5000); x.cumsum(-1)",
 ]
 
 

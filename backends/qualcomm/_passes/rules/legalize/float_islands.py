@@ -2,7 +2,7 @@
 
 from ... import origin
 from ...engine import Call, Editor, graph_rule
-from ...ops import aten
+from ...ops import BARRIER, aten
 from .dtypes import casts_between
 
 
@@ -14,3 +14,7 @@ def cast_in_fp16(editor: Editor) -> None:
         if call and call.quantized and (casts_between(1, 2)(call) or casts_between(2, 1)(call)):
             origin.stamp(node, precision="fp16")
             editor.fired("cast_in_fp16", node)
+            if (before := call.producer(0, [aten._to_copy.default])) and casts_between(2, 1)(before):
+                # Stock drops a cast to integers that is cast back.
+                fence = editor.add_call(BARRIER, (before.node, before.node), {}, node, node)
+                node.replace_input_with(before.node, fence)

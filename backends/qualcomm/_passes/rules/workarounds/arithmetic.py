@@ -10,7 +10,7 @@ from ...internals import OpOverload
 from ...ops import RESHAPES, aten
 from ...precision import FP16, INT8, INT16
 from ..checks import broadcasts_both, is_integer, largest_term
-from ..shapes import FP16_TINY, apply_matrix, as_rows, barrier, from_rows, in_frames, pad_axis, part, within_limit
+from ..shapes import FP16_TINY, apply_matrix, as_rows, barrier, from_rows, in_frames, pad_axis, part
 
 _BLOCK = 64  # terms of a cumulative sum
 
@@ -96,17 +96,12 @@ def product_of_halves(first: Tensor, second: Tensor) -> Tensor:
 @fault("A cumulative sum is wrong", "x = randn(2, 600); x.abs().cumsum(-1)", INT8)
 @builtin(aten.cumsum.default, when=lambda call: call.x.is_floating_point() and call.rank, family="scan")
 def quantized_cumulative_sum(x: Tensor, dim: int) -> Tensor:
-    """An 8-bit CumulativeSum can be wrong: multiplies by a triangle of ones, up to a limit."""
-    size = x.shape[dim]
-    within_limit(size * size, "the triangle")
+    """An 8-bit CumulativeSum can be wrong: multiplies by a triangle of ones, and a long one in blocks."""
+    if (size := x.shape[dim]) > 4 * _BLOCK:
+        return long_cumulative_sum(x, dim)
     return apply_matrix(x, dim, torch.ones(size, size).triu())
 
 
-@fault(
-    "A cumulative sum that is too long for a triangle of ones is wrong",
-    "x = torch.rand(1, 5000); x.cumsum(-1)",
-    INT8,
-)
 @fault("A long cumulative sum stalls, as it adds in fp16", "x = torch.rand(1, 20000); x.cumsum(-1)", FP16)
 @builtin(
     aten.cumsum.default,

@@ -85,13 +85,13 @@ def test_report_says_that_the_qnn_version_is_new(monkeypatch):
 
 
 def test_workaround_that_declines_leaves_its_node_on_the_cpu():
-    text = "x = torch.rand(1, 5000); x.sin().cumsum(-1)"
-    wrong, report = faults.wrong_ones([text], "8a8w")
-    assert not wrong
-    assert [each.op for each in report.cpu_ops] == ["aten.cumsum.default"]
-    assert re.search("gets this form wrong; rule quantized_cumulative_sum declined: .* limit", report.cpu_ops[0].reason)
-    with pytest.warns(UserWarning, match="aten.cumsum.default.*gets this form wrong"):
-        qnn_passes.rewrite(export(Reproducer(text), (1, 5000)), for_quantization=True)
+    text = "x = randn(1, 140000); x.sin().topk(40000)[1]"
+    model = Reproducer(text)
+    report = qnn_passes.check(model, model.inputs)
+    assert [each.op for each in report.cpu_ops] == ["aten.topk.default"]
+    assert re.search("gets this form wrong; rule long_topk declined: .* fewer", report.cpu_ops[0].reason)
+    with pytest.warns(UserWarning, match="aten.topk.default.*gets this form wrong"):
+        qnn_passes.rewrite(export(model, *model.inputs))
 
 
 @pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
