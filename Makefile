@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint table faults fuzz architectures pretrained zoo census bench
+.PHONY: demo test lint table faults fuzz architectures pretrained generation zoo census bench
 
 # uv installs the pinned torch in seconds, also where pip is held to an older one.
 $(READY): setup.py
@@ -29,5 +29,5 @@ lint: $(READY)
 table: $(READY)
 	$(BIN)/pytest backends/qualcomm/tests/test_case_table.py --update-table
 
-faults fuzz architectures pretrained zoo census bench: $(READY)
+faults fuzz architectures pretrained generation zoo census bench: $(READY)
 	$(BIN)/python -m benchmarks.$@ $(ARGS)

@@ -3,9 +3,10 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 SOURCE = "backends/qualcomm"
+TRANSFORMERS = "transformers>=5.27,<5.28"
 MODELS = [
     "diffusers>=0.43,<0.44",
-    "transformers>=5.27,<5.28",
+    TRANSFORMERS,
     "monai>=1.6,<1.7",
     "kornia>=0.9,<0.10",
     "einops",
@@ -40,6 +41,7 @@ setup(
     extras_require={
         "test": ["pytest", "pytest-xdist", "hypothesis", "expecttest"],
         "lint": ["ruff>=0.17,<0.18", "mypy>=2.5,<3"],
+        "transformers": [TRANSFORMERS],
         "models": MODELS,
         "bench": ["matplotlib", "psutil"],
     },

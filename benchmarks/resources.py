@@ -40,15 +40,19 @@ def lowering_time(make, route):
     return result if route == "stock" else result | {"passes": seconds(qnn_passes.rewrite, program)}
 
 
-def peak_memory(make, route):
-    module, inputs = instantiate(make)
-    program = torch.export.export(module, inputs)
+def with_peak(work):
+    """Its result, and the most bytes that this process and its children held meanwhile."""
     with subprocess.Popen(
         [sys.executable, "-c", WATCHER, str(os.getpid())], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as watcher:
         watcher.stdout.readline()
-        ROUTES[route](program, inputs, "fp16")
-        return {"peak": int(watcher.communicate()[0])}
+        return work(), int(watcher.communicate()[0])
+
+
+def peak_memory(make, route):
+    module, inputs = instantiate(make)
+    program = torch.export.export(module, inputs)
+    return {"peak": with_peak(lambda: ROUTES[route](program, inputs, "fp16"))[1]}
 
 
 def deep(nodes):

@@ -19,6 +19,7 @@ with root_logger_kept(), capture_logs():  # torch and QNN greet on import, and s
         from .lowered import Lowered
         from .lowering.partitioner import Partitioner
         from .quantization.quantizer import Quantizer
+        from .session import load
         from .targets import Adb, AiHub
 
 if not _has_sdk and not TYPE_CHECKING:
@@ -29,7 +30,7 @@ if not _has_sdk and not TYPE_CHECKING:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             sdk.require()
 
-    Adb = AiHub = Lowered = Partitioner = Quantizer = check = lower = _NeedsSdk
+    Adb = AiHub = Lowered = Partitioner = Quantizer = check = load = lower = _NeedsSdk
 
 __all__ = [
     "Adb",
@@ -42,6 +43,7 @@ __all__ = [
     "Quantizer",
     "capture_logs",
     "check",
+    "load",
     "lower",
     "rewrite",
     "rule",

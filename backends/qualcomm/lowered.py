@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,104 +17,163 @@ from .analysis.metrics import Goal, Metric, make_goal
 from .analysis.page import render
 from .analysis.regions import Regions
 from .analysis.repair import Outcome
-from .analysis.report import Repaired, Report, make_report
+from .analysis.report import Repaired, Report, joined, make_report, sharing_notes
 from .analysis.reproducer import script
 from .analysis.verification import Verification, is_calibrated, run, verify
-from .capture.inputs import checked_inputs, checked_samples
+from .capture.inputs import parameters_of
+from .capture.methods import Call, checked_call, checked_calls, checked_method
 from .errors import QnnPassesError
 from .files import write_atomically
+from .lowering.stages import compiled_together
+from .session import Session
 from .targets.pte import Pte
 from .targets.target import Outputs, Target
+
+_TWIN = "The simulator cannot load shared weights. It ran a twin of this program, in which each method has its own."
 
 
 class Lowered:
     """A compiled model. `buffer` holds the .pte, `report` says what runs where, and `log` is QNN's own output.
 
-    `plan` is what was decided, and builds the same again.
+    `plan` is what was decided, and builds the same again. `methods` has the names of what can be called.
     """
 
-    def __init__(self, outcome: Outcome, goal: Goal) -> None:
-        self._goal = goal
-        self._outcome, self._build, self._program = outcome, outcome.build, outcome.build.captured.program
-        self.buffer, self.log, self.plan = self._build.compiled.buffer, self._build.compiled.log, self._build.plan
+    def __init__(self, outcomes: Sequence[Outcome], goal: Goal) -> None:
+        self._goal, self._outcomes = goal, {each.build.captured.method: each for each in outcomes}
+        self._builds = {name: each.build for name, each in self._outcomes.items()}
+        self._captured = {name: each.captured for name, each in self._builds.items()}
+        self._build, *others = self._builds.values()
+        self.buffer, self.log, self.methods = self._build.compiled.buffer, self._build.compiled.log, [*self._builds]
+        self.plan = replace(self._build.plan, methods={each.captured.method: each.plan for each in others})
 
     @functools.cached_property
     def _pte(self) -> Pte:
         return Pte(self.buffer)
 
     @functools.cached_property
+    def _twin(self) -> Pte:
+        return Pte(compiled_together([*self._builds.values()], for_simulator=True)[0].compiled.buffer)
+
+    def _needs_twin(self, target: Target) -> bool:
+        return self._build.compiled.shares_weights and target.name == "simulator"
+
+    def _file_for(self, target: Target) -> Pte:
+        return self._twin if self._needs_twin(target) else self._pte
+
+    @functools.cached_property
     def report(self) -> Report:
-        whole = not any(each.reason for each in self._build.compiled.placements)
-        return make_report(
-            self._build, [] if whole else self._pte.missing_kernels, self._outcome.gave_up, self._outcome.tried
-        )
+        reports = {}
+        for name, each in self._outcomes.items():
+            whole = not any(place.reason for place in each.build.compiled.placements)
+            reports[name] = make_report(
+                each.build, [] if whole else self._pte.of(name).missing_kernels, each.gave_up, each.tried
+            )
+        return joined(reports, sharing_notes([*self._builds.values()]))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, self.buffer)
 
     def save_html(self, path: str | os.PathLike[str], verification: Verification | None = None) -> None:
         """One self-contained page: the verdict, the error along the layers, the plans tried and the model by module."""
-        made, verdict = self._build, self._outcome.verdict if verification is None else verification
-        layers = errors_along(self._program, made.prepared, made.captured.inputs) if is_calibrated(made) else []
+        verdict = self._known if verification is None else verification
+        made = self._builds.get(getattr(verdict, "method", ""), self._build)
+        layers = errors_along(made.captured.program, made.prepared, made.captured.inputs) if is_calibrated(made) else []
         write_atomically(path, render(self.report, verdict, layers).encode())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs on the simulator, with the model's own arguments and its own structure of outputs."""
-        captured = self._build.captured
-        inputs = checked_inputs(self._program, args, kwargs, captured.positional)
-        return tree_unflatten(run(self._build, self._pte, inputs, self._target("simulator")), captured.structure)
+        method, inputs = self._call(kwargs.pop("method", None), args, kwargs, as_model=True)
+        return tree_unflatten(self._run(method, inputs, "simulator"), self._captured[method].structure)
 
-    def run(self, /, *inputs: Any, target: str | Target = "simulator", **keywords: Any) -> Outputs:
-        """The model's outputs as a flat list. Positions are those of the example inputs.
+    def run(
+        self, /, *inputs: Any, target: str | Target = "simulator", method: str | None = None, **keywords: Any
+    ) -> Outputs:
+        """The model's outputs as a flat list, from its first state. Positions are those of the example inputs.
 
-        `target` is "simulator", "adb[:SERIAL]", "aihub:DEVICE", an Adb or an AiHub.
+        `target` is "simulator", "adb[:SERIAL]", "aihub:DEVICE", an Adb or an AiHub. With no `method`, the shapes of the
+        inputs pick it.
         """
-        return run(self._build, self._pte, checked_inputs(self._program, inputs, keywords), self._target(target))
+        return self._run(*self._call(method, inputs, keywords), target)
+
+    def _run(self, method: str, inputs: list[Any], target: str | Target) -> Outputs:
+        place = self._target(target)
+        return run(self._builds[method], self._file_for(place), inputs, place)
+
+    def _call(self, method: Any, inputs: Sequence[Any], keywords: Mapping[str, Any], as_model: bool = False) -> Call:
+        if (
+            method is not None
+            and method not in self.methods
+            and "method" in parameters_of(self._build.captured.program)
+        ):
+            method, keywords = None, {**keywords, "method": method}  # the model's own argument
+        return checked_call(self._captured, method, inputs, keywords, as_model)
+
+    def session(self, target: str | Target = "simulator") -> Session:
+        """Loads the program once, and keeps its state from run to run."""
+
+        def bind(method: Any, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Call, int]:
+            call = self._call(method, inputs, keywords)
+            return call, self._captured[call[0]].written_inputs
+
+        return Session(self._file_for(place := self._target(target)), place, bind)
+
+    @property
+    def _known(self) -> Verification | None:
+        """The verdict that repair or the search has reached."""
+        return self._outcomes[self.methods[0]].verdict if len(self.methods) == 1 else None
 
     def verify(
         self,
         inputs: Any = None,
         *,
         samples: Iterable[Any] | None = None,
+        method: str | None = None,
         metric: Metric | None = None,
         target: str | Target = "simulator",
         tolerance: float | None = None,
         htp_tolerance: float | None = None,
         locate_fault: bool = True,
     ) -> Verification:
-        """Runs the program on `inputs` or on each of `samples`, by default on the example, and judges its outputs.
+        """Runs `inputs`, or `samples` in order, or else the example of each method, and judges the outputs.
 
         When they are wrong, finds the first operator that diverges, by lowering parts of the model.
         """
         if inputs is not None and samples is not None:
             raise QnnPassesError("Give either `inputs`, which is one call, or `samples`, which are several.")
-        asked, known = self._goal, self._outcome.verdict
-        if metric is None and (asked.metric or self._outcome.tried):
+        asked, known, first = self._goal, self._known, self._outcomes[self.methods[0]]
+        names = self.methods if method is None else [checked_method(self.methods, method)]
+        if metric is None and (asked.metric or first.tried):
             metric, tolerance = asked.metric, asked.tolerance if tolerance is None else tolerance
         goal, is_example = make_goal(metric, tolerance, htp_tolerance), inputs is None and samples is None
-        if is_example and target == "simulator" and known is not None and goal == asked and not self._outcome.tried:
-            return replace(
-                known, fault=self._outcome.fault if locate_fault else None
-            )  # repair has run it, and searched
-        given = checked_samples(self._program, [inputs] if samples is None else samples, "samples")
-        flat = [self._build.captured.inputs] if is_example else given
-        return verify(self._build, self._pte, flat, self._target(target), goal, locate_fault)
+        if is_example and target == "simulator" and known is not None and goal == asked and not first.tried:
+            return replace(known, fault=first.fault if locate_fault else None)
+        given = checked_calls(self._captured, [inputs] if samples is None else samples, "samples", method)
+        calls = [(name, self._captured[name].inputs) for name in names] if is_example else given
+        place = self._target(target)
+        verdict = verify([*self._builds.values()], self._file_for(place), calls, place, goal, locate_fault)
+        return replace(verdict, notes=verdict.notes + [_TWIN] * self._needs_twin(place))
 
     def save_reproducer(self, path: str | os.PathLike[str], fault: Fault | Repair | Repaired | None = None) -> None:
         """A small script with the operators of a fault and random weights, for a bug report.
 
         `fault` is a verdict's or one of the repairs. By default it is the first repair, or else what `verify` finds.
         """
-        fault = fault or self._outcome.fault or next(iter(self.plan.repairs), None) or self.verify().fault
-        regions = Regions(self._build.captured, self._build.captured.inputs)
-        if not fault or not (region := regions.named(fault.region)):
-            raise QnnPassesError("No operator of this model is known to be wrong, so there is nothing to reproduce.")
-        options = {"precision": min(map(self.plan.precision_of, region), key=fineness), **self.plan.options}
-        write_atomically(path, script(regions.cut(region)[0], options).encode())
+        known = (found for each in self._outcomes.values() for found in (each.fault, *each.build.plan.repairs) if found)
+        fault = fault or next(known, None) or self.verify().fault
+        for made in sorted(self._builds.values(), key=lambda each: not each.plan.repairs) if fault else ():
+            regions = Regions(made.captured, made.captured.inputs)
+            if fault and (region := regions.named(fault.region)):
+                options = {"precision": min(map(made.plan.precision_of, region), key=fineness), **made.plan.options}
+                return write_atomically(path, script(regions.cut(region)[0], options).encode())
+        raise QnnPassesError("No operator of this model is known to be wrong, so there is nothing to reproduce.")
 
-    def estimate(self, soc: str | None = None) -> Estimate:
-        """The compiler's cycle estimate, for QCS9100 or SA8797: by default the one nearer to the chip compiled for."""
-        return estimate(self._build, soc)
+    def estimate(self, soc: str | None = None, *, method: str | None = None) -> Estimate:
+        """The compiler's cycle estimate of one method, by default the first.
+
+        It is for QCS9100 or SA8797, by default the one nearer to the chip compiled for.
+        """
+        name = self.methods[0] if method is None else checked_method(self.methods, method)
+        return replace(estimate(self._builds[name], soc), method=name if len(self.methods) > 1 else None)
 
     def _target(self, target: str | Target) -> Target:
         place, options = targets.resolve(target), self._build.options

@@ -1,6 +1,7 @@
 """Chips and precisions by name, and the compiler specs that they lead to."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from executorch.backends.qualcomm.quantizer.quantizer import QuantDtype
@@ -71,5 +72,30 @@ def hardware_of(soc: str | None) -> Hardware:
 
 
 def compiler_specs(soc: str, precision: str, **options: Any) -> list[Any]:
-    htp = generate_htp_compiler_spec(use_fp16=precision.startswith("fp16"))
-    return generate_qnn_executorch_compiler_spec(QcomChipset[soc], htp, **options)
+    return Chips((soc,)).specs(precision, **options)
+
+
+@dataclass(frozen=True)
+class Chips:
+    """What a program is compiled for."""
+
+    names: tuple[str, ...]
+
+    @property
+    def oldest(self) -> str:
+        return min(self.names, key=htp_arch)
+
+    @property
+    def hardware(self) -> Hardware:
+        return hardware_of(self.oldest)
+
+    @property
+    def shares_weights(self) -> bool:
+        return htp_arch(self.oldest) >= 73
+
+    def specs(self, precision: str, shares_weights: bool = False, **options: Any) -> list[Any]:
+        htp = generate_htp_compiler_spec(use_fp16=precision.startswith("fp16"), use_weight_sharing=shares_weights)
+        return generate_qnn_executorch_compiler_spec(QcomChipset[self.oldest], htp, **options)
+
+    def __str__(self) -> str:
+        return ", ".join(self.names)

@@ -1,9 +1,9 @@
-"""Reads a stored plan, and checks it against the model."""
+"""Makes the plan of each method, from what the user typed and from a stored plan."""
 
 import json
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 from torch.fx import Graph
 
 from ._passes import origin
-from ._passes.plan import FORMAT_VERSION, Plan, Repair, fingerprint
+from ._passes.plan import FORMAT_VERSION, Plan, Repair, fingerprint, make_plan, modules_around
 from ._passes.repairs import ACTIONS
+from .capture.methods import Methods
 from .errors import QnnPassesError, first_line, unknown_name
 from .options import precision_name
 
@@ -36,7 +37,8 @@ def read_plan(given: StoredPlan) -> Plan:
             Repair(**each | {key: _names(each.get(key, [])) for key in ("nodes", "region")})
             for each in data.pop("repairs", [])
         ]
-        plan = Plan(repairs=tuple(repairs), keep_on_cpu=_names(data.pop("keep_on_cpu", [])), **data)
+        methods = {name: read_plan({**each, "version": version}) for name, each in data.pop("methods", {}).items()}
+        plan = Plan(methods=methods, repairs=tuple(repairs), keep_on_cpu=_names(data.pop("keep_on_cpu", [])), **data)
         if unknown := set(plan.options.keys()) - {"soc", "rules", "skip", "strategy"}:
             raise KeyError(unknown.pop())
         precisions, modules = (
@@ -58,7 +60,37 @@ def _names(values: Any) -> tuple[str, ...]:
     return tuple(values)
 
 
-def check_plan(plan: Plan, graph: Graph) -> None:
+def make_plans(
+    methods: Methods,
+    stored: Plan | None,
+    precision: str,
+    modules: Mapping[str, str],
+    keep_on_cpu: Sequence[str],
+    options: Mapping[str, Any],
+) -> list[Plan]:
+    given = {next(iter(methods)): stored, **stored.methods} if stored else dict.fromkeys(methods, Plan())
+    if given.keys() != methods.keys():
+        raise QnnPassesError("The plan was made for other methods or shapes. Leave it out.")
+    graphs, plans = [each.program.graph for each in methods.values()], []
+    everywhere = [node for graph in graphs for node in graph.nodes]
+    for graph, old in zip(graphs, map(given.__getitem__, methods), strict=True):
+        if stored:
+            _check_plan(old, graph)
+        made = make_plan(graph, precision, {**old.modules, **modules}, [*old.keep_on_cpu, *keep_on_cpu], everywhere)
+        precisions = _outside(old, graph, modules)
+        plans.append(replace(made, precisions=precisions, repairs=old.repairs, options=options, held_out=old.held_out))
+    return plans
+
+
+def _outside(stored: Plan, graph: Graph, modules: Mapping[str, str]) -> dict[str, str]:
+    """The stored precisions of single nodes, except in the modules that the call names."""
+    inside = {
+        origin.record(node)["node"] for node in graph.nodes if not modules.keys().isdisjoint(modules_around(node))
+    }
+    return {name: each for name, each in stored.precisions.items() if name not in inside}
+
+
+def _check_plan(plan: Plan, graph: Graph) -> None:
     if plan.model != fingerprint(graph):
         raise QnnPassesError(
             "The plan was made for another model, or for other input shapes. Leave it out, and lower with repair=True "

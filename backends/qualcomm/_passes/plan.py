@@ -39,7 +39,8 @@ class Plan:
 
     A name in `keep_on_cpu` is a module path, an operator (`aten.sin`, `sin`) or one node (`node:sin_1`).
     `options` has the other arguments of `lower` that shaped the build, and `model` the fingerprint of the graph.
-    `held_out` has the positions of the samples that a search judged by, which calibration leaves out.
+    `held_out` has the positions of the samples that a search judged by, which calibration leaves out. With several
+    methods this is the first one's plan, and `methods` has those of the others.
     """
 
     precision: str = "fp16"
@@ -50,6 +51,7 @@ class Plan:
     model: str = ""
     modules: Mapping[str, str] = field(default_factory=dict)
     held_out: tuple[int, ...] = ()
+    methods: Mapping[str, "Plan"] = field(default_factory=dict)
 
     @property
     def used(self) -> set[str]:
@@ -114,9 +116,15 @@ def _shapes(node: Node) -> list[Any]:
     return [[size if isinstance(size, int) else None for size in getattr(each, "shape", ())] for each in values]
 
 
-def make_plan(graph: Graph, precision: str, modules: Mapping[str, str], keep_on_cpu: Iterable[str]) -> Plan:
-    """From what the user typed. A graph that is already quantized has its own precision."""
-    paths = {path for node in graph.nodes if node.op == "call_function" for path in modules_around(node)}
+def make_plan(
+    graph: Graph, precision: str, modules: Mapping[str, str], keep_on_cpu: Iterable[str], others: Iterable[Node] = ()
+) -> Plan:
+    """From what the user typed. A graph that is already quantized has its own precision.
+
+    A name may also be that of one of `others`, the nodes of other methods.
+    """
+    calls = [node for node in (*graph.nodes, *others) if node.op == "call_function"]
+    paths = {path for node in calls for path in modules_around(node)}
     if strangers := [path for path in modules if path not in paths]:
         nearest = ", ".join(map(repr, difflib.get_close_matches(strangers[0], sorted(paths), 5, 0)))
         hint = f"The nearest of those that run: {nearest}." if paths else "This model has no modules inside it."
@@ -124,7 +132,7 @@ def make_plan(graph: Graph, precision: str, modules: Mapping[str, str], keep_on_
     names = []
     for typed in keep_on_cpu:
         names.append(str(typed).strip().removeprefix("torch.ops.").replace("::", "."))
-    known = {name for node in graph.nodes if names and node.op == "call_function" for name in _spellings(node)}
+    known = {name for node in calls if names for name in _spellings(node)}
     if unknown := [name for name in names if name not in known]:
         hint = "keep_on_cpu takes a module path, an operator or a node of this model."
         raise unknown_name("module or operator", unknown[0], known, hint)

@@ -19,6 +19,7 @@ from torch.export import ExportedProgram
 from .. import progress, sdk
 from .._passes import origin
 from .._passes.program import copy_program
+from ..capture.program import FORWARD
 from ..errors import QnnPassesError
 from ..internals import SOC_INFO, get_qnn_pass_manager_cls
 from ..isolation import die_with_parent, isolated
@@ -44,6 +45,7 @@ class Estimate:
     transposes: int
     uncosted_ops: int
     not_counted: list[str]
+    method: str | None = None
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1)
@@ -51,6 +53,7 @@ class Estimate:
     def __str__(self) -> str:
         lines = [
             f"The compiler's estimate for {self.soc} (HTP v{htp_arch(self.soc)}), not a measurement:",
+            *[f"  method      {self.method}"] * bool(self.method),
             f"  cycles      {self.cycles:,} (from {self.cycles_low:,} to {self.cycles_high:,})",
             f"  DDR traffic {self.ddr_bytes:,} bytes, of which {self.spill_bytes:,} spill",
             f"  Transposes  {self.transposes}",
@@ -66,7 +69,11 @@ class Estimate:
 
 def estimate(build: Draft, soc: str | None) -> Estimate:
     options, precision = build.options, build.plan.widest
-    chip = soc_name(soc) if soc else min(ESTIMATED_SOCS, key=lambda each: abs(htp_arch(each) - htp_arch(options.soc)))
+    chip = (
+        soc_name(soc)
+        if soc
+        else min(ESTIMATED_SOCS, key=lambda each: abs(htp_arch(each) - htp_arch(options.chips.oldest)))
+    )
     if chip not in ESTIMATED_SOCS:
         raise QnnPassesError(f"The compiler estimates cycles only for {' and '.join(ESTIMATED_SOCS)}, not for {chip}.")
 
@@ -77,8 +84,10 @@ def estimate(build: Draft, soc: str | None) -> Estimate:
         )
 
     def compose() -> tuple[list[tuple[bytes, int]], list[str]]:
-        edge, partitioner = delegate(build.prepared, compiler_specs(options.soc, precision, online_prepare=True))
-        return delegate_graphs(edge), list(dict.fromkeys(each.op for each in partitioner.placements if each.reason))
+        specs = compiler_specs(options.chips.oldest, precision, online_prepare=True)
+        edge, partitioners = delegate({FORWARD: build.prepared}, specs)
+        placements = partitioners[FORWARD].placements
+        return delegate_graphs(edge), list(dict.fromkeys(each.op for each in placements if each.reason))
 
     with progress.stage(f"Estimating cycles for {chip}"):
         (graphs, on_cpu), _ = isolated(compose, "The compiler", options.timeout, options.verbose)

@@ -26,9 +26,10 @@ class _Module:
 
 def render(report: Report, verification: Verification | None = None, layers: Sequence[Layer] = ()) -> str:
     root, at_fault = _Module("model"), verification.fault.origin.node if verification and verification.fault else None
-    for operator in report.operators:
+    methods = report.methods or {"": report}
+    for method, operator in ((name, each) for name, own in methods.items() for each in own.operators):
         path = [root]
-        for name in filter(None, operator.origin.module.split(".")):
+        for name in filter(None, [method, *operator.origin.module.split(".")]):
             path.append(path[-1].children.setdefault(name, _Module(name)))
         path[-1].operators.append(operator)
         for module in path:

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch.export import ExportedProgram
@@ -18,8 +18,7 @@ from ..capture.program import Captured
 from ..errors import NativeError
 from ..host import quietly
 from ..lowering.placement import is_operator
-from ..lowering.stages import Build, Options, build
-from ..options import hardware_of
+from ..lowering.stages import Build, Options, build, compiled_together, drafts
 from ..targets import Simulator
 from ..targets.pte import Pte
 from .compare import NO_REFERENCE
@@ -60,6 +59,19 @@ class _GiveUp(Exception):
         self.fault = fault
 
 
+def repair_methods(
+    methods: Sequence[tuple[Captured, Plan]], options: Options, goal: Goal, seconds: float
+) -> list[Outcome]:
+    """Each is mended alone, on its example and from the first state."""
+    if len(methods) == 1:
+        return [repair(*methods[0], options, goal, seconds)]
+    alone = [
+        repair(each, plan, options.for_method(each.method), goal, seconds / len(methods)) for each, plan in methods
+    ]
+    together = compiled_together(drafts([(each.build.captured, each.build.plan) for each in alone], options))
+    return [replace(each, build=built, verdict=None) for each, built in zip(alone, together, strict=True)]
+
+
 def repair(captured: Captured, plan: Plan, options: Options, goal: Goal, seconds: float) -> Outcome:
     """The first build that verifies, or else the least wrong. `seconds` count from the first verdict."""
     attempts: list[Outcome] = []
@@ -90,7 +102,10 @@ def _attempt(captured: Captured, plan: Plan, options: Options, goal: Goal) -> Ou
     built = build(captured, plan, options)
     pte, simulator = Pte(built.compiled.buffer), Simulator(options.timeout, options.verbose)
     return Outcome(
-        built, None if pte.missing_kernels else verify(built, pte, [captured.inputs], simulator, goal, False)
+        built,
+        None
+        if pte.missing_kernels
+        else verify([built], pte, [(captured.method, captured.inputs)], simulator, goal, False),
     )
 
 
@@ -153,14 +168,14 @@ class _Mender:
 
     def _may_widen(self, precision: str, plan: Plan) -> bool:
         """Integers clip what calibration did not see, so they stand in for fp16 only if there are samples."""
-        hardware = hardware_of(self._options.soc)
+        hardware = self._options.chips.hardware
         exists = {"fp16": hardware.has_fp16, "16a16w": hardware.has_16_bit_weights}.get(precision, True)
         for_range = precision == "16a16w" and self._options.calibration is not None
         return exists and (for_range or fineness(precision) > fineness(plan.coarsest))
 
     def _rewritten(self, program: ExportedProgram, plan: Plan) -> str:
         with quietly():
-            graph = rewrite_program(program, self._options.schedule, plan, hardware_of(self._options.soc)).program.graph
+            graph = rewrite_program(program, self._options.schedule, plan, self._options.chips.hardware).program.graph
         return fingerprint(graph) + str(
             [(origin.is_kept_on_cpu(each), planned_precision(each)) for each in graph.nodes]
         )

@@ -4,8 +4,8 @@ import collections
 import json
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torch.fx import Node
@@ -18,7 +18,6 @@ from .._passes.precision import fineness, planned_precision
 from .._passes.repairs import ACTIONS
 from ..lowering.placement import is_operator
 from ..lowering.stages import Build
-from ..options import hardware_of
 from .advice import explain_refusal
 
 FORMAT_VERSION = 1
@@ -97,7 +96,11 @@ class Tried:
 
 @dataclass(frozen=True)
 class Report:
-    """`rewrites` counts, for each rule, the operators of your model that it changed."""
+    """`rewrites` counts, for each rule, the operators of your model that it changed.
+
+    A program with several methods has a report for each in `methods`. Its own adds them up, and `delegates` is the
+    most that one has.
+    """
 
     soc: str
     precision: str
@@ -112,6 +115,7 @@ class Report:
     repairs: list[Repaired] = field(default_factory=list)
     gave_up: str = ""
     tried: list[Tried] = field(default_factory=list)
+    methods: dict[str, "Report"] = field(default_factory=dict)
 
     @property
     def precisions(self) -> dict[str, int]:
@@ -133,13 +137,18 @@ class Report:
             "htp_share": self.htp_share,
             "fully_delegated": self.fully_delegated,
             "precisions": self.precisions,
-            **plain(self),
+            **plain(replace(self, methods={})),
+            "methods": {name: each.to_dict() for name, each in self.methods.items()},
         }
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1)
 
     def __str__(self) -> str:
+        if self.methods:
+            own = [each for each in self.notes if all(each not in method.notes for method in self.methods.values())]
+            parts = [f"Method {name}: {each}" for name, each in self.methods.items()]
+            return "\n\n".join([*parts, *(_wrap(f"Note: {each}") for each in own)])
         total, share = self.htp_ops + len(self.cpu_ops), int(self.htp_share * 100)
         lines = [
             f"{self.soc}, {self.precision}: {_count(self.delegates, 'delegate')}, {self.htp_ops} of "
@@ -206,13 +215,15 @@ def _count(number: int, noun: str) -> str:
 
 
 def _notes(build: Build) -> Iterator[str]:
-    if (version := hardware_of(build.options.soc).qnn_version) not in KNOWN_QNN_VERSIONS:
+    if (version := build.options.chips.hardware.qnn_version) not in KNOWN_QNN_VERSIONS:
         yield (
             f"The known faults are those of QNN {', '.join(KNOWN_QNN_VERSIONS)}, and this is QNN {version}. Every "
             "work-around stays on, and it may have other faults: run verify."
         )
     for name in build.captured.dropped:
         yield f"The model returns a {name}, which PyTorch cannot export. It is left out of the outputs."
+    if copied := list(build.compiled.copied):
+        yield f"The CPU copies the new value of {_some(copied)} to its buffer after each run."
     costs = build.journal.costs
     for cost, origins in _grouped(list(costs), costs.get).items():
         modules = list(dict.fromkeys(each.module or "the model" for each in origins))
@@ -276,7 +287,7 @@ def make_report(build: Build, missing_kernels: list[str], gave_up: str = "", tri
         Declined(rule, known[node], reason) for node, rules in declined.items() for rule, reason in rules.items()
     ]
     return Report(
-        build.options.soc,
+        str(build.options.chips),
         build.plan.name,
         build.compiled.delegates,
         len(placements) - len(cpu_ops),
@@ -294,6 +305,49 @@ def make_report(build: Build, missing_kernels: list[str], gave_up: str = "", tri
         gave_up,
         list(tried),
     )
+
+
+def joined(methods: Mapping[str, Report], notes: Sequence[str]) -> Report:
+    reports = list(methods.values())
+    if len(reports) == 1:
+        return reports[0]
+
+    def chained(name: str) -> list[Any]:
+        return [item for each in reports for item in getattr(each, name)]
+
+    return replace(
+        reports[0],
+        delegates=max(each.delegates for each in reports),
+        htp_ops=sum(each.htp_ops for each in reports),
+        rewrites=dict(
+            sum((collections.Counter(each.rewrites) for each in reports), collections.Counter()).most_common()
+        ),
+        missing_kernels=list(dict.fromkeys(chained("missing_kernels"))),
+        notes=list(dict.fromkeys([*chained("notes"), *notes])),
+        gave_up="; ".join(f"in {name}, {each.gave_up}" for name, each in methods.items() if each.gave_up),
+        methods=dict(methods),
+        cpu_ops=chained("cpu_ops"),
+        declined=chained("declined"),
+        operators=chained("operators"),
+        repairs=chained("repairs"),
+    )
+
+
+def sharing_notes(methods: Sequence[Build]) -> list[str]:
+    """What it costs if methods with the same weights each have their own copy."""
+    first, chips = methods[0], methods[0].options.chips
+    if not first.captured.shares_weights or first.compiled.shares_weights:
+        return []
+    if not chips.shares_weights:
+        why = f"{chips.oldest} cannot share weights, which needs HTP v73"
+    elif first.options.share_weights:
+        why = "Methods share weights only if they have as many delegates"
+    else:
+        why = "Sharing is switched off"
+    size = f"{len(first.compiled.buffer) / 1e6:.3g} MB, " * bool(first.compiled.buffer)
+    return [
+        f"{why}. Each method has its own copy, in the file and in memory: {size}up to {len(methods)} times as much."
+    ]
 
 
 def plain(record: Any) -> dict[str, Any]:

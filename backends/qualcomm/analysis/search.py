@@ -17,7 +17,6 @@ from .._passes.plan import Plan, modules_around
 from ..capture.program import Captured
 from ..errors import NativeError, QnnPassesError
 from ..lowering.stages import Draft, Options, calibration_of, compiled, draft, rewritten
-from ..options import hardware_of
 from ..quantization.calibration import calibrate, quantizing
 from ..quantization.samples import Samples
 from ..quantization.survey import SURVEYED, survey
@@ -26,6 +25,7 @@ from ..targets import Simulator
 from ..targets.pte import Pte
 from .choices import shares, with_choice
 from .estimate import estimate
+from .following import Follower
 from .metrics import Goal
 from .regions import name_of
 from .repair import Outcome, repair
@@ -74,12 +74,12 @@ def search(captured: Captured, plan: Plan, options: Options, goal: Goal, seconds
 class _Search:
     def __init__(self, captured: Captured, plan: Plan, options: Options, goal: Goal, seconds: float) -> None:
         self._captured, self._options, self._goal, self._graph = captured, options, goal, captured.program.graph
-        self._start, self._seconds, self._hardware = time.monotonic(), seconds, hardware_of(options.soc)
-        samples = options.calibration or Samples.of([captured.inputs])
+        self._start, self._seconds, self._hardware = time.monotonic(), seconds, options.chips.hardware
+        samples = options.calibration or Samples.of([(captured.method, captured.inputs)])
         count = min(max(len(samples) // 4, len(samples) > 1), _HELD_OUT)
         self._plan = replace(plan, held_out=tuple((index + 1) * len(samples) // count - 1 for index in range(count)))
         self._unseen = samples.at(self._plan.held_out) or samples
-        self._seen = calibration_of(captured, self._plan, options)
+        self._seen = calibration_of([captured], self._plan, options)
         self._tried: list[_Candidate] = []
         self._tradeoff = Tradeoff()
 
@@ -111,7 +111,7 @@ class _Search:
         ]
         fixed = {name_of(node): plan.precision_of(node) for node in named}
         program = rewritten(self._captured, replace(plan, modules={}, precisions={}), options).prepared
-        observed = calibrate(program, self._seen, options.soc)
+        (observed,) = calibrate({self._captured.method: program}, self._seen, options.chips.oldest).values()
         with quantizing("Measuring how much each layer matters"):
             unseen, metric = self._unseen.spread(_SURVEYED), self._goal.metric
             self._tradeoff = survey(observed, self._seen, unseen, metric, self._hardware, fixed, options.memo)
@@ -128,7 +128,11 @@ class _Search:
         return self._tried[-1]
 
     def _cpu_loss(self, made: Draft, samples: Samples) -> float:
-        return self._goal.over_samples([judge(made, None, each, self._goal)[0] for each in samples])
+        follower, losses = Follower({made.captured.method: made}), []
+        for method, inputs in samples.calls():
+            losses.append(judge(follower.now(method), None, inputs, self._goal)[0])
+            follower.advance(method, inputs)
+        return self._goal.over_samples(losses)
 
     def _try_mixed(self, noise: float) -> _Candidate | None:
         """None if that plan has been tried."""
@@ -213,9 +217,9 @@ class _Search:
             try:
                 built = compiled(candidate.made)
                 pte, end = Pte(built.compiled.buffer), time.monotonic() + self._seconds / 8
-                samples = (each for index, each in enumerate(self._unseen) if not index or time.monotonic() < end)
+                samples = (each for n, each in enumerate(self._unseen.calls()) if not n or time.monotonic() < end)
                 simulator = Simulator(self._options.timeout, self._options.verbose)
-                verdict = None if pte.missing_kernels else verify(built, pte, samples, simulator, self._goal, False)
+                verdict = None if pte.missing_kernels else verify([built], pte, samples, simulator, self._goal, False)
                 candidate.outcome = Outcome(built, verdict)
             except NativeError:
                 if len(self._tried) == 1:

@@ -1,8 +1,10 @@
 """Runs a build on a target, and judges it against the model."""
 
+import contextlib
+import itertools
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +16,7 @@ from .._passes.precision import is_quantized
 from .._passes.qdq import has_encodings
 from .._passes.rules.shapes import FP16_MAX
 from ..capture.evaluate import evaluate
+from ..capture.methods import Call
 from ..capture.program import Captured
 from ..errors import NativeError, QnnPassesError
 from ..lowering.stages import Build, Draft, Options, build, calibration_of
@@ -21,6 +24,7 @@ from ..quantization.samples import Sample
 from ..targets.pte import Pte
 from ..targets.target import Outputs, Target
 from .compare import Comparison, compare, default_tolerance
+from .following import Follower
 from .locate import Fault, first_sentence, locate, with_culprit
 from .metrics import Goal, own_loss
 from .regions import Region, Regions
@@ -35,7 +39,8 @@ _TIES = 0.1  # the share of indices or flags inside a model that rounding may ch
 class Verification:
     """True when the outputs meet the goal. `fault` is the first operator that diverges, where one was found.
 
-    `losses` has one for each sample, and `outputs` are those of the `worst_sample`, which counts from 0.
+    `losses` has one for each sample, and `outputs` are those of the `worst_sample`, which counts from 0. In a
+    program with several, `method` is that sample's.
     """
 
     target: str
@@ -49,6 +54,7 @@ class Verification:
     losses: list[float] = field(default_factory=list)
     worst_sample: int = 0
     notes: list[str] = field(default_factory=list)
+    method: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -72,6 +78,7 @@ class Verification:
         ]
         if len(self.losses) > 1:
             lines.append(f"  The worst of {len(self.losses)} samples is sample {self.worst_sample}, counted from 0:")
+        lines += [f"  Method {self.method}:"] * bool(self.method)
         for each in self.outputs:
             lines.append(
                 f"  {each.name} {each.type}: error {each.error:.2g} (absolute {each.max_abs_error:.2g}), "
@@ -86,36 +93,48 @@ class Verification:
         return "\n".join([*lines, *([str(self.fault)] if self.fault else [])])
 
 
-def run(built: Build, pte: Pte, inputs: list[Any], target: Target, locate_fault: bool = True) -> Outputs:
-    """The model's outputs. After a crash, the error names the operator."""
-    try:
-        outputs = target.run(pte, inputs)
-    except NativeError as error:
-        if not locate_fault:
-            raise
-        raise with_culprit(
-            error, built.captured, inputs, lambda part: _run_part(part, built.plan, built.options, target)
-        ) from None
+def run(built: Build, pte: Pte, inputs: list[Any], target: Target) -> Outputs:
+    """The model's outputs, from the first state."""
+    with _naming_the_culprit(built, inputs, target):
+        outputs = target.run(pte.of(built.captured.method), inputs)
     del outputs[: built.captured.written_inputs]
     return outputs
 
 
+@contextlib.contextmanager
+def _naming_the_culprit(built: Build, inputs: list[Any], target: Target, wanted: bool = True) -> Iterator[None]:
+    try:
+        yield
+    except NativeError as error:
+        if not wanted:
+            raise
+        raise with_culprit(
+            error, built.captured, inputs, lambda part: _run_part(part, built.plan, built.options, target)
+        ) from None
+
+
 def verify(
-    built: Build, pte: Pte, samples: Iterable[Sample], target: Target, goal: Goal, locate_fault: bool
+    methods: Sequence[Build], pte: Pte, calls: Iterable[Call], target: Target, goal: Goal, locate_fault: bool
 ) -> Verification:
-    """There must be at least one of `samples`. Only the worst is kept in memory."""
-    losses, seen, worst = list[float](), 0, None
-    calibration = calibration_of(built.captured, built.plan, built.options) if is_calibrated(built) else ()
-    for index, inputs in enumerate(samples):
-        outputs = run(built, pte, inputs, target, locate_fault)
-        loss, comparisons = judge(built, outputs, inputs, goal)
-        losses.append(loss)
-        seen += inputs in calibration
-        rank = not all(each.ok for each in comparisons), loss
-        if worst is None or rank > worst[0]:
-            worst = rank, index, inputs, comparisons, outputs.latency_ms
+    """There must be at least one of `calls`. They run in order, and only the worst is kept in memory."""
+    losses, seen, worst, first = list[float](), 0, None, methods[0]
+    captures, follower = [each.captured for each in methods], Follower({each.captured.method: each for each in methods})
+    calibration = calibration_of(captures, first.plan, first.options) if any(map(is_calibrated, methods)) else ()
+    calls, ahead = itertools.tee(calls)
+    with contextlib.closing(target.run_calls((pte.of(method), inputs) for method, inputs in ahead)) as results:
+        for index, (method, inputs) in enumerate(calls):
+            with _naming_the_culprit(built := follower.now(method), inputs, target, locate_fault):
+                outputs = next(results)
+            loss, comparisons = judge(built, outputs[built.captured.written_inputs :], inputs, goal)
+            losses.append(loss)
+            seen += inputs in calibration
+            rank = not all(each.ok for each in comparisons), loss
+            if worst is None or rank > worst[0]:
+                worst = rank, index, method, inputs, comparisons, outputs.latency_ms, follower.state
+            follower.advance(method, inputs)
     assert worst is not None
-    _, index, inputs, comparisons, latency = worst
+    _, index, method, inputs, comparisons, latency, follower.state = worst
+    built = follower.now(method)
     loss, precision = goal.over_samples(losses), built.plan.coarsest
     if goal.metric and loss <= goal.limit and goal.htp is None:  # one sample may exceed what the mean must meet
         comparisons = [replace(each, problem="") for each in comparisons]
@@ -124,6 +143,7 @@ def verify(
     verdict = Verification(
         target.name, built.plan.name, tolerance, comparisons, None, latency, goal.name, loss, losses, index, notes
     )
+    verdict = replace(verdict, method=method if len(methods) > 1 else None)
     if verdict.ok or not locate_fault:
         return verdict
     regions, limits = Regions(built.captured, inputs), limits_inside(built.plan, goal)

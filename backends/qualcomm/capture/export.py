@@ -2,6 +2,8 @@
 
 import functools
 import traceback
+import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,9 +48,21 @@ def _without_opaque_outputs(model: torch.nn.Module, dropped: dict[str, None]) ->
         cleaned = tree_map(exportable, result)
         return cleaned if dropped else result
 
+    twin = _shallow_copy(model)
+    inner, twin.forward = twin.forward, call
+    return twin
+
+
+def with_forward(model: torch.nn.Module, forward: Callable[..., Any]) -> Any:
+    """A shallow copy, in which that function is the method `forward`."""
+    twin = _shallow_copy(model)
+    twin.forward = types.MethodType(forward, twin)
+    return twin
+
+
+def _shallow_copy(model: torch.nn.Module) -> Any:
     twin = object.__new__(type(model))  # `copy.copy` refuses a layer with a parametrization
     vars(twin).update(vars(model))
-    inner, twin.forward = twin.forward, call
     return twin
 
 

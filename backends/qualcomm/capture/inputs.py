@@ -1,7 +1,7 @@
 """Inputs as users pass them, by position or by name, checked against a program."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,22 +98,6 @@ def checked_inputs(
         elif not isinstance(value, Tensor) or value.dtype != fake.dtype or not _fits(value, fake):
             raise QnnPassesError(f"Input {name} must be {describe(fake)}, not {describe(value)}.")
     return given
-
-
-def checked_samples(program: ExportedProgram, samples: Iterable[Any], name: str) -> Iterator[list[Any]]:
-    """The flat inputs of each, one at a time. `name` is the argument that they came in."""
-    if not isinstance(samples, Iterable) or isinstance(samples, str):
-        raise QnnPassesError(f"{name} must be an iterable of the model's inputs, not {type(samples).__name__}.")
-    count = 0
-    for count, sample in enumerate([samples] if isinstance(samples, Mapping) else samples, 1):
-        try:
-            yield checked_inputs(program, sample)
-        except QnnPassesError as error:
-            raise QnnPassesError(f"{error}" + f" That is in sample {count - 1} of {name}." * (count > 1)) from None
-    if not count:
-        raise QnnPassesError(
-            f"{name} is empty. Give at least one tuple of inputs, or leave it out to use the example inputs."
-        )
 
 
 def _names_parameters(mapping: Mapping[str, Any], parameters: dict[str, Any], order: Sequence[str]) -> bool:

@@ -1,7 +1,8 @@
 """From what the user passes to an ExportedProgram that records where each node came from."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,11 +15,12 @@ from .._passes.internals import tree_flatten
 from .._passes.program import copy_program, row_major, symbolic_dimensions
 from ..errors import QnnPassesError
 from ..host import quietly
-from .export import export_call
+from .export import export_call, with_forward
 from .inputs import checked_inputs, own_copy, positional_names
-from .state import own_state
+from .state import share_state, written_buffers
 
 aten = torch.ops.aten
+FORWARD = "forward"
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,33 @@ class Captured:
     structure: Any = None
     positional: Sequence[str] = ()
     dropped: Sequence[str] = ()
+    method: str = FORWARD
+    shares_weights: bool = False
 
 
 def capture(model: Any, inputs: Any) -> Captured:
+    return capture_methods({FORWARD: (model, inputs)})[FORWARD]
+
+
+def capture_methods(calls: Mapping[str, tuple[Any, Any]]) -> dict[str, Captured]:
+    """From the model and the example inputs of each."""
+    found, identities = dict[str, Captured](), dict[str, dict[str, Hashable]]()
+    for method, (model, inputs) in calls.items():
+        try:
+            found[method], identities[method] = _capture(model, inputs)
+        except QnnPassesError as error:
+            error.args = (f"{error}" + f" That is in method {method}." * (len(calls) > 1),)
+            raise
+    written = {identities[name].get(each) for name in found for each in written_buffers(found[name].program)}
+    weights = [set(each.values()) - written for each in identities.values()]
+    shares = len(set().union(*weights)) < sum(map(len, weights))
+    share_state({method: each.program for method, each in found.items()}, identities)
+    return {method: replace(each, method=method, shares_weights=shares) for method, each in found.items()}
+
+
+def _capture(model: Any, inputs: Any) -> tuple[Captured, dict[str, Hashable]]:
+    if inspect.ismethod(model) and isinstance(model.__self__, torch.nn.Module):
+        model = with_forward(model.__self__, model.__func__)
     if not isinstance(model, torch.nn.Module | ExportedProgram):
         raise QnnPassesError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
     if inputs is None and not (isinstance(model, ExportedProgram) and model.example_inputs):
@@ -50,15 +76,19 @@ def capture(model: Any, inputs: Any) -> Captured:
             program, arguments, dropped = export_call(model, own_copy(inputs))
         if dimensions := symbolic_dimensions(program):
             raise QnnPassesError(
-                f"The HTP needs static shapes, and these are symbolic: {', '.join(dimensions)}. Export once "
-                "for each size that you need."
+                f"The HTP needs static shapes, and these are symbolic: {', '.join(dimensions)}. Name each size that "
+                "you need with shapes=[...], or --shape, and they go into one .pte."
             )
         inline_wrappers(program.graph_module, program.graph_signature.replace_all_uses)
         _record_origins(program)
+        stored = (program.state_dict | program.constants).items()
+        identities: dict[str, Hashable] = {
+            name: (data.data_ptr(), data.shape, data.dtype) for name, data in stored if isinstance(data, torch.Tensor)
+        }
         program = functional_program(row_major(program))
-        own_state(program)
         flat, structure = checked_inputs(program, *arguments), program.call_spec.out_spec
-        return Captured(program, flat, _return_written_inputs(program), structure, positional_names(model), dropped)
+        written = _return_written_inputs(program)
+        return Captured(program, flat, written, structure, positional_names(model), dropped), identities
 
 
 def _record_origins(program: ExportedProgram) -> None:

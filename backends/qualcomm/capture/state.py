@@ -1,51 +1,155 @@
-"""Mutable buffers. A delegate does not initialize its own, so only caches, written before they are read, go in."""
+"""Mutable buffers: the state that a model keeps from call to call, and shares between its methods."""
 
+import collections
+import itertools
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
+from torch.fx import Node
 
+from .._passes.ops import aten
 from .._passes.program import copy_program
-from ..isolation import isolated
 from .evaluate import evaluate_with_state
 
-CACHE_BYTES = 128 << 10  # a mutable buffer of zeros that is at least this large is taken for a cache
+State = dict[str, Tensor]  # by the name of the buffer
+# Each element of their result is the first operand's at the same place, or does not depend on that operand.
+_OVERWRITES = {
+    aten.copy.default,
+    aten.fill.Scalar,
+    aten.fill.Tensor,
+    aten.index_copy.default,
+    aten.index_fill.int_Scalar,
+    aten.index_put.default,
+    aten.masked_fill.Scalar,
+    aten.scatter.src,
+    aten.scatter.value,
+    aten.select_scatter.default,
+    aten.slice_scatter.default,
+}
 
 
-def written_buffers(program: ExportedProgram) -> dict[str, Tensor]:
-    """By the name of the buffer. `program` must be functional."""
+def written_buffers(program: ExportedProgram) -> State:
+    """`program` must be functional."""
     stored = program.state_dict | program.constants
     return {name: stored[name] for name in program.graph_signature.buffers_to_mutate.values()}
 
 
-def replace_buffer(program: ExportedProgram, name: str, data: Tensor) -> None:
-    (program.state_dict if name in program.state_dict else program.constants)[name] = data
+def put_state(program: ExportedProgram, state: Mapping[str, Tensor]) -> None:
+    for name in written_buffers(program).keys() & state.keys():
+        (program.state_dict if name in program.state_dict else program.constants)[name] = state[name]
 
 
-def own_state(program: ExportedProgram) -> None:
-    """Gives the program copies of the buffers that it writes to."""
-    for name, data in written_buffers(program).items():
-        replace_buffer(program, name, data.detach().clone())
+def with_state(program: ExportedProgram, state: Mapping[str, Tensor]) -> ExportedProgram:
+    """A copy, if it has any."""
+    if written_buffers(program):
+        put_state(program := copy_program(program), state)
+    return program
 
 
-def has_initial_state(program: ExportedProgram) -> bool:
-    return any(each.nbytes < CACHE_BYTES or each.any() for each in written_buffers(program).values())
+def first_state(programs: Iterable[ExportedProgram]) -> State:
+    """Copies."""
+    return {name: data.detach().clone() for each in programs for name, data in written_buffers(each).items()}
 
 
-def clear_warm_caches(program: ExportedProgram, inputs: list[Any], timeout: float) -> ExportedProgram:
-    """Empties caches that hold nothing but what the example inputs write, as after one eager run of the model."""
-    written = written_buffers(program)
-    if any(each.nbytes < CACHE_BYTES for each in written.values()) or not any(each.any() for each in written.values()):
-        return program
-    fresh = copy_program(program)
-    for name, data in written.items():
-        replace_buffer(fresh, name, torch.zeros_like(data))
+def state_after(program: ExportedProgram, inputs: list[Any]) -> State:
+    if not written_buffers(program):
+        return {}
+    results = zip(program.graph_signature.output_specs, evaluate_with_state(program, inputs), strict=True)
+    return {str(spec.target): value for spec, value in results if spec.kind == OutputKind.BUFFER_MUTATION}
 
-    def refills_them() -> bool:
-        results = zip(program.graph_signature.output_specs, evaluate_with_state(fresh, inputs), strict=True)
-        pairs = [(value, written[spec.target]) for spec, value in results if spec.target in written]
-        return all(torch.allclose(*pair, atol=1e-5) for pair in pairs)
 
-    # In a child, as a delegate that is later loaded here may take freed memory for its cache.
-    return fresh if isolated(refills_them, "A run of the model", timeout)[0] else program
+def state_ends(program: ExportedProgram) -> dict[str, tuple[Node, Node]]:
+    """The old and the new value of each buffer that is written to."""
+    signature, graph = program.graph_signature, program.graph
+    old = dict(zip((spec.target for spec in signature.input_specs), graph.find_nodes(op="placeholder"), strict=True))
+    results: Any = graph.output_node().args[0]
+    return {
+        str(spec.target): (old[spec.target], new)
+        for spec, new in zip(signature.output_specs, results, strict=True)
+        if spec.kind == OutputKind.BUFFER_MUTATION
+    }
+
+
+def only_read(program: ExportedProgram) -> set[str]:
+    """The state that other methods write."""
+    return {name for name, (old, new) in state_ends(program).items() if old is new}
+
+
+def hold_state(program: ExportedProgram, names: Iterable[str]) -> None:
+    """In place. Lists those buffers as written with their own value, so that no pass takes them for constants."""
+    specs, output = program.graph_signature.output_specs, program.graph.output_node()
+    pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    held = {spec.target: node for spec, node in pairs if spec.kind == InputKind.BUFFER and spec.target in names}
+    if held:
+        results: Any = output.args[0]
+        kept = [(spec, result) for spec, result in zip(specs, results, strict=True) if spec.target not in held]
+        own = [(OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(n.name), name), n) for name, n in held.items()]
+        specs[:], results = zip(*own, *kept, strict=True)
+        output.args = (results,)
+        program.graph.eliminate_dead_code()
+        program.graph_module.recompile()
+
+
+def overwritten(program: ExportedProgram) -> set[str]:
+    """The state whose new value may be written over the old one while the program runs, in any order."""
+    return {name for name, (old, new) in state_ends(program).items() if old is not new and _is_overwritten(old, new)}
+
+
+def _is_overwritten(old: Node, new: Node) -> bool:
+    while old is not new and old.users:
+        # Assignment to a slice reads it first, only to replace it.
+        users = [each for each in old.users if not _is_discarded(each)]
+        if not users:
+            return True
+        if len(users) > 1 or not _overwrites(users[0], old):
+            return False
+        old = users[0]
+    return True
+
+
+def _overwrites(node: Node, old: Node) -> bool:
+    if node.target is aten.where.self:
+        return old is not node.args[0] and old.meta["val"].shape == node.meta["val"].shape
+    accumulates = node.target is aten.index_put.default and any((*node.args[3:], *node.kwargs.values()))
+    return node.target in _OVERWRITES and node.args[0] is old and old not in node.args[1:] and not accumulates
+
+
+def _is_discarded(view: Node) -> bool:
+    return view.target in (aten.slice.Tensor, aten.select.int) and all(
+        _is_discarded(each) or (each.target is aten.copy.default and each.args[1] is not view) for each in view.users
+    )
+
+
+def share_state(programs: Mapping[str, ExportedProgram], identities: Mapping[str, Mapping[str, Hashable]]) -> None:
+    """In place. A tensor that any method writes to gets one name in all of them, which no other tensor has.
+
+    `identities` tell, for each method, which of its stored tensors are the same in the caller's model.
+    """
+    owners = collections.defaultdict(set)
+    for table in identities.values():
+        for name, identity in table.items():
+            owners[name].add(identity)
+    names: dict[Hashable, str] = {}
+    for method, program in programs.items():
+        for name in written_buffers(program):
+            identity, choices = identities[method].get(name), (f"{name}_{n}" if n else name for n in itertools.count())
+            if identity is not None and identity not in names:
+                names[identity] = next(each for each in choices if owners[each] <= {identity})
+                owners[names[identity]].add(identity)
+    for method, program in programs.items():
+        own = {name: names[identity] for name, identity in identities[method].items() if identity in names}
+        _rename(program, own)
+        hold_state(program, set(own.values()) - written_buffers(program).keys())
+    state = first_state(programs.values())
+    for program in programs.values():
+        put_state(program, state)
+
+
+def _rename(program: ExportedProgram, names: Mapping[str, str]) -> None:
+    for spec in (*program.graph_signature.input_specs, *program.graph_signature.output_specs):
+        spec.target = names.get(str(spec.target), spec.target)
+    for table in (program.state_dict, program.constants):
+        table.update({names[name]: table.pop(name) for name in list(table) if name in names})

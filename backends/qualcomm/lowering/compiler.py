@@ -1,58 +1,70 @@
 """The last stage: the stock passes, the partitioner and the HTP compiler, in a child process."""
 
 import functools
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
 from executorch.backends.qualcomm.utils.utils import qnn_edge_config
-from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, to_edge_transform_and_lower
-from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
 from .. import progress
 from .._passes.internals import mkldnn
 from .._passes.program import copy_program
-from ..capture.state import has_initial_state
 from ..errors import QnnPassesError
 from ..host import TORCH_LOCK
 from ..internals import lift_constant_tensor_pass
 from ..isolation import isolated
-from ..options import compiler_specs, no_fp16
+from ..options import Chips, no_fp16
 from .borders import drop_output_reshapes, is_free_reshape
 from .partitioner import HtpPartitioner
 from .placement import Placement, is_operator, placement
+from .state import StatePlanner
 from .stock_passes import run_export_passes
 from .to_edge import decompositions, to_edge
 
 
 @dataclass(frozen=True)
+class Job:
+    """The programs of one .pte by method, and for each the state that a delegate may overwrite in place."""
+
+    programs: Mapping[str, ExportedProgram]
+    overwritten: Mapping[str, Set[str]]
+    chips: Chips
+    precision: str
+    shares_weights: bool = False
+
+
+@dataclass(frozen=True)
 class Compiled:
-    """`buffer` is the .pte, and empty after a dry run."""
+    """One method. `buffer` is the whole .pte, and empty after a dry run. `copied` has the state that the CPU writes."""
 
     placements: list[Placement]
     delegates: int
-    buffer: bytes
+    buffer: bytes = b""
     log: str = ""
+    shares_weights: bool = False
+    copied: Sequence[str] = ()
 
 
-def compile_program(
-    program: ExportedProgram, soc: str, precision: str, timeout: float, verbose: bool, dry_run: bool
-) -> Compiled:
+def compile_methods(job: Job, timeout: float, verbose: bool, dry_run: bool) -> dict[str, Compiled]:
     """A dry run stops once every operator has its place."""
     _warm_up()
-    with progress.stage(f"{'Checking' if dry_run else 'Compiling'} for {soc}"):
-        work = functools.partial(_compile, program, soc, precision, dry_run)
-        compiled, log = isolated(work, "The compiler", timeout, verbose)
-    return replace(compiled, log=log)
+    with progress.stage(f"{'Checking' if dry_run else 'Compiling'} for {job.chips}"):
+        methods, log = isolated(functools.partial(_compile, job, dry_run), "The compiler", timeout, verbose)
+    return {name: replace(each, log=log) for name, each in methods.items()}
 
 
 class RecordingPartitioner(HtpPartitioner):
     """Keeps the place of each operator. In a dry run it delegates nothing."""
 
-    def __init__(self, specs: list[Any], dry_run: bool, skip_mutable_buffer: bool) -> None:
-        super().__init__(specs, skip_mutable_buffer=skip_mutable_buffer)
+    def __init__(self, specs: list[Any], dry_run: bool) -> None:
+        # A delegate would neither initialize state of its own, nor share it with another method.
+        super().__init__(specs, skip_mutable_buffer=True)
         self._dry_run, self.delegates = dry_run, 0
         self.placements: list[Placement] = []
 
@@ -71,34 +83,60 @@ class RecordingPartitioner(HtpPartitioner):
 
 
 def delegate(
-    program: ExportedProgram, specs: list[Any], dry_run: bool = False
-) -> tuple[EdgeProgramManager, RecordingPartitioner]:
-    partitioner = RecordingPartitioner(specs, dry_run, skip_mutable_buffer=has_initial_state(program))
-    with QnnManagerContext({"forward": specs}):
-        passes, config = partitioner.edge_passes(), qnn_edge_config()
-        program = run_export_passes(copy_program(program), partitioner.backend)
-        kept_whole, only_some = partitioner.ops_to_not_decompose(program)
-        if only_some:
-            return to_edge_transform_and_lower(program, passes, [partitioner], compile_config=config), partitioner
-        edge = to_edge(program, replace(config, preserve_ops=kept_whole)).transform(passes)
-        lift_constant_tensor_pass(edge.exported_program())
-        return edge.to_backend(partitioner), partitioner
+    programs: Mapping[str, ExportedProgram], specs: list[Any], dry_run: bool = False
+) -> tuple[EdgeProgramManager, dict[str, RecordingPartitioner]]:
+    """The nth delegates of all methods go into one context."""
+    partitioners, config = {name: RecordingPartitioner(specs, dry_run) for name in programs}, qnn_edge_config()
+    with QnnManagerContext(dict.fromkeys(programs, specs)):
+        passes = {name: each.edge_passes() for name, each in partitioners.items()}
+        own = {
+            name: run_export_passes(copy_program(programs[name]), each.backend) for name, each in partitioners.items()
+        }
+        kept_whole = {name: each.ops_to_not_decompose(own[name]) for name, each in partitioners.items()}
+        if any(only_some for _, only_some in kept_whole.values()):
+            lists = {name: [each] for name, each in partitioners.items()}
+            return to_edge_transform_and_lower(own, passes, lists, compile_config=config), partitioners
+        for name, (ops, _) in kept_whole.items():
+            edge = to_edge(own[name], replace(config, preserve_ops=ops)).transform(passes[name])
+            own[name] = lift_constant_tensor_pass(edge.exported_program())
+        return EdgeProgramManager(own, None, config).to_backend(partitioners), partitioners
 
 
-def _compile(program: ExportedProgram, soc: str, precision: str, dry_run: bool) -> Compiled:
-    edge, partitioner = delegate(program, compiler_specs(soc, precision), dry_run)
-    placed = Compiled(partitioner.placements, partitioner.delegates, b"")
-    refused = [each for each in placed.placements if each.reason]
-    if precision.startswith("fp16") and any(
+def _delegated(job: Job, dry_run: bool) -> tuple[EdgeProgramManager, dict[str, RecordingPartitioner], bool]:
+    """And whether the methods share their weights, which needs as many delegates in each."""
+    if job.shares_weights or len(job.programs) == 1:
+        try:
+            specs = job.chips.specs(job.precision, job.shares_weights)
+            return *delegate(job.programs, specs, dry_run), job.shares_weights
+        except AssertionError as error:
+            if "same number of partitions" not in str(error):
+                raise
+    programs, partitioners = {}, {}
+    for name, program in job.programs.items():
+        edge, own = delegate({name: program}, job.chips.specs(job.precision), dry_run)
+        programs[name], partitioners[name] = edge.exported_program(name), own[name]
+    return EdgeProgramManager(programs, None, qnn_edge_config()), partitioners, False
+
+
+def _compile(job: Job, dry_run: bool) -> dict[str, Compiled]:
+    edge, partitioners, shares = _delegated(job, dry_run)
+    placed = {
+        name: Compiled(each.placements, each.delegates, shares_weights=shares) for name, each in partitioners.items()
+    }
+    refused = [each for method in placed.values() for each in method.placements if each.reason]
+    if job.precision.startswith("fp16") and any(
         "FP16" in str(each.reason).upper() and "SOC" in str(each.reason).upper() for each in refused
     ):
-        raise no_fp16(soc)
+        raise no_fp16(job.chips.oldest)
     if dry_run:
         return placed
-    drop_output_reshapes(edge.exported_program())
-    config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])] * partitioner.skip_mutable_buffer)
+    for name in placed:
+        drop_output_reshapes(edge.exported_program(name))
+    planner = StatePlanner({name: edge.exported_program(name) for name in placed}, job.overwritten)
     try:
-        return replace(placed, buffer=bytes(edge.to_executorch(config).buffer))
+        with torch.no_grad():  # state that was traced with a gradient could not be written to
+            buffer = bytes(edge.to_executorch(planner.config()).buffer)
+        return {name: replace(each, buffer=buffer, copied=planner.copied[name]) for name, each in placed.items()}
     except Exception as error:
         lacking = [each for each in refused if each.op.split(".")[1:2] and f"::{each.op.split('.')[1]}" in str(error)]
         if not lacking:

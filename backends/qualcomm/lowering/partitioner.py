@@ -20,6 +20,7 @@ from .._passes.phases import Names, select
 from .._passes.pipeline import rewrite_program
 from .._passes.plan import Plan
 from .._passes.program import copy_program
+from ..capture.state import state_ends
 from ..errors import QnnPassesError
 from ..host import deep_recursion
 from ..internals import drop_unusable, lift_constant_tensor_pass
@@ -69,6 +70,12 @@ class HtpPartitioner(QnnPartitioner):
         for node in (node for partition in partitions for node in partition.nodes):
             origin.stamp(node, delegated=True)
         return partitions
+
+    def tag_nodes(self, partitions: list[Partition], edge_program: ExportedProgram) -> None:
+        """Stock gives every unread buffer to a delegate, also one that is written to."""
+        super().tag_nodes(partitions, edge_program)
+        for old, _ in state_ends(edge_program).values() if self.skip_mutable_buffer else ():
+            old.meta.pop("delegation_tag", None)
 
     def _refusals(self, program: ExportedProgram, nodes: list[Node]) -> dict[Node, str]:
         return refusals(program, nodes, self.compiler_specs_snapshot, self.skip_node_id_set, self.skip_node_op_set)

@@ -3,6 +3,8 @@
 A loop around them changes the plan and calls `build` again with the same capture.
 """
 
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch.export import ExportedProgram
@@ -10,18 +12,21 @@ from torch.export import ExportedProgram
 from .. import progress
 from .._passes.engine.driver import Schedule
 from .._passes.engine.editor import Journal
+from .._passes.origin import Origin
 from .._passes.pipeline import rewrite_program
 from .._passes.plan import Plan
+from .._passes.precision import fineness
 from .._passes.qdq import has_encodings
 from ..capture.program import Captured
-from ..capture.state import clear_warm_caches
+from ..capture.state import hold_state, only_read, overwritten
 from ..host import quietly
-from ..options import hardware_of
+from ..options import Chips
 from ..quantization.calibration import calibrate, convert
 from ..quantization.joins import WIDENED, widen_joins
+from ..quantization.observed import Observed
 from ..quantization.samples import Samples
 from ..quantization.weights import Memo
-from .compiler import Compiled, compile_program
+from .compiler import Compiled, Job, compile_methods
 
 TIMEOUT = 1800.0  # seconds
 
@@ -30,17 +35,21 @@ TIMEOUT = 1800.0  # seconds
 class Options:
     """What holds for every build of one lowering. Without `calibration`, the example inputs are used."""
 
-    soc: str
+    chips: Chips
     schedule: Schedule
     calibration: Samples | None = None
     timeout: float = TIMEOUT
     verbose: bool = False
+    share_weights: bool = True
     memo: Memo = field(default_factory=dict)
 
     @property
     def for_parts(self) -> "Options":
         """A region is calibrated on the values that reach it."""
         return replace(self, calibration=None, memo={})
+
+    def for_method(self, method: str) -> "Options":
+        return replace(self, calibration=(self.calibration and self.calibration.of_method(method)) or None, memo={})
 
 
 @dataclass(frozen=True)
@@ -63,34 +72,68 @@ def build(captured: Captured, plan: Plan, options: Options, dry_run: bool = Fals
     return compiled(draft(captured, plan, options), dry_run)
 
 
-def rewritten(captured: Captured, plan: Plan, options: Options) -> Draft:
-    """Still in floats."""
-    with progress.stage("Rewriting"), quietly():
-        result = rewrite_program(captured.program, options.schedule, plan, hardware_of(options.soc))
-    program = clear_warm_caches(result.program, captured.inputs, options.timeout)
-    return Draft(captured, plan, options, result.journal, program)
-
-
 def draft(captured: Captured, plan: Plan, options: Options) -> Draft:
-    """Calibration may show that a few operators need more bits. Rules depend on that, so they then run once more."""
-    made, as_stock = rewritten(captured, plan, options), not options.schedule.rules
-    if plan.used == {"fp16"} or has_encodings(made.prepared.graph):
-        return made
-    samples = calibration_of(captured, plan, options)
-    observed = calibrate(made.prepared, samples, options.soc, as_stock)
-    if widened := {} if as_stock else widen_joins(observed, hardware_of(options.soc)):
-        wider = {place.node: precision for place, precision in widened.items()}
-        made = replace(rewritten(captured, replace(plan, precisions={**plan.precisions, **wider}), options), plan=plan)
-        made.journal.costs |= {place: WIDENED.format(precision) for place, precision in widened.items()}
-        observed = calibrate(made.prepared, samples, options.soc, as_stock)
-    return replace(made, prepared=convert(observed, samples, options.memo))
+    return drafts([(captured, plan)], options)[0]
 
 
 def compiled(made: Draft, dry_run: bool = False) -> Build:
-    options = made.options
-    result = compile_program(made.prepared, options.soc, made.plan.widest, options.timeout, options.verbose, dry_run)
-    return Build(made.captured, made.plan, options, made.journal, made.prepared, result)
+    return compiled_together([made], dry_run)[0]
 
 
-def calibration_of(captured: Captured, plan: Plan, options: Options) -> Samples:
-    return options.calibration.without(plan.held_out) if options.calibration else Samples.of([captured.inputs])
+def rewritten(captured: Captured, plan: Plan, options: Options) -> Draft:
+    """Still in floats."""
+    with progress.stage("Rewriting"), quietly():
+        result = rewrite_program(captured.program, options.schedule, plan, options.chips.hardware)
+    hold_state(result.program, only_read(captured.program))
+    return Draft(captured, plan, options, result.journal, result.program)
+
+
+def drafts(methods: Sequence[tuple[Captured, Plan]], options: Options) -> list[Draft]:
+    """Calibration may show that a few operators need more bits. Rules depend on that, so they then run once more."""
+    made, as_stock = [rewritten(*each, options) for each in methods], not options.schedule.rules
+    if all(each.plan.used == {"fp16"} or has_encodings(each.prepared.graph) for each in made):
+        return made
+    samples, soc = calibration_of([each.captured for each in made], made[0].plan, options), options.chips.oldest
+
+    def calibrated() -> dict[str, Observed]:
+        return calibrate({each.captured.method: each.prepared for each in made}, samples, soc, as_stock)
+
+    observed = calibrated()
+    joins = [{} if as_stock else widen_joins(each, options.chips.hardware) for each in observed.values()]
+    if any(joins):
+        made = list(map(_widened, made, joins))
+        observed = calibrated()
+    programs = convert(observed, samples, options.memo)
+    return [replace(each, prepared=programs[each.captured.method]) for each in made]
+
+
+def _widened(made: Draft, widened: Mapping[Origin, str]) -> Draft:
+    precisions = {**made.plan.precisions, **{place.node: precision for place, precision in widened.items()}}
+    again = rewritten(made.captured, replace(made.plan, precisions=precisions), made.options)
+    again.journal.costs |= {place: WIDENED.format(precision) for place, precision in widened.items()}
+    return replace(again, plan=made.plan)
+
+
+def compiled_together(methods: Sequence[Draft], dry_run: bool = False, for_simulator: bool = False) -> list[Build]:
+    """Into one .pte."""
+    options, precision = methods[0].options, max((each.plan.widest for each in methods), key=fineness)
+    shares = options.share_weights and options.chips.shares_weights and methods[0].captured.shares_weights
+    job = Job(
+        {each.captured.method: each.prepared for each in methods},
+        {each.captured.method: overwritten(each.captured.program) for each in methods},
+        options.chips,
+        precision,
+        shares and not for_simulator,
+    )
+    results = compile_methods(job, options.timeout, options.verbose, dry_run)
+    return [
+        Build(each.captured, each.plan, options, each.journal, each.prepared, results[each.captured.method])
+        for each in methods
+    ]
+
+
+def calibration_of(methods: Iterable[Captured], plan: Plan, options: Options) -> Samples:
+    """A method with no samples has its example."""
+    given = options.calibration.without(plan.held_out) if options.calibration else Samples.of([])
+    lacking = [(each.method, each.inputs) for each in methods if not given.of_method(each.method)]
+    return Samples.of(itertools.chain(given.calls(), lacking)) if lacking else given

@@ -1,33 +1,43 @@
 """Calibrates a rewritten program, and exports it with Q and DQ nodes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch.export import ExportedProgram
 
 from .. import progress
 from .._passes.internals import mkldnn
+from ..capture.state import first_state
 from ..errors import QnnPassesError, first_line
 from ..host import quietly
 from .observed import Observed
 from .samples import Samples
+from .ties import tie_ranges
 from .weights import Memo, round_all
 
 
-def calibrate(program: ExportedProgram, samples: Samples, soc: str, as_stock: bool = False) -> Observed:
-    """There must be at least one of `samples`."""
+def calibrate(
+    programs: Mapping[str, ExportedProgram], samples: Samples, soc: str, as_stock: bool = False
+) -> dict[str, Observed]:
+    """There must be at least one of `samples` for each method."""
+    methods, state = dict[str, Observed](), first_state(programs.values())
     with quantizing("Calibrating", len(samples)) as advance:
-        observed = Observed(program, soc, as_stock)
-        for _ in observed.runs(samples, observed.note_joins, calibrates=True):
-            advance()
-        return observed
+        for method, program in programs.items():
+            methods[method] = Observed(program, soc, as_stock, state, methods)
+        for observed in methods.values():
+            for _ in observed.runs(samples.calls(), observed.note_joins, calibrates=True):
+                advance()
+        tie_ranges(list(methods.values()))
+        return methods
 
 
-def convert(observed: Observed, samples: Samples, memo: Memo) -> ExportedProgram:
+def convert(methods: Mapping[str, Observed], samples: Samples, memo: Memo) -> dict[str, ExportedProgram]:
+    """The method with the most data rounds the weights for all."""
     with quantizing("Quantizing"):
-        round_all(observed, samples, memo)
-        return observed.converted(next(iter(samples)))
+        for method in sorted(methods, key=samples.bytes_of, reverse=True):
+            round_all(methods[method], samples, memo)
+        return {method: each.converted(next(iter(samples.of_method(method)))) for method, each in methods.items()}
 
 
 @contextlib.contextmanager

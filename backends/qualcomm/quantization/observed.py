@@ -16,22 +16,25 @@ from .._passes.engine.editor import Context, Editor
 from .._passes.functional import functional_program
 from .._passes.internals import tree_unflatten
 from .._passes.ops import CONVOLUTIONS, aten
-from .._passes.program import copy_program
 from ..capture.evaluate import watch_module
 from ..capture.export import export
-from ..capture.state import own_state, written_buffers
+from ..capture.state import State, hold_state, only_read, put_state, with_state, written_buffers
 from .observers import LayerWeights
 from .quantizer import Annotator
 from .samples import Sample
 
 
 class Observed:
-    """`program` must have been through the rules, with the precision of each node written on it."""
+    """`program` must have been through the rules, with the precision of each node written on it.
 
-    def __init__(self, program: ExportedProgram, soc: str, as_stock: bool) -> None:
-        self._initial = written_buffers(program)
-        if self._initial:  # a run moves the state
-            own_state(program := copy_program(program))
+    A run moves `state`, which it shares with the other `methods`.
+    """
+
+    def __init__(
+        self, program: ExportedProgram, soc: str, as_stock: bool, state: State, methods: dict[str, "Observed"]
+    ) -> None:
+        self.state, self._methods, self._initial = state, methods, written_buffers(program)
+        program = with_state(program, state)
         annotator = Annotator(soc_model=QcomChipset[soc], as_stock=as_stock)
         annotator.follow_plan()
         self._program, self.module = program, prepare_pt2e(program.module(check_guards=False), annotator)
@@ -77,17 +80,23 @@ class Observed:
                 yield Call(node, node.target, self.editor)
 
     def runs(
-        self, samples: Iterable[Sample], see: Callable[[Node, Any], Any], calibrates: bool = False
+        self, calls: Iterable[tuple[str, Sample]], see: Callable[[Node, Any], Any], calibrates: bool = False
     ) -> Iterator[Any]:
-        """The outputs for each sample in turn, from the first state."""
-        for sample in samples:
-            yield watch_module(self.module, sample, see, skips_modules=not calibrates)
+        """The outputs of each call of this method, from the first state. Other calls only move the state."""
+        for method, sample in calls:
+            if (observed := self._methods[method]) is self:
+                yield watch_module(self.module, sample, see, skips_modules=not calibrates)
+            elif self.state:
+                watch_module(observed.module, sample, lambda _, value: value, skips_modules=True)
             progress.refresh()
-        for name, data in written_buffers(self._program).items():
-            data.detach().copy_(self._initial[name])
+        for each in self._methods.values():
+            for name, data in each._initial.items():
+                self.state[name].detach().copy_(data)
 
     def converted(self, sample: Sample) -> ExportedProgram:
         self.module.recompile()
-        return functional_program(
-            export(convert_pt2e(self.module), *tree_unflatten(sample, self._program.call_spec.in_spec))
-        )
+        arguments = tree_unflatten(sample, self._program.call_spec.in_spec)
+        program = functional_program(export(convert_pt2e(self.module), *arguments))
+        hold_state(program, only_read(self._program))
+        put_state(program, self._initial)
+        return program

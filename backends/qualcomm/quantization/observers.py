@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -94,6 +94,7 @@ class ActivationRange(MinMaxObserver):
         self._all, self._ordinary = (_Extreme(), _Extreme()), (_Extreme(), _Extreme())
         self._shape: torch.Size | None = None
         self._fills, self._has_gap = set[int](), True
+        self.tied: Sequence[ActivationRange] = ()  # with which it shares one range
         self.is_even = True  # as a flag times a fill is, and a signal times a gain is not
 
     def forward(self, x_orig: Tensor) -> Tensor:
@@ -156,8 +157,9 @@ class ActivationRange(MinMaxObserver):
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         if self._shape is None:
             return super().calculate_qparams()
-        low, high = self.range((self.quant_max - self.quant_min).bit_length())
-        return self._calculate_qparams(torch.tensor(low), torch.tensor(high))
+        bits = (self.quant_max - self.quant_min).bit_length()
+        ends = torch.tensor([each.range(bits) for each in self.tied or [self] if each._shape is not None])
+        return self._calculate_qparams(ends[:, 0].min(), ends[:, 1].max())
 
 
 class BiasRange(MinMaxObserver):

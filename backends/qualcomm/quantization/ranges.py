@@ -18,6 +18,7 @@ from .observers import FADED, ActivationRange, BiasRange, BlockWeights, ChannelW
 
 Observers = dict[Node | tuple[Node, Node], Any]
 _ANYTHING = -math.inf, math.inf
+_CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 # Beyond these, the function changes by less than a step of 16 bits.
 _FLAT_OUTSIDE: dict[Any, tuple[float, float]] = {
     aten.relu.default: (0.0, math.inf),
@@ -83,7 +84,11 @@ def _behind_moves(user: Node) -> Iterator[Node]:
 
 
 def _use(readers: list[Node], tensors: set[Node]) -> Use:
-    ends = [_needed_by(each) for each in readers] or [_ANYTHING]
+    # The compiler drops a clamp that its input's range makes idle, and then a conversion that is converted back.
+    is_converted = any(each.op != "call_function" or each.target is CONVERT for each in tensors)
+    ends = [_ANYTHING if is_converted and each.target in _CLAMPS else _needed_by(each) for each in readers] or [
+        _ANYTHING
+    ]
     is_by_rows = all(
         each.target is aten.softmax.int and each.args[0] in tensors and each.args[1] in (-1, each.meta["val"].dim() - 1)
         for each in readers

@@ -5,7 +5,7 @@ import os
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,17 +13,24 @@ from torch import Tensor
 Sample = list[Any]  # flat inputs
 
 
-class Samples:
-    """Memory holds a few bytes for each sample."""
+class _Place(NamedTuple):
+    method: str
+    start: int
+    size: int
+    digest: bytes
 
-    def __init__(self, file: IO[bytes], places: Sequence[tuple[int, int, bytes]]) -> None:
+
+class Samples:
+    """Calls of a program's methods, in order. Memory holds a few bytes for each."""
+
+    def __init__(self, file: IO[bytes], places: Sequence[_Place]) -> None:
         self._file, self._places = file, places
 
     @classmethod
-    def of(cls, samples: Iterable[Sample]) -> "Samples":
+    def of(cls, calls: Iterable[tuple[str, Sample]]) -> "Samples":
         file, places = tempfile.TemporaryFile(), []  # noqa: SIM115 (lives as long as the samples)
-        for sample in samples:
-            places.append((file.tell(), file.write(pickle.dumps(sample)), digest(sample)))
+        for method, sample in calls:
+            places.append(_Place(method, file.tell(), file.write(pickle.dumps(sample)), digest(sample)))
         file.flush()
         return cls(file, places)
 
@@ -31,11 +38,20 @@ class Samples:
         return len(self._places)
 
     def __iter__(self) -> Iterator[Sample]:
-        return (pickle.loads(os.pread(self._file.fileno(), size, start)) for start, size, _ in self._places)
+        return (pickle.loads(os.pread(self._file.fileno(), each.size, each.start)) for each in self._places)
+
+    def calls(self) -> Iterator[tuple[str, Sample]]:
+        return zip((each.method for each in self._places), self, strict=True)
+
+    def bytes_of(self, method: str) -> int:
+        return sum(each.size for each in self._places if each.method == method)
+
+    def of_method(self, method: str) -> "Samples":
+        return Samples(self._file, [each for each in self._places if each.method == method])
 
     def __contains__(self, sample: Sample) -> bool:
         wanted = digest(sample)
-        return any(wanted == known for *_, known in self._places)
+        return any(wanted == each.digest for each in self._places)
 
     def at(self, positions: Iterable[int]) -> "Samples":
         return Samples(self._file, [self._places[each] for each in positions])

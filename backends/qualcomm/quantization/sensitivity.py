@@ -33,9 +33,9 @@ def measure(observed: Observed, weights: Mapping[tuple[Node, int], Rounded], sam
     """For "kl" and "cosine" the sum over a plan is about its loss. For any other metric it only ranks plans."""
     noise, random = collections.defaultdict[tuple[Node, int | None], float](float), torch.Generator().manual_seed(0)
     torch.set_num_threads(torch.get_num_threads())  # in a forked process, autograd's threads would race to do this
-    for sample in samples:
+    for call in samples.calls():
         with torch.inference_mode(False), torch.enable_grad():
-            values, outputs, decisive = _run(observed, sample, {layer for layer, _ in weights})
+            values, outputs, decisive = _run(observed, call, {layer for layer, _ in weights})
             shifts = {key: _shift(observed, key[0], rounded, values) for key, rounded in weights.items()}
             for _ in range(_DIRECTIONS if outputs or decisive else 0):
                 pulls = [(each * _direction(each.detach(), metric, random)).sum() for each in outputs]
@@ -50,7 +50,7 @@ def measure(observed: Observed, weights: Mapping[tuple[Node, int], Rounded], sam
 
 
 def _run(
-    observed: Observed, sample: Sample, layers: set[Node]
+    observed: Observed, call: tuple[str, Sample], layers: set[Node]
 ) -> tuple[dict[Node, Tensor], list[Tensor], list[Tensor]]:
     """The tensors to ask about, the outputs, and the floats that no gradient passes as they decide on integers."""
     values, decisive = {}, []
@@ -68,7 +68,7 @@ def _run(
             decisive.append(value)
         return value
 
-    (results,) = observed.runs([sample], see)
+    (results,) = observed.runs([call], see)
     return values, [each for each in tree_leaves(results) if is_float(each) and each.requires_grad], decisive
 
 

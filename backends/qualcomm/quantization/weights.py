@@ -1,19 +1,18 @@
 """Chooses the integers of each layer's weights from the inputs that it gets, and corrects its bias."""
 
 import collections
-import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 
 from .. import progress
-from .._passes import origin
 from .._passes.engine.call import Call
 from .observed import Observed
 from .observers import LayerWeights
 from .rounding import Moments, Rounded, round_weights, rows_of
-from .samples import Samples
+from .samples import Samples, digest
 
 Memo = dict[bytes, Rounded]
 _SAMPLES = 64
@@ -48,15 +47,20 @@ def roundable(observed: Observed) -> dict[Node, list[Call]]:
 def rounded_weights(
     observed: Observed, wanted: Mapping[Any, Wanted], samples: Samples, memo: Memo
 ) -> dict[Any, Rounded]:
-    """`memo` spares a search the layers that an earlier build has rounded."""
-    keys = {name: _key(observed, *each) for name, each in wanted.items()}
+    """`memo` spares a search the layers that an earlier build has rounded, and gives all methods the same weights."""
+    keys, counts = {}, collections.Counter[bytes]()
+    for name, each in wanted.items():
+        counts[key := _key(observed, *each)] += 1
+        keys[name] = key + b"%d" % counts[key]
+    # State needs its calls in a row.
+    chosen = samples.at(range(min(len(samples), _SAMPLES))) if observed.state else samples.spread(_SAMPLES)
     missing = collections.defaultdict(list)
     for name, (layers, _) in wanted.items():
         if keys[name] not in memo:
             missing[layers[0].operand(1)].append(name)
     with progress.stage("Rounding weights", len(missing)) as advance:
         layers_of = {node: wanted[names[0]][0] for node, names in missing.items()}
-        for node, moments in _moments(observed, layers_of, samples.spread(_SAMPLES)):
+        for node, moments in _moments(observed, layers_of, chosen):
             for name in missing[node]:
                 memo[keys[name]] = round_weights(observed.stored(node), wanted[name][1], moments)
             advance()
@@ -64,10 +68,12 @@ def rounded_weights(
 
 
 def _key(observed: Observed, layers: list[Call], observer: LayerWeights) -> bytes:
-    """The steps stand for the weights and for the bits."""
-    steps = observer.steps(observer.sizes_of(observed.stored(layers[0].operand(1))))
-    names = [origin.record(each.node)["node"] for each in layers]
-    return hashlib.sha256(repr(names).encode() + steps.float().numpy().tobytes()).digest()
+    weight = observed.stored(layers[0].operand(1))
+    return fingerprint(weight) + fingerprint(observer.steps(observer.sizes_of(weight)))
+
+
+def fingerprint(data: Tensor) -> bytes:
+    return digest([data.detach().contiguous(), data.shape])
 
 
 def _moments(observed: Observed, layers: dict[Node, list[Call]], samples: Samples) -> Iterator[tuple[Node, Moments]]:
@@ -92,4 +98,4 @@ def _measure(observed: Observed, moments: dict[Node, Moments], layers: list[Call
             moments[call.operand(1)].add(rows_of(value, observed.stored(call.operand(1)), call.operands))
         return value
 
-    collections.deque(observed.runs(samples, see), 0)
+    collections.deque(observed.runs(samples.calls(), see), 0)

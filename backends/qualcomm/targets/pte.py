@@ -1,9 +1,11 @@
 """What a target needs to know about a .pte, read from its bytes alone."""
 
+import copy
+import functools
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +17,15 @@ from executorch.exir.tensor import get_scalar_type
 from executorch.runtime import Runtime
 from torch import Tensor
 
-from ..capture.inputs import describe
-from ..errors import DeviceError, QnnPassesError
+from .._passes.internals import tree_leaves
+from ..capture.inputs import describe, own_copy
+from ..capture.methods import checked_method, only_fit
+from ..capture.program import FORWARD
+from ..errors import DeviceError, QnnPassesError, unknown_name
 from ..internals import deserialize_pte_binary
 
 _BUILD_ID = re.compile(rb"v(\d+)\.(\d+)\.\d+\.\d{6}")
+_options = functools.cache(flatbuffer_to_option)  # it starts a program
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class Slot:
 
 
 class Pte:
-    """A slot is None where the value is no tensor."""
+    """One method of a file, at first its first. A slot is None where the value is no tensor."""
 
     def __init__(self, buffer: bytes, name: str = "The program") -> None:
         self.buffer = buffer
@@ -53,18 +59,60 @@ class Pte:
             program = deserialize_pte_binary(buffer).program if buffer[4:6] == b"ET" else None
         except Exception:
             program = None
-        plans = [plan for plan in program.execution_plan if plan.name == "forward"] if program else []
-        if not program or not plans:
-            raise QnnPassesError(
-                f"{name} is not a whole .pte file with a forward method. Make one with `qnn-passes lower`."
-            )
-        self.plan = plan = plans[0]
+        if not program or not program.execution_plan:
+            raise QnnPassesError(f"{name} is not a whole .pte file. Make one with `qnn-passes lower`.")
+        self._program, self.methods = program, [plan.name for plan in program.execution_plan]
+        self._select(FORWARD if FORWARD in self.methods else self.methods[0])
+
+    def of(self, method: object) -> "Pte":
+        (other := copy.copy(self))._select(checked_method(self.methods, method))
+        return other
+
+    def _select(self, method: str) -> None:
+        self.method, self.plan = method, self._program.execution_plan[self.methods.index(method)]
+        plan = self.plan
         self.inputs, self.outputs = ([self._slot(index) for index in side] for side in (plan.inputs, plan.outputs))
         self.cpu_kernels = [f"{op.name}.{op.overload}".rstrip(".") for op in plan.operators]
         ours = [each for each in plan.delegates if each.id == "QnnBackend"]
-        self.contexts = [program.backend_delegate_data[each.processed.index].data for each in ours]
-        options = flatbuffer_to_option(generate_qnn_executorch_option(ours[0].compile_specs)) if ours else None
+        self.contexts = [self._program.backend_delegate_data[each.processed.index].data for each in ours]
+        options = _options(bytes(generate_qnn_executorch_option(ours[0].compile_specs))) if ours else None
         self.soc: str | None = options.soc_info.soc_model.name if options else None
+        self.shares_weights = bool(options and getattr(options.backend_options.htp_options, "use_weight_sharing", 0))
+
+    def call(self, method: object, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple["Pte", list[Any]]:
+        """The method that a call is for, and its flat inputs. With no `method`, the inputs pick it."""
+        given = own_copy([*inputs, dict(keywords)])
+        choices = [self.of(method)] if method is not None else list(map(self.of, self.methods))
+        fitting = {}
+        for each in choices:
+            try:
+                fitting[each.method] = each, each._flat(given)
+            except QnnPassesError:
+                if len(choices) == 1:
+                    raise
+        signatures = {each.method: ", ".join(map(str, each.inputs)) for each in choices}
+        return fitting[only_fit([*fitting], signatures, given)]
+
+    def _flat(self, given: list[Any]) -> list[Any]:
+        *positional, named = given
+        if len(positional) == 1 and isinstance(positional[0], Mapping) and self.input_names:
+            positional, named = [], {**positional[0], **named}
+        names = self.input_names[len(positional) :]
+        if strangers := [each for each in named if each not in names]:
+            way_out = (
+                f"It takes {', '.join(names)}." if names else "This .pte stores no names: give inputs by position."
+            )
+            raise unknown_name("input", strangers[0], names, way_out)
+        self.check_inputs(flat := tree_leaves([positional, [named[each] for each in names if each in named]]))
+        return flat
+
+    @property
+    def has_state(self) -> bool:
+        """A tensor with both stored data and planned memory is one. Older files keep caches in the delegate."""
+        tensors = (each.val for each in self.plan.values if isinstance(each.val, schema.Tensor))
+        return any(each.data_buffer_idx and each.allocation_info for each in tensors) or any(
+            b"mutbuf_" in each for each in self.contexts
+        )
 
     def _slot(self, index: int) -> Slot | None:
         value = self.plan.values[index].val

@@ -1,12 +1,13 @@
 """What every target offers."""
 
-from collections.abc import Iterable, Sequence
+import collections
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from .._passes.internals import register_list_type
-from ..errors import QnnPassesError
+from ..errors import DeviceError, QnnPassesError
 from .pte import Pte
 
 
@@ -27,6 +28,16 @@ register_list_type(Outputs)
 Job = tuple[Pte, Sequence[Tensor]]
 
 
+class Runner(Protocol):
+    """A loaded file. Each `pte` is one of its methods."""
+
+    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs: ...
+
+    def reset(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 @runtime_checkable
 class Target(Protocol):
     name: str
@@ -34,7 +45,18 @@ class Target(Protocol):
     def soc(self) -> str | None:
         """The chip to compile for, or None if any will do."""
 
-    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs: ...
+    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
+        """From the first state."""
+
+    def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
+        """Of one file and in order, each from the state that the last one left."""
+        for index, (pte, inputs) in enumerate(calls):
+            if index and pte.has_state:
+                raise DeviceError(f"The target {self.name} keeps no state from one run to the next. Use adb.")
+            yield self.run(pte, inputs)
+
+    def open(self, pte: Pte) -> Runner:
+        return _Replay(self)
 
     def run_many(self, jobs: Sequence[Job]) -> list[Outputs | Exception]:
         """A job that fails gives its error in place of outputs."""
@@ -45,3 +67,22 @@ class Target(Protocol):
             except QnnPassesError as error:
                 results.append(error)
         return results
+
+
+class _Replay(Runner):
+    """For a target that cannot stay loaded: it reaches the state by running all the earlier calls again."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._calls = target, list[Job]()
+
+    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
+        if not pte.has_state:
+            return self._target.run(pte, inputs)
+        (last,) = collections.deque(self._target.run_calls([*self._calls, (pte, inputs)]), 1)
+        self._calls.append((pte, inputs))
+        return last
+
+    def reset(self) -> None:
+        self._calls.clear()
+
+    close = reset

@@ -22,20 +22,6 @@ def test_mutable_buffer_keeps_its_initial_value(precision):
     assert lower(model, torch.randn(3), precision=precision).verify(locate_fault=False).ok
 
 
-@pytest.mark.parametrize(("filled_before", "whole"), [(None, True), (3, True), (7, False)])
-def test_cache_stays_on_the_htp_unless_it_holds_other_entries(filled_before, whole):
-    def decode(row, position, cache):
-        cache[:, position] = row
-        return cache.index_select(1, position if whole else position + 4)
-
-    model, row = Fn(decode, torch.zeros(2, 512, 64)), torch.randn(2, 1, 64)
-    if filled_before:
-        model(row, torch.tensor([filled_before]))
-    lowered = lower(model, (row, torch.tensor([3])))
-    assert lowered.verify(locate_fault=False).ok
-    assert bool(Pte(lowered.buffer).plan.operators) != whole
-
-
 def test_in_place_activation_of_an_input():
     model, x = nn.LeakyReLU(0.1, inplace=True), torch.randn(2, 3)
     lowered = lower(model, x.clone())

@@ -16,6 +16,7 @@ from qnn_passes._passes.phases import select
 from qnn_passes._passes.plan import Plan
 from qnn_passes.capture.program import capture
 from qnn_passes.lowering import compiler, partitioner, stages
+from qnn_passes.options import Chips
 
 VOLUME = (1, 4, 4, 8, 8)
 
@@ -53,7 +54,10 @@ def test_partitioner_does_not_repeat_the_quantizers_rules(counts):
 
 def test_one_capture_serves_several_plans():
     captured = capture(Fn(lambda x, total: total.add_(x.cumsum(1)).sin(), torch.ones(2, 8)), torch.randn(2, 8))
-    before, options = (str(captured.program), str(captured.program.state_dict)), stages.Options("SM8650", select())
+    before, options = (
+        (str(captured.program), str(captured.program.state_dict)),
+        stages.Options(Chips(("SM8650",)), select()),
+    )
     plans = Plan("8a8w"), Plan(keep_on_cpu=("sin",)), Plan("8a8w")
     first, second, third = (stages.build(captured, each, options, dry_run=True) for each in plans)
     assert first.compiled.placements == third.compiled.placements != second.compiled.placements

@@ -9,8 +9,8 @@ from torch import nn
 
 from qnn_passes import QnnPassesError, check, lower
 from qnn_passes._passes.hardware import WITHOUT_FP16
-from qnn_passes.lowering.compiler import compile_program
-from qnn_passes.options import SOCS
+from qnn_passes.lowering.compiler import Job, compile_methods
+from qnn_passes.options import SOCS, Chips
 
 
 def network():
@@ -70,7 +70,9 @@ def test_chips_without_fp16_are_the_compilers():
 
     def has_fp16(soc):
         try:
-            return bool(compile_program(program, soc, "fp16", 60, verbose=False, dry_run=True))
+            return bool(
+                compile_methods(Job({"forward": program}, {}, Chips((soc,)), "fp16"), 60, verbose=False, dry_run=True)
+            )
         except QnnPassesError:
             return False
 

@@ -128,3 +128,10 @@ def test_model_is_not_changed_by_rounding():
     before = [each.clone() for each in layer.parameters()]
     lower(layer, torch.randn(4, 64), precision="16a4w")
     assert all(map(torch.equal, before, layer.parameters()))
+
+
+@pytest.mark.parametrize("precision", ["8a8w", {"": "fp16", "held0": "8a8w"}, {"": "16a8w", "held0": "8a8w"}])
+def test_clamp_between_two_conversions_stays(precision):
+    x = torch.linspace(-8, 8, 16).view(2, 8)
+    model = Fn(lambda x, clamp: (clamp(x), clamp(x.flip(0) * 0.9), x.T.relu(), (x + 1).clamp(0, 2)), torch.nn.ReLU6())
+    assert lower(model, x, precision=precision).verify(tolerance=0.02, locate_fault=False).ok

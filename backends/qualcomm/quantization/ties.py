@@ -1,0 +1,54 @@
+"""Gives one encoding to a tensor in all the methods that have it, and to the old and the new value of state."""
+
+import collections
+from collections.abc import Hashable, Iterator, Sequence
+
+import networkx
+from torch.fx import Node
+
+from .._passes import origin
+from .._passes.ops import aten
+from .observed import Observed
+from .observers import ActivationRange
+from .weights import fingerprint
+
+
+def tie_ranges(methods: Sequence[Observed]) -> None:
+    """In place, after calibration. Methods share a layer's weights and bias only if its input has the same scale."""
+    links = networkx.Graph()
+    for observed in methods:
+        links.add_edges_from(_roles(observed, len(methods) > 1))
+    for group in networkx.connected_components(links):
+        tied = [each for each in group if isinstance(each, ActivationRange)]
+        for each in tied:
+            each.tied = tied
+
+
+def _roles(observed: Observed, with_layers: bool) -> Iterator[tuple[Hashable, ActivationRange]]:
+    """A layer is known by its weights, as methods may reach it by different paths."""
+    counts = collections.Counter[Hashable]()
+    for node in observed.module.graph.nodes:
+        role: Hashable = None
+        if node.op == "get_attr" and node.target in observed.state:
+            yield from _observers(observed, ("state", node.target), list(node.users))
+        elif node.target is aten.copy_.default and (name := observed.source(node.args[0]).target) in observed.state:
+            yield from _observers(observed, ("state", name), node.all_input_nodes)
+        elif with_layers and node.op == "call_function" and (weights := _weights(observed, node)):
+            role = node.target, origin.record(node)["op"], weights
+        if role:
+            counts[role] += 1
+            yield from _observers(observed, (role, counts[role], "in"), node.all_input_nodes[:1])
+            yield from _observers(observed, (role, counts[role], "out"), list(node.users))
+
+
+def _weights(observed: Observed, node: Node) -> tuple[bytes, ...]:
+    stored = [each for each in node.all_input_nodes if observed.observer(each) and each.args[0].op == "get_attr"]  # type: ignore[union-attr]
+    return tuple(
+        fingerprint(data)
+        for each in stored
+        if each.all_input_nodes[0].target not in observed.state and (data := observed.stored(each)).numel() > 1
+    )
+
+
+def _observers(observed: Observed, role: Hashable, nodes: list[Node]) -> Iterator[tuple[Hashable, ActivationRange]]:
+    return ((role, each) for each in map(observed.observer, nodes) if isinstance(each, ActivationRange))

@@ -1,0 +1,98 @@
+"""The HTP as a backend of `transformers.exporters`."""
+
+from collections.abc import Iterable, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.exporters import ExportConfigMixin, ExportMetadata, HfExporter, ModelRunner, register_backend
+from transformers.exporters.metadata import build_export_metadata, record_output_structure
+
+from .._passes.internals import tree_leaves, tree_unflatten
+from ..api import lower
+from ..capture.program import capture
+from ..errors import QnnPassesError
+from ..files import write_atomically
+from ..lowered import Lowered
+from ..session import Session, read_pte
+from ..targets import Simulator
+from ..targets.pte import Pte
+
+FORMAT = "qnn"
+
+
+@dataclass
+class QnnConfig(ExportConfigMixin):
+    """The arguments of `qnn_passes.lower`. `options` holds any of the others."""
+
+    export_format: str = FORMAT
+    soc: Any = "SM8650"
+    precision: str | Mapping[str, str] = "fp16"
+    calibration: Iterable[Any] | None = None
+    repair: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def to_json_string(self) -> str:
+        """It is saved beside the program, so the user's samples stay out of it."""
+        plain = {name: each for name, each in self.options.items() if name != "shapes"}
+        return ExportConfigMixin.to_json_string(QnnConfig(FORMAT, self.soc, self.precision, None, self.repair, plain))
+
+
+class QnnExporter(HfExporter):
+    """The `program` of its result is a `Lowered`."""
+
+    export_format, config_class, program_suffix = FORMAT, QnnConfig, ".pte"
+    required_packages = ["torch", "executorch"]
+
+    def export_program(
+        self, model: Any, sample_inputs: MutableMapping[str, Any], config: Any
+    ) -> tuple[Lowered, ExportMetadata]:
+        inputs = dict(sample_inputs)
+        options = {"calibration": config.calibration, "repair": config.repair, **config.options}
+        lowered, captured = lower(model, inputs, config.soc, config.precision, **options), capture(model, inputs)
+        metadata = build_export_metadata(model, inputs, captured.program, self.required_packages)
+        results: Any = captured.program.graph.output_node().args[0]
+        values = [getattr(each, "meta", {"val": each})["val"] for each in results[-captured.structure.num_leaves :]]
+        record_output_structure(metadata, tree_unflatten(values, captured.structure))
+        return lowered, metadata
+
+    def export_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        raise QnnPassesError(
+            "transformers would put prefill and decode in two files, each with all the weights. Use "
+            "qnn_passes.transformers.lower_for_generation(model, max_length=...), which makes one."
+        )
+
+    @classmethod
+    def save_program(cls, program: Lowered | Pte, path: str | Path) -> None:
+        write_atomically(path, program.buffer)
+
+    @classmethod
+    def load_program(cls, path: str | Path) -> Pte:
+        return read_pte(path)
+
+
+class _Runner(ModelRunner):
+    """On the simulator."""
+
+    def __init__(self, program: Lowered | Pte, metadata: ExportMetadata) -> None:
+        super().__init__(metadata)
+        self._session = Session(program, Simulator()) if isinstance(program, Pte) else program.session()
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @classmethod
+    def from_program(cls, program: Any, metadata: ExportMetadata, device: Any = None) -> "_Runner":
+        return cls(program, metadata)
+
+    def __call__(self, share_inputs: bool = True, share_outputs: bool = False, **kwargs: Any) -> Any:
+        given = self.metadata.in_constants | kwargs
+        if missing := [name for name in self.metadata.kwargs if name not in given]:
+            raise QnnPassesError(f"The inputs lack {', '.join(missing)}.")
+        outputs = self._session.run(*tree_leaves([given[name] for name in self.metadata.kwargs]))
+        return self.unflatten([each for each in outputs if isinstance(each, torch.Tensor)])
+
+
+register_backend(QnnExporter, _Runner)

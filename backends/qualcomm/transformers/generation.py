@@ -1,0 +1,121 @@
+"""`lower_for_generation`: from a model of transformers to prefill and decode in one .pte."""
+
+import copy
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..api import lower
+from ..capture.inputs import own_copy
+from ..errors import QnnPassesError
+from ..options import precision_map
+from .generator import Generator, fitted_source
+from .schedule import DECODE, ENCODE, PREFILL, calls_for, step_inputs
+from .steps import Steps
+
+CONTEXT_BYTES = 4 << 30  # that the HTP can address
+_DECODED = 4  # tokens at the end of each calibration text
+_OWN_TEXTS = 8
+
+
+def lower_for_generation(
+    model: Any,
+    max_length: int = 128,
+    *,
+    prefill_length: int = 32,
+    source: Any = None,
+    calibration: Iterable[Any] | None = None,
+    **options: Any,
+) -> Generator:
+    """Compiles a causal language model, or an encoder-decoder for inputs like `source`. The model is not changed.
+
+    `max_length` counts the prompt and the new tokens, and `prefill_length` is the tokens in one call of prefill.
+    `calibration` has token ids, or sources. `options` are those of `qnn_passes.lower`.
+    """
+    default, modules = precision_map(options.get("precision") or "fp16")
+    _check(model, max_length, prefill_length, default)
+    if any(each.dtype != torch.float32 for each in model.parameters() if each.is_floating_point()):
+        model = copy.deepcopy(model).float()
+    if model.config.is_encoder_decoder == (source is None):
+        raise QnnPassesError(
+            "An encoder-decoder model, and no other, needs `source`: its encoder's inputs at their greatest length."
+        )
+    source = {} if source is None else _by_name(model, source)
+    steps, chunk = Steps(model, max_length, source), min(prefill_length, max_length)
+    inputs: dict[str, Any] = {ENCODE: source} if source else {}
+    inputs |= {PREFILL: step_inputs(range(chunk), 0, chunk)} if chunk > 1 else {}
+    inputs[DECODE] = step_inputs([1], min(chunk, max_length - 1), 1)
+    if {default, *modules.values()} != {"fp16"} or options.get("plan"):
+        options["calibration"] = _calibration_calls(model, calibration, source, chunk, max_length)
+    methods = {name: steps.encode if name == ENCODE else steps.step for name in inputs}
+    return Generator(model, lower(methods, inputs, **options), source, chunk, max_length)
+
+
+def _check(model: Any, max_length: int, prefill_length: int, precision: str) -> None:
+    if not (hasattr(model, "can_generate") and model.can_generate()):
+        raise QnnPassesError(f"{type(model).__name__} cannot generate. Load it with AutoModelForCausalLM.")
+    if model.training:
+        raise QnnPassesError("The model is in training mode. Call model.eval() first.")
+    if not all(type(each) is int for each in (max_length, prefill_length)) or max_length < 2 or prefill_length < 1:
+        raise QnnPassesError("max_length must be a whole number from 2 up, and prefill_length one from 1 up.")
+    config = model.config.get_text_config(decoder=True)
+    positions = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    if positions and max_length > positions:
+        raise QnnPassesError(f"The model knows {positions} positions, and max_length is {max_length}. Lower it.")
+    bits = int(found[1]) if (found := re.search(r"(\d+)w", precision)) else 16
+    if (size := sum(each.numel() for each in model.parameters()) * bits // 8) > CONTEXT_BYTES:
+        raise QnnPassesError(
+            f"In {precision} the weights take {size / 2**30:.1f} GiB, and one context of the HTP holds at most "
+            f"{CONTEXT_BYTES >> 30} GiB. Use fewer bits, as in precision='16a4w_block', or a smaller model."
+        )
+
+
+def _by_name(model: Any, inputs: Any) -> dict[str, Tensor]:
+    """Text gets a mask, so that it can be padded."""
+    inputs = own_copy(inputs)
+    named = dict(inputs) if isinstance(inputs, Mapping) else {model.main_input_name: inputs}
+    if not isinstance(main := named.get(model.main_input_name), Tensor):
+        raise QnnPassesError(f"Expected a tensor of {model.main_input_name}, or a mapping that has one.")
+    if main.is_floating_point():
+        return {model.main_input_name: main}
+    ids = main.long().reshape(-1, main.shape[-1])
+    return {"input_ids": ids, "attention_mask": named.get("attention_mask", torch.ones_like(ids)).reshape(ids.shape)}
+
+
+def _calibration_calls(
+    model: Any, samples: Iterable[Any] | None, source: dict[str, Tensor], chunk: int, max_length: int
+) -> Iterator[tuple[str, Any]]:
+    for sample in ([source] if source else _own_texts(model, max_length)) if samples is None else samples:
+        if isinstance(sample, str):
+            raise QnnPassesError(
+                "calibration takes token ids. Give tokenizer(text, return_tensors='pt') for each text."
+            )
+        named = _by_name(model, torch.tensor(sample) if isinstance(sample, list) else sample)
+        for row in range(len(next(iter(named.values())))):
+            one = {name: each[row : row + 1] for name, each in named.items()}
+            if source:
+                yield ENCODE, fitted_source(one, source)
+                tokens = _written(model, one, max_length).tolist()
+            else:
+                tokens = one["input_ids"][one["attention_mask"].bool()][:max_length].tolist()
+            ends = range(max(len(tokens) - _DECODED, 1), len(tokens) + 1)
+            for end in ends:
+                yield from calls_for(tokens[:end], tokens[: end - 1] if end > ends[0] else [], chunk, max_length)
+
+
+def _written(model: Any, inputs: dict[str, Tensor], max_length: int) -> Tensor:
+    result = model.generate(**inputs, max_length=max_length, return_dict_in_generate=True, num_beams=1)
+    return result["sequences"][0, :max_length]
+
+
+def _own_texts(model: Any, length: int) -> Tensor:
+    """What the model samples by itself is like the text that it was trained on."""
+    first = getattr(model.generation_config, "bos_token_id", None) or 0
+    ids = torch.full([_OWN_TEXTS, 1], first if first < model.get_input_embeddings().num_embeddings else 0)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        count = {"max_new_tokens": length - 1, "min_new_tokens": length - 1}
+        return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, pad_token_id=0, **count)

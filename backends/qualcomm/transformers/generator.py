@@ -1,0 +1,132 @@
+"""Runs transformers' own `generate` with the compiled methods in place of the model's `forward`."""
+
+import copy
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput, Seq2SeqLMOutput
+
+from ..capture.export import with_forward
+from ..errors import QnnPassesError
+from ..lowered import Lowered
+from ..session import Session
+from ..targets import resolve
+from ..targets.target import Target
+from .schedule import ENCODE, calls_for
+
+_NEEDS_MORE = ("inputs_embeds", "decoder_inputs_embeds", "output_attentions", "output_hidden_states", "assistant_model")
+_NEEDS_MORE += ("prompt_lookup_num_tokens", "return_token_timestamps", "cache", "past_key_values")  # type: ignore[assignment]
+
+
+class Generator:
+    """`lowered` has the methods, with their report, verdict and estimates."""
+
+    def __init__(self, model: Any, lowered: Lowered, source: dict[str, Tensor], chunk: int, max_length: int) -> None:
+        self.lowered, self.max_length, self.prefill_length = lowered, max_length, chunk
+        self._model, self._source = model, source
+
+    @property
+    def buffer(self) -> bytes:
+        return self.lowered.buffer
+
+    @property
+    def report(self) -> Any:
+        return self.lowered.report
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self.lowered.save(path)
+
+    def generate(self, inputs: Any = None, *, target: str | Target = "simulator", **arguments: Any) -> Any:
+        """As `model.generate`. The rows of a batch, and beams, take turns in the one cache."""
+        if asked := [name for name in _NEEDS_MORE if arguments.get(name) is not None and arguments[name] is not False]:
+            raise QnnPassesError(f"The compiled model takes tokens and gives logits, so it has no {asked[0]}.")
+        if isinstance(inputs, Mapping):
+            inputs, arguments = None, {**inputs, **arguments}
+        arguments |= {"use_cache": False, "cache_implementation": None}
+        if inputs is not None:
+            arguments[self._model.main_input_name] = inputs
+        self._limit(arguments)
+        # The runner on a phone calls one method, so there decode reads the prompt too.
+        chunk = self.prefill_length if resolve(target).name == "simulator" else 1
+        with self.lowered.session(target) as session:
+            return self._stand_in(_Reader(session, self._source, chunk, self.max_length)).generate(**arguments)
+
+    def _limit(self, arguments: dict[str, Any]) -> None:
+        """In place. Refuses what cannot fit before anything runs, and ends at the cache's end unless told otherwise."""
+        config = arguments.get("generation_config")
+        new, total = (arguments.get(name, getattr(config, name, None)) for name in ("max_new_tokens", "max_length"))
+        prompt = arguments.get("decoder_input_ids" if self._source else "input_ids")
+        if prompt is not None and (not isinstance(prompt, Tensor) or prompt.dim() != 2 or not prompt.numel()):
+            raise QnnPassesError("The prompt must be token ids of shape (batch, length), from return_tensors='pt'.")
+        length = 1 if prompt is None else prompt.shape[1]
+        if max(length + (new or 1), 0 if new else total or 0) > self.max_length:
+            wanted = f"{length} tokens and {new or 1} new ones" if new or not total else f"max_length={total}"
+            raise QnnPassesError(
+                f"The cache has max_length={self.max_length}, and this asks for {wanted}. Ask for fewer, or lower the "
+                "model with a greater max_length."
+            )
+        if new is None and total is None:
+            arguments |= {"max_length": self.max_length, "max_new_tokens": None}
+
+    def _stand_in(self, reader: "_Reader") -> Any:
+        main = self._model.main_input_name
+
+        @functools.wraps(type(self._model).forward)
+        def forward(_: Any, **inputs: Any) -> Any:
+            if not self._source:
+                return CausalLMOutput(logits=reader.logits(inputs["input_ids"], inputs.get("attention_mask"), {}))  # type: ignore[arg-type]
+            source = {main: inputs[main] if inputs.get("encoder_outputs") is None else inputs["encoder_outputs"][0]}
+            if "attention_mask" in self._source:
+                mask = inputs.get("attention_mask")
+                source["attention_mask"] = torch.ones_like(source[main]) if mask is None else mask
+            logits: Any = reader.logits(inputs["decoder_input_ids"], inputs.get("decoder_attention_mask"), source)
+            return Seq2SeqLMOutput(logits=logits)
+
+        twin = with_forward(self._model, forward)
+        twin.generation_config = copy.deepcopy(twin.generation_config)
+        if self._source:  # it hands the source on to `forward`, which encodes a row when its turn comes
+            encoder = with_forward(torch.nn.Module(), lambda _, **inputs: BaseModelOutput(inputs[main]))
+            twin.get_encoder = lambda *_, **__: encoder
+        return twin
+
+
+def fitted_source(source: Mapping[str, Tensor], example: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Text is padded to the length that was compiled."""
+    if "attention_mask" not in example:
+        return dict(source)
+    shown, length = source["attention_mask"].bool(), example["attention_mask"].shape[1]
+    if (spare := length - int(shown.sum())) < 0:
+        raise QnnPassesError(f"The source has {length - spare} tokens, and the encoder was compiled for {length}.")
+    return {name: torch.nn.functional.pad(source[name][shown][None].long(), (0, spare)) for name in example}
+
+
+class _Reader:
+    """Gets whole sequences, and feeds the session only what its cache does not hold yet."""
+
+    def __init__(self, session: Session, example: dict[str, Tensor], chunk: int, max_length: int) -> None:
+        self._session, self._example, self._chunk, self._max_length = session, example, chunk, max_length
+        self._tokens, self._source = list[int](), dict[str, Tensor]()
+
+    def logits(self, ids: Tensor, mask: Tensor | None, source: dict[str, Tensor]) -> Tensor:
+        rows = []
+        for index, row in enumerate(ids):
+            self._encode({name: each[index : index + 1] for name, each in source.items()})
+            rows.append(self._after((row if mask is None else row[mask[index].bool()]).tolist()))
+        return torch.stack(rows)
+
+    def _encode(self, source: dict[str, Tensor]) -> None:
+        if any(name not in self._source or not each.equal(self._source[name]) for name, each in source.items()):
+            self._session.run(method=ENCODE, **fitted_source(source, self._example))
+            self._tokens, self._source = [], source
+
+    def _after(self, tokens: list[int]) -> Tensor:
+        if not 0 < len(tokens) <= self._max_length:
+            raise QnnPassesError(f"A sequence has {len(tokens)} tokens, and the cache max_length={self._max_length}.")
+        for method, inputs in calls_for(tokens, self._tokens, self._chunk, self._max_length):
+            (logits,) = self._session.run(*inputs, method=method)
+        self._tokens = tokens
+        return logits
