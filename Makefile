@@ -9,6 +9,7 @@ $(READY): setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[test,lint,models,bench]'
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/older-qnn 'onnxruntime-qnn==2.6.*'
 	touch $@
 
 demo: $(READY)

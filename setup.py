@@ -31,7 +31,7 @@ setup(
         "torch>=2.15,<2.16",
         "numpy",
         "qai-hub>=0.56",
-        "onnxruntime-qnn>=2.7,<2.8; sys_platform == 'linux' and platform_machine == 'x86_64'",
+        "onnxruntime-qnn>=2.3,<2.8; sys_platform == 'linux' and platform_machine == 'x86_64'",
         "jinja2",
         "networkx",
         "platformdirs",

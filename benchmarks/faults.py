@@ -8,38 +8,21 @@ import functools
 import sys
 
 import torch
-from torch import nn
-from torch.utils._pytree import tree_leaves
 
 import qnn_passes
 from qnn_passes._passes.hardware import ARCHITECTURES
 from qnn_passes._passes.phases import REGISTRY
 from qnn_passes._passes.precision import EVERY_PRECISION
+from qnn_passes.analysis.selftest import HANG
+from qnn_passes.analysis.snippets import Reproducers
 from qnn_passes.errors import NativeError
 
 from . import pages, sweep
 from .outcome import OPERATOR_TOLERANCE, error_of
-from .reproducer import Reproducer
 
 CHIPS = {68: "SM8350", 69: "SM8450", 73: "SM8550", 75: "SM8650", 79: "SM8750", 81: "SM8850"}
 TOLERANCE = OPERATOR_TOLERANCE | {"fp16a8w": OPERATOR_TOLERANCE["fp16"]}
 FAULTS = {f"{rule.name}#{index}": (rule, each) for rule in REGISTRY.values() for index, each in enumerate(rule.faults)}
-HANG = 20  # seconds, for a reproducer that compiles in one or two
-
-
-class Reproducers(nn.Module):
-    """Side by side, which spares each a lowering of its own."""
-
-    def __init__(self, texts):
-        super().__init__()
-        self.parts = nn.ModuleList(map(Reproducer, texts))
-        self.inputs = tuple(each for part in self.parts for each in part.inputs)
-        self.owners = [index for index, part in enumerate(self.parts) for _ in tree_leaves(part(*part.inputs))]
-        self.eval()
-
-    def forward(self, *inputs):
-        supply = iter(inputs)
-        return tree_leaves([part(*(next(supply) for _ in part.inputs)) for part in self.parts])
 
 
 def wrong_ones(texts, precision, **options):

@@ -20,13 +20,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import qnn_passes
 from qnn_passes.analysis.regions import Regions
 from qnn_passes.analysis.reproducer import script
+from qnn_passes.analysis.snippets import NAMES, Reproducer
 from qnn_passes.capture.program import capture
 
 from . import fuzz_steps as steps
 from . import sweep
 from .faults import Reproducers
 from .outcome import OPERATOR_TOLERANCE, error_of
-from .reproducer import NAMES, Reproducer
 
 GRAPHS_IN_A_BATCH = 5  # a lowering costs a second before its first operator
 LARGEST = 100_000  # elements of one value

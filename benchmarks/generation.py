@@ -16,9 +16,10 @@ from qnn_passes.transformers.schedule import calls_for
 from . import pages, sweep
 from .resources import with_peak
 
-NAME, PRECISIONS = "HuggingFaceTB/SmolLM2-135M-Instruct", ("fp16", "16a8w", "16a4w_block")
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS = {each: (each, 1) for each in ("fp16", "16a8w", "16a4w_block")} | {"fp16, `contexts=6`": ("fp16", 6)}
 MAX_LENGTH, CHUNK, NEW_TOKENS = 128, 32, 8
-QUESTION = "What is the capital of France, and which river runs through it?"
+QUESTIONS = ["What is the capital of France, and which river runs through it?", "Write a short poem about the sea."]
 TOPICS = [
     "gravity",
     "baking bread",
@@ -36,34 +37,41 @@ def chat(tokenizer, text):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 
 
+def followed(lowered, answers):
+    """The logits at each new token, after PyTorch's tokens up to it."""
+    found, held = [], []
+    with lowered.session() as session:
+        for tokens in (each.sequences[0].tolist() for each in answers):
+            for end in range(len(tokens) - NEW_TOKENS, len(tokens)):
+                for method, inputs in calls_for(tokens[:end], held, CHUNK, MAX_LENGTH):
+                    (logits,) = session.run(*inputs, method=method)
+                found, held = [*found, logits], tokens[:end]
+    return torch.cat(found)
+
+
 @torch.no_grad()
-def measure(precision):
+def measure(precision, contexts):
     before = psutil.Process().memory_full_info().pss
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    tokenizer, weights = (
-        transformers.AutoTokenizer.from_pretrained(NAME),
-        sum(each.nbytes for each in model.parameters()),
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    weights = sum(each.nbytes for each in model.parameters())
     prompts = [chat(tokenizer, f"Tell me about {each}.") for each in TOPICS] if precision != "fp16" else []
     texts, started = [model.generate(each, max_length=MAX_LENGTH) for each in prompts], time.monotonic()
-    options = {"prefill_length": CHUNK, "precision": precision, "calibration": texts or None}
+    options = {"prefill_length": CHUNK, "precision": precision, "calibration": texts or None, "contexts": contexts}
     generator, peak = with_peak(lambda: lower_for_generation(model, MAX_LENGTH, **options))
-    lowered, seconds, prompt = generator.lowered, time.monotonic() - started, chat(tokenizer, QUESTION)
-    want = model.generate(prompt, max_new_tokens=NEW_TOKENS, return_dict_in_generate=True, output_logits=True)
-    tokens, got, held = want.sequences[0].tolist(), [], []
-    with lowered.session() as session:
-        for end in range(prompt.shape[1], len(tokens)):
-            for method, inputs in calls_for(tokens[:end], held, CHUNK, MAX_LENGTH):
-                (logits,) = session.run(*inputs, method=method)
-            got, held = [*got, logits], tokens[:end]
-    got, want, pte = torch.cat(got), torch.cat(want.logits), Pte(lowered.buffer)
+    lowered, seconds = generator.lowered, time.monotonic() - started
+    wanted = {"max_new_tokens": NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
+    answers = [model.generate(chat(tokenizer, each), **wanted) for each in QUESTIONS]
+    got, pte = followed(lowered, answers), Pte(lowered.buffer)
+    want = torch.cat([logits for each in answers for logits in each.logits])
+    kernels = sum(len(pte.of(each).cpu_kernels) for each in pte.methods)
     return {
         "KL": f"{named_loss('kl', got, want):.2g}",
         "Same token": f"{int((got.argmax(1) == want.argmax(1)).sum())} of {len(want)}",
         "File, MB": round(len(lowered.buffer) / 1e6),
         "Prefill": f"{lowered.estimate('QCS9100', method='prefill').cycles / CHUNK / 1e6:.2f}",
         "Decode": f"{lowered.estimate('QCS9100', method='decode').cycles / 1e6:.2f}",
-        "On the CPU": f"{1 - lowered.report.htp_share:.0%}, {sum(len(pte.of(each).cpu_kernels) for each in pte.methods)} kernels",
+        "On the CPU": f"{1 - lowered.report.htp_share:.0%}, {kernels} kernels",
         "Lowering, s": round(seconds),
         "Memory": f"{(peak - before) / weights:.1f}",
     }
@@ -71,9 +79,9 @@ def measure(precision):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=PRECISIONS)
+    parser.add_argument("--only", choices=ROWS)
     only = parser.parse_args().only
-    works = {each: functools.partial(measure, each) for each in ([only] if only else PRECISIONS)}
+    works = {each: functools.partial(measure, *ROWS[each]) for each in ([only] if only else ROWS)}
     results = sweep.run(works, sweep.journal("generation", "ours"), jobs=1, seconds=3600)
     if not only:
         rows = [[name, *each.values()] for name, each in results.items()]

@@ -7,22 +7,10 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.runtime import Runtime
 from torch.utils._pytree import tree_leaves
 
-# Largest error over the largest expected value. Integers must be equal.
+from qnn_passes.analysis.snippets import error_of
+
 OPERATOR_TOLERANCE = {"fp16": 0.02, "16a8w": 0.02, "8a8w": 0.05}
 MODEL_TOLERANCE = {"fp16": 0.05, "16a8w": 0.1, "8a8w": 0.3}
-
-
-def error_of(outputs, expected):
-    if [(o.shape, o.dtype) for o in outputs] != [(e.shape, e.dtype) for e in expected]:
-        return float("inf")
-    worst = 0.0
-    for got, want in zip(outputs, expected, strict=True):
-        if not want.is_floating_point():
-            worst = max(worst, 0.0 if torch.equal(got.long(), want.long()) else float("inf"))
-        elif (finite := want.abs() < 65504).any():
-            gap = (got.double() - want.double())[finite].abs().nan_to_num(float("inf"))
-            worst = max(worst, float(gap.max()) / max(float(want[finite].abs().max()), 1e-3))
-    return worst
 
 
 def instantiate(make):

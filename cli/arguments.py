@@ -4,7 +4,7 @@ import functools
 import logging
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,18 @@ from qnn_passes.errors import GoalMissed
 from .loading import argument_names, load_inputs, load_metric, load_model, load_rules, load_samples
 from .options import FAILED
 
-_PASSED_ON = ("rules", "strategy", "plan", "tolerance", "search_timeout", "verbose")
+_PASSED_ON = (
+    "rules",
+    "strategy",
+    "plan",
+    "tolerance",
+    "search_timeout",
+    "verbose",
+    "share_weights",
+    "contexts",
+    "vtcm_mb",
+    "shared_buffer",
+)
 
 
 def start(given: dict[str, Any]) -> None:
@@ -47,26 +58,52 @@ def target_of(given: dict[str, Any]) -> Any:
     return Simulator(verbose=given["verbose"]) if isinstance(target, Simulator) else target
 
 
+def common_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """Those of `lower` that do not depend on the model."""
+    arguments = {name: given[name] for name in _PASSED_ON if given.get(name) is not None}
+    if given["precision"]:
+        arguments["precision"] = _table((each for typed in given["precision"] for each in typed.split(",")), "=")
+    if given.get("htp_option"):
+        arguments["htp_options"] = _table(given["htp_option"], "=")
+    for name in filter(given.get, ("input_format", "output_format")):
+        arguments[name] = _table(given[name], ":")
+    if soc := given["soc"] or target_of(given).soc():
+        arguments["soc"] = soc
+    return arguments
+
+
+def _table(pairs: Iterable[str], mark: str) -> dict[str, str]:
+    return {key.strip(): value for key, _, value in (each.rpartition(mark) for each in pairs)}
+
+
+def written(path: Path, result: Any) -> str:
+    runtime = result.report.runtime
+    needs = f" An app needs com.qualcomm.qti:qnn-runtime:{runtime}.0 or later to load it." * bool(runtime)
+    return f"Wrote {path} ({len(result.buffer):,} bytes).{needs}"
+
+
 def model_arguments(given: dict[str, Any]) -> dict[str, Any]:
     """For `lower` and `check`."""
     start(given)
     model, inputs = load_model(given["model"])
     names = argument_names(model, inputs)
-    arguments = {name: given[name] for name in _PASSED_ON if given.get(name) is not None}
+    if given["inputs"]:
+        own = load_inputs(given["inputs"], names)
+        if isinstance(model, Mapping) and given.get("method") not in model:
+            raise QnnPassesError(f"--input needs --method here, to say which it is for: {', '.join(model)}.")
+        inputs = {**inputs, given["method"]: own} if isinstance(model, Mapping) else own
+    arguments = common_arguments(given)
+    if given["shapes"]:
+        arguments["shapes"] = [load_inputs([Path(each)], names) if ".np" in each else each for each in given["shapes"]]
     if given.get("calibration"):
         arguments["calibration"] = load_samples(given["calibration"], names)
     if given.get("samples"):
         arguments["samples"] = load_samples(given["samples"], names)
-    if given["precision"]:
-        pairs = (each.rpartition("=") for typed in given["precision"] for each in typed.split(","))
-        arguments["precision"] = {path: precision for path, _, precision in pairs}
     if given.get("metric"):
         arguments["metric"] = load_metric(given["metric"])
-    if soc := given["soc"] or target_of(given).soc():
-        arguments["soc"] = soc
     return arguments | {
         "model": model,
-        "inputs": load_inputs(given["inputs"], names) if given["inputs"] else inputs,
+        "inputs": inputs,
         "skip": ",".join(given["skip"]) if given["skip"] else None,
         "extra_rules": load_rules(given["extra_rules"] or ()),
         "keep_on_cpu": given["keep_on_cpu"] or (),

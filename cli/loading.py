@@ -97,7 +97,7 @@ def _from_function(file: str, name: str) -> tuple[Any, Any]:
     if not (
         isinstance(result, tuple | list)
         and len(result) == 2
-        and isinstance(result[0], torch.nn.Module | ExportedProgram)
+        and isinstance(result[0], torch.nn.Module | ExportedProgram | Mapping)
     ):
         raise QnnPassesError(f"{file}:{name} must return a module and its inputs, as in `return model, (x,)`.")
     return result[0], result[1]
@@ -115,7 +115,16 @@ def load_rules(files: Sequence[Path]) -> list[Rule]:
 def argument_names(model: Any, inputs: Any) -> list[str]:
     if isinstance(model, ExportedProgram):
         return list(parameters_of(model))
-    return list(dict.fromkeys([*keyword_names(model), *(inputs if isinstance(inputs, Mapping) else ())]))
+    if isinstance(model, Mapping):
+        examples = inputs if isinstance(inputs, Mapping) else {}
+        return list(
+            dict.fromkeys(name for key, each in model.items() for name in argument_names(each, examples.get(key)))
+        )
+    return list(
+        dict.fromkeys(
+            [*(keyword_names(model) if callable(model) else ()), *(inputs if isinstance(inputs, Mapping) else ())]
+        )
+    )
 
 
 def load_inputs(files: Sequence[Path], names: Sequence[str]) -> list[Tensor] | dict[str, Tensor]:

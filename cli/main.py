@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.metadata
-import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from . import options as o
-from .options import ERROR, FAILED
+from . import programs
+from .options import ERROR, FAILED, show
 
 app = typer.Typer(
     help="Put a whole PyTorch model on the Snapdragon NPU (HTP), or learn which line is in the way.",
@@ -36,17 +36,13 @@ def _common(
     pass
 
 
-def _print(as_json: bool, text: object, **data: Any) -> None:
-    print(json.dumps({"version": 1, **data}, indent=1) if as_json else text)
-
-
 @app.command()
 def doctor(as_json: o.Json = False) -> None:
     """Check the installation, with a one-operator compile and run."""
     from .doctor import examine
 
     rows = examine()
-    _print(as_json, "\n".join(f"{row['check']:<22} {row['status']:<7} {row['detail']}" for row in rows), checks=rows)
+    show(as_json, "\n".join(f"{row['check']:<22} {row['status']:<7} {row['detail']}" for row in rows), checks=rows)
     raise typer.Exit(FAILED * any(row["status"] == "failed" for row in rows))
 
 
@@ -54,6 +50,7 @@ def doctor(as_json: o.Json = False) -> None:
 def check(
     model: o.Model,
     inputs: o.Inputs = None,
+    shapes: o.Shapes = None,
     soc: o.Soc = None,
     precision: o.Precision = None,
     rules: o.Rules = None,
@@ -75,7 +72,7 @@ def check(
     from .arguments import model_arguments
 
     report = qnn_passes.check(**model_arguments(given))
-    _print(as_json, report, **report.to_dict())
+    show(as_json, report, **report.to_dict())
     if html:
         write_atomically(html, render(report).encode())
     raise typer.Exit(FAILED * (require_full and not report.fully_delegated))
@@ -86,6 +83,7 @@ def lower(
     model: o.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
     inputs: o.Inputs = None,
+    shapes: o.Shapes = None,
     soc: o.Soc = None,
     precision: o.Precision = None,
     calibration: o.Calibration = None,
@@ -103,6 +101,13 @@ def lower(
     repair: Annotated[bool, typer.Option(help="Mend what does not verify. --no-verify turns it off too.")] = True,
     repair_timeout: Annotated[float, typer.Option(help="Seconds that repair may take.")] = 900,
     plan: o.Plan = None,
+    share_weights: o.ShareWeights = None,
+    contexts: o.Contexts = None,
+    input_format: o.InputFormat = None,
+    output_format: o.OutputFormat = None,
+    htp_option: o.HtpOption = None,
+    vtcm_mb: o.VtcmMb = None,
+    shared_buffer: o.SharedBuffer = None,
     save_plan: Annotated[Path | None, typer.Option(help="Also write the plan, with its repairs, as JSON.")] = None,
     reproducer: o.Reproducer = None,
     html: o.Html = None,
@@ -113,7 +118,7 @@ def lower(
     given = dict(locals())
     from qnn_passes.files import write_atomically
 
-    from .arguments import lowered
+    from .arguments import lowered, written
 
     result, judged = lowered(given, repair=repair and verify, repair_timeout=repair_timeout)
     report = result.report
@@ -123,9 +128,9 @@ def lower(
         result.save(output)
     if save_plan:
         write_atomically(save_plan, result.plan.to_json().encode())
-    ending = f"Wrote {output} ({len(result.buffer):,} bytes)." if good else f"{output} was not written."
+    ending = written(output, result) if good else f"{output} was not written."
     text = "\n\n".join(str(each) for each in (report, verdict, ending) if each is not None)
-    _print(
+    show(
         as_json,
         text,
         written=good,
@@ -142,6 +147,8 @@ def lower(
 def verify(
     model: o.Model,
     inputs: o.Inputs = None,
+    shapes: o.Shapes = None,
+    method: o.Method = None,
     target: o.Target = "simulator",
     soc: o.Soc = None,
     precision: o.Precision = None,
@@ -156,6 +163,13 @@ def verify(
     tolerance: o.Tolerance = None,
     search_timeout: o.SearchTimeout = 900,
     plan: o.Plan = None,
+    share_weights: o.ShareWeights = None,
+    contexts: o.Contexts = None,
+    input_format: o.InputFormat = None,
+    output_format: o.OutputFormat = None,
+    htp_option: o.HtpOption = None,
+    vtcm_mb: o.VtcmMb = None,
+    shared_buffer: o.SharedBuffer = None,
     reproducer: o.Reproducer = None,
     adb_host: o.AdbHost = None,
     build_folder: o.BuildFolder = None,
@@ -169,8 +183,8 @@ def verify(
     from .arguments import lowered, target_of
 
     result, judged = lowered(given)
-    verdict = judged(target=target_of(given))
-    _print(as_json, verdict, **verdict.to_dict())
+    verdict = judged(target=target_of(given), method=method)
+    show(as_json, verdict, **verdict.to_dict())
     if html:
         result.save_html(html, verdict)
     _write_reproducer(reproducer, result, verdict)
@@ -178,48 +192,10 @@ def verify(
 
 
 @app.command()
-def run(
-    program: Annotated[Path, typer.Argument(metavar="PTE", help="A .pte file.")],
-    files: Annotated[
-        list[Path] | None, typer.Argument(metavar="[INPUTS]...", help="A .npy for each input, or one .npz.")
-    ] = None,
-    inputs: Annotated[list[Path] | None, typer.Option("--input", "-i", help="The same as INPUTS.")] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A .npz for the outputs, or a .npy for a single one.")
-    ] = None,
-    target: o.Target = "simulator",
-    adb_host: o.AdbHost = None,
-    build_folder: o.BuildFolder = None,
-    device_sdk: o.DeviceSdk = None,
-    as_json: o.Json = False,
-    verbose: o.Verbose = False,
-) -> None:
-    """Run a .pte on the simulator or a device."""
-    given = dict(locals())
-    from .arguments import start, target_of
-    from .loading import existing, load_inputs, save_tensors
-
-    start(given)
-    from qnn_passes.capture.inputs import describe
-    from qnn_passes.targets.pte import Pte
-
-    pte = Pte(existing(program).read_bytes(), str(program))
-    tensors = load_inputs([*(files or ()), *(inputs or ())], pte.input_names)
-    if isinstance(tensors, dict):
-        tensors = [tensors[name] for name in pte.input_names if name in tensors]
-    values = target_of(given).run(pte, tensors)
-    if output:
-        save_tensors(output, values)
-    types = list(map(describe, values))
-    lines = [f"output {index}: {each}" for index, each in enumerate(types)]
-    lines += [f"latency: {values.latency_ms:.3g} ms"] if values.latency_ms else []
-    _print(as_json, "\n".join(lines), outputs=types, latency_ms=values.latency_ms, profile=values.profile)
-
-
-@app.command()
 def estimate(
     model: o.Model,
     inputs: o.Inputs = None,
+    shapes: o.Shapes = None,
     soc: o.Soc = None,
     precision: o.Precision = None,
     calibration: o.Calibration = None,
@@ -228,10 +204,18 @@ def estimate(
     strategy: o.Strategy = None,
     extra_rules: o.ExtraRules = None,
     keep_on_cpu: o.KeepOnCpu = None,
+    method: o.Method = None,
     metric: o.Metric = None,
     tolerance: o.Tolerance = None,
     search_timeout: o.SearchTimeout = 900,
     plan: o.Plan = None,
+    share_weights: o.ShareWeights = None,
+    contexts: o.Contexts = None,
+    input_format: o.InputFormat = None,
+    output_format: o.OutputFormat = None,
+    htp_option: o.HtpOption = None,
+    vtcm_mb: o.VtcmMb = None,
+    shared_buffer: o.SharedBuffer = None,
     as_json: o.Json = False,
     verbose: o.Verbose = False,
 ) -> None:
@@ -239,8 +223,14 @@ def estimate(
     given = dict(locals())
     from .arguments import lowered
 
-    figures = lowered(given)[0].estimate()
-    print(figures.to_json() if as_json else figures)
+    result = lowered(given)[0]
+    figures = [result.estimate(method=each) for each in ([method] if method else result.methods)]
+    methods = {each.method: dataclasses.asdict(each) for each in figures if each.method}
+    show(as_json, "\n\n".join(map(str, figures)), **dataclasses.asdict(figures[0]), methods=methods)
+
+
+for command in (programs.run, programs.inspect, programs.generate, programs.selftest):
+    app.command()(command)
 
 
 @app.command()
@@ -267,7 +257,7 @@ def rules(
     ]
     rows = [row for row in rows if word.strip().lower().replace("::", ".") in " ".join(map(str, row.values())).lower()]
     if as_json or not rows:
-        _print(as_json, f"No rule mentions {word!r}. `qnn-passes explain` shows who handles an operator.", rules=rows)
+        show(as_json, f"No rule mentions {word!r}. `qnn-passes explain` shows who handles an operator.", rules=rows)
         raise typer.Exit(FAILED * (not rows))
     table = Table("Rule", "Family", "Kind", "Why", box=None, pad_edge=False)
     for column in table.columns[:3]:
@@ -291,7 +281,7 @@ def explain(
     from qnn_passes.analysis.explain import explain
 
     found = explain(op)
-    _print(as_json, "\n\n".join(map(str, found)), operators=list(map(dataclasses.asdict, found)))
+    show(as_json, "\n\n".join(map(str, found)), operators=list(map(dataclasses.asdict, found)))
 
 
 def _write_reproducer(path: Path | None, result: Any, verdict: Any) -> None:

@@ -1,7 +1,8 @@
 """The arguments that several commands share."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -21,7 +22,9 @@ Inputs = Annotated[
         help="A .npy for each input, or one .npz by name or in order. Default: the model's example inputs.",
     ),
 ]
-Soc = Annotated[str | None, Option(help="The chip, such as SM8650. Default: the target's, or SM8650.")]
+Soc = Annotated[
+    list[str] | None, Option(help="The chip, such as SM8650, or several with commas. Default: the target's, or SM8650.")
+]
 Precision = Annotated[
     list[str] | None,
     Option(help="fp16 (the default), 8a8w, 16a8w, 16a4w_block, auto, ... Repeat it as MODULE=PRECISION for a module."),
@@ -56,3 +59,39 @@ RequireFull = Annotated[bool, Option("--require-full", help="Exit with 1 unless 
 Html = Annotated[Path | None, Option(help="Also write the report as one HTML page.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show QNN's own log on standard error.")]
+Shapes = Annotated[
+    list[str] | None, Option("--shape", help="One more shape to compile, as 1x3x8x8, or a .npy or .npz with inputs.")
+]
+Method = Annotated[str | None, Option(help="One of the program's methods. Default: each, or the one that inputs fit.")]
+_APP = "For the app"
+ShareWeights = Annotated[
+    bool | None,
+    Option(
+        help="Between methods, which is the default, and between chips. Such a file needs a device.",
+        rich_help_panel=_APP,
+    ),
+]
+Contexts = Annotated[
+    int | None, Option(help="Split the model by layers into this many delegates.", rich_help_panel=_APP)
+]
+InputFormat = Annotated[
+    list[str] | None,
+    Option(help="Such as nhwc,uint8,scale=1/255. Repeat it as NAME:FORMAT for one input.", rich_help_panel=_APP),
+]
+OutputFormat = Annotated[list[str] | None, Option(help="Such as nhwc,uint8, or POSITION:FORMAT.", rich_help_panel=_APP)]
+HtpOption = Annotated[
+    list[str] | None,
+    Option(help="A field of stock's HTP options, as performance_mode=power_saver.", rich_help_panel=_APP),
+]
+VtcmMb = Annotated[int | None, Option(help="Megabytes of VTCM to use. Default: all.", rich_help_panel=_APP)]
+SharedBuffer = Annotated[
+    bool | None, Option(help="Inputs and outputs may be in memory shared with the DSP.", rich_help_panel=_APP)
+]
+
+
+def document(**data: Any) -> str:
+    return json.dumps({"version": 1, **data}, indent=1)
+
+
+def show(as_json: bool, text: object, **data: Any) -> None:
+    print(document(**data) if as_json else text)

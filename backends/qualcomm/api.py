@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,15 +15,18 @@ from ._passes.phases import Names, select
 from ._passes.plan import Plan
 from .analysis.locate import with_culprit
 from .analysis.metrics import Metric, make_goal
-from .analysis.repair import TIME_LIMIT, Outcome, repair_methods
+from .analysis.repair import TIME_LIMIT, Outcome
+from .analysis.repair import repair as repaired
 from .analysis.report import Report, joined, make_report, sharing_notes
 from .analysis.search import search
 from .capture.methods import checked_calls, methods_of
 from .capture.program import Captured, capture_methods
+from .chips import Chips, chip_names, htp_fields
 from .errors import GoalMissed, NativeError, QnnPassesError
+from .formats import Wanted
 from .lowered import Lowered
 from .lowering.stages import TIMEOUT, Options, build, compiled_together, drafts
-from .options import AUTO, Chips, check_precisions, precision_map, soc_name
+from .options import AUTO, check_precisions, precision_map
 from .plans import StoredPlan, make_plans, read_plan
 from .quantization.samples import Samples
 from .targets.target import Target
@@ -35,7 +38,7 @@ _DEFAULTS: dict[str, Any] = {"soc": "SM8650", "rules": None, "skip": None, "stra
 def lower(
     model: Model | Mapping[str, Model],
     inputs: Any = None,
-    soc: str | Target | None = None,
+    soc: str | Sequence[str] | Target | None = None,
     precision: str | Mapping[str, str] | None = None,
     *,
     shapes: Iterable[Any] | None = None,
@@ -51,7 +54,13 @@ def lower(
     tolerance: float | None = None,
     search_timeout: float = TIME_LIMIT,
     plan: StoredPlan | None = None,
-    share_weights: bool = True,
+    share_weights: bool | None = None,
+    contexts: int | None = None,
+    input_format: str | Mapping[str | int, str] | None = None,
+    output_format: str | Mapping[int, str] | None = None,
+    htp_options: Any = None,
+    vtcm_mb: int | None = None,
+    shared_buffer: bool | None = None,
     timeout: float = TIMEOUT,
     locate_fault: bool = True,
     verbose: bool = False,
@@ -59,15 +68,21 @@ def lower(
     """Compiles a model for the HTP. The model is not changed. docs/reference.md describes each argument."""
     stored = Plan() if plan is None else read_plan(plan)
     given = {
-        "soc": soc if soc is None else _chip(soc),
+        "soc": soc if soc is None else ", ".join(_chips(soc)),
         "rules": _listed(rules),
         "skip": _listed(skip),
         "strategy": strategy,
+        "htp_options": None if htp_options is None else htp_fields(htp_options),
+        "vtcm_mb": vtcm_mb,
+        "shared_buffer": shared_buffer,
+        "share_weights": share_weights,
+        "contexts": contexts,
+        "input_format": _plain(input_format),
+        "output_format": _plain(output_format),
     }
     choice = {**_DEFAULTS, **stored.options, **{name: value for name, value in given.items() if value is not None}}
-    schedule = select(choice["rules"], choice["skip"], choice["strategy"], extra_rules)
     default, modules = precision_map(stored.precision if precision is None else precision, stored.precision)
-    chip, goal = soc_name(choice["soc"]), make_goal(metric, tolerance)
+    options, goal = _options(choice, extra_rules, timeout, verbose), make_goal(metric, tolerance)
     for name, seconds in (("timeout", timeout), ("repair_timeout", repair_timeout), ("search_timeout", search_timeout)):
         if not seconds > 0:
             raise QnnPassesError(f"{name} must be a positive number of seconds, not {seconds}.")
@@ -78,29 +93,57 @@ def lower(
         )
     plans = make_plans(methods, None if plan is None else stored, default, modules, _one_or_many(keep_on_cpu), choice)
     for each in plans:
-        check_precisions(each, chip)
-    calibration = calibration if repair or any(each.used != {"fp16"} for each in plans) else None
-    samples = None if calibration is None else Samples.of(checked_calls(methods, calibration, "calibration"))
-    options, pairs = (
-        Options(Chips((chip,)), schedule, samples, timeout, verbose, share_weights),
+        check_precisions(each, options.chips.weakest)
+    options.formats.check([*methods.values()])
+    if calibration is not None and (repair or options.formats or any(each.used != {"fp16"} for each in plans)):
+        options = replace(options, calibration=Samples.of(checked_calls(methods, calibration, "calibration")))
+    pairs, in_floats = (
         [*zip(methods.values(), plans, strict=True)],
+        replace(options, formats=Wanted(), chips=options.chips.for_simulator),
     )
     if plans[0].precision == AUTO:
-        outcome = search(*pairs[0], options, goal, search_timeout)
+        outcome = search(*pairs[0], in_floats, goal, search_timeout)
         if outcome.gave_up:
             raise GoalMissed(outcome.gave_up, Lowered([replace(outcome, gave_up="")], goal))
-        return Lowered([outcome], goal)
+        return Lowered(_together([outcome], options), goal)
     if repair:
-        outcomes = repair_methods(pairs, options, goal, repair_timeout)
+        seconds = repair_timeout / len(pairs)
+        outcomes = [repaired(each, own, in_floats.for_method(each.method), goal, seconds) for each, own in pairs]
         for reason in filter(None, (each.gave_up for each in outcomes)):
             warnings.warn(f"Repair gave up: {reason}.", stacklevel=2)
-        return Lowered(outcomes, goal)
+        return Lowered(_together(outcomes, options), goal)
     try:
         return Lowered([Outcome(each, None) for each in compiled_together(drafts(pairs, options))], goal)
     except NativeError as error:
         if not locate_fault:
             raise
         raise _explained(error, pairs, options) from None
+
+
+def _options(choice: Mapping[str, Any], extra_rules: Iterable[Rule], timeout: float, verbose: bool) -> Options:
+    htp, contexts = htp_fields(choice.get("htp_options", {})), choice.get("contexts", 1)
+    if type(contexts) is not int or contexts < 1:
+        raise QnnPassesError(f"contexts must be a whole number from 1 up, not {contexts!r}.")
+    names = chip_names(choice["soc"])
+    is_pooled = len(names) > 1 and bool(choice.get("share_weights"))
+    return Options(
+        Chips(names, htp, choice.get("vtcm_mb"), bool(choice.get("shared_buffer")), is_pooled),
+        select(choice["rules"], choice["skip"], choice["strategy"], extra_rules),
+        timeout=timeout,
+        verbose=verbose,
+        share_weights=choice.get("share_weights", True),
+        contexts=contexts,
+        formats=Wanted.parse(choice.get("input_format"), choice.get("output_format")),
+    )
+
+
+def _together(outcomes: list[Outcome], options: Options) -> list[Outcome]:
+    """Repair and the search work on one method in the model's own formats. This builds the whole from their plans."""
+    if len(outcomes) == 1 and not options.formats and not options.chips.pool_weights:
+        return outcomes
+    options = replace(options, memo=outcomes[0].build.options.memo)
+    builds = compiled_together(drafts([(each.build.captured, each.build.plan) for each in outcomes], options))
+    return [replace(each, build=built, verdict=None) for each, built in zip(outcomes, builds, strict=True)]
 
 
 def _explained(error: NativeError, methods: list[tuple[Captured, Plan]], options: Options) -> QnnPassesError:
@@ -119,7 +162,7 @@ def _explained(error: NativeError, methods: list[tuple[Captured, Plan]], options
 def check(
     model: Model | Mapping[str, Model],
     inputs: Any = None,
-    soc: str | Target = "SM8650",
+    soc: str | Sequence[str] | Target = "SM8650",
     precision: str | Mapping[str, str] = "fp16",
     *,
     shapes: Iterable[Any] | None = None,
@@ -131,20 +174,21 @@ def check(
     verbose: bool = False,
 ) -> Report:
     """The report that `lower` would give, without the final compile."""
-    schedule, (default, modules), chip = (
-        select(rules, skip, strategy, extra_rules),
-        precision_map(precision),
-        _chip(soc),
-    )
+    choice = {"soc": _chips(soc), "rules": rules, "skip": skip, "strategy": strategy}
+    options, (default, modules) = _options(choice, extra_rules, TIMEOUT, verbose), precision_map(precision)
     if default == AUTO:
         raise QnnPassesError("precision='auto' needs the final compile. Use `lower`, or name a precision.")
     methods = capture_methods(methods_of(model, inputs, shapes))
     plans = make_plans(methods, None, default, modules, _one_or_many(keep_on_cpu), {})
     for each in plans:
-        check_precisions(each, chip)
-    options = Options(Chips((chip,)), schedule, verbose=verbose)
+        check_precisions(each, options.chips.weakest)
     builds = compiled_together(drafts([*zip(methods.values(), plans, strict=True)], options), dry_run=True)
     return joined({each.captured.method: make_report(each, []) for each in builds}, sharing_notes(builds))
+
+
+def _plain(formats: Any) -> Any:
+    """As JSON gives it back."""
+    return {str(key): each for key, each in formats.items()} if isinstance(formats, Mapping) else formats
 
 
 def _listed(names: Names) -> list[str] | None:
@@ -155,6 +199,6 @@ def _one_or_many(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _chip(soc: str | Target) -> str:
+def _chips(soc: Any) -> tuple[str, ...]:
     is_device = isinstance(soc, Target) or str(soc).strip().lower().startswith(("adb", "aihub:"))
-    return soc_name(targets.resolve(soc).soc() if is_device else soc)
+    return chip_names(targets.resolve(soc).soc() if is_device else soc)

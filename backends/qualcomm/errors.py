@@ -21,6 +21,10 @@ class DeviceError(QnnPassesError):
     """A phone or AI Hub could not run the program."""
 
 
+class RunFailed(DeviceError):
+    """The program reached the device, and failed there."""
+
+
 class GoalMissed(QnnPassesError):
     """No precision meets the goal. `nearest` is the Lowered that came nearest."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 import threading
 import warnings
@@ -11,6 +12,51 @@ from typing import Any
 # Tracing changes the state of torch for the whole process, so one thread works at a time. Compilers run side by side.
 TORCH_LOCK = threading.RLock()
 DEEP_RECURSION = 1_000_000  # stock's layout pass recurses along the graph
+_STOCK = r".*executorch[./\\]backends[./\\]qualcomm"
+# Said of every model, and of no concern to its user.
+_IDLE = re.compile(r"opinfo|deprecated|will be removed", re.IGNORECASE)
+
+
+class _Listening(threading.local):
+    handler: "_Collector | None" = None
+
+
+_listening = _Listening()
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.said, self._thread = list[str](), threading.get_ident()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.hear(record.getMessage(), None, record.pathname)
+
+    def hear(self, message: Any, _: Any, file: str, *__: Any) -> None:
+        if threading.get_ident() == self._thread and re.match(_STOCK, file) and not _IDLE.search(str(message)):
+            self.said.append(" ".join(str(message).split()))
+
+
+@contextlib.contextmanager
+def stock_warnings() -> Iterator[list[str]]:
+    """Collects what the stock backend warns of in this thread, also inside `quietly`. An inner one takes over."""
+    outer, own = _listening.handler, _Collector()
+    with TORCH_LOCK, warnings.catch_warnings(), contextlib.ExitStack() as undo:
+        warnings.filterwarnings("always", module=_STOCK)
+        warnings.showwarning = own.hear  # type: ignore[assignment]
+        if outer:
+            logging.root.removeHandler(outer)
+            undo.callback(logging.root.addHandler, outer)
+        logging.root.addHandler(own)
+        undo.callback(logging.root.removeHandler, own)
+        _listening.handler = own
+        undo.callback(setattr, _listening, "handler", outer)
+        yield own.said
+
+
+def pass_on_warning(text: str) -> None:
+    if _listening.handler:
+        _listening.handler.said.append(text)
 
 
 @contextlib.contextmanager
@@ -49,8 +95,10 @@ def quietly() -> Iterator[None]:
 
     with TORCH_LOCK, root_logger_kept(), warnings.catch_warnings(), contextlib.ExitStack() as undo:
         warnings.simplefilter("ignore")
+        if _listening.handler:
+            warnings.filterwarnings("always", module=_STOCK)
         for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
-            for handler in getattr(logger, "handlers", ()):
+            for handler in {*getattr(logger, "handlers", ())} - {_listening.handler}:
                 handler.addFilter(passes)
                 undo.callback(handler.removeFilter, passes)
         for name in ("stdout", "stderr"):

@@ -130,11 +130,18 @@ def _ending(status: int) -> str:
     return problem + ", which usually means that memory ran out" * (status == -signal.SIGKILL)
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """PyTorch writes a tensor of uint16, and cannot read it back."""
+        is_uint16 = isinstance(value, torch.Tensor) and value.dtype == torch.uint16
+        return (torch.from_numpy, (value.numpy(),)) if is_uint16 else NotImplemented
+
+
 def _post(mail: IO[bytes], message: Any, bell: socket.socket) -> None:
     """Through a file, which takes a compiled model with no copy of it in memory."""
     with open(mail.fileno(), "wb", closefd=False) as file:
         file.seek(0)
-        pickle.dump(message, file)
+        _Pickler(file).dump(message)
     with contextlib.suppress(ConnectionError):
         bell.send(b"!", socket.MSG_NOSIGNAL)
 
@@ -166,7 +173,8 @@ def _serve(
         for stream in (1, 2):
             os.dup2(output.fileno(), stream)
         sys.stdout = sys.stderr = open(1, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115 (lives as long as the process)
-        logging.disable(logging.WARNING)
+        logging.disable(logging.INFO)
+        logging.root.setLevel(logging.WARNING)
         os.chdir(folder)
         tempfile.tempdir = folder
         torch.set_num_threads(1)  # the parent's thread pool did not survive the fork

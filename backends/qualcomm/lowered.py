@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from . import targets
 from ._passes.internals import tree_unflatten
 from ._passes.plan import Repair
@@ -24,12 +26,13 @@ from .capture.inputs import parameters_of
 from .capture.methods import Call, checked_call, checked_calls, checked_method
 from .errors import QnnPassesError
 from .files import write_atomically
-from .lowering.stages import compiled_together
+from .lowering.stages import twin
 from .session import Session
 from .targets.pte import Pte
 from .targets.target import Outputs, Target
+from .targets.translated import Translated
 
-_TWIN = "The simulator cannot load shared weights. It ran a twin of this program, in which each method has its own."
+_TWIN = "This target cannot load shared weights. It ran a twin of the program, which shares none."
 
 
 class Lowered:
@@ -44,21 +47,24 @@ class Lowered:
         self._captured = {name: each.captured for name, each in self._builds.items()}
         self._build, *others = self._builds.values()
         self.buffer, self.log, self.methods = self._build.compiled.buffer, self._build.compiled.log, [*self._builds]
+        self._twins: dict[bool, Pte] = {}
         self.plan = replace(self._build.plan, methods={each.captured.method: each.plan for each in others})
 
     @functools.cached_property
     def _pte(self) -> Pte:
         return Pte(self.buffer)
 
-    @functools.cached_property
-    def _twin(self) -> Pte:
-        return Pte(compiled_together([*self._builds.values()], for_simulator=True)[0].compiled.buffer)
-
     def _needs_twin(self, target: Target) -> bool:
-        return self._build.compiled.shares_weights and target.name == "simulator"
+        shares = self._build.compiled.shares_weights or self._build.options.chips.pool_weights
+        return shares and target.name in ("simulator", "aihub")
 
     def _file_for(self, target: Target) -> Pte:
-        return self._twin if self._needs_twin(target) else self._pte
+        types = {getattr(each, "dtype", None) for method in self._captured.values() for each in method.inputs}
+        if not (narrow := target.name == "aihub" and torch.int64 in types) and not self._needs_twin(target):
+            return self._pte
+        if narrow not in self._twins:
+            self._twins[narrow] = Pte(twin([*self._builds.values()], narrow))
+        return self._twins[narrow]
 
     @functools.cached_property
     def report(self) -> Report:
@@ -115,7 +121,8 @@ class Lowered:
             call = self._call(method, inputs, keywords)
             return call, self._captured[call[0]].written_inputs
 
-        return Session(self._file_for(place := self._target(target)), place, bind)
+        place = self._target(target)
+        return Session(self._file_for(place), place, bind, self.session)
 
     @property
     def _known(self) -> Verification | None:
@@ -163,7 +170,10 @@ class Lowered:
         for made in sorted(self._builds.values(), key=lambda each: not each.plan.repairs) if fault else ():
             regions = Regions(made.captured, made.captured.inputs)
             if fault and (region := regions.named(fault.region)):
-                options = {"precision": min(map(made.plan.precision_of, region), key=fineness), **made.plan.options}
+                options = {
+                    "precision": min(map(made.plan.precision_of, region), key=fineness),
+                    **{name: made.plan.options[name] for name in ("soc", "rules", "skip", "strategy")},
+                }
                 return write_atomically(path, script(regions.cut(region)[0], options).encode())
         raise QnnPassesError("No operator of this model is known to be wrong, so there is nothing to reproduce.")
 
@@ -178,4 +188,5 @@ class Lowered:
     def _target(self, target: str | Target) -> Target:
         place, options = targets.resolve(target), self._build.options
         is_default_simulator = place is not target and place.name == "simulator"
-        return targets.Simulator(options.timeout, options.verbose) if is_default_simulator else place
+        place = targets.Simulator(options.timeout, options.verbose) if is_default_simulator else place
+        return Translated(place) if options.formats else place

@@ -76,3 +76,9 @@ def capture_logs() -> Iterator[NativeLog]:
 def tail(text: str, lines: int = 8) -> str:
     """The last lines that say something."""
     return "\n".join([f"  {line.strip()[:240]}" for line in text.splitlines() if not _HARMLESS.search(line)][-lines:])
+
+
+def warnings_in(text: str) -> list[str]:
+    """What QNN warned of, or took for an error and went on."""
+    lines = (line for line in text.splitlines() if re.match(r"\s*\[(WARNING|ERROR)\]|.*<[WE]>", line))
+    return [" ".join(line.split())[:240] for line in lines if not _HARMLESS.search(line)]

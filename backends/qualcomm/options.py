@@ -1,12 +1,9 @@
-"""Chips and precisions by name, and the compiler specs that they lead to."""
+"""Chips and precisions by name."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from executorch.backends.qualcomm.quantizer.quantizer import QuantDtype
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
-from executorch.backends.qualcomm.utils.utils import generate_htp_compiler_spec, generate_qnn_executorch_compiler_spec
 
 from . import sdk
 from ._passes.hardware import Hardware
@@ -66,36 +63,11 @@ def htp_arch(soc: str) -> int:
     return int(SOC_INFO[QcomChipset[soc]].htp_info.htp_arch)
 
 
+def vtcm_mb(soc: str) -> int:
+    return int(SOC_INFO[QcomChipset[soc]].htp_info.vtcm_size_in_mb)
+
+
 def hardware_of(soc: str | None) -> Hardware:
     """That chip, with the QNN that is loaded."""
-    return Hardware(soc, htp_arch(soc) if soc else None, ".".join(sdk.require().version.split(".")[:2]))
-
-
-def compiler_specs(soc: str, precision: str, **options: Any) -> list[Any]:
-    return Chips((soc,)).specs(precision, **options)
-
-
-@dataclass(frozen=True)
-class Chips:
-    """What a program is compiled for."""
-
-    names: tuple[str, ...]
-
-    @property
-    def oldest(self) -> str:
-        return min(self.names, key=htp_arch)
-
-    @property
-    def hardware(self) -> Hardware:
-        return hardware_of(self.oldest)
-
-    @property
-    def shares_weights(self) -> bool:
-        return htp_arch(self.oldest) >= 73
-
-    def specs(self, precision: str, shares_weights: bool = False, **options: Any) -> list[Any]:
-        htp = generate_htp_compiler_spec(use_fp16=precision.startswith("fp16"), use_weight_sharing=shares_weights)
-        return generate_qnn_executorch_compiler_spec(QcomChipset[self.oldest], htp, **options)
-
-    def __str__(self) -> str:
-        return ", ".join(self.names)
+    version = ".".join(sdk.require().version.split(".")[:2])
+    return Hardware(soc, htp_arch(soc), version, vtcm_mb(soc)) if soc else Hardware(qnn_version=version)

@@ -18,6 +18,8 @@ from .errors import QnnPassesError, first_line, unknown_name
 from .options import precision_name
 
 StoredPlan = Plan | Mapping[str, Any] | str | os.PathLike[str]
+_OPTIONS = {"soc", "rules", "skip", "strategy", "htp_options", "vtcm_mb", "shared_buffer", "share_weights", "contexts"}
+_OPTIONS |= {"input_format", "output_format"}
 _WAY_OUT = "Give `lowered.plan`, the text of its `to_json()`, or a file with that text."
 
 
@@ -39,7 +41,7 @@ def read_plan(given: StoredPlan) -> Plan:
         ]
         methods = {name: read_plan({**each, "version": version}) for name, each in data.pop("methods", {}).items()}
         plan = Plan(methods=methods, repairs=tuple(repairs), keep_on_cpu=_names(data.pop("keep_on_cpu", [])), **data)
-        if unknown := set(plan.options.keys()) - {"soc", "rules", "skip", "strategy"}:
+        if unknown := set(plan.options.keys()) - _OPTIONS:
             raise KeyError(unknown.pop())
         precisions, modules = (
             {name: precision_name(each) for name, each in table.items()} for table in (plan.precisions, plan.modules)

@@ -17,8 +17,10 @@ Binder = Callable[[Any, Sequence[Any], Mapping[str, Any]], tuple[Call, int]]  # 
 class Session:
     """It ends with `close`, with its `with` block, or when nothing refers to it."""
 
-    def __init__(self, pte: Pte, target: Target, bind: Binder | None = None) -> None:
-        self.methods, self._pte, self._bind = list(pte.methods), pte, bind
+    def __init__(
+        self, pte: Pte, target: Target, bind: Binder | None = None, another: Callable[[Any], "Session"] | None = None
+    ) -> None:
+        self.methods, self._pte, self._bind, self._another = list(pte.methods), pte, bind, another
         self._runner, self._is_open = target.open(pte), True
 
     def run(self, /, *inputs: Any, method: str | None = None, **keywords: Any) -> Outputs:
@@ -38,7 +40,7 @@ class Session:
 
     def session(self, target: str | Target = "simulator") -> "Session":
         """Another one, with state of its own."""
-        return Session(self._pte, targets.resolve(target), self._bind)
+        return self._another(target) if self._another else Session(self._pte, targets.resolve(target))
 
     def close(self) -> None:
         self._is_open = False

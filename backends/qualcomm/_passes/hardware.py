@@ -14,6 +14,7 @@ class Hardware:
     soc: str | None = None
     arch: int | None = None
     qnn_version: str | None = None
+    vtcm_mb: int = 8  # the fast memory beside the vector units
 
     @property
     def has_fp16(self) -> bool:

@@ -3,11 +3,12 @@
 import collections
 import functools
 import json
+import math
 import os
 import re
 import subprocess
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,8 @@ from ..errors import QnnPassesError
 from ..internals import SOC_INFO, get_qnn_pass_manager_cls
 from ..isolation import die_with_parent, isolated
 from ..lowering.compiler import delegate
-from ..lowering.stages import Draft
-from ..options import compiler_specs, htp_arch, soc_name
+from ..lowering.stages import Draft, job_of
+from ..options import htp_arch, soc_name
 from . import htp_profile
 
 FORMAT_VERSION = 1
@@ -83,15 +84,20 @@ def estimate(build: Draft, soc: str | None) -> Estimate:
             "QNN_SDK_ROOT to use the pip package."
         )
 
+    job, own = job_of([build]), build.captured.method
+    job = replace(job, programs={FORWARD: job.programs[own]}, formats={FORWARD: job.formats[own]})  # the profile's name
+
     def compose() -> tuple[list[tuple[bytes, int]], list[str]]:
-        specs = compiler_specs(options.chips.oldest, precision, online_prepare=True)
-        edge, partitioners = delegate({FORWARD: build.prepared}, specs)
+        specs = replace(options.chips, names=(options.chips.weakest,)).specs(precision, online_prepare=True)
+        edge, partitioners = delegate(job, specs)
         placements = partitioners[FORWARD].placements
         return delegate_graphs(edge), list(dict.fromkeys(each.op for each in placements if each.reason))
 
     with progress.stage(f"Estimating cycles for {chip}"):
         (graphs, on_cpu), _ = isolated(compose, "The compiler", options.timeout, options.verbose)
-        return estimate_graphs(graphs, on_cpu, chip, precision.startswith("fp16"), options.timeout)
+        return estimate_graphs(
+            graphs, on_cpu, chip, precision.startswith("fp16"), options.timeout, options.chips.vtcm_mb
+        )
 
 
 def delegate_graphs(edge: EdgeProgramManager) -> list[tuple[bytes, int]]:
@@ -108,11 +114,16 @@ def _transposes(program: ExportedProgram) -> int:
 
 
 def estimate_graphs(
-    graphs: list[tuple[bytes, int]], on_cpu: list[str], chip: str, fp16: bool, timeout: float
+    graphs: list[tuple[bytes, int]],
+    on_cpu: list[str],
+    chip: str,
+    fp16: bool,
+    timeout: float,
+    vtcm_mb: int | None = None,
 ) -> Estimate:
     total: collections.Counter[Any] = collections.Counter()
     for dlc, _ in graphs:
-        events, log = isolated(functools.partial(_finalize, dlc, chip, fp16), "The estimate", timeout)
+        events, log = isolated(functools.partial(_finalize, dlc, chip, fp16, vtcm_mb), "The estimate", timeout)
         total.update({kind: value for kind, value, _ in events})
         total.update({name: int(value) for name, value in re.findall(r"(\w+)_bytes=(\d+)", log)})
     return Estimate(
@@ -128,10 +139,10 @@ def estimate_graphs(
     )
 
 
-def _finalize(dlc: bytes, chip: str, fp16: bool) -> list[tuple[int, int, str]]:
+def _finalize(dlc: bytes, chip: str, fp16: bool, vtcm_mb: int | None) -> list[tuple[int, int, str]]:
     info, libraries = SOC_INFO[QcomChipset[chip]], str(sdk.require().libraries)
     Path("graph.dlc").write_bytes(dlc)
-    job = json.dumps([libraries, info.soc_model.value, info.htp_info.vtcm_size_in_mb, fp16])
+    job = json.dumps([libraries, info.soc_model.value, min(vtcm_mb or math.inf, info.htp_info.vtcm_size_in_mb), fp16])
     command = [sys.executable, "-I", "-S", htp_profile.__file__, job]
     search = os.pathsep.join(filter(None, [libraries, os.environ.get("LD_LIBRARY_PATH")]))
     subprocess.run(command, env=os.environ | {"LD_LIBRARY_PATH": search}, preexec_fn=die_with_parent, check=True)

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torch.export import ExportedProgram
@@ -18,7 +18,7 @@ from ..capture.program import Captured
 from ..errors import NativeError
 from ..host import quietly
 from ..lowering.placement import is_operator
-from ..lowering.stages import Build, Options, build, compiled_together, drafts
+from ..lowering.stages import Build, Options, build
 from ..targets import Simulator
 from ..targets.pte import Pte
 from .compare import NO_REFERENCE
@@ -57,19 +57,6 @@ class _GiveUp(Exception):
     def __init__(self, reason: str, fault: Fault | None = None) -> None:
         super().__init__(reason)
         self.fault = fault
-
-
-def repair_methods(
-    methods: Sequence[tuple[Captured, Plan]], options: Options, goal: Goal, seconds: float
-) -> list[Outcome]:
-    """Each is mended alone, on its example and from the first state."""
-    if len(methods) == 1:
-        return [repair(*methods[0], options, goal, seconds)]
-    alone = [
-        repair(each, plan, options.for_method(each.method), goal, seconds / len(methods)) for each, plan in methods
-    ]
-    together = compiled_together(drafts([(each.build.captured, each.build.plan) for each in alone], options))
-    return [replace(each, build=built, verdict=None) for each, built in zip(alone, together, strict=True)]
 
 
 def repair(captured: Captured, plan: Plan, options: Options, goal: Goal, seconds: float) -> Outcome:

@@ -96,7 +96,8 @@ class Tried:
 
 @dataclass(frozen=True)
 class Report:
-    """`rewrites` counts, for each rule, the operators of your model that it changed.
+    """`rewrites` counts, for each rule, the operators of your model that it changed. `runtime` is the oldest
+    version of QNN that loads the file.
 
     A program with several methods has a report for each in `methods`. Its own adds them up, and `delegates` is the
     most that one has.
@@ -116,6 +117,7 @@ class Report:
     gave_up: str = ""
     tried: list[Tried] = field(default_factory=list)
     methods: dict[str, "Report"] = field(default_factory=dict)
+    runtime: str = ""
 
     @property
     def precisions(self) -> dict[str, int]:
@@ -154,6 +156,7 @@ class Report:
             f"{self.soc}, {self.precision}: {_count(self.delegates, 'delegate')}, {self.htp_ops} of "
             f"{_count(total, 'operator')} on the HTP ({share} %)"
         ]
+        lines += [f"Loads with QNN runtime {self.runtime} or later."] * bool(self.runtime)
         if len(self.precisions) > 1:
             lines.append(
                 _wrap("Operators by precision: " + ", ".join(f"{n} in {p}" for p, n in self.precisions.items()))
@@ -222,8 +225,12 @@ def _notes(build: Build) -> Iterator[str]:
         )
     for name in build.captured.dropped:
         yield f"The model returns a {name}, which PyTorch cannot export. It is left out of the outputs."
+    if len(build.options.chips.names) > 1 and not build.options.chips.pool_weights:
+        yield "Each chip has its own copy of the weights. With share_weights=True they have one, for devices only."
     if copied := list(build.compiled.copied):
         yield f"The CPU copies the new value of {_some(copied)} to its buffer after each run."
+    for text in dict.fromkeys([*build.warnings, *build.compiled.warnings]):
+        yield f"The backend warns: {text}"
     costs = build.journal.costs
     for cost, origins in _grouped(list(costs), costs.get).items():
         modules = list(dict.fromkeys(each.module or "the model" for each in origins))
@@ -304,6 +311,7 @@ def make_report(build: Build, missing_kernels: list[str], gave_up: str = "", tri
         ],
         gave_up,
         list(tried),
+        runtime=(build.options.chips.hardware.qnn_version or "") * bool(build.compiled.delegates),
     )
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
 
 from .._passes.internals import tree_leaves, tree_map, tree_unflatten
 from ..errors import QnnPassesError, unknown_name
@@ -45,8 +46,8 @@ def readings(model: torch.nn.Module, inputs: Any) -> Iterator[Arguments | QnnPas
     yield _positional(inputs), {}
 
 
-def keyword_names(model: torch.nn.Module) -> list[str]:
-    parameters = inspect.signature(model.forward).parameters.values()
+def keyword_names(model: Any) -> list[str]:
+    parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
 
 
@@ -62,6 +63,17 @@ def input_values(program: ExportedProgram) -> dict[str, Any]:
     """The fake value of each user input, by name."""
     pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     return {node.name: node.meta.get("val") for node, spec in pairs if spec.kind == InputKind.USER_INPUT}
+
+
+def output_values(program: ExportedProgram) -> list[Any]:
+    """The fake value of each output, state apart."""
+    results: Any = program.graph.output_node().args[0]
+    pairs = zip(results, program.graph_signature.output_specs, strict=True)
+    return [
+        each.meta.get("val") if isinstance(each, Node) else each
+        for each, spec in pairs
+        if spec.kind == OutputKind.USER_OUTPUT
+    ]
 
 
 def parameters_of(program: ExportedProgram) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,15 +15,20 @@ from torch.export import ExportedProgram
 from .. import progress
 from .._passes.internals import mkldnn
 from .._passes.program import copy_program
+from ..chips import Chips
 from ..errors import QnnPassesError
-from ..host import TORCH_LOCK
+from ..formats import METHOD, Formats, to_json
+from ..host import TORCH_LOCK, stock_warnings
 from ..internals import lift_constant_tensor_pass
 from ..isolation import isolated
-from ..options import Chips, no_fp16
+from ..native_log import warnings_in
+from ..options import no_fp16
 from .borders import drop_output_reshapes, is_free_reshape
-from .partitioner import HtpPartitioner
+from .formats import check_integers, tag_integers
+from .memory import MemoryPlanner
+from .partitioner import EdgePass, HtpPartitioner
+from .partitions import split_by_weights
 from .placement import Placement, is_operator, placement
-from .state import StatePlanner
 from .stock_passes import run_export_passes
 from .to_edge import decompositions, to_edge
 
@@ -37,6 +42,8 @@ class Job:
     chips: Chips
     precision: str
     shares_weights: bool = False
+    contexts: int = 1
+    formats: Mapping[str, Formats] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,27 +56,34 @@ class Compiled:
     log: str = ""
     shares_weights: bool = False
     copied: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
 
 def compile_methods(job: Job, timeout: float, verbose: bool, dry_run: bool) -> dict[str, Compiled]:
     """A dry run stops once every operator has its place."""
     _warm_up()
+
+    def work() -> tuple[dict[str, Compiled], list[str]]:
+        with stock_warnings() as said:
+            return _compile(job, dry_run), said
+
     with progress.stage(f"{'Checking' if dry_run else 'Compiling'} for {job.chips}"):
-        methods, log = isolated(functools.partial(_compile, job, dry_run), "The compiler", timeout, verbose)
-    return {name: replace(each, log=log) for name, each in methods.items()}
+        (methods, said), log = isolated(work, "The compiler", timeout, verbose)
+    said = list(dict.fromkeys([*said, *warnings_in(log)]))
+    return {name: replace(each, log=log, warnings=said) for name, each in methods.items()}
 
 
 class RecordingPartitioner(HtpPartitioner):
     """Keeps the place of each operator. In a dry run it delegates nothing."""
 
-    def __init__(self, specs: list[Any], dry_run: bool) -> None:
+    def __init__(self, specs: list[Any], dry_run: bool, contexts: int) -> None:
         # A delegate would neither initialize state of its own, nor share it with another method.
         super().__init__(specs, skip_mutable_buffer=True)
-        self._dry_run, self.delegates = dry_run, 0
+        self._dry_run, self._contexts, self.delegates = dry_run, contexts, 0
         self.placements: list[Placement] = []
 
     def generate_partitions(self, edge_program: ExportedProgram) -> list[Any]:
-        partitions = super().generate_partitions(edge_program)
+        partitions = split_by_weights(super().generate_partitions(edge_program), self._contexts, edge_program)
         inside = {node for partition in partitions for node in partition.nodes}
         for node in filter(is_operator, edge_program.graph.nodes):
             if node in inside:
@@ -83,12 +97,16 @@ class RecordingPartitioner(HtpPartitioner):
 
 
 def delegate(
-    programs: Mapping[str, ExportedProgram], specs: list[Any], dry_run: bool = False
+    job: Job, specs: list[Any], dry_run: bool = False
 ) -> tuple[EdgeProgramManager, dict[str, RecordingPartitioner]]:
     """The nth delegates of all methods go into one context."""
-    partitioners, config = {name: RecordingPartitioner(specs, dry_run) for name in programs}, qnn_edge_config()
+    programs, config = job.programs, qnn_edge_config()
+    partitioners = {name: RecordingPartitioner(specs, dry_run, job.contexts) for name in programs}
     with QnnManagerContext(dict.fromkeys(programs, specs)):
-        passes = {name: each.edge_passes() for name, each in partitioners.items()}
+        passes = {
+            name: [*each.edge_passes(), EdgePass(functools.partial(tag_integers, job.formats.get(name, Formats())))]
+            for name, each in partitioners.items()
+        }
         own = {
             name: run_export_passes(copy_program(programs[name]), each.backend) for name, each in partitioners.items()
         }
@@ -98,8 +116,17 @@ def delegate(
             return to_edge_transform_and_lower(own, passes, lists, compile_config=config), partitioners
         for name, (ops, _) in kept_whole.items():
             edge = to_edge(own[name], replace(config, preserve_ops=ops)).transform(passes[name])
-            own[name] = lift_constant_tensor_pass(edge.exported_program())
+            own[name] = _never_copied(lift_constant_tensor_pass(edge.exported_program()))
         return EdgeProgramManager(own, None, config).to_backend(partitioners), partitioners
+
+
+def _never_copied(program: ExportedProgram) -> ExportedProgram:
+    """ExecuTorch deep-copies each delegate's weights, in case a backend writes to them. This one does not."""
+    for name, data in program.state_dict.items():
+        alias: Any = torch.nn.Parameter(data.detach(), False) if isinstance(data, torch.nn.Parameter) else data.detach()
+        alias.__deepcopy__ = functools.partial(lambda same, _: same, alias)
+        program.state_dict[name] = alias
+    return program
 
 
 def _delegated(job: Job, dry_run: bool) -> tuple[EdgeProgramManager, dict[str, RecordingPartitioner], bool]:
@@ -107,13 +134,13 @@ def _delegated(job: Job, dry_run: bool) -> tuple[EdgeProgramManager, dict[str, R
     if job.shares_weights or len(job.programs) == 1:
         try:
             specs = job.chips.specs(job.precision, job.shares_weights)
-            return *delegate(job.programs, specs, dry_run), job.shares_weights
+            return *delegate(job, specs, dry_run), job.shares_weights
         except AssertionError as error:
             if "same number of partitions" not in str(error):
                 raise
     programs, partitioners = {}, {}
     for name, program in job.programs.items():
-        edge, own = delegate({name: program}, job.chips.specs(job.precision), dry_run)
+        edge, own = delegate(replace(job, programs={name: program}), job.chips.specs(job.precision), dry_run)
         programs[name], partitioners[name] = edge.exported_program(name), own[name]
     return EdgeProgramManager(programs, None, qnn_edge_config()), partitioners, False
 
@@ -127,12 +154,17 @@ def _compile(job: Job, dry_run: bool) -> dict[str, Compiled]:
     if job.precision.startswith("fp16") and any(
         "FP16" in str(each.reason).upper() and "SOC" in str(each.reason).upper() for each in refused
     ):
-        raise no_fp16(job.chips.oldest)
+        raise no_fp16(job.chips.weakest)
     if dry_run:
         return placed
     for name in placed:
         drop_output_reshapes(edge.exported_program(name))
-    planner = StatePlanner({name: edge.exported_program(name) for name in placed}, job.overwritten)
+    programs = {name: edge.exported_program(name) for name in placed}
+    for name, formats in job.formats.items():
+        check_integers(formats, programs[name])
+    planner = MemoryPlanner(programs, job.overwritten, job.formats)
+    if any(job.formats.values()):
+        edge = EdgeProgramManager(programs, {METHOD: to_json(job.formats)}, qnn_edge_config())
     try:
         with torch.no_grad():  # state that was traced with a gradient could not be written to
             buffer = bytes(edge.to_executorch(planner.config()).buffer)

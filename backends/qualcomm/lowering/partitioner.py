@@ -44,7 +44,7 @@ class HtpPartitioner(QnnPartitioner):
     def edge_passes(self) -> list[ExportedProgramPassBase]:
         """All the stock edge passes. Without them convolutions stay on the CPU and quantized graphs are wrong."""
         self._has_edge_passes = True
-        return [_EdgePasses(self._transform_edge)]
+        return [EdgePass(self._transform_edge)]
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
         """Without a filter ExecuTorch retraces once less, so one is given only where a node needs it."""
@@ -144,7 +144,7 @@ class Partitioner(HtpPartitioner):
             return to_backend(spec)["forward"]
 
 
-class _EdgePasses(ExportedProgramPassBase):
+class EdgePass(ExportedProgramPassBase):
     def __init__(self, run: Callable[[ExportedProgram], ExportedProgram]) -> None:
         self._run = run
 

@@ -4,8 +4,16 @@ import collections
 import operator
 from collections.abc import Container
 
+from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.fx.passes.infra.partitioner import Partition
+
+from .._passes.internals import aten_op
+from .._passes.ops import aten
+from .._passes.program import lifted_constants
+from .._passes.qdq import unquantized
+
+_LAYERS = (aten.linear.default, aten.convolution.default, aten.embedding.default)
 
 
 def partition_graph(graph: Graph, refused: Container[Node]) -> list[Partition]:
@@ -23,3 +31,33 @@ def partition_graph(graph: Graph, refused: Container[Node]) -> list[Partition]:
             owner = node.all_input_nodes[0] if node.target is operator.getitem else node
             groups[later.get(owner, later[node])].append(node)
     return [Partition(id=index, nodes=groups[key]) for index, key in enumerate(sorted(groups, reverse=True))]
+
+
+def split_by_weights(partitions: list[Partition], count: int, program: ExportedProgram) -> list[Partition]:
+    """Cuts them before a layer, wherever the weights so far pass another `count`th of all."""
+    if count == 1:
+        return partitions
+    stored = {name: data.numel() for name, data in lifted_constants(program).items() if data is not None}
+
+    def weights(node: Node) -> int:
+        own = (stored.get(unquantized(each).name, 0) for each in node.all_input_nodes)
+        return sum(own) if aten_op(node.target) in _LAYERS else 0
+
+    total, seen = sum(weights(node) for each in partitions for node in each.nodes), 0
+    groups: dict[tuple[int, int], list[Node]] = collections.defaultdict(list)
+    for index, partition in enumerate(partitions):
+        share, places, constant = 0, dict[Node, int](), set[Node]()
+        for node in sorted(partition.nodes):
+            if size := weights(node):
+                share, seen = (2 * seen + size) * count // (2 * total), seen + size
+            places[node] = share
+            constant |= (
+                {node} if all(each in constant or each.name in stored for each in node.all_input_nodes) else set()
+            )
+        for node in sorted(places, reverse=True):  # such as a weight's DQ, which goes with its layer
+            if node in constant:
+                places[node] = min((places[each] for each in node.users if each in places), default=places[node])
+        first = min((place for node, place in places.items() if weights(node)), default=0)
+        for node in sorted(places):
+            groups[index, max(places[node], first)].append(node)
+    return [Partition(id=index, nodes=groups[key]) for index, key in enumerate(sorted(groups))]

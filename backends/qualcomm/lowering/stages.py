@@ -3,6 +3,7 @@
 A loop around them changes the plan and calls `build` again with the same capture.
 """
 
+import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,14 +20,16 @@ from .._passes.precision import fineness
 from .._passes.qdq import has_encodings
 from ..capture.program import Captured
 from ..capture.state import hold_state, only_read, overwritten
-from ..host import quietly
-from ..options import Chips
+from ..chips import Chips
+from ..formats import Wanted
+from ..host import quietly, stock_warnings
 from ..quantization.calibration import calibrate, convert
 from ..quantization.joins import WIDENED, widen_joins
 from ..quantization.observed import Observed
 from ..quantization.samples import Samples
 from ..quantization.weights import Memo
 from .compiler import Compiled, Job, compile_methods
+from .formats import pin_inputs, with_formats, with_int32_inputs
 
 TIMEOUT = 1800.0  # seconds
 
@@ -41,12 +44,14 @@ class Options:
     timeout: float = TIMEOUT
     verbose: bool = False
     share_weights: bool = True
+    contexts: int = 1
+    formats: Wanted = field(default_factory=Wanted)
     memo: Memo = field(default_factory=dict)
 
     @property
     def for_parts(self) -> "Options":
         """A region is calibrated on the values that reach it."""
-        return replace(self, calibration=None, memo={})
+        return replace(self, calibration=None, memo={}, contexts=1, formats=Wanted(), chips=self.chips.for_simulator)
 
     def for_method(self, method: str) -> "Options":
         return replace(self, calibration=(self.calibration and self.calibration.of_method(method)) or None, memo={})
@@ -61,6 +66,7 @@ class Draft:
     options: Options
     journal: Journal
     prepared: ExportedProgram
+    warnings: Sequence[str] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -98,13 +104,16 @@ def drafts(methods: Sequence[tuple[Captured, Plan]], options: Options) -> list[D
     def calibrated() -> dict[str, Observed]:
         return calibrate({each.captured.method: each.prepared for each in made}, samples, soc, as_stock)
 
-    observed = calibrated()
+    with stock_warnings() as said:
+        observed = calibrated()
     joins = [{} if as_stock else widen_joins(each, options.chips.hardware) for each in observed.values()]
     if any(joins):
         made = list(map(_widened, made, joins))
         observed = calibrated()
+    for each in made:
+        pin_inputs(observed[each.captured.method], options.formats.of(each.captured))
     programs = convert(observed, samples, options.memo)
-    return [replace(each, prepared=programs[each.captured.method]) for each in made]
+    return [replace(each, prepared=programs[each.captured.method], warnings=said) for each in made]
 
 
 def _widened(made: Draft, widened: Mapping[Origin, str]) -> Draft:
@@ -114,20 +123,43 @@ def _widened(made: Draft, widened: Mapping[Origin, str]) -> Draft:
     return replace(again, plan=made.plan)
 
 
-def compiled_together(methods: Sequence[Draft], dry_run: bool = False, for_simulator: bool = False) -> list[Build]:
-    """Into one .pte."""
+def job_of(methods: Sequence[Draft], shares_weights: bool = False) -> Job:
+    """With the formats that the app wants at the borders."""
     options, precision = methods[0].options, max((each.plan.widest for each in methods), key=fineness)
-    shares = options.share_weights and options.chips.shares_weights and methods[0].captured.shares_weights
-    job = Job(
-        {each.captured.method: each.prepared for each in methods},
-        {each.captured.method: overwritten(each.captured.program) for each in methods},
-        options.chips,
-        precision,
-        shares and not for_simulator,
-    )
+    options.formats.check([each.captured for each in methods])
+    programs, formats = {}, {}
+    for each in methods:
+        samples = functools.partial(calibration_of, [each.captured], each.plan, options)
+        programs[each.captured.method], formats[each.captured.method] = with_formats(
+            each.prepared, each.captured, options.formats, samples
+        )
+    state = {each.captured.method: overwritten(each.captured.program) for each in methods}
+    return Job(programs, state, options.chips, precision, shares_weights, options.contexts, formats)
+
+
+def twin(methods: Sequence[Draft], narrow: bool) -> bytes:
+    """The same .pte with no shared weights, and if `narrow` with no int64 inputs, for a target that has neither."""
+    options, job = methods[0].options, job_of(methods)
+    programs = {name: with_int32_inputs(each) if narrow else each for name, each in job.programs.items()}
+    job = replace(job, programs=programs, chips=options.chips.for_simulator)
+    return compile_methods(job, options.timeout, options.verbose, False)[methods[0].captured.method].buffer
+
+
+def compiled_together(methods: Sequence[Draft], dry_run: bool = False) -> list[Build]:
+    """Into one .pte."""
+    options = methods[0].options
+    job = job_of(methods, options.share_weights and options.chips.shares_weights and methods[0].captured.shares_weights)
     results = compile_methods(job, options.timeout, options.verbose, dry_run)
     return [
-        Build(each.captured, each.plan, options, each.journal, each.prepared, results[each.captured.method])
+        Build(
+            each.captured,
+            each.plan,
+            options,
+            each.journal,
+            each.prepared,
+            results[each.captured.method],
+            warnings=each.warnings,
+        )
         for each in methods
     ]
 

@@ -2,7 +2,6 @@
 
 import operator
 import re
-import warnings
 from collections.abc import Iterable, Set
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch.fx import Node
 from .._passes import origin
 from .._passes.internals import aten_op, tree_leaves
 from ..errors import first_line
-from ..host import quietly
+from ..host import pass_on_warning, quietly, stock_warnings
 from ..internals import index_signature
 from ..native_log import capture_logs
 
@@ -49,18 +48,17 @@ def refusals(
                 found[node] = reason
             elif not _multiplies_integers(node):
                 log.read_new()
-                with warnings.catch_warnings(record=True) as caught:
-                    warnings.simplefilter("always")
+                with stock_warnings() as said:
                     try:
-                        if support.is_node_supported(None, node):
-                            continue
-                        lines = [str(each.message) for each in caught] + log.read_new().splitlines()
-                        found[node] = _summarize(lines) or (
-                            NO_BUILDER if name not in support.node_visitors else _silent_refusal(node)
-                        )
+                        if not support.is_node_supported(None, node):
+                            found[node] = _summarize(said + log.read_new().splitlines()) or (
+                                NO_BUILDER if name not in support.node_visitors else _silent_refusal(node)
+                            )
                     except Exception as error:
                         support.nodes_to_wrappers.clear()
                         found[node] = f"the stock builder raised {first_line(error)}"
+                for text in said if node not in found else ():
+                    pass_on_warning(f"{text} That is {origin.origin_of(node)}.")
     return found
 
 

@@ -94,6 +94,7 @@ class ActivationRange(MinMaxObserver):
         self._all, self._ordinary = (_Extreme(), _Extreme()), (_Extreme(), _Extreme())
         self._shape: torch.Size | None = None
         self._fills, self._has_gap = set[int](), True
+        self._pinned: tuple[Tensor, Tensor] | None = None
         self.tied: Sequence[ActivationRange] = ()  # with which it shares one range
         self.is_even = True  # as a flag times a fill is, and a signal times a gain is not
 
@@ -154,7 +155,16 @@ class ActivationRange(MinMaxObserver):
             low = max(low, -self._least_top.beyond(deviations) - FADED)
         return min(max(low, use.low), use.high, 0), max(min(high, use.high), use.low, 0)
 
+    def pin(self, scale: float, zero_point: int) -> None:
+        """Unless that encoding would clip a value that was seen."""
+        group, reach = self.tied or [self], (-zero_point - 0.5, self.quant_max - zero_point + 0.5)
+        if all(reach[0] * scale <= each.ends[0] and each.ends[1] <= reach[1] * scale for each in group):
+            for each in group:
+                each._pinned = torch.tensor([scale]), torch.tensor([zero_point])
+
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        if self._pinned:
+            return self._pinned
         if self._shape is None:
             return super().calculate_qparams()
         bits = (self.quant_max - self.quant_min).bit_length()

@@ -1,24 +1,27 @@
 """A device in Qualcomm AI Hub's farm."""
 
 import contextlib
+import itertools
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 
 from .. import progress
-from ..errors import DeviceError, QnnPassesError, unknown_name
+from ..errors import DeviceError, QnnPassesError, RunFailed, unknown_name
 from ..options import SOCS
 from .context_binary import ContextBinary, extract
-from .pte import Pte
-from .target import Job, Outputs, Target
+from .pte import Pte, Slot
+from .target import Job, Outputs, Target, batches
 
+Samples = Sequence[Sequence[Any]]
 _FIRST_POLL, _LONGEST_POLL = 0.25, 10.0  # seconds
 
 
@@ -39,27 +42,33 @@ class AiHub(Target):
             return _soc(self._find_device())
 
     def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
-        (result,) = self.run_many([(pte, inputs)])
-        if isinstance(result, Exception):
-            raise result
-        return result
+        return next(self.run_calls([(pte, inputs)]))
+
+    def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
+        """The calls of one method go in one job."""
+        for batch in batches(calls):
+            (result,) = self._run([batch])
+            if isinstance(result, Exception):
+                raise result
+            yield from result
 
     def run_many(self, jobs: Sequence[Job]) -> list[Outputs | Exception]:
+        results = self._run([(pte, [inputs]) for pte, inputs in jobs])
+        return [each if isinstance(each, Exception) else each[0] for each in results]
+
+    def _run(self, jobs: Sequence[tuple[Pte, Samples]]) -> list[list[Outputs] | Exception]:
         """Submits every job before it waits for any, so that the farm runs them side by side."""
         deadline, submitted = time.monotonic() + self.timeout, []
-        results: dict[int, Outputs | Exception] = {}
+        results: dict[int, Any] = {}
         try:
             with progress.stage(f"Running on {self.device}", 2 * len(jobs)) as advance:
-                for index, (pte, inputs) in enumerate(jobs):
+                for index, (pte, samples) in enumerate(jobs):
                     with self._recording(results, index):
-                        pte.check_inputs(inputs)
-                        pte.tensor_slots("AI Hub")
-                        binary = extract(pte)
-                        submitted.append((index, binary, self._submit(pte, binary, inputs, deadline)))
+                        submitted.append((index, *self._submit(pte, samples, deadline)))
                     advance()
                 for index, binary, job in submitted:
                     with self._recording(results, index):
-                        results[index] = _collect(job, jobs[index][0], binary, deadline)
+                        results[index] = _collect(job, *jobs[index], binary, deadline)
                     advance()
         except KeyboardInterrupt as interrupt:
             for index, _, job in submitted:
@@ -68,26 +77,29 @@ class AiHub(Target):
             raise
         return [results[index] for index in range(len(jobs))]
 
-    def _submit(self, pte: Pte, binary: ContextBinary, inputs: Sequence[Any], deadline: float) -> Any:
+    def _submit(self, pte: Pte, samples: Samples, deadline: float) -> tuple[ContextBinary, Any]:
         from qai_hub.client import RateLimitedError
 
+        samples = [[_narrowed(*pair) for pair in itertools.zip_longest(each, pte.inputs)] for each in samples]
+        for each in samples:
+            pte.check_inputs(each)
+        pte.tensor_slots("AI Hub")
         device = self._find_device()
-        pte.require_soc(_soc(device), f"AI Hub's {device.name}")
+        pte.require_soc(soc := _soc(device), f"AI Hub's {device.name}")
+        binary = extract(pte, soc)
         options = f"--qairt_version {self._runtime_version(pte)}"
         with tempfile.TemporaryDirectory(prefix="qnn_passes-") as folder:
             file = Path(folder, "forward.bin")  # the extension tells Hub the format
             file.write_bytes(binary.data)
             model = self.client.upload_model(str(file))
-        listed = [each.name for specs in (model.input_spec or {}).values() for each in specs]
-        names = listed if len(listed) == len(binary.inputs) else list(binary.inputs)
-        own = _match(names, list(binary.inputs))
         arrays = {
-            name: [inputs[binary.inputs[own[name]][0]].numpy().reshape(binary.inputs[own[name]][1])] for name in names
+            name: [each[index].numpy().reshape(shape) for each in samples]
+            for name, (index, shape) in binary.inputs.items()
         }
         dataset = self.client.upload_dataset(arrays)
         for _ in _polls(deadline):
             with contextlib.suppress(RateLimitedError):
-                return self.client.submit_inference_job(
+                return binary, self.client.submit_inference_job(
                     model, device, dataset, name="qnn_passes", options=options, retry=False
                 )
         raise DeviceError(
@@ -125,12 +137,12 @@ class AiHub(Target):
             raise DeviceError(
                 f"The program was compiled by QNN {need[0]}.{need[1]}, and AI Hub offers only "
                 f"{', '.join(offered) or 'other runtimes'}. "
-                "Set QNN_SDK_ROOT to an SDK of one of those versions and lower it again."
+                "Install the onnxruntime-qnn of one of those versions (docs/android.md), and lower it again."
             )
         return able[0][1]
 
     @contextlib.contextmanager
-    def _recording(self, results: dict[int, Outputs | Exception], index: int) -> Iterator[None]:
+    def _recording(self, results: dict[int, Any], index: int) -> Iterator[None]:
         try:
             with self._plain_errors():
                 yield
@@ -164,13 +176,20 @@ def require_configuration() -> None:
 
 
 def _soc(device: Any) -> str:
+    """Its `soc-model` is QNN's number for the chip. The names of chipsets follow marketing, as in IQ-9075."""
+    numbers = [each.removeprefix("soc-model:") for each in device.attributes if each.startswith("soc-model:")]
     chips = [each.removeprefix("chipset:").upper() for each in device.attributes if each.startswith("chipset:")]
-    known = [name for name in SOCS for chip in chips if chip.removeprefix("QUALCOMM-").startswith(name)]
+    by_name = [name for name in SOCS for chip in chips if chip.removeprefix("QUALCOMM-").startswith(name)]
+    known = [name for name in SOCS if str(QcomChipset[name].value) in numbers] if numbers else by_name
     if not known:
         raise DeviceError(
             f"AI Hub's {device.name} has the chipset {', '.join(chips).lower()}, which ExecuTorch does not know."
         )
     return known[0]
+
+
+def _narrowed(value: Any, slot: Slot | None) -> Any:
+    return value.int() if slot and (getattr(value, "dtype", None), slot.dtype) == (torch.int64, torch.int32) else value
 
 
 def _polls(deadline: float) -> Iterator[None]:
@@ -192,22 +211,21 @@ def _match(theirs: list[str], ours: list[str]) -> dict[str, str]:
     return dict(zip(theirs, ours if None in found or len(plain) < len(ours) else map(str, found), strict=True))
 
 
-def _collect(job: Any, pte: Pte, binary: ContextBinary, deadline: float) -> Outputs:
+def _collect(job: Any, pte: Pte, samples: Samples, binary: ContextBinary, deadline: float) -> list[Outputs]:
     if not any(job.get_status().finished for _ in _polls(deadline)):
         raise DeviceError(
             f"The AI Hub job did not finish in time, and goes on at {job.url}. Raise `timeout` to wait longer."
         )
     if not (status := job.get_status()).success:
-        raise DeviceError(f"The AI Hub job failed: {status.message}. See {job.url}")
+        raise RunFailed(f"The AI Hub job failed: {status.message}. See {job.url}")
     data = job.download_output_data() or {}
-    arrays = {own: np.array(data[name][0]) for name, own in _match(list(data), binary.output_order).items()}
-    values = []
+    arrays = {own: data[name] for name, own in _match(list(data), binary.output_order).items()}
+    columns = []
     for name, slot in zip(binary.outputs, pte.tensor_slots("AI Hub")[1], strict=True):
-        if arrays[name].size * slot.dtype.itemsize != slot.size:
-            raise DeviceError(
-                f"AI Hub returned {name} with shape {arrays[name].shape}, where {slot} was due. See {job.url}"
-            )
-        values.append(torch.from_numpy(arrays[name]).to(slot.dtype).reshape(slot.shape))
+        if [each.size * slot.dtype.itemsize for each in arrays[name]] != [slot.size] * len(samples):
+            shapes = [each.shape for each in arrays[name]]
+            raise DeviceError(f"AI Hub returned {name} with the shapes {shapes}, where {slot} was due. See {job.url}")
+        columns.append([torch.from_numpy(np.array(each)).to(slot.dtype).reshape(slot.shape) for each in arrays[name]])
     profile = job.download_profile()
     summary = profile.get("execution_summary", {})
     microseconds = summary.get("estimated_inference_time")
@@ -216,4 +234,6 @@ def _collect(job: Any, pte: Pte, binary: ContextBinary, deadline: float) -> Outp
         "peak_memory_bytes": summary.get("estimated_inference_peak_memory"),
         "layers": profile.get("execution_detail", []),
     }
-    return Outputs(values, microseconds / 1000 if microseconds else None, details)
+    return [
+        Outputs(each, microseconds / 1000 if microseconds else None, details) for each in zip(*columns, strict=True)
+    ]

@@ -2,16 +2,19 @@
 
 import copy
 import functools
+import io
 import json
 import math
 import re
+import struct
+import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch_option
-from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option, option_to_flatbuffer
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 from executorch.runtime import Runtime
@@ -22,9 +25,12 @@ from ..capture.inputs import describe, own_copy
 from ..capture.methods import checked_method, only_fit
 from ..capture.program import FORWARD
 from ..errors import DeviceError, QnnPassesError, unknown_name
+from ..formats import METHOD, Formats, from_json
 from ..internals import deserialize_pte_binary
 
 _BUILD_ID = re.compile(rb"v(\d+)\.(\d+)\.\d+\.\d{6}")
+# Before each context: a magic number, a signature and the size.
+_HEADER, _HEADER_BYTES, _MAGIC = struct.Struct("<4sqQ"), 256, bytes.fromhex("cdab7856")
 _options = functools.cache(flatbuffer_to_option)  # it starts a program
 
 
@@ -61,7 +67,9 @@ class Pte:
             program = None
         if not program or not program.execution_plan:
             raise QnnPassesError(f"{name} is not a whole .pte file. Make one with `qnn-passes lower`.")
-        self._program, self.methods = program, [plan.name for plan in program.execution_plan]
+        self._program, self._plans = program, {plan.name: plan for plan in program.execution_plan}
+        self.methods = [name for name in self._plans if name != METHOD]
+        self._formats = from_json(self._plans[METHOD].values[0].val.string_val) if METHOD in self._plans else {}
         self._select(FORWARD if FORWARD in self.methods else self.methods[0])
 
     def of(self, method: object) -> "Pte":
@@ -69,15 +77,53 @@ class Pte:
         return other
 
     def _select(self, method: str) -> None:
-        self.method, self.plan = method, self._program.execution_plan[self.methods.index(method)]
-        plan = self.plan
+        self.method, self.index, self.formats = (
+            method,
+            [*self._plans].index(method),
+            self._formats.get(method, Formats()),
+        )
+        self.plan = plan = self._plans[method]
         self.inputs, self.outputs = ([self._slot(index) for index in side] for side in (plan.inputs, plan.outputs))
         self.cpu_kernels = [f"{op.name}.{op.overload}".rstrip(".") for op in plan.operators]
         ours = [each for each in plan.delegates if each.id == "QnnBackend"]
         self.contexts = [self._program.backend_delegate_data[each.processed.index].data for each in ours]
         options = _options(bytes(generate_qnn_executorch_option(ours[0].compile_specs))) if ours else None
-        self.soc: str | None = options.soc_info.soc_model.name if options else None
-        self.shares_weights = bool(options and getattr(options.backend_options.htp_options, "use_weight_sharing", 0))
+        chips: Any = options.target_options.targets if options and options.target_options else [options] * bool(options)
+        self.socs: list[str] = [each.soc_info.soc_model.name for each in chips]
+        self.shared_buffer = bool(options and options.shared_buffer)
+        is_pooled = options and options.target_options and options.target_options.fcb_reference_weight_sharing
+        self.shares_weights = bool(
+            is_pooled or (options and getattr(options.backend_options.htp_options, "use_weight_sharing", 0))
+        )
+
+    def context_for(self, context: bytes, soc: str) -> bytes:
+        """The binary itself. For several chips a context is a zip file with one for each."""
+        size = _HEADER.unpack_from(context)[2] if context.startswith(_MAGIC) else 0
+        if not size:
+            raise DeviceError("The program holds no context binary. Lower it without online_prepare.")
+        binary = context[_HEADER_BYTES : _HEADER_BYTES + size]
+        if len(self.socs) == 1:
+            return binary
+        with zipfile.ZipFile(io.BytesIO(binary)) as archive:
+            part: Any = next(each for each in archive.infolist() if f".cache.{soc.lower()}." in each.filename)
+            part.CRC = None  # QNN writes none
+            return archive.read(part)
+
+    def buffer_for(self, soc: str | None = None) -> bytes:
+        """The file with only one chip's part in each context. A device picks its own, and the simulator cannot."""
+        if len(self.socs) < 2:
+            return self.buffer
+        data = bytearray(self.buffer)
+        for context in (each.data for each in self._program.backend_delegate_data if each.data.startswith(_MAGIC)):
+            start, part = data.find(context), self.context_for(context, soc or self.socs[0])
+            _HEADER.pack_into(data, start, *_HEADER.unpack_from(context)[:2], len(part))
+            data[start + _HEADER_BYTES : start + _HEADER_BYTES + len(part)] = part
+        for spec in {
+            bytes(each.value) for plan in self._plans.values() for own in plan.delegates for each in own.compile_specs
+        }:
+            plain = bytes(option_to_flatbuffer(replace(_options(spec), target_options=None)))
+            data = data.replace(spec, plain.ljust(len(spec), b"\0"))
+        return bytes(data)
 
     def call(self, method: object, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple["Pte", list[Any]]:
         """The method that a call is for, and its flat inputs. With no `method`, the inputs pick it."""
@@ -107,6 +153,11 @@ class Pte:
         return flat
 
     @property
+    def reuses_inputs(self) -> bool:
+        """Whether a run may leave other values in the memory of its inputs."""
+        return len(self.plan.chains[0].instructions) > 1
+
+    @property
     def has_state(self) -> bool:
         """A tensor with both stored data and planned memory is one. Older files keep caches in the delegate."""
         tensors = (each.val for each in self.plan.values if isinstance(each.val, schema.Tensor))
@@ -123,6 +174,8 @@ class Pte:
     @property
     def input_names(self) -> list[str]:
         """Of a model that was called with keywords alone, each a tensor. Others store no names."""
+        if not self.inputs:
+            return []
         positional, keywords = json.loads(self.plan.container_meta_type.encoded_inp_str)[1]["children_spec"]
         names = json.loads(keywords["context"])
         return names if not positional["children_spec"] and len(names) == len(self.inputs) else []
@@ -154,9 +207,10 @@ class Pte:
         return list(filter(None, self.inputs)), list(filter(None, self.outputs))
 
     def require_soc(self, soc: str, device: str) -> None:
-        if self.soc and self.soc != soc:
+        if self.socs and soc not in self.socs:
             raise DeviceError(
-                f"The program was compiled for {self.soc}, and {device} has {soc}. Lower it again with soc={soc!r}."
+                f"The program was compiled for {', '.join(self.socs)}, and {device} has {soc}. Lower it again with "
+                f"soc={soc!r}."
             )
 
 

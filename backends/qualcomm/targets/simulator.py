@@ -52,7 +52,7 @@ class _Loaded(Runner):
         for each in map(pte.of, methods):
             _check(each)
         loaded: dict[str, Any] = {}
-        buffer = pte.buffer
+        buffer = pte.buffer_for()
 
         def answer(call: tuple[str, list[Any]] | None) -> list[Any]:
             if call:
@@ -94,6 +94,6 @@ def _check(pte: Pte) -> None:
         )
     if pte.shares_weights:
         raise QnnPassesError(
-            "The methods of this .pte share their weights, which a device loads and the simulator cannot. Run it "
+            "The methods or chips of this .pte share their weights, which only a device can load. Run it "
             "through `lowered.session()`, or lower it again with share_weights=False (--no-share-weights)."
         )

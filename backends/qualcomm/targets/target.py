@@ -1,13 +1,14 @@
 """What every target offers."""
 
 import collections
-from collections.abc import Generator, Iterable, Sequence
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from .._passes.internals import register_list_type
-from ..errors import DeviceError, QnnPassesError
+from ..errors import QnnPassesError
 from .pte import Pte
 
 
@@ -25,7 +26,16 @@ class Outputs(list[Any]):
 
 
 register_list_type(Outputs)
+_BATCH = 64
 Job = tuple[Pte, Sequence[Tensor]]
+
+
+def batches(calls: Iterable[Job]) -> Iterator[tuple[Pte, list[Sequence[Tensor]]]]:
+    """Calls in a row of one method. With no state to keep, a batch is small enough for one push."""
+    for _, group in itertools.groupby(calls, lambda each: each[0].method):
+        for pte, first in group:
+            more = itertools.islice(group, None if pte.has_state else _BATCH - 1)  # noqa: B031 (takes the next ones)
+            yield pte, [first, *(inputs for _, inputs in more)]
 
 
 class Runner(Protocol):
@@ -50,9 +60,7 @@ class Target(Protocol):
 
     def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
         """Of one file and in order, each from the state that the last one left."""
-        for index, (pte, inputs) in enumerate(calls):
-            if index and pte.has_state:
-                raise DeviceError(f"The target {self.name} keeps no state from one run to the next. Use adb.")
+        for pte, inputs in calls:
             yield self.run(pte, inputs)
 
     def open(self, pte: Pte) -> Runner:

@@ -14,12 +14,11 @@ from benchmarks import routes, sweep
 from benchmarks.outcome import OPERATOR_TOLERANCE, error_of, measure
 from qnn_passes.files import write_atomically
 from qnn_passes.targets import resolve
-from qnn_passes.targets.pte import Pte
 
 PRECISIONS = ("fp16", "16a8w", "8a8w")
 README = Path(__file__).parents[3] / "README.md"
 TABLE = re.compile(r"(?<=<!-- op-support -->\n).*?(?=<!-- /op-support -->)", re.DOTALL)
-WORDS = {"ok": "yes", "cpu": "partly CPU", "wrong": "**wrong**", "no": "no"}
+WORDS = {"ok": "yes", "cpu": "partly CPU", "wrong": "**wrong**"}
 
 pytestmark = pytest.mark.xdist_group("case-table")
 
@@ -39,7 +38,7 @@ def run_table(target, cases):
             built[row, precision] = model, qnn_passes.lower(model, inputs, soc, precision, locate_fault=False)
         except qnn_passes.QnnPassesError as error:
             outcomes[row, precision] = str(error)
-    results = target.run_many([(Pte(lowered.buffer), model.inputs) for model, lowered in built.values()])
+    results = target.run_many([(lowered._file_for(target), model.inputs) for model, lowered in built.values()])
     for (case, (model, lowered)), outputs in zip(built.items(), results, strict=True):
         whole = "ok" if lowered.report.fully_delegated else "cpu"
         if isinstance(outputs, Exception):
@@ -69,24 +68,27 @@ def test_case(outcomes, row, precision):
     assert outcomes[row, precision] == "ok"
 
 
-def test_readme_table_is_current(outcomes, request):
-    if request.config.getoption("--target") != "simulator":
-        pytest.skip("the README's table is the simulator's")
+def stock_outcomes():
+    """Stock corrupts memory in some rows, so how it fails differs from run to run."""
     works = {
         row: functools.partial(measure, functools.partial(make, row), routes.stock, "fp16", OPERATOR_TOLERANCE["fp16"])
         for row in ROWS
     }
-    stock = sweep.run(works, jobs=1, seconds=120)
+    return {row: "yes" if each["outcome"] == "ok" else "no" for row, each in sweep.run(works, seconds=120).items()}
+
+
+def test_readme_table_is_current(outcomes, request):
+    """Stock's column does not depend on this package, so only `make table` measures it."""
+    if request.config.getoption("--target") != "simulator":
+        pytest.skip("the README's table is the simulator's")
+    text, updates = README.read_text(encoding="utf-8"), request.config.getoption("--update-table")
+    stock = stock_outcomes() if updates else dict(re.findall(r"\| (.+?) \| (yes|no) \|.*", TABLE.search(text)[0]))
     lines = ["| PyTorch | Stock, fp16 | " + " | ".join(PRECISIONS) + " |", "|---" * 5 + "|"]
     for row in ROWS:
-        # Stock corrupts memory in some rows, so how it fails differs from run to run.
-        cells = [
-            "ok" if stock[row]["outcome"] == "ok" else "no",
-            *(outcomes[row, precision] for precision in PRECISIONS),
-        ]
-        lines.append(f"| {row} | " + " | ".join(WORDS.get(cell, "fails") for cell in cells) + " |")
-    table, text = "\n".join(lines) + "\n", README.read_text(encoding="utf-8")
-    if request.config.getoption("--update-table"):
+        cells = [stock.get(row, ""), *(WORDS.get(outcomes[row, each], "fails") for each in PRECISIONS)]
+        lines.append(f"| {row} | " + " | ".join(cells) + " |")
+    table = "\n".join(lines) + "\n"
+    if updates:
         write_atomically(README, TABLE.sub(lambda _: table, text).encode())
     else:
         assert TABLE.search(text)[0] == table, "run `make table`"

@@ -6,7 +6,9 @@ import sys
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
+import transformers
 from helpers import export
 
 from qnn_passes_cli.main import main
@@ -22,6 +24,7 @@ class Gap(torch.nn.Module):
     def forward(self, left, right):
         return left - right
 def gap(): return Gap(), {"left": torch.ones(2), "right": torch.ones(2)}
+def two(): return {"up": torch.nn.Tanh(), "down": torch.nn.SELU()}, {"up": torch.ones(2), "down": torch.ones(3)}
 def lonely(): return torch.nn.SELU()
 """
 OWN_RULE = """import torch, qnn_passes
@@ -151,6 +154,9 @@ def test_verify_and_estimate(command):
         (["lower", "whole.pt2", "-o", "absent/model.pte"], "its folder does not exist"),
         (["verify", "whole.pt2", "--target", "phone"], "Unknown target"),
         (["run", "whole.pt2"], "not a whole .pte"),
+        (["inspect", "cut.pt2"], "not a whole .pte"),
+        (["generate", ".", "Hello"], "as a causal language model"),
+        (["selftest", "--only", "nrom"], "Did you mean 'norm'"),
         (["explain", "aten.refection_pad3d"], "Did you mean 'aten.reflection_pad3d'"),
     ],
 )
@@ -211,3 +217,45 @@ def test_precisions_by_module_and_a_metric_over_samples(command, tmp_path):
     status, out, _ = command("verify", "two.py:make", *given, "--metric", "gap.py:gap", "--tolerance", "0.01", "--json")
     verdict = json.loads(out)
     assert (status, verdict["precision"], verdict["metric"], verdict["worst_sample"]) == (1, "mixed", "gap", 1)
+
+
+def test_methods_and_shapes(command, tmp_path):
+    np.save(tmp_path / "x.npy", -np.ones(3, np.float32))
+    status, out, _ = command("lower", "my models.py:two", "-o", "two.pte", "--no-repair")
+    assert (status, "Method down:" in out, "qnn-runtime:2.51.0" in out) == (0, True, True)
+    assert command("run", "two.pte", "x.npy", "-o", "y.npy")[0] == 0
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), torch.selu(-torch.ones(3)), atol=0.01)
+    assert "must be float32[2]" in command("run", "two.pte", "x.npy", "--method", "up")[2]
+    assert json.loads(command("estimate", "my models.py:two", "--method", "down", "--json")[1])["method"] == "down"
+    assert "Method forward_1" in command("check", "my models.py:selu", "--shape", "5X4")[1]
+
+
+def test_inspect_shows_what_was_asked_for(command):
+    options = "--soc sm8550,SM8650 --input-format left:uint8,scale=1/4 --htp-option performance_mode=Power-Saver"
+    assert command("lower", "my models.py:gap", "-o", "gap.pte", "--no-verify", *options.split())[0] == 0
+    found = json.loads(command("inspect", "gap.pte", "--json")[1])
+    assert (found["version"], found["socs"], found["runtime"]) == (1, ["SM8550", "SM8650"], "2.51")
+    assert "left: uint8[2], scale 0.25, zero point 0" in command("inspect", "gap.pte")[1]
+
+
+def test_selftest(command, tmp_path):
+    status, out, _ = command("selftest", "--only", "outer_square", "-o", "result.json")
+    assert (status, "1 of 1 faults seen" in out, json.loads((tmp_path / "result.json").read_text())["ok"]) == (
+        0,
+        True,
+        True,
+    )
+
+
+def test_generate(command, tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({each: n for n, each in enumerate("abcdefgh")}, "a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    config = transformers.GPT2Config(vocab_size=8, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    for each in (tokenizer, model):
+        each.save_pretrained(tmp_path / "my model")
+    expected = tokenizer.decode(model.generate(torch.tensor([[1, 2]]), max_new_tokens=3)[0, 2:])
+    options = "--max-new-tokens", "3", "--max-length", "8", "--prefill-length", "1", "-o", "text.pte"
+    status, out, _ = command("generate", "my model", "b c", *options)
+    assert (status, out.strip(), (tmp_path / "text.pte").exists()) == (0, expected, True)

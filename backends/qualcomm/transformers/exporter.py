@@ -11,6 +11,7 @@ from transformers.exporters.metadata import build_export_metadata, record_output
 
 from .._passes.internals import tree_leaves, tree_unflatten
 from ..api import lower
+from ..capture.inputs import output_values
 from ..capture.program import capture
 from ..errors import QnnPassesError
 from ..files import write_atomically
@@ -52,8 +53,7 @@ class QnnExporter(HfExporter):
         options = {"calibration": config.calibration, "repair": config.repair, **config.options}
         lowered, captured = lower(model, inputs, config.soc, config.precision, **options), capture(model, inputs)
         metadata = build_export_metadata(model, inputs, captured.program, self.required_packages)
-        results: Any = captured.program.graph.output_node().args[0]
-        values = [getattr(each, "meta", {"val": each})["val"] for each in results[-captured.structure.num_leaves :]]
+        values = output_values(captured.program)[captured.written_inputs :]
         record_output_structure(metadata, tree_unflatten(values, captured.structure))
         return lowered, metadata
 

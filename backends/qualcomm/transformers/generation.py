@@ -36,7 +36,7 @@ def lower_for_generation(
     `calibration` has token ids, or sources. `options` are those of `qnn_passes.lower`.
     """
     default, modules = precision_map(options.get("precision") or "fp16")
-    _check(model, max_length, prefill_length, default)
+    _check(model, max_length, prefill_length, default, options.get("contexts") or 1)
     if any(each.dtype != torch.float32 for each in model.parameters() if each.is_floating_point()):
         model = copy.deepcopy(model).float()
     if model.config.is_encoder_decoder == (source is None):
@@ -54,7 +54,7 @@ def lower_for_generation(
     return Generator(model, lower(methods, inputs, **options), source, chunk, max_length)
 
 
-def _check(model: Any, max_length: int, prefill_length: int, precision: str) -> None:
+def _check(model: Any, max_length: int, prefill_length: int, precision: str, contexts: int) -> None:
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise QnnPassesError(f"{type(model).__name__} cannot generate. Load it with AutoModelForCausalLM.")
     if model.training:
@@ -66,10 +66,11 @@ def _check(model: Any, max_length: int, prefill_length: int, precision: str) -> 
     if positions and max_length > positions:
         raise QnnPassesError(f"The model knows {positions} positions, and max_length is {max_length}. Lower it.")
     bits = int(found[1]) if (found := re.search(r"(\d+)w", precision)) else 16
-    if (size := sum(each.numel() for each in model.parameters()) * bits // 8) > CONTEXT_BYTES:
+    if (size := sum(each.numel() for each in model.parameters()) * bits // 8) > CONTEXT_BYTES * contexts:
         raise QnnPassesError(
             f"In {precision} the weights take {size / 2**30:.1f} GiB, and one context of the HTP holds at most "
-            f"{CONTEXT_BYTES >> 30} GiB. Use fewer bits, as in precision='16a4w_block', or a smaller model."
+            f"{CONTEXT_BYTES >> 30} GiB. Split it by layers with contexts={size // CONTEXT_BYTES + 1} or more, or use "
+            "fewer bits, as in precision='16a4w_block'."
         )
 
 

@@ -78,7 +78,7 @@ class Generator:
         @functools.wraps(type(self._model).forward)
         def forward(_: Any, **inputs: Any) -> Any:
             if not self._source:
-                return CausalLMOutput(logits=reader.logits(inputs["input_ids"], inputs.get("attention_mask"), {}))  # type: ignore[arg-type]
+                return CausalLMOutput(logits=reader.logits(inputs["input_ids"], inputs.get("attention_mask"), {}))
             source = {main: inputs[main] if inputs.get("encoder_outputs") is None else inputs["encoder_outputs"][0]}
             if "attention_mask" in self._source:
                 mask = inputs.get("attention_mask")

@@ -116,7 +116,7 @@ class Steps:
         """Writes the tokens to the cache from position `start` on, and gives the logits after the one at `last`."""
         inputs: dict[str, Any] = {}
         if self._has_encoder:  # its result is in the cache
-            inputs["encoder_outputs"] = BaseModelOutput(torch.zeros(self._encoded))  # type: ignore[arg-type]
+            inputs["encoder_outputs"] = BaseModelOutput(torch.zeros(self._encoded))
             inputs |= {"attention_mask": self._state.mask > 0.5} if hasattr(self._state, "mask") else {}  # type: ignore[operator]
         if selects := "logits_to_keep" in self._parameters and input_ids.shape[1] > 1:
             inputs["logits_to_keep"] = last

@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from helpers import Fn, assert_same, export
 from torch import nn
 
-from benchmarks.reproducer import Reproducer
 from qnn_passes import QnnPassesError, lower, progress
 from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.phases import select
 from qnn_passes._passes.pipeline import rewrite_program
 from qnn_passes._passes.plan import Plan, Repair
 from qnn_passes.analysis import verification
+from qnn_passes.analysis.snippets import Reproducer
 
 SKIP = "product_of_halves"
 pytestmark = pytest.mark.xdist_group("repair")

@@ -15,8 +15,8 @@ from qnn_passes._passes import pipeline
 from qnn_passes._passes.phases import select
 from qnn_passes._passes.plan import Plan
 from qnn_passes.capture.program import capture
+from qnn_passes.chips import Chips
 from qnn_passes.lowering import compiler, partitioner, stages
-from qnn_passes.options import Chips
 
 VOLUME = (1, 4, 4, 8, 8)
 

@@ -1,5 +1,6 @@
 """An adb server on loopback with one phone behind it. The phone is a folder, and its runner is the HTP simulator."""
 
+import contextlib
 import os
 import socket
 import socketserver
@@ -12,11 +13,23 @@ from pathlib import Path
 import torch
 from executorch.runtime import Runtime
 
+from qnn_passes.errors import NativeError
+from qnn_passes.isolation import isolated
 from qnn_passes.targets.pte import Pte
 
 DEVICE_TMP = "/data/local/tmp"
 # Pushed as qnn_executor_runner. It hands its call to the server, which has the simulator loaded already.
 RUNNER = '#!/bin/sh\nprintf "%s\\n" RUN "$PWD" "$LD_LIBRARY_PATH" "$ADSP_LIBRARY_PATH" "$@"\n'
+FLAGS = {
+    "model_path": "model.pte",
+    "output_folder_path": "outputs",
+    "input_list_path": "input_list.txt",
+    "performance_output_path": "inference_speed.txt",
+    "iteration": "1",
+    "warm_up": "0",
+    "method_index": "0",
+    "shared_buffer": "false",
+}
 LIBRARIES = {
     "libQnnHtp.so",
     "libQnnHtpV75Stub.so",
@@ -34,7 +47,7 @@ class Phone(socketserver.ThreadingTCPServer):
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), _Connection)
         self.root, self.devices, self.soc, self.fault, self.pushed = root, {"PHONE1": "device"}, "SM8650", None, []
-        self.stopped = threading.Event()
+        self.stopped, self.runs = threading.Event(), []
 
     def local(self, text):
         return text.replace(DEVICE_TMP, str(self.root))
@@ -51,7 +64,6 @@ class Phone(socketserver.ThreadingTCPServer):
         )
 
     def run(self, folder, libraries, dsp_libraries, *arguments):
-        """As qnn_executor_runner.cpp does it."""
         if self.fault == "disconnect":
             self.devices = {}
             raise ConnectionAbortedError
@@ -60,17 +72,37 @@ class Phone(socketserver.ThreadingTCPServer):
         if self.fault == "crash" or not set(os.listdir(libraries)) & set(os.listdir(dsp_libraries)) >= LIBRARIES:
             return 139, "Segmentation fault\n"
         flags, folder = dict(each.removeprefix("--").split("=") for each in arguments), Path(folder)
-        if self.fault == "no_outputs" or not (listing := folder / flags["input_list_path"]).exists():
-            return 0, "Input list not provided.\n"
-        pte = Pte((folder / flags["model_path"]).read_bytes())
-        names = listing.read_text().splitlines()[0].split(" ")
-        inputs = [slot.from_bytes((folder / name).read_bytes()) for slot, name in zip(pte.inputs, names, strict=True)]
-        for index, output in enumerate(Runtime.get().load_program(pte.buffer).load_method("forward").execute(inputs)):
-            data = output.flatten().view(torch.uint8).numpy().tobytes()
-            (folder / flags["output_folder_path"] / f"output_0_{index}.raw").write_bytes(
-                data[: -1 if self.fault == "short_output" else None]
-            )
-        (folder / flags["performance_output_path"]).write_text(str(1.5 * int(flags["iteration"])))
+        if set(flags) - FLAGS.keys():
+            return 1, "ERROR: unknown command line flag\n"
+        self.runs.append(flags := FLAGS | flags)
+        try:
+            return isolated(lambda: self.main(flags, folder), "The runner", 120)[0]
+        except NativeError as error:  # its checks abort
+            return 134, f"{error}\n"
+
+    def main(self, flags, folder):
+        """`main` of qnn_executor_runner.cpp, in its order. Each execution takes 1.5 ms."""
+        os.chdir(folder)
+        pte = Pte(Path(flags["model_path"]).read_bytes())
+        program = Runtime.get().load_program(pte.buffer_for(self.soc))._program
+        name = program.get_method_name(int(flags["method_index"]))
+        method, slots = program.load_method(name), pte.of(name).inputs
+        if self.fault == "no_outputs" or not (listing := Path(flags["input_list_path"])).exists():
+            return 0, "Input list not provided. Inputs prepared with default values set.\n"
+        lines, elapsed = listing.read_text().splitlines(), 0
+        for number, line in enumerate(lines):
+            files = [Path(each).read_bytes() for each in line.split(" ")]
+            assert [len(each) for each in files] == [each.size for each in slots], "mismatch with input files"
+            method.set_inputs([slot.from_bytes(each) for slot, each in zip(slots, files, strict=True)])
+            for _ in range(int(flags["warm_up"]) + int(flags["iteration"])):  # with no set_input between them
+                method.execute()
+            elapsed += 1.5 * int(flags["iteration"])
+            for index, output in enumerate(method.get_outputs()):
+                data = output.flatten().view(torch.uint8).numpy().tobytes()
+                with contextlib.suppress(OSError):  # it makes no folder, and does not check the stream
+                    file = Path(flags["output_folder_path"], f"output_{number}_{index}.raw")
+                    file.write_bytes(data[: -1 if self.fault == "short_output" else None])
+        Path(flags["performance_output_path"]).write_text(f"{elapsed / len(lines):g}")
         return 0, ""
 
 

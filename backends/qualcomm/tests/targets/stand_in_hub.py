@@ -18,26 +18,35 @@ from qnn_passes.isolation import isolated
 from qnn_passes.targets.context_binary import tensors_of
 
 TOKEN = "secret-token-123"
-DEVICES = {"Samsung Galaxy S24": "sm8650", "Samsung Galaxy S23": "sm8550", "Old Phone": "sdm845"}
+# The attributes are spelled as in public records of the service.
+DEVICES = {
+    "Samsung Galaxy S24": ["chipset:qualcomm-snapdragon-8gen3", "chipset:sm8650", "hexagon:v75", "soc-model:57"],
+    "Samsung Galaxy S23": ["chipset:qualcomm-snapdragon-8gen2", "chipset:sm8550", "hexagon:v73", "soc-model:43"],
+    "Dragonwing IQ-9075 EVK": ["chipset:qualcomm-qcs9075", "hexagon:v73", "soc-model:77"],
+    "Old Phone": ["chipset:sdm845", "soc-model:1"],
+}
 
 
 def execute(binary, entries):
     """Outputs by name. Inputs must come by name and in the binary's order."""
-    inputs, outputs = tensors_of(binary, "SM8650")
+    inputs, outputs = tensors_of(binary, "SM8650", "forward")
     assert {name: arrays[0].shape for name, arrays in entries.items()} == inputs
     assert list(entries) == list(inputs)
     with open("forward.bin", "wb") as file:
         file.write(binary)
     bundle = from_context_binary("forward.bin", f"op_{uuid.uuid4().hex}")
     pte = bundle["edge_program_manager"].to_executorch().buffer
-    values = [torch.from_numpy(entries[name][0]) for name in bundle["inputs"]]
-    assert [each.dtype for each in values] == [each.dtype for each in bundle["inputs"].values()]
-    results = Runtime.get().load_program(pte).load_method("forward").execute(values)
-    return {name: [each.numpy().copy()] for name, each in zip(outputs, results, strict=True)}
+    method, results = Runtime.get().load_program(pte).load_method("forward"), []
+    for sample in zip(*(entries[name] for name in bundle["inputs"]), strict=True):
+        values = list(map(torch.from_numpy, sample))
+        assert [each.dtype for each in values] == [each.dtype for each in bundle["inputs"].values()]
+        assert torch.int64 not in [each.dtype for each in values], "no record shows that Hub passes int64"
+        results.append([each.numpy().copy() for each in method.execute(values)])
+    return dict(zip(outputs, map(list, zip(*results, strict=True)), strict=True))
 
 
 class Hub(http.server.ThreadingHTTPServer):
-    """`fault` is one of job_fails, never_ends, rate_limit, bad_token and renames.
+    """`fault` is one of job_fails, never_ends, rate_limit, bad_token, renames and numbers.
 
     `events` lists submissions and polls.
     """
@@ -63,6 +72,8 @@ class Hub(http.server.ThreadingHTTPServer):
             with h5py.File(io.BytesIO(self.files[job.dataset.dataset_id])) as file:
                 entries = h5_to_dataset_entries(file)
             outputs, _ = isolated(lambda: execute(self.files[job.model.model_id], entries), "The stand-in", 120)
+            if self.fault == "numbers":
+                outputs = {f"output_{index}": each for index, each in enumerate(outputs.values())}
             if self.fault == "renames":
                 outputs = {key.replace("@", "_"): outputs[key] for key in reversed(outputs)}
             with h5py.File(data := io.BytesIO(), "w") as file:
@@ -96,8 +107,7 @@ class _Request(http.server.BaseHTTPRequestHandler):
         match request:
             case "GET", "devices":
                 devices = [
-                    pb.Device(name=name, os="14", attributes=["framework:qnn", f"chipset:{chip}"])
-                    for name, chip in DEVICES.items()
+                    pb.Device(name=name, os="14", attributes=["framework:qnn", *own]) for name, own in DEVICES.items()
                 ]
                 return pb.DeviceList(
                     devices=[

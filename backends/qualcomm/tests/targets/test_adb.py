@@ -4,11 +4,16 @@ import runpy
 import shutil
 
 import pytest
-from helpers import ROOT, lowered_tangle, serving
+import torch
+from helpers import ROOT, Fn, lowered_tangle, serving
 from stand_in_adb import RUNNER, Phone
 from test_case_table import run_table
 
-from qnn_passes import Adb, QnnPassesError
+import qnn_passes
+from benchmarks.outcome import error_of
+from qnn_passes import Adb, QnnPassesError, lower
+from qnn_passes.analysis.selftest import selftest
+from qnn_passes.targets import adb
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("adb"), reason="adb is not installed"),
@@ -54,6 +59,44 @@ def test_verify_gives_outputs_and_latency_and_cleans_up(phone):
     assert (verdict.ok, verdict.latency_ms) == (True, 1.5)
     assert [each.name[:4] for each in (phone.root / "qnn_passes").iterdir()] == ["lib-"]
     assert (phone.root / "someone else's").exists()
+
+
+@pytest.mark.parametrize("function", [lambda x, _: (x * 2).tanh().exp() * 3, lambda x, total: total.add_(x) * 2])
+def test_outputs_come_from_a_single_run(phone, monkeypatch, function):
+    x = torch.randn(4, 8)
+    lowered = lower(Fn(lambda x, total: function((x * 2).sin(), total), torch.ones(4, 8)), x, keep_on_cpu="sin")
+    outputs, expected = lowered.run(x, target=phone.target()), [function((x * 2).sin(), torch.ones(4, 8))]
+    assert (error_of(outputs, expected) < 0.01, outputs.latency_ms) == (True, 1.5)
+    execute = adb._execute
+    monkeypatch.setattr(adb, "_execute", lambda *arguments: execute(*arguments[:-2], 1, 10))
+    assert error_of(lowered.run(x, target=phone.target()), expected) > 0.2, "the last of many runs is wrong"
+
+
+def test_samples_methods_and_sessions(phone, tmp_path):
+    total, x = torch.zeros(3), torch.ones(3)
+    methods = {
+        "add": Fn(lambda x, total: total.add_(x) * 1.5, total),
+        "sub": Fn(lambda x, total: total.sub_(x) * 2, total),
+    }
+    lowered = lower(methods, {"add": x, "sub": x}, soc=["SM8550", "SM8650"], shared_buffer=True)
+    verdict = lowered.verify(samples=[x, x * 2, x], method="sub", target=phone.target(), locate_fault=False)
+    assert (verdict.ok, len(verdict.losses), phone.pushed.count("model.pte")) == (True, 3, 1)
+    assert (phone.runs[0]["method_index"], phone.runs[0]["shared_buffer"]) == ("1", "true")
+    lowered.save(tmp_path / "model.pte")
+    with qnn_passes.load(tmp_path / "model.pte", phone.target(iterations=1)) as session:
+        assert [round(float(session.run(x, method="sub")[0][0])) for _ in range(2)] == [-2, -4]
+        with pytest.raises(QnnPassesError, match="add would not see the state that sub left"):
+            session.run(x, method="add")
+        session.reset()
+        assert float(session.run(x, method="add")[0][0]) == pytest.approx(1.5, abs=0.01)
+
+
+def test_selftest(phone):
+    result = selftest(phone.target(iterations=1), only=["short_conv1d"])
+    assert [(each.without_rule.outcome, each.with_rule.outcome) for each in result.faults] == [("wrong", "right")] * 2
+    phone.fault = "crash"
+    with pytest.raises(QnnPassesError, match="The runner crashed"):
+        selftest(phone.target())
 
 
 def test_libraries_are_pushed_only_when_they_change(phone, tmp_path):

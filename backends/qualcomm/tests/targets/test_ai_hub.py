@@ -5,13 +5,15 @@ import traceback
 import pytest
 import qai_hub
 import torch
-from helpers import lowered_tangle, serving
+from helpers import Fn, lowered_tangle, serving
 from qai_hub.public_rest_api import ClientConfig
 from stand_in_hub import TOKEN, Hub
 from test_case_table import run_table
 
 from qnn_passes import AiHub, QnnPassesError, lower
+from qnn_passes.analysis.selftest import selftest
 from qnn_passes.targets import ai_hub
+from qnn_passes.targets.pte import Pte
 
 pytestmark = pytest.mark.xdist_group("devices")
 
@@ -29,7 +31,7 @@ def run(target):
     return lowered.run(*model.inputs, target=target)
 
 
-@pytest.mark.parametrize("fault", [None, "renames", "rate_limit"])
+@pytest.mark.parametrize("fault", [None, "renames", "numbers", "rate_limit"])
 def test_outputs_and_profile(hub, fault):
     hub.fault = fault
     outputs = run(hub.target())
@@ -46,6 +48,36 @@ def test_case_table_submits_every_job_before_it_waits(hub):
     cases = [("nn.ReflectionPad3d", "8a8w"), ("permute, softmax, matmul above rank 5", "fp16")]
     assert run_table(hub.target(), cases) == dict.fromkeys(cases, "ok")
     assert hub.events[:3] == ["submit", "submit", "poll"]
+
+
+def test_chip_is_read_from_its_number(hub):
+    assert hub.target("Dragonwing IQ-9075 EVK").soc() == "QCS9100"
+
+
+def test_samples_in_one_job_with_unused_and_int64_inputs_and_several_chips(hub):
+    model = Fn(lambda unused, ids, x, table: table(ids) + x, torch.nn.Embedding(9, 4))
+    samples = [(torch.ones(2), torch.randint(9, [3]), torch.randn(4)) for _ in range(3)]
+    verdict = lower(model, samples[0], soc="SM8550,SM8650").verify(samples=samples, target=hub.target())
+    assert (verdict.ok, len(verdict.losses), len(hub.jobs)) == (True, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "message"),
+    [
+        (torch.nn.Embedding(9, 4), torch.arange(3), "Input 0 is int64.*twin with int32"),
+        (Fn(lambda x, last: last.copy_(x.sin()) * 2, torch.ones(3)), torch.ones(3), "mutable buffers"),
+    ],
+)
+def test_what_hub_cannot_run_is_refused(hub, model, x, message):
+    with pytest.raises(QnnPassesError, match=message):
+        hub.target().run(Pte(lower(model, x).buffer), [x])
+    assert not hub.files
+
+
+def test_selftest(hub):
+    result = selftest(hub.target(), only=["indexing"])
+    assert [(each.result.outcome, each.result.latency_ms) for each in result.operators] == [("right", 2.5)] * 2
+    assert f"{result.operators[0].result.cycles:,}" in str(result)
 
 
 def test_configuration_file(hub, tmp_path, monkeypatch):

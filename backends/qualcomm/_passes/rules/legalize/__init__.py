@@ -6,6 +6,7 @@ from . import (
     complex,
     constants,
     dtypes,
+    fast_memory,
     float_islands,
     integers,
     logic,

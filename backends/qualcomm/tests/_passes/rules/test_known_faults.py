@@ -14,7 +14,6 @@ from torch import nn, tensor
 
 import qnn_passes
 from benchmarks import faults, routes
-from benchmarks.reproducer import Reproducer
 from qnn_passes import sdk
 from qnn_passes._passes.engine.driver import Phase, Schedule
 from qnn_passes._passes.hardware import Hardware
@@ -22,6 +21,7 @@ from qnn_passes._passes.phases import REGISTRY
 from qnn_passes._passes.pipeline import rewrite_program
 from qnn_passes._passes.plan import Plan
 from qnn_passes._passes.rules.shapes import barrier
+from qnn_passes.analysis.snippets import Reproducer
 
 # What the Quantizer's encodings mend, with no rule of their own.
 ENCODING_FAULTS = {

@@ -1,4 +1,4 @@
-"""State in the .pte: initialized, in one arena for all methods, and written in place where that is safe."""
+"""Memory in the .pte. State is initialized, in one arena for all methods, and written in place where that is safe."""
 
 import operator
 from collections.abc import Mapping, Set
@@ -12,12 +12,20 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import GraphModule, Node
 
 from ..capture.state import state_ends
+from ..formats import Formats
+from .formats import retype_integers
 
 
-class StatePlanner(MemoryPlanningPass):
+class MemoryPlanner(MemoryPlanningPass):
     """ExecuTorch copies each new value to its buffer on the CPU. Afterwards `copied` has those that it still does."""
 
-    def __init__(self, programs: Mapping[str, ExportedProgram], overwritten: Mapping[str, Set[str]]) -> None:
+    def __init__(
+        self,
+        programs: Mapping[str, ExportedProgram],
+        overwritten: Mapping[str, Set[str]],
+        formats: Mapping[str, Formats],
+    ) -> None:
+        self._formats = formats
         self._has_state = any(each.graph_signature.buffers_to_mutate for each in programs.values())
         super().__init__(share_mutable_buffers=self._has_state)
         # In ExecuTorch's order.
@@ -45,6 +53,7 @@ class StatePlanner(MemoryPlanningPass):
                 graph.erase_node(copy)
             else:
                 self.copied[method].append(name)
+        retype_integers(self._formats.get(method, Formats()), graph, graph_signature)
         graph_module.recompile()
         return super().run(graph_module, graph_signature)
 

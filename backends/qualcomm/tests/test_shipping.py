@@ -1,0 +1,160 @@
+"""What an app needs from the file: its chips, the HTP's options, its formats and pieces that fit."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from executorch.backends.qualcomm.partition.utils import estimate_conv_vtcm_working_set
+from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchHtpPerformanceMode as Mode
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+from executorch.backends.qualcomm.utils.utils import generate_htp_compiler_spec
+from helpers import ROOT, Fn, export, rewritten
+from torch import nn
+
+import qnn_passes
+from benchmarks.outcome import error_of
+from qnn_passes import QnnPassesError, lower
+from qnn_passes._passes.hardware import Hardware
+from qnn_passes._passes.ops import CONVERT
+from qnn_passes.analysis.contents import contents
+from qnn_passes.formats import Format
+from qnn_passes.lowering.stages import job_of
+from qnn_passes.targets.pte import Pte
+
+IMAGE = torch.rand(2, 3, 16, 24) * 0.9
+
+
+def net():
+    return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 5, 3)).eval()
+
+
+def test_several_chips_in_one_file(tmp_path):
+    model, x = nn.Linear(512, 512), torch.randn(2, 512)
+    apart, pooled = (lower(model, x, ["SM8750", "sm8550", "SM8650"], share_weights=each) for each in (None, True))
+    assert contents(Pte(apart.buffer)).socs == ["SM8550", "SM8650", "SM8750"]
+    assert len(pooled.buffer) < 0.5 * len(apart.buffer)
+    assert "twin" in str(verdict := pooled.verify()) and verdict.ok
+    apart.save(tmp_path / "model.pte")
+    with qnn_passes.load(tmp_path / "model.pte") as session:
+        assert error_of(session.run(x), [model(x).detach()]) < 0.01
+    with pytest.raises(QnnPassesError, match="SM8635 has no fp16"):
+        lower(model, x, "SM8450, SM8635")
+
+
+def test_options_of_the_htp_reach_the_file_and_the_plan():
+    htp = generate_htp_compiler_spec(False, use_dlbc=True, htp_performance_mode=Mode.kHtpPowerSaver)
+    first = lower(model := net(), IMAGE, htp_options=htp, vtcm_mb=2, shared_buffer=True)
+    again = lower(model, IMAGE, plan=first.plan.to_json())
+    options = flatbuffer_to_option(Pte(again.buffer).plan.delegates[0].compile_specs[0].value)
+    own = options.backend_options.htp_options
+    assert (own.performance_mode, own.use_dlbc, own.precision.name) == (Mode.kHtpPowerSaver, True, "kHtpFp16")
+    assert (options.soc_info.htp_info.vtcm_size_in_mb, options.shared_buffer) == (2, True)
+    assert again.verify().ok
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("8a8w", "uint8"), ("16a8w", "uint16"), ("16a8w", "uint8"), ("fp16", "uint8")]
+)
+def test_formats(precision, dtype, tmp_path):
+    model, typed = net(), f"NHWC, {dtype}"
+    lowered = lower(model, IMAGE, precision=precision, input_format=typed, output_format={0: typed})
+    assert lowered.verify(locate_fault=False).ok
+    method = contents(Pte(lowered.buffer)).methods["forward"]
+    (given,), (result,) = method.inputs, method.outputs
+    assert (given.type, result.type, method.cpu_kernels) == (f"{dtype}[2, 16, 24, 3]", f"{dtype}[2, 14, 22, 5]", [])
+    lowered.save(tmp_path / "model.pte")
+    with qnn_passes.load(tmp_path / "model.pte") as session:
+        pixels = (IMAGE / given.scale + given.zero_point).round().to(getattr(torch, dtype)).permute(0, 2, 3, 1)
+        got = (session.run(pixels)[0].float() - result.zero_point) * result.scale
+    assert error_of([got.permute(0, 3, 1, 2)], [model(IMAGE).detach()]) < 0.03
+
+
+def test_bytes_of_a_camera_need_no_conversion_and_save_cycles():
+    formats = {"input_format": {"input": "nhwc,uint8,scale=1/255"}, "output_format": "nhwc,uint8"}
+    plain, direct = (lower(net(), IMAGE, precision="8a8w", **each) for each in ({}, formats))
+    assert Pte(direct.buffer).formats.inputs[0].scale == pytest.approx(1 / 255)
+    assert CONVERT not in [node.target for node in job_of([direct._build]).programs["forward"].graph.nodes]
+    assert (own := direct.estimate()).transposes == 0
+    assert own.cycles < 0.8 * plain.estimate().cycles
+
+
+def test_formats_beside_state_other_tensors_and_repair():
+    model = Fn(lambda x, ids, total: (total.add_(x.mean(0)) * x, ids + 1, x.mean(3)), torch.ones(3, 16, 24))
+    lowered = lower(model, (IMAGE, torch.arange(3)), repair=True, input_format="nhwc", output_format="nhwc,uint16")
+    assert list(map(str, Pte(lowered.buffer).outputs)) == ["uint16[2, 16, 24, 3]", "int64[3]", "uint16[2, 3, 16]"]
+    assert lowered.verify().ok
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w"])
+def test_split_into_contexts(precision):
+    model = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(256, 256), nn.Tanh())))
+    lowered = lower(model, torch.randn(4, 256), precision=precision, shapes=["1x256"], contexts=3)
+    assert (lowered.report.delegates, lowered.report.cpu_ops, Pte(lowered.buffer).shares_weights) == (3, [], True)
+    assert lowered.verify(locate_fault=False).ok
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"htp_options": {"performance": 1}}, "Did you mean 'performance_mode'"),
+        ({"htp_options": {"performance_mode": "fast"}}, "power_saver"),
+        ({"vtcm_mb": 9}, "from 1 to 8"),
+        ({"contexts": 0}, "from 1 up"),
+        ({"input_format": "nwhc"}, "Did you mean 'nhwc'"),
+        ({"input_format": "nhwc"}, "No input can take"),
+        ({"input_format": "scale=2"}, "needs a type"),
+        ({"input_format": {"inptu": "uint8"}}, "Did you mean 'input'"),
+        ({"output_format": {0: "nhwc"}}, "NHWC needs rank 4"),
+        ({"output_format": "uint8", "keep_on_cpu": "tanh"}, "passes through the CPU"),
+    ],
+)
+def test_bad_options(arguments, message):
+    with pytest.raises(QnnPassesError, match=message):
+        lower(nn.Sequential(nn.ReLU(), nn.Tanh()), torch.randn(2, 3), **arguments)
+
+
+def test_format_as_typed():
+    assert Format.parse(" NHWC uint8, scale = 1 / 4, zero-point=3\r\n") == Format(True, "uint8", 0.25, 3)
+
+
+@pytest.mark.parametrize(
+    ("channels", "dilation", "megabytes"), [(960, 36, 8), (2048, 24, 8), (100, 50, 1), (960, 6, 8)]
+)
+def test_dilated_convolution_is_cut_into_pieces_that_fit(channels, dilation, megabytes):
+    conv = nn.Conv2d(channels, 256 if megabytes > 1 else 8, 3, padding=dilation, dilation=dilation)
+    program = rewritten(export(conv, (1, channels, 65, 65)), hardware=Hardware(vtcm_mb=megabytes)).program
+    weights = [each.args[1].meta["val"] for each in program.graph.nodes if each.target is torch.ops.aten.conv2d.default]
+    geometry = [65, 65], [dilation] * 2, [3, 3], [dilation] * 2
+    assert (
+        max(estimate_conv_vtcm_working_set(each.shape[1], *geometry, each.numel()) for each in weights)
+        <= megabytes << 20
+    )
+    assert (sum(each.shape[1] for each in weights), len(weights) > 1) == (channels, dilation > 6)
+
+
+def test_pieces_are_right_and_stocks_warning_is_in_the_report():
+    conv, x = nn.Conv2d(160, 4, 3, padding=30, dilation=30), torch.randn(2, 160, 32, 32)
+    lowered = lower(conv, x, vtcm_mb=1)
+    assert (lowered.report.fully_delegated, lowered.report.notes) == (True, [])
+    assert "dilated_conv_in_pieces" in lowered.report.rewrites
+    assert lowered.verify().ok
+    conv = nn.Conv2d(960, 256, 3, padding=36, dilation=36)
+    (note,) = qnn_passes.check(conv, torch.randn(1, 960, 65, 65), skip="dilated_conv_in_pieces").notes
+    assert "stops the DSP" in note
+
+
+def test_older_qnn_from_pip_builds_for_an_older_runtime(tmp_path):
+    if not (older := ROOT / ".venv/older-qnn").is_dir():
+        pytest.skip("`make test` installs it")
+    code = (
+        "import qnn_passes, torch; lowered = qnn_passes.lower(torch.nn.SELU(), torch.randn(2, 3)); "
+        "assert lowered.verify().ok; lowered.save('old.pte'); print(lowered.report)"
+    )
+    environment = os.environ | {"PYTHONPATH": str(older), "QNN_SDK_ROOT": ""}
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert "Loads with QNN runtime 2.50 or later" in done.stdout, done.stderr
+    assert contents(Pte((tmp_path / "old.pte").read_bytes())).runtime == "2.50"
+    with qnn_passes.load(tmp_path / "old.pte") as session:
+        assert error_of(session.run(-torch.ones(2, 3)), [torch.selu(-torch.ones(2, 3))]) < 0.01

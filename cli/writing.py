@@ -1,0 +1,54 @@
+"""`qnn-passes generate`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from qnn_passes import QnnPassesError
+from qnn_passes.errors import first_line
+from qnn_passes.transformers import lower_for_generation
+
+from .arguments import common_arguments, target_of, written
+from .loading import existing
+
+
+def write(given: dict[str, Any]) -> dict[str, Any]:
+    """Streams the text to standard output, unless JSON is wanted."""
+    import torch
+    import transformers
+
+    name = str(folder) if (folder := Path(given["model"]).expanduser()).is_dir() else given["model"].strip()
+    try:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except Exception as error:
+        raise QnnPassesError(f"Cannot load {name} as a causal language model ({first_line(error)}).") from None
+
+    def tokens(text: str) -> Any:
+        if not (given["chat"] and tokenizer.chat_template):
+            return tokenizer(text, return_tensors="pt")["input_ids"]
+        messages = [{"role": "user", "content": text}]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+
+    prompt, new, options = tokens(given["prompt"]), given["max_new_tokens"], common_arguments(given)
+    if not 0 < prompt.shape[1] <= given["max_length"] - new:
+        raise QnnPassesError(
+            f"The prompt has {prompt.shape[1]} tokens. It needs at least one, and with {new} new ones it must fit in "
+            f"--max-length {given['max_length']}."
+        )
+    options["calibration"] = list(map(tokens, _lines(given["calibration"]))) if given["calibration"] else None
+    generator = lower_for_generation(model, given["max_length"], prefill_length=given["prefill_length"], **options)
+    if given["output"]:
+        generator.save(given["output"])
+        print(written(given["output"], generator), file=sys.stderr)
+    streamer = None if given["as_json"] else transformers.TextStreamer(tokenizer, True, skip_special_tokens=True)
+    arguments = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": new, "do_sample": False, "num_beams": 1}
+    ids = generator.generate(prompt, streamer=streamer, target=target_of(given), **arguments)[0, prompt.shape[1] :]
+    return {"text": tokenizer.decode(ids, skip_special_tokens=True), "tokens": ids.tolist()}
+
+
+def _lines(file: Path) -> list[str]:
+    try:
+        return [line for line in existing(file).read_text("utf-8-sig").splitlines() if line.strip()]
+    except (OSError, UnicodeError) as error:
+        raise QnnPassesError(f"Cannot read {file} as UTF-8 text ({first_line(error)}).") from None
