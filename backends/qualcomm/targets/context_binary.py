@@ -65,8 +65,8 @@ def extract(pte: Pte, soc: str) -> ContextBinary:
     mapped = {name: (program_inputs.index(places[name]), shape) for name, shape in inputs.items()}
     if wide := [index for index, _ in mapped.values() if getattr(pte.inputs[index], "dtype", None) == torch.int64]:
         raise DeviceError(
-            f"Input {wide[0]} is int64, which AI Hub is not known to pass to a context binary. Use `lowered.run`, which "
-            "sends a twin with int32, or lower the model with `ids.int()`."
+            f"Input {wide[0]} is int64, which AI Hub is not known to pass to a context binary. Use `lowered.run`, "
+            "which sends a twin with int32, or lower the model with `ids.int()`."
         )
     return ContextBinary(data, mapped, [by_place[_place(plan, index)] for index in plan.outputs], list(outputs))
 

@@ -1,6 +1,7 @@
 """An adb server on loopback with one phone behind it. The phone is a folder, and its runner is the HTP simulator."""
 
 import contextlib
+import ctypes
 import os
 import socket
 import socketserver
@@ -93,9 +94,11 @@ class Phone(socketserver.ThreadingTCPServer):
         for number, line in enumerate(lines):
             files = [Path(each).read_bytes() for each in line.split(" ")]
             assert [len(each) for each in files] == [each.size for each in slots], "mismatch with input files"
-            method.set_inputs([slot.from_bytes(each) for slot, each in zip(slots, files, strict=True)])
-            for _ in range(int(flags["warm_up"]) + int(flags["iteration"])):  # with no set_input between them
+            for _ in range(int(flags["warm_up"]) + int(flags["iteration"])):
+                # It sets no input between them. Python's runtime does, so it gets what the last run left there.
+                method.set_inputs([slot.from_bytes(each) for slot, each in zip(slots, files, strict=True)])
                 method.execute()
+                files = left_in_inputs(pte.of(name), method)
             elapsed += 1.5 * int(flags["iteration"])
             for index, output in enumerate(method.get_outputs()):
                 data = output.flatten().view(torch.uint8).numpy().tobytes()
@@ -104,6 +107,18 @@ class Phone(socketserver.ThreadingTCPServer):
                     file.write_bytes(data[: -1 if self.fault == "short_output" else None])
         Path(flags["performance_output_path"]).write_text(f"{elapsed / len(lines):g}")
         return 0, ""
+
+
+def left_in_inputs(pte, method):
+    """The bytes now in the planned memory of each input, found from the address of an output in the same arena."""
+    inputs, outputs = (
+        [pte.plan.values[each].val.allocation_info for each in side] for side in (pte.plan.inputs, pte.plan.outputs)
+    )
+    pairs = zip(method.get_outputs(False), outputs, strict=True)
+    arena = next(value.data_ptr() - place.memory_offset for value, place in pairs if place and place.memory_id == 1)
+    return [
+        ctypes.string_at(arena + place.memory_offset, slot.size) for place, slot in zip(inputs, pte.inputs, strict=True)
+    ]
 
 
 class _Connection(socketserver.StreamRequestHandler):
