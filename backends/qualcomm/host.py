@@ -1,6 +1,7 @@
 """Good manners in the caller's process: its threads, its streams and its logging."""
 
 import contextlib
+import ctypes
 import logging
 import re
 import sys
@@ -123,3 +124,8 @@ def deep_recursion() -> Iterator[None]:
             yield
         finally:
             sys.setrecursionlimit(limit)
+
+
+def release_memory() -> None:
+    """glibc keeps what weights have freed, and a forked compiler would add to that."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)

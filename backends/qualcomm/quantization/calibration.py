@@ -10,7 +10,7 @@ from .. import progress
 from .._passes.internals import mkldnn
 from ..capture.state import first_state
 from ..errors import QnnPassesError, first_line
-from ..host import quietly
+from ..host import quietly, release_memory
 from .observed import Observed
 from .samples import Samples
 from .ties import tie_ranges
@@ -34,10 +34,13 @@ def calibrate(
 
 def convert(methods: Mapping[str, Observed], samples: Samples, memo: Memo) -> dict[str, ExportedProgram]:
     """The method with the most data rounds the weights for all."""
+    programs = {}
     with quantizing("Quantizing"):
         for method in sorted(methods, key=samples.bytes_of, reverse=True):
             round_all(methods[method], samples, memo)
-        return {method: each.converted(next(iter(samples.of_method(method)))) for method, each in methods.items()}
+            programs[method] = methods[method].converted(next(iter(samples.of_method(method))))
+            release_memory()
+    return {method: programs[method] for method in methods}
 
 
 @contextlib.contextmanager

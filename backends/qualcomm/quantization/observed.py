@@ -19,6 +19,7 @@ from .._passes.ops import CONVOLUTIONS, aten
 from ..capture.evaluate import watch_module
 from ..capture.export import export
 from ..capture.state import State, hold_state, only_read, put_state, with_state, written_buffers
+from .lift import can_lift, lift
 from .observers import LayerWeights
 from .quantizer import Annotator
 from .samples import Sample
@@ -95,8 +96,11 @@ class Observed:
 
     def converted(self, sample: Sample) -> ExportedProgram:
         self.module.recompile()
-        arguments = tree_unflatten(sample, self._program.call_spec.in_spec)
-        program = functional_program(export(convert_pt2e(self.module), *arguments))
+        self.module = module = convert_pt2e(self.module)  # other methods may still run it, for its state
+        if can_lift(module, self._program):
+            program = lift(module, self._program)
+        else:
+            program = functional_program(export(module, *tree_unflatten(sample, self._program.call_spec.in_spec)))
         hold_state(program, only_read(self._program))
         put_state(program, self._initial)
         return program

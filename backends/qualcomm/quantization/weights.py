@@ -16,7 +16,7 @@ from .samples import Samples, digest
 
 Memo = dict[bytes, Rounded]
 _SAMPLES = 64
-_MOMENT_BYTES = 1 << 29  # held at once
+_MOMENT_BYTES = 1 << 28  # held at once
 Wanted = tuple[list[Call], LayerWeights]
 
 

@@ -1,0 +1,81 @@
+"""Makes a program of a converted module with no tracing, which would take a third of a quantized lowering."""
+
+import copy
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputKind, TensorArgument
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from .._passes.engine.editor import Context, Editor
+from .._passes.internals import OpOverload, schema, tree_leaves
+from .._passes.ops import aten
+from ..capture.inputs import input_values
+from ..capture.state import written_buffers
+
+
+def can_lift(module: GraphModule, like: ExportedProgram) -> bool:
+    """Control flow and anything else but plain operators on tensors is left to torch.export."""
+
+    def is_plain(node: Node) -> bool:
+        if node.op == "call_function" and isinstance(node.target, OpOverload):
+            return _written(node) in state or not schema(node.target).is_mutable
+        return node.op not in ("call_module", "call_method") and (
+            node.op != "call_function" or node.target is operator.getitem
+        )
+
+    state, results = written_buffers(like), tree_leaves(module.graph.output_node().args)
+    are_tensors = all(isinstance(each, Tensor) for each in input_values(like).values())
+    return are_tensors and all(isinstance(each, Node) for each in results) and all(map(is_plain, module.graph.nodes))
+
+
+def _written(node: Node) -> Any:
+    is_write = node.target is aten.copy_.default and not node.users and node.all_input_nodes[0].op == "get_attr"
+    return node.all_input_nodes[0].target if is_write else None
+
+
+def lift(module: GraphModule, like: ExportedProgram) -> ExportedProgram:
+    """`module` comes from `like.module()`, and has the same inputs, outputs and state."""
+    old, graph, editor = module.graph, Graph(), Editor(module, {}, Context())
+    stored, state = dict[Any, Node](), written_buffers(like)
+    copies, data, inputs = dict[Node, Node](), dict[str, Tensor](), []
+    for target in dict.fromkeys([*state, *(each.target for each in old.find_nodes(op="get_attr") if each.users)]):
+        stored[target] = node = graph.placeholder(f"b_stored{len(stored)}")
+        name = target if target in state else node.name
+        data[name] = (state[name] if name in state else operator.attrgetter(target)(module)).detach()
+        node.meta["val"] = editor.fake_like(data[name])
+        inputs.append(InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, persistent=True))
+    for node, value in zip(old.find_nodes(op="placeholder"), input_values(like).values(), strict=True):
+        copies[node] = own = graph.placeholder(node.name)
+        own.target, own.meta["val"] = own.name, editor.fake_like(value)
+        inputs.append(InputSpec(InputKind.USER_INPUT, TensorArgument(own.name), None))
+    new = {name: stored[name] for name in state}
+    with editor.fake_mode, torch.no_grad():
+        for node in old.nodes:
+            if node.op == "get_attr" and node.users:
+                copies[node] = stored[node.target]
+            elif name := _written(node):
+                new[name] = copies[node.all_input_nodes[-1]]
+            elif node.op == "call_function":
+                copies[node] = own = graph.node_copy(node, copies.__getitem__)
+                args, kwargs = map_arg((own.args, own.kwargs), lambda each: each.meta["val"])
+                own.meta["val"] = node.target(*args, **kwargs)
+    results, outputs = iter(tree_leaves(old.output_node().args)), copy.deepcopy(like.graph_signature.output_specs)
+    ends = [copies[next(results)] if each.kind == OutputKind.USER_OUTPUT else new[str(each.target)] for each in outputs]
+    for spec, node in zip(outputs, ends, strict=True):
+        spec.arg = TensorArgument(node.name)
+    graph.output(tuple(ends))
+    graph.eliminate_dead_code()
+    return ExportedProgram(
+        root=torch.nn.Module(),
+        graph=graph,
+        graph_signature=ExportGraphSignature(inputs, outputs),
+        state_dict=data,  # type: ignore[arg-type]
+        range_constraints={},
+        module_call_graph=copy.deepcopy(like.module_call_graph[:1]),
+        verifiers=like.verifiers,
+    )
