@@ -1,19 +1,15 @@
 """Estimated cycles, compile time and memory, beside stock. It resumes, and writes docs/performance.md.
 
-python -m benchmarks.bench [pads] [blocks] [stems] [models] [time]
+python -m benchmarks.bench [networks] [pads] [blocks] [stems] [models] [time]
 """
 
-import io
 import statistics
 import sys
 from functools import partial
 
-import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from qnn_passes.files import write_atomically
-
-from . import pages, resources, sweep, zoo
+from . import networks, pages, resources, sweep, zoo
 from .cycles import cycles
 from .padded_networks import PADS, STEMS, blocks, padded, stem
 from .routes import ROUTES
@@ -106,9 +102,7 @@ def chart(ratios):
         axes.grid(axis="y", color="0.92")
     axes.invert_yaxis()
     axes.legend(title="no mark: not whole on the HTP")
-    with mpl.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
-        figure.savefig(data := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    write_atomically(sweep.ROOT / "docs/pads.svg", data.getvalue())
+    pages.save_chart(figure, "pads.svg")
 
 
 def norm_blocks():
@@ -213,7 +207,14 @@ def time_and_memory():
     }
 
 
-PARTS = {"pads": pads, "blocks": norm_blocks, "stems": stems, "models": models, "time": time_and_memory}
+PARTS = {
+    "networks": networks.tables,
+    "pads": pads,
+    "blocks": norm_blocks,
+    "stems": stems,
+    "models": models,
+    "time": time_and_memory,
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):

@@ -60,6 +60,10 @@ def measure(precision, contexts):
     options = {"prefill_length": CHUNK, "precision": precision, "calibration": texts or None, "contexts": contexts}
     generator, peak = with_peak(lambda: lower_for_generation(model, MAX_LENGTH, **options))
     lowered, seconds = generator.lowered, time.monotonic() - started
+    cost = {"File, MB": round(len(lowered.buffer) / 1e6), "Lowering, s": round(seconds)}
+    cost["Memory"] = f"{(peak - before) / weights:.1f}"
+    if contexts > 1:
+        return cost
     wanted = {"max_new_tokens": NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
     answers = [model.generate(chat(tokenizer, each), **wanted) for each in QUESTIONS]
     got, pte = followed(lowered, answers), Pte(lowered.buffer)
@@ -68,13 +72,10 @@ def measure(precision, contexts):
     return {
         "KL": f"{named_loss('kl', got, want):.2g}",
         "Same token": f"{int((got.argmax(1) == want.argmax(1)).sum())} of {len(want)}",
-        "File, MB": round(len(lowered.buffer) / 1e6),
         "Prefill": f"{lowered.estimate('QCS9100', method='prefill').cycles / CHUNK / 1e6:.2f}",
         "Decode": f"{lowered.estimate('QCS9100', method='decode').cycles / 1e6:.2f}",
         "On the CPU": f"{1 - lowered.report.htp_share:.0%}, {kernels} kernels",
-        "Lowering, s": round(seconds),
-        "Memory": f"{(peak - before) / weights:.1f}",
-    }
+    } | cost
 
 
 def main():
@@ -84,7 +85,7 @@ def main():
     works = {each: functools.partial(measure, *ROWS[each]) for each in ([only] if only else ROWS)}
     results = sweep.run(works, sweep.journal("generation", "ours"), jobs=1, seconds=3600)
     if not only:
-        rows = [[name, *each.values()] for name, each in results.items()]
+        rows = [[name, *(each.get(key, "") for key in results["fp16"])] for name, each in results.items()]
         pages.update("generation.md", figures=pages.table(["Precision", *results["fp16"]], rows))
 
 

@@ -1,5 +1,6 @@
 """Puts measured figures into the docs, between markers, so that the prose around them stays."""
 
+import io
 import re
 
 from qnn_passes.files import write_atomically
@@ -24,3 +25,12 @@ def update(page, **blocks):
         assert count == 1, f"{page} has no block {name}"
     write_atomically(file, text.encode())
     print(f"Wrote docs/{page}")
+
+
+def save_chart(figure, name):
+    """With nothing in it that changes from run to run."""
+    import matplotlib as mpl  # slow to import, and the tests use the tables alone
+
+    with mpl.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
+        figure.savefig(data := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    write_atomically(ROOT / "docs" / name, data.getvalue())

@@ -29,21 +29,22 @@ def ours(task, calibration, precision):
     return lowered.buffer, figures, lambda: chosen[0] if chosen else lowered.estimate("QCS9100").cycles
 
 
-def stock(task, calibration, precision):
+def quantized_by_stock(module, calibration, precision):
     """With weights per channel, the best of its ordinary settings."""
-    module = task.model
-    if precision != "fp16":
-        quantizer = QnnQuantizer()
-        quantizer.set_default_quant_config(QuantDtype[f"use_{precision}"], False, True, True)
-        module = prepare_pt2e(torch.export.export(module, calibration[0]).module(), quantizer)
-        for sample in calibration:
-            module(*sample)
-        module = convert_pt2e(module)
-    return (
-        to_edge_transform_and_lower_to_qnn(module, calibration[0], routes.specs(precision)).to_executorch().buffer,
-        {},
-        None,
-    )
+    if precision == "fp16":
+        return module
+    quantizer = QnnQuantizer()
+    quantizer.set_default_quant_config(QuantDtype[f"use_{precision}"], False, True, True)
+    module = prepare_pt2e(torch.export.export(module, calibration[0]).module(), quantizer)
+    for sample in calibration:
+        module(*sample)
+    return convert_pt2e(module)
+
+
+def stock(task, calibration, precision):
+    module = quantized_by_stock(task.model, calibration, precision)
+    edge = to_edge_transform_and_lower_to_qnn(module, calibration[0], routes.specs(precision))
+    return edge.to_executorch().buffer, {}, None
 
 
 @torch.no_grad()

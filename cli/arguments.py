@@ -21,6 +21,7 @@ _PASSED_ON = (
     "rules",
     "strategy",
     "plan",
+    "tune",
     "tolerance",
     "search_timeout",
     "verbose",

@@ -101,6 +101,7 @@ def lower(
     repair: Annotated[bool, typer.Option(help="Mend what does not verify. --no-verify turns it off too.")] = True,
     repair_timeout: Annotated[float, typer.Option(help="Seconds that repair may take.")] = 900,
     plan: o.Plan = None,
+    tune: o.Tune = False,
     share_weights: o.ShareWeights = None,
     contexts: o.Contexts = None,
     input_format: o.InputFormat = None,
@@ -163,6 +164,7 @@ def verify(
     tolerance: o.Tolerance = None,
     search_timeout: o.SearchTimeout = 900,
     plan: o.Plan = None,
+    tune: o.Tune = False,
     share_weights: o.ShareWeights = None,
     contexts: o.Contexts = None,
     input_format: o.InputFormat = None,
@@ -205,10 +207,13 @@ def estimate(
     extra_rules: o.ExtraRules = None,
     keep_on_cpu: o.KeepOnCpu = None,
     method: o.Method = None,
+    profile: Annotated[bool, typer.Option(help="Also by module, which takes a few times as long.")] = True,
+    html: o.Html = None,
     metric: o.Metric = None,
     tolerance: o.Tolerance = None,
     search_timeout: o.SearchTimeout = 900,
     plan: o.Plan = None,
+    tune: o.Tune = False,
     share_weights: o.ShareWeights = None,
     contexts: o.Contexts = None,
     input_format: o.InputFormat = None,
@@ -224,9 +229,11 @@ def estimate(
     from .arguments import lowered
 
     result = lowered(given)[0]
-    figures = [result.estimate(method=each) for each in ([method] if method else result.methods)]
+    figures = [result.estimate(method=each, profile=profile) for each in ([method] if method else result.methods)]
     methods = {each.method: dataclasses.asdict(each) for each in figures if each.method}
     show(as_json, "\n\n".join(map(str, figures)), **dataclasses.asdict(figures[0]), methods=methods)
+    if html:
+        result.save_html(html, estimate=figures[0])
 
 
 for command in (programs.run, programs.inspect, programs.generate, programs.selftest):

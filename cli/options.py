@@ -54,6 +54,7 @@ Metric = Annotated[
 Tolerance = Annotated[float | None, Option(help="The greatest loss. With no metric: largest error over largest value.")]
 SearchTimeout = Annotated[float, Option(help="Seconds after which --precision auto makes no new plan.")]
 Plan = Annotated[Path | None, Option(help="A file from --save-plan: builds the same again, with no search.")]
+Tune = Annotated[bool, Option("--tune", help="Ask the compiler for the cheaper form, where that depends on shapes.")]
 Reproducer = Annotated[Path | None, Option(help="Write the operators at fault as a script with random weights.")]
 RequireFull = Annotated[bool, Option("--require-full", help="Exit with 1 unless everything is on the HTP.")]
 Html = Annotated[Path | None, Option(help="Also write the report as one HTML page.")]

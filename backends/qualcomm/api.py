@@ -19,6 +19,7 @@ from .analysis.repair import TIME_LIMIT, Outcome
 from .analysis.repair import repair as repaired
 from .analysis.report import Report, joined, make_report, sharing_notes
 from .analysis.search import search
+from .analysis.tune import tune as tuned
 from .capture.methods import checked_calls, methods_of
 from .capture.program import Captured, capture_methods
 from .chips import Chips, chip_names, htp_fields
@@ -48,6 +49,7 @@ def lower(
     strategy: str | None = None,
     extra_rules: Iterable[Rule] = (),
     keep_on_cpu: str | Iterable[str] = (),
+    tune: bool = False,
     repair: bool = False,
     repair_timeout: float = TIME_LIMIT,
     metric: Metric | None = None,
@@ -87,6 +89,8 @@ def lower(
         if not seconds > 0:
             raise QnnPassesError(f"{name} must be a positive number of seconds, not {seconds}.")
     methods = capture_methods(methods_of(model, inputs, shapes))
+    if default == AUTO and tune:
+        raise QnnPassesError("Search first, and then tune its result: lower(..., plan=lowered.plan, tune=True).")
     if default == AUTO and len(methods) > 1:
         raise QnnPassesError(
             "precision='auto' searches for one method at one shape. Run it on one, and name its choices here."
@@ -97,6 +101,8 @@ def lower(
     options.formats.check([*methods.values()])
     if calibration is not None and (repair or options.formats or any(each.used != {"fp16"} for each in plans)):
         options = replace(options, calibration=Samples.of(checked_calls(methods, calibration, "calibration")))
+    if tune:
+        plans = [tuned(*each, options) for each in zip(methods.values(), plans, strict=True)]
     pairs, in_floats = (
         [*zip(methods.values(), plans, strict=True)],
         replace(options, formats=Wanted(), chips=options.chips.for_simulator),

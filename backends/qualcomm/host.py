@@ -15,7 +15,7 @@ TORCH_LOCK = threading.RLock()
 DEEP_RECURSION = 1_000_000  # stock's layout pass recurses along the graph
 _STOCK = r".*executorch[./\\]backends[./\\]qualcomm"
 # Said of every model, and of no concern to its user.
-_IDLE = re.compile(r"opinfo|deprecated|will be removed", re.IGNORECASE)
+_IDLE = re.compile(r"opinfo|deprecated|will be removed|Could not resolve quant range", re.IGNORECASE)
 
 
 class _Listening(threading.local):

@@ -17,6 +17,7 @@ from .analysis.layers import errors_along
 from .analysis.locate import Fault
 from .analysis.metrics import Goal, Metric, make_goal
 from .analysis.page import render
+from .analysis.profile import profiled
 from .analysis.regions import Regions
 from .analysis.repair import Outcome
 from .analysis.report import Repaired, Report, joined, make_report, sharing_notes
@@ -79,12 +80,14 @@ class Lowered:
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, self.buffer)
 
-    def save_html(self, path: str | os.PathLike[str], verification: Verification | None = None) -> None:
-        """One self-contained page: the verdict, the error along the layers, the plans tried and the model by module."""
+    def save_html(
+        self, path: str | os.PathLike[str], verification: Verification | None = None, estimate: Estimate | None = None
+    ) -> None:
+        """One page: the verdict, the error along the layers, the plans tried, a profile and the modules."""
         verdict = self._known if verification is None else verification
         made = self._builds.get(getattr(verdict, "method", ""), self._build)
         layers = errors_along(made.captured.program, made.prepared, made.captured.inputs) if is_calibrated(made) else []
-        write_atomically(path, render(self.report, verdict, layers).encode())
+        write_atomically(path, render(self.report, verdict, layers, estimate).encode())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs on the simulator, with the model's own arguments and its own structure of outputs."""
@@ -177,13 +180,15 @@ class Lowered:
                 return write_atomically(path, script(regions.cut(region)[0], options).encode())
         raise QnnPassesError("No operator of this model is known to be wrong, so there is nothing to reproduce.")
 
-    def estimate(self, soc: str | None = None, *, method: str | None = None) -> Estimate:
+    def estimate(self, soc: str | None = None, *, method: str | None = None, profile: bool = False) -> Estimate:
         """The compiler's cycle estimate of one method, by default the first.
 
-        It is for QCS9100 or SA8797, by default the one nearer to the chip compiled for.
+        It is for QCS9100 or SA8797, by default the one nearer to the chip compiled for. With `profile` it has the
+        cycles by module, which takes a few times as long.
         """
         name = self.methods[0] if method is None else checked_method(self.methods, method)
-        return replace(estimate(self._builds[name], soc), method=name if len(self.methods) > 1 else None)
+        whole = replace(estimate(self._builds[name], soc), method=name if len(self.methods) > 1 else None)
+        return profiled(self._builds[name], whole) if profile else whole
 
     def _target(self, target: str | Target) -> Target:
         place, options = targets.resolve(target), self._build.options

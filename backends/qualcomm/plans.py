@@ -46,6 +46,8 @@ def read_plan(given: StoredPlan) -> Plan:
         precisions, modules = (
             {name: precision_name(each) for name, each in table.items()} for table in (plan.precisions, plan.modules)
         )
+        if not all(type(each) is bool for own in plan.tuned.values() for each in own.values()):
+            raise TypeError("`tuned` holds other values than true and false")
         held_out = tuple(map(operator.index, plan.held_out))
     except OSError as error:
         raise QnnPassesError(f"Cannot read the plan {given}: {error.strerror}. {_WAY_OUT}") from None
@@ -80,7 +82,16 @@ def make_plans(
             _check_plan(old, graph)
         made = make_plan(graph, precision, {**old.modules, **modules}, [*old.keep_on_cpu, *keep_on_cpu], everywhere)
         precisions = _outside(old, graph, modules)
-        plans.append(replace(made, precisions=precisions, repairs=old.repairs, options=options, held_out=old.held_out))
+        plans.append(
+            replace(
+                made,
+                precisions=precisions,
+                repairs=old.repairs,
+                options=options,
+                held_out=old.held_out,
+                tuned=old.tuned,
+            )
+        )
     return plans
 
 
@@ -102,6 +113,6 @@ def _check_plan(plan: Plan, graph: Graph) -> None:
     for repair in plan.repairs:
         if repair.action not in list(ACTIONS):
             raise unknown_name("action in the plan", repair.action, ACTIONS)
-    for name in [*plan.precisions, *(name for repair in plan.repairs for name in repair.nodes)]:
+    for name in [*plan.precisions, *plan.tuned, *(name for repair in plan.repairs for name in repair.nodes)]:
         if name not in nodes:
             raise unknown_name("node in the plan", name, nodes, "`report.operators` names the model's nodes.")

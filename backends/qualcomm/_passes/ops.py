@@ -55,6 +55,16 @@ def _convert(x: torch.Tensor) -> torch.Tensor:
 _convert.register_fake(torch.empty_like)
 _convert.register_autograd(lambda _, gradient: gradient)
 CONVERT = torch.ops.qnn_passes.convert.default
+
+
+@torch.library.custom_op("qnn_passes::unfold_rows", mutates_args=())
+def _unfold_rows(image: torch.Tensor, length: int) -> torch.Tensor:
+    """The first steps of a signal that lies in the rows of an image. It lives only between two phases of rules."""
+    return image.flatten(2)[..., :length].clone()
+
+
+_unfold_rows.register_fake(lambda image, length: image.new_empty(*image.shape[:2], length))
+UNFOLD_ROWS = torch.ops.qnn_passes.unfold_rows.default
 BARRIER = aten.maximum.default  # of a value with itself
 
 

@@ -24,6 +24,8 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     # These two keep their rules to themselves. The second goes from the outputs up, to meet whole patterns.
     "types": [legalize.storage_types],
     "written out": [canonical.written_out, canonical.activation, tuning.substitution, legalize.segment_sums],
+    # This one keeps its rules too, so that a signal stays folded until the next phase.
+    "signals": [tuning.signals],
     # One operator at a time. Tuning precedes the general rule that it beats, and work-arounds see canonical forms.
     "operators": [
         legalize.dtypes.memory_format, legalize.axes.conv_in_full, decompose.pad,
@@ -52,7 +54,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         legalize.axes.broadcast_ranks, workarounds.conv_padding.flat_kernel_after_cat,
         workarounds.linear.product_between_reshapes, workarounds.linear.product_before_rank_5,
         workarounds.arithmetic.outer_product, workarounds.arithmetic.product_of_halves,
-        tuning.conv, tuning.rank, legalize.rank,
+        tuning.products, tuning.layout, tuning.conv, tuning.rank, legalize.rank,
         workarounds.movement.column_of_plane, workarounds.norm.broadcast_before_norm,
         workarounds.activation.activation_between_reshapes, workarounds.arithmetic.outer_square,
         workarounds.activation.activation_after_layer, workarounds.arithmetic.long_cumulative_sum,
@@ -93,7 +95,7 @@ def select(rules: Names = None, skip: Names = None, strategy: str = "auto", extr
             extra * (name == "as written")
             + decompose.pad.with_strategy([each for each in listed if each.name in chosen], strategy),
             repeats=name == "chains",
-            alone=name in ("types", "written out"),
+            alone=name in ("types", "written out", "signals"),
             backward=name == "written out",
         )
         for name, listed in _PHASES.items()

@@ -40,7 +40,8 @@ class Plan:
     A name in `keep_on_cpu` is a module path, an operator (`aten.sin`, `sin`) or one node (`node:sin_1`).
     `options` has the other arguments of `lower` that shaped the build, and `model` the fingerprint of the graph.
     `held_out` has the positions of the samples that a search judged by, which calibration leaves out. With several
-    methods this is the first one's plan, and `methods` has those of the others.
+    methods this is the first one's plan, and `methods` has those of the others. `tuned` says, for a node and a tuning
+    rule, whether to apply it, where the estimate overruled the default.
     """
 
     precision: str = "fp16"
@@ -52,6 +53,7 @@ class Plan:
     modules: Mapping[str, str] = field(default_factory=dict)
     held_out: tuple[int, ...] = ()
     methods: Mapping[str, "Plan"] = field(default_factory=dict)
+    tuned: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)
 
     @property
     def used(self) -> set[str]:
@@ -95,6 +97,8 @@ class Plan:
                 *(each for each in actions[origin.record(node)["node"]] if each in WIDER),
             ]
             origin.stamp(node, precision=encoded_precision(node) if encoded else planned[-1])
+            if tuned := self.tuned.get(origin.record(node)["node"]):
+                origin.stamp(node, tuned=dict(tuned))
             if self.keep_on_cpu and node.graph is module.graph and not _spellings(node).isdisjoint(self.keep_on_cpu):
                 origin.stamp(node, cpu=True)
             elif node.graph is module.graph and (own := actions.get(origin.record(node)["node"])):

@@ -8,18 +8,21 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.exir import EdgeProgramManager
 from executorch.exir.lowered_backend_module import get_lowered_submodules
+from torch import Tensor
 from torch.export import ExportedProgram
 
 from .. import progress, sdk
 from .._passes import origin
+from .._passes.origin import Origin
 from .._passes.program import copy_program
+from ..capture.inputs import input_values, output_values
 from ..capture.program import FORWARD
 from ..errors import QnnPassesError
 from ..internals import SOC_INFO, get_qnn_pass_manager_cls
@@ -28,14 +31,29 @@ from ..lowering.compiler import delegate
 from ..lowering.stages import Draft, job_of
 from ..options import htp_arch, soc_name
 from . import htp_profile
+from .floor import floor_cycles
 
 FORMAT_VERSION = 1
+_SHOWN = 20  # parts
 ESTIMATED_SOCS = ("QCS9100", "SA8797")  # HTP v73 and v81. The compiler has no cost model for a phone's chip.
 
 
 @dataclass(frozen=True)
+class Part:
+    """A run of operators in one module. `origin` is its heaviest, and `cycles` its share of the whole."""
+
+    module: str
+    origin: Origin
+    operators: int
+    cycles: int
+    floor_cycles: int
+    spill_bytes: int
+    transposes: int
+
+
+@dataclass(frozen=True)
 class Estimate:
-    """Not a measurement. `soc` is the chip that the figures are for."""
+    """Not a measurement. `soc` is the chip that the figures are for. Only a profile has `parts`."""
 
     soc: str
     cycles: int
@@ -47,6 +65,8 @@ class Estimate:
     uncosted_ops: int
     not_counted: list[str]
     method: str | None = None
+    floor_cycles: int = 0
+    parts: list[Part] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1)
@@ -56,6 +76,7 @@ class Estimate:
             f"The compiler's estimate for {self.soc} (HTP v{htp_arch(self.soc)}), not a measurement:",
             *[f"  method      {self.method}"] * bool(self.method),
             f"  cycles      {self.cycles:,} (from {self.cycles_low:,} to {self.cycles_high:,})",
+            f"  floor       {self.floor_cycles:,}, from the multiply-accumulates and the bytes moved",
             f"  DDR traffic {self.ddr_bytes:,} bytes, of which {self.spill_bytes:,} spill",
             f"  Transposes  {self.transposes}",
         ]
@@ -65,6 +86,11 @@ class Estimate:
             )
         if self.not_counted:
             lines.append(f"  Not counted, as they run on the CPU: {', '.join(self.not_counted)}")
+        lines += [f"\n{'cycles':>12}{'floor':>12}{'spill':>12}{'Transposes':>12}  module"] * bool(self.parts)
+        for each in sorted(self.parts, key=lambda each: -each.cycles)[:_SHOWN]:
+            line = f", at {each.origin.file}:{each.origin.line}" * bool(each.origin.file)
+            figures = f"{each.cycles:>12,}{each.floor_cycles:>12,}{each.spill_bytes:>12,}{each.transposes:>12}"
+            lines.append(f"{figures}  {each.module or 'the model itself'}{line}")
         return "\n".join(lines)
 
 
@@ -95,9 +121,12 @@ def estimate(build: Draft, soc: str | None) -> Estimate:
 
     with progress.stage(f"Estimating cycles for {chip}"):
         (graphs, on_cpu), _ = isolated(compose, "The compiler", options.timeout, options.verbose)
-        return estimate_graphs(
+        found = estimate_graphs(
             graphs, on_cpu, chip, precision.startswith("fp16"), options.timeout, options.chips.vtcm_mb
         )
+    ends = [*input_values(build.prepared).values(), *output_values(build.prepared)]
+    border_bytes = sum(each.numel() * each.element_size() for each in ends if isinstance(each, Tensor))
+    return replace(found, floor_cycles=floor_cycles(build.prepared.graph.nodes, border_bytes))
 
 
 def delegate_graphs(edge: EdgeProgramManager) -> list[tuple[bytes, int]]:

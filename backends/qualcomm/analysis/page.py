@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import jinja2
 
 from . import charts
+from .estimate import Estimate
 from .layers import Layer
 from .report import ModelOp, Report
 from .verification import Verification
@@ -24,7 +25,12 @@ class _Module:
     precisions: collections.Counter[str] = field(default_factory=collections.Counter)
 
 
-def render(report: Report, verification: Verification | None = None, layers: Sequence[Layer] = ()) -> str:
+def render(
+    report: Report,
+    verification: Verification | None = None,
+    layers: Sequence[Layer] = (),
+    estimate: Estimate | None = None,
+) -> str:
     root, at_fault = _Module("model"), verification.fault.origin.node if verification and verification.fault else None
     methods = report.methods or {"": report}
     for method, operator in ((name, each) for name, own in methods.items() for each in own.operators):
@@ -43,6 +49,7 @@ def render(report: Report, verification: Verification | None = None, layers: Seq
     return pages.get_template("page.html").render(
         report=report,
         verification=verification,
+        estimate=estimate,
         root=root,
         at_fault=at_fault,
         charts=charts,

@@ -38,7 +38,7 @@ class HtpPartitioner(QnnPartitioner):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._has_edge_passes = False
+        self._has_edge_passes, self._taken = False, set[str]()
         self.refused: dict[Node, str] = {}
 
     def edge_passes(self) -> list[ExportedProgramPassBase]:
@@ -78,7 +78,8 @@ class HtpPartitioner(QnnPartitioner):
             old.meta.pop("delegation_tag", None)
 
     def _refusals(self, program: ExportedProgram, nodes: list[Node]) -> dict[Node, str]:
-        return refusals(program, nodes, self.compiler_specs_snapshot, self.skip_node_id_set, self.skip_node_op_set)
+        skipped = self.skip_node_id_set, self.skip_node_op_set
+        return refusals(program, nodes, self.compiler_specs_snapshot, *skipped, self._taken)
 
     def _transform_edge(self, program: ExportedProgram) -> ExportedProgram:
         """Whether QNN takes a node shows only after the stock passes, so a refusal means a second run."""

@@ -11,9 +11,12 @@ from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from .._passes import origin
 from .._passes.internals import aten_op, tree_leaves
+from .._passes.qdq import unquantized
+from ..capture.inputs import describe
 from ..errors import first_line
 from ..host import pass_on_warning, quietly, stock_warnings
 from ..internals import index_signature
@@ -29,9 +32,17 @@ _BOILERPLATE = re.compile(
 
 
 def refusals(
-    program: ExportedProgram, nodes: Iterable[Node], specs: list[Any], skip_ids: Set[str], skip_ops: Set[str]
+    program: ExportedProgram,
+    nodes: Iterable[Node],
+    specs: list[Any],
+    skip_ids: Set[str],
+    skip_ops: Set[str],
+    taken: set[str],
 ) -> dict[Node, str]:
-    """The reason for each of `nodes` that must stay on the CPU. A builder that raises refuses only its own node."""
+    """The reason for each of `nodes` that must stay on the CPU. A builder that raises refuses only its own node.
+
+    `taken` gathers the kinds of layer that QNN has taken, as building one only to ask costs as much as its weights.
+    """
     found = {}
     with capture_logs() as log, quietly():
         support = QnnOperatorSupport(index_signature(program), specs, skip_ids, skip_ops)
@@ -46,7 +57,7 @@ def refusals(
                 found[node] = "it is control flow or arithmetic on sizes, which runs on the CPU"
             elif reason := _known_to_be_wrong(node):
                 found[node] = reason
-            elif not _multiplies_integers(node):
+            elif not _multiplies_integers(node) and (kind := _kind_of_layer(node)) not in taken:
                 log.read_new()
                 with stock_warnings() as said:
                     try:
@@ -57,9 +68,26 @@ def refusals(
                     except Exception as error:
                         support.nodes_to_wrappers.clear()
                         found[node] = f"the stock builder raised {first_line(error)}"
+                taken.update([kind] if kind and not said and node not in found else [])
                 for text in said if node not in found else ():
                     pass_on_warning(f"{text} That is {origin.origin_of(node)}.")
     return found
+
+
+def _kind_of_layer(node: Node) -> str:
+    """All that the validator sees of a linear layer or a convolution, apart from weights and scales."""
+
+    def kind(each: Node) -> tuple[Any, ...]:
+        source, encoding = unquantized(each), unquantized(each).meta.get(QCOM_QUANT_ATTRS) or {}
+        own = {
+            name: value
+            for name, value in encoding.items()
+            if name not in ("scale", "zero_point") and not isinstance(value, Tensor | Node)
+        }
+        return source.op, describe(source.meta.get("val")), own
+
+    is_layer = aten_op(node.target) in (torch.ops.aten.linear.default, torch.ops.aten.convolution.default)
+    return repr((node.target, kind(node), map_arg(node.args, kind))) if is_layer else ""
 
 
 def _summarize(lines: list[str]) -> str:

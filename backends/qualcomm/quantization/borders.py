@@ -9,6 +9,7 @@ from .._passes import origin
 from .._passes.engine.editor import Context, Editor
 from .._passes.ops import CONVERT, is_float
 from .._passes.precision import activation_bits, planned_precision
+from .._passes.qdq import encoding_of, is_dequantize, is_quantize, unquantized
 
 
 def insert_borders(module: GraphModule) -> None:
@@ -44,3 +45,16 @@ def _is_planned(node: Node) -> bool:
 
 def _bits(node: Node) -> int | None:
     return activation_bits(planned_precision(node))
+
+
+def convert_signs(module: GraphModule) -> None:
+    """After conversion. Between unsigned and signed integers stock takes scales within 1e-6 for equal, and casts."""
+    for node in filter(is_quantize, list(module.graph.nodes)):
+        source = node.all_input_nodes[0]
+        old, new = encoding_of(source) if is_dequantize(source) else None, encoding_of(node)
+        if old and new and abs(old[0] - new[0]) < 1e-6 and abs(old[1] - new[1]) in (2**7, 2**15) and old[4] != new[4]:
+            with module.graph.inserting_before(node):
+                border = module.graph.call_function(CONVERT, (source,))
+            origin.inherit(border, unquantized(source))
+            node.replace_input_with(source, border)
+    module.recompile()

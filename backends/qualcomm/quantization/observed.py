@@ -19,6 +19,7 @@ from .._passes.ops import CONVOLUTIONS, aten
 from ..capture.evaluate import watch_module
 from ..capture.export import export
 from ..capture.state import State, hold_state, only_read, put_state, with_state, written_buffers
+from .borders import convert_signs
 from .lift import can_lift, lift
 from .observers import LayerWeights
 from .quantizer import Annotator
@@ -97,6 +98,7 @@ class Observed:
     def converted(self, sample: Sample) -> ExportedProgram:
         self.module.recompile()
         self.module = module = convert_pt2e(self.module)  # other methods may still run it, for its state
+        convert_signs(module)
         if can_lift(module, self._program):
             program = lift(module, self._program)
         else:

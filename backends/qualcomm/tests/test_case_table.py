@@ -40,6 +40,7 @@ def run_table(target, cases):
             outcomes[row, precision] = str(error)
     results = target.run_many([(lowered._file_for(target), model.inputs) for model, lowered in built.values()])
     for (case, (model, lowered)), outputs in zip(built.items(), results, strict=True):
+        assert not [each for each in lowered.report.notes if "warns" in each], "nothing here needs its user's care"
         whole = "ok" if lowered.report.fully_delegated else "cpu"
         if isinstance(outputs, Exception):
             outcomes[case] = whole if whole == "cpu" and target.name == "aihub" else str(outputs)

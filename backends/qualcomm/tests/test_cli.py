@@ -226,7 +226,10 @@ def test_methods_and_shapes(command, tmp_path):
     assert command("run", "two.pte", "x.npy", "-o", "y.npy")[0] == 0
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), torch.selu(-torch.ones(3)), atol=0.01)
     assert "must be float32[2]" in command("run", "two.pte", "x.npy", "--method", "up")[2]
-    assert json.loads(command("estimate", "my models.py:two", "--method", "down", "--json")[1])["method"] == "down"
+    assert (
+        json.loads(command("estimate", "my models.py:two", "--method", "down", "--no-profile", "--json")[1])["method"]
+        == "down"
+    )
     assert "Method forward_1" in command("check", "my models.py:selu", "--shape", "5X4")[1]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from .. import origin
 from ..hardware import Hardware
 from ..internals import OpOverload, aten_op, schema, tree_leaves
 from ..precision import encoded_precision, is_quantized, planned_precision
@@ -99,6 +100,12 @@ class Call:
     def fears_masks(self) -> bool:
         """Whether a mask's fill would take this node's whole quantized range."""
         return self.quantized and not self._editor.context.masks_saturate
+
+    def pays(self, rule: str, usually: object = True) -> bool:
+        """Whether to take a form that is cheaper only at some shapes: as the plan says, or else as `usually`."""
+        taken = origin.record(self.node).get("tuned", {}).get(rule, bool(usually))
+        self._editor.context.journal.choices[rule, origin.origin_of(self.node)] = taken
+        return taken
 
     @property
     def hardware(self) -> Hardware:

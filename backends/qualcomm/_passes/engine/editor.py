@@ -24,12 +24,14 @@ from .bounds import BoundsCache
 class Journal:
     """For each operator of the user's model, the rules that fired and those that declined, with their reasons.
 
-    `costs` has what a rule that fired wants the user to know.
+    `costs` has what a rule that fired wants the user to know. `choices` has the forms that are cheaper only at some
+    shapes, and whether each was taken.
     """
 
     fired: dict[tuple[str, Origin], None] = field(default_factory=dict)
     declined: dict[tuple[str, Origin], str] = field(default_factory=dict)
     costs: dict[Origin, str] = field(default_factory=dict)
+    choices: dict[tuple[str, Origin], bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def largest_term(call: Call) -> float:
     return min((float(each.detach().abs().max()) for each in terms if each is not None), default=math.inf)
 
 
-def _only_reshapes(call: Call | None) -> bool:
+def only_reshapes(call: Call | None) -> bool:
     if call is not None and call.op is aten.permute.default:
         moved = [axis % call.rank for axis in call[1] if call.x.shape[axis] > 1]
         return moved == sorted(moved)
@@ -83,9 +83,9 @@ def _only_reshapes(call: Call | None) -> bool:
 
 
 def shapes_before(call: Call | None) -> list[Sequence[int]]:
-    return [call.x.shape, *shapes_before(call.producer())] if call and _only_reshapes(call) else []
+    return [call.x.shape, *shapes_before(call.producer())] if call and only_reshapes(call) else []
 
 
 def shapes_after(call: Call) -> list[Sequence[int]]:
-    reshapes = [each for each in call.consumers if each and _only_reshapes(each)]
+    reshapes = [each for each in call.consumers if each and only_reshapes(each)]
     return [shape for each in reshapes for shape in (each.out.shape, *shapes_after(each))]

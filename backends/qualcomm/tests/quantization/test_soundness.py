@@ -135,3 +135,10 @@ def test_clamp_between_two_conversions_stays(precision):
     x = torch.linspace(-8, 8, 16).view(2, 8)
     model = Fn(lambda x, clamp: (clamp(x), clamp(x.flip(0) * 0.9), x.T.relu(), (x + 1).clamp(0, 2)), torch.nn.ReLU6())
     assert lower(model, x, precision=precision).verify(tolerance=0.02, locate_fault=False).ok
+
+
+def test_product_with_a_tensor_centred_on_zero_has_its_estimate():
+    x = torch.randn(2, 16, 8) * 0.7
+    lowered = lower(Fn(lambda x: x @ x.tanh().transpose(1, 2)), x, precision="16a8w")
+    assert lowered.verify(tolerance=0.002, locate_fault=False).ok
+    assert lowered.estimate().cycles > 0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...engine import builtin
 from ...internals import OpOverload
-from ...ops import aten
+from ...ops import UNFOLD_ROWS, aten
 from ..shapes import at_rank, indices, pad_axis, part, resized, scalar, take_windows, within_limit
 
 FEW = 16  # pieces that are still cheaper to concatenate than to gather
@@ -175,3 +175,9 @@ def unfold_image(
         starts = range(0, kernel[axis] * dilation[axis], dilation[axis])
         x = torch.cat([part(x, axis + 3, start, start + span, stride[axis]) for start in starts], axis + 1)
     return x.reshape(out.shape)
+
+
+@builtin(UNFOLD_ROWS)
+def unfold_rows(image: Tensor, length: int) -> Tensor:
+    """Ends a chain that `conv1d_in_rows` began, channels last."""
+    return part(image.permute(0, 2, 3, 1).flatten(1, 2), 1, 0, length).permute(0, 2, 1)

@@ -55,8 +55,11 @@ def norm_over_last_axis(x: Tensor, shape: Sequence[int], *args: Any, op: OpOverl
     a convolution.
     """
     outer = list(x.shape[: x.dim() - len(shape)]) or [1]
-    kept = 1 if op is aten.layer_norm.default and x.dim() == 4 else 2
-    rows = x.reshape(-1, *outer[1:][-kept:], math.prod(shape))
+    # The HTP takes the first of three axes for a batch, and works on one item at a time.
+    kept = (
+        [math.prod(outer[1:])] * bool(outer[1:]) if op is aten.layer_norm.default and x.dim() == 4 else outer[1:][-2:]
+    )
+    rows = x.reshape(-1, *kept, math.prod(shape))
     args = tuple(each.flatten() if isinstance(each, Tensor) else each for each in args)
     if op is aten.rms_norm.default and args[1] is None:
         args = args[0], torch.finfo(x.dtype).eps

@@ -57,8 +57,11 @@ def _gates_its_input(call: Call) -> bool:
 )
 @builtin(aten.silu.default, aten.sigmoid.default, when=_gates_its_input)
 def silu_in_16_bits(x: Tensor, *, op: OpOverload) -> Tensor:
-    """In 16 bits the compiler's fused SiLU is wrong after a convolution or a linear layer: puts a barrier inside it."""
-    gate = barrier(x.sigmoid())
+    """In 16 bits the compiler's fused SiLU is wrong after a convolution or a linear layer: scales the gate.
+
+    The factor is within half a step of 1. A barrier would cost eight times the layer.
+    """
+    gate = x.sigmoid() * (1 - 2.0**-17)
     return x * gate if op is aten.silu.default else gate
 
 

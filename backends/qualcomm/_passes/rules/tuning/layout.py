@@ -1,0 +1,119 @@
+"""Between tokens and images. Stock holds an image channels last, and cancels only Transposes that touch."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from ...engine import Call, builtin
+from ...internals import OpOverload
+from ...ops import ARITHMETIC, FLOAT_FUNCTIONS, RESHAPES, aten, overloads
+from ...origin import rules_of
+from ..checks import only_reshapes, wants_channels_last
+
+_PERMUTE = [aten.permute.default]
+
+
+def _swaps_last_axes(call: Call | None) -> bool:
+    return call is not None and call.op is aten.permute.default and [each % 3 for each in call[1]] == [0, 2, 1]
+
+
+def _flattened_image(call: Call) -> tuple[Any] | None:
+    flat = call.producer(0, RESHAPES) if call.rank == 3 and _swaps_last_axes(call) else None
+    if flat and flat.x.dim() == 4 and flat.x.shape[:2] == flat.out.shape[:2] and wants_channels_last(flat.producer()):
+        return (flat.operand(0),)
+    return None
+
+
+@builtin(_PERMUTE, when=_flattened_image, operands=_flattened_image, moves_data=True)
+def image_to_tokens(image: Tensor) -> Tensor:
+    """An image that is channels last already holds its tokens in order."""
+    return image.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def _tokens_of_image(call: Call) -> tuple[Any] | None:
+    before = call.producer(0, _PERMUTE)
+    if not (before and before.rank == 3 and _swaps_last_axes(before) and call.out.dim() == 4):
+        return None
+    is_image = call.x.shape[:2] == call.out.shape[:2] and any(map(wants_channels_last, call.consumers))
+    return (before.operand(0),) if is_image else None
+
+
+@builtin(RESHAPES, when=_tokens_of_image, operands=_tokens_of_image, moves_data=True)
+def tokens_to_image(tokens: Tensor, *, out: Tensor) -> Tensor:
+    """Tokens are an image that is channels last already."""
+    return tokens.reshape(len(out), *out.shape[2:], -1).permute(0, 3, 1, 2)
+
+
+def _moves_one_head(call: Call) -> bool:
+    return call[1] == [0, 2, 1, 3] and 1 in call.x.shape[1:3] and max(call.x.shape[1:3]) >= _FEWEST
+
+
+@builtin(_PERMUTE, when=_moves_one_head, moves_data=True)
+def single_head(x: Tensor, order: list[int], *, out: Tensor) -> Tensor:
+    """With one head of attention it is a reshape, and joins its neighbour. A column of tokens wastes the tiles."""
+    return x.reshape(out.shape)
+
+
+_BY_TOKEN = overloads(
+    [ARITHMETIC, FLOAT_FUNCTIONS, aten.relu.default, aten.softmax.int, aten.matmul.default],
+    [op.default for op in (aten.linear, aten.layer_norm, aten.rms_norm)],
+)
+_TILE = 8
+_FEWEST = 256  # tokens, under which one row costs no more
+
+
+def _image_behind(call: Call, index: int) -> Node | None:
+    """The channels-last image whose pixels an operand holds as one row of tokens."""
+    tokens, before = call[index], call.producer(index)
+    while before is not None and only_reshapes(before):
+        is_image = before.x.dim() == 4 and min(before.x.shape[1:3]) >= _TILE and before.x.shape[3] == tokens.shape[-1]
+        if is_image and _is_channels_last_image(before.producer()):
+            return before.operand(0)
+        before = before.producer()
+    return None
+
+
+def _is_channels_last_image(call: Call | None) -> bool:
+    """Heads of attention have that rank too."""
+    is_from_image = call is not None and call.op is aten.permute.default and call[1] == [0, 2, 3, 1]
+    return call is not None and (
+        is_from_image or call.op is aten.linear.default or "tokens_in_image" in rules_of(call.node)
+    )
+
+
+def _treats_tokens_alike(call: Call) -> bool:
+    if call.op is aten.matmul.default:
+        return not call.quantized and 2 <= call[1].dim() <= 4 and call[1].shape[:-2].numel() == 1
+    return len(call.get("normalized_shape", [1])) == 1 and call.get("dim", -1) in (-1, call.out.dim() - 1)
+
+
+def _on_image(call: Call) -> tuple[Any, ...] | None:
+    """The shape of the image, and each argument with whether it holds tokens."""
+    out, args = call.out, call.node.args
+    if out.dim() not in (3, 4) or out.shape[1:-2].numel() > 1 or call.node.kwargs:
+        return None
+    holds = [isinstance(call[n], Tensor) and call[n].shape[:-1] == out.shape[:-1] for n in range(len(args))]
+    holds = holds if call.op in ARITHMETIC else [holds[0], *[False] * (len(args) - 1)]
+    others = [call[n] for n, each in enumerate(holds) if not each and call.op in ARITHMETIC]
+    if not _treats_tokens_alike(call) or any(
+        isinstance(each, Tensor) and each.shape[:-1].numel() > 1 for each in others
+    ):
+        return None
+    images = [_image_behind(call, n) if each else None for n, each in enumerate(holds)]
+    if not any(images) or "norm_over_last_axis" in rules_of(call.node) or not out.is_floating_point():
+        return None
+    if not call.pays("tokens_in_image", out.shape[-2] >= _FEWEST):
+        return None
+    shape = list(call.value_of(next(filter(None, images))).shape[:3])
+    return shape, holds, *(image or own for image, own in zip(images, args, strict=True))
+
+
+@builtin(_BY_TOKEN, when=_on_image, operands=_on_image)
+def tokens_in_image(shape: list[int], holds: list[bool], *args: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """One row of tokens fills an eighth of each tile. What treats each token alike stays in its image."""
+    operands = [
+        each.reshape(*shape, -1) if is_tokens and list(each.shape[:-1]) != shape else each
+        for each, is_tokens in zip(args, holds, strict=True)
+    ]
+    return op(*operands).reshape(out.shape)

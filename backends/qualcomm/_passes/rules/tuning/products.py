@@ -1,0 +1,92 @@
+"""Work around a matrix product that it can do for free."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ...engine import Call, builtin
+from ...internals import OpOverload
+from ...ops import RESHAPES, aten
+
+_MOVES = RESHAPES | {aten.permute.default}
+_DEPTH = 3  # moves between a layer and its scale
+_CACHED = 4  # keys for each query, beyond which copying them costs more than folding the queries
+_SAFE = 2.0**-6  # smaller factors would push weights under fp16's normal numbers
+
+
+def _scaled_layer(call: Call) -> tuple[Any, ...] | None:
+    """The layer's operands, the factor, and the moves in between."""
+    for index in (0, 1) if call.op is aten.mul.Tensor else (0,):
+        other, step, moves = call.operand(1 - index), call.producer(index), list[Any]()
+        factor = call.number(other)
+        while factor and step and step.op in _MOVES and step.has_one_consumer and len(moves) < _DEPTH:
+            moves.insert(
+                0,
+                (step.op, step[1]) if step.op is aten.permute.default else (aten.reshape.default, list(step.out.shape)),
+            )
+            step = step.producer()
+        if not (
+            step and step.op is aten.linear.default and step.has_one_consumer and call[index].shape == call.out.shape
+        ):
+            continue
+        data = call.data_of(other)
+        if (
+            step.constant(1) is None
+            or not step.is_static(2)
+            or len(step.operand(1).users) > 1
+            or step.precision != call.precision
+        ):
+            continue
+        if not factor and (data is None or data.numel() != data.shape[-1:].numel()):
+            continue
+        sizes = [abs(factor)] if factor else [float(each) for each in data.detach().abs().aminmax()]  # type: ignore[union-attr]
+        if (
+            call.out.dtype == step.out.dtype
+            and (call.quantized or _SAFE <= min(sizes) <= max(sizes) <= 1 / _SAFE)
+            and min(sizes)
+        ):
+            return *step.operands.values(), factor or other, moves
+    return None
+
+
+@builtin(aten.mul.Tensor, aten.div.Tensor, when=_scaled_layer, operands=_scaled_layer, family="linear")
+def scale_into_linear(x: Tensor, weight: Tensor, bias: Any, factor: Any, moves: list[Any], *, op: OpOverload) -> Tensor:
+    """A constant factor after a linear layer, as attention's scale or a layer scale, goes into its weights."""
+    factor = factor.reshape(-1) if isinstance(factor, Tensor) else factor
+    x = aten.linear(x, op(weight.t(), factor).t(), *([] if bias is None else [op(bias, factor)]))
+    for move, argument in moves:
+        x = move(x, argument)
+    return x
+
+
+def _shared_heads(call: Call) -> tuple[Any, ...] | None:
+    """The queries, the keys or values before each head was repeated, and whether they are transposed."""
+    if call.x.dim() != 4 or call[1].dim() != 4 or call.x.shape[:2] != call[1].shape[:2]:
+        return None
+    swap = call.producer(1, [aten.permute.default])
+    if swap and [each % 4 for each in swap[1]] != [0, 1, 3, 2]:
+        return None
+    joined = swap.producer(0, RESHAPES) if swap else call.producer(1, RESHAPES)
+    spread = joined and joined.producer(0, [aten.expand.default])
+    split = spread and spread.producer(0, RESHAPES)
+    if not (joined and spread and split and spread.x.dim() == spread.out.dim() == 5 and spread.x.shape[2] == 1):
+        return None
+    batch, heads, _, *rest = spread.x.shape
+    is_plain = list(joined.out.shape) == [batch, heads * spread.out.shape[2], *rest] and spread.out.shape[:2] == (
+        batch,
+        heads,
+    )
+    return (
+        (call.operand(0), split.operand(0), [batch, heads, *rest], bool(swap))
+        if is_plain and call.pays("grouped_queries", rest[0] > _CACHED * call.x.shape[2])
+        else None
+    )
+
+
+@builtin(aten.matmul.default, when=_shared_heads, operands=_shared_heads, family="attention")
+def grouped_queries(x: Tensor, shared: Tensor, shape: list[int], is_transposed: bool, *, out: Tensor) -> Tensor:
+    """Heads that share their keys and values become rows of one product, so that the cache is not copied for each."""
+    shared = shared.reshape(shape)
+    return (x.reshape(*shape[:2], -1, x.shape[3]) @ (shared.transpose(2, 3) if is_transposed else shared)).reshape(
+        out.shape
+    )

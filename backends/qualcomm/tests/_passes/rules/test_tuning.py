@@ -1,0 +1,113 @@
+"""The cheaper forms: the same numbers as PyTorch, eagerly and on the simulator, and fewer cycles."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Fn, Together, export, fired, rewritten
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from qnn_passes import lower
+
+
+def assert_same(model, inputs, rule, precision="fp16"):
+    result = rewritten(export(model.eval(), *inputs), precision)
+    torch.testing.assert_close(result.program.module()(*inputs), model(*inputs), atol=1e-4, rtol=1e-4)
+    return rule in fired(result)
+
+
+convolutions = st.tuples(
+    st.integers(1, 7), st.integers(1, 3), st.integers(0, 5), st.integers(1, 3), st.sampled_from([1, 2, 4])
+)
+between = st.sampled_from(
+    [nn.GELU, nn.PReLU, lambda: nn.GroupNorm(2, 4), lambda: nn.BatchNorm1d(4), lambda: nn.ConstantPad1d((3, 1), 0)]
+)
+
+
+@given(st.integers(1, 3), st.integers(900, 1300), convolutions, between, convolutions)
+def test_signals_eagerly(batch, length, first, middle, second):
+    model = nn.Sequential(nn.Conv1d(4, 4, *first), middle(), nn.Conv1d(4, 4, *second), nn.Tanh())
+    assert assert_same(model, (torch.randn(batch, 4, length) + 1,), "conv1d_in_rows", "16a8w")
+
+
+def speech(x, first, norm, second, third, gain):
+    x = F.gelu(second(F.gelu(norm(first(x)))))
+    return (x + third(x + (x * gain).sin() ** 2)).transpose(1, 2)
+
+
+def mix(x, embed, norm, q, kv, up, spread, down):
+    x = embed(x).flatten(2).transpose(1, 2)
+    y, batch = norm(x), len(x)
+    keys = kv(y[:, :16]).view(batch, -1, 1, 32).transpose(1, 2)
+    x = x + F.scaled_dot_product_attention(q(y).view(batch, -1, 1, 32).transpose(1, 2), keys, keys).transpose(
+        1, 2
+    ).flatten(2)
+    image = spread(up(norm(x)).transpose(1, 2).reshape(batch, -1, 16, 20))
+    return x + down(F.gelu(image.flatten(2).transpose(1, 2)))
+
+
+def decode(q, keys, values):
+    keys, values = (each[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for each in (keys, values))
+    return F.scaled_dot_product_attention(q, keys, values)
+
+
+def forms(batch):
+    signal = (
+        nn.Conv1d(1, 32, 10, 5),
+        nn.GroupNorm(32, 32),
+        nn.Conv1d(32, 32, 3, 2),
+        nn.Conv1d(32, 32, 5, 1, 4, 2),
+        torch.rand(32, 1),
+    )
+    linears = [nn.Linear(*each) for each in ((32, 32), (32, 32), (32, 64), (64, 32))]
+    mixer = nn.Conv2d(3, 32, 2, 2), nn.LayerNorm(32), *linears[:3], nn.Conv2d(64, 64, 3, 1, 1, groups=64), linears[3]
+    scaled = Fn(
+        lambda x, a, b, gain: (a(x).view(batch, 5, 2, 8).transpose(1, 2) / 3, gain * b(x)),
+        nn.Linear(8, 16),
+        nn.Linear(8, 16),
+        torch.rand(16) + 0.5,
+    )
+    return {
+        "conv1d_in_rows stepwise_in_rows group_norm_in_rows": (Fn(speech, *signal), (batch, 1, 2003)),
+        "image_to_tokens tokens_to_image tokens_in_image single_head": (Fn(mix, *mixer), (batch, 3, 32, 40)),
+        "grouped_queries": (Fn(decode), (batch, 6, 2, 32), (batch, 2, 256, 32), (batch, 2, 256, 32)),
+        "scale_into_linear": (scaled, (batch, 5, 8)),
+    }
+
+
+@pytest.mark.parametrize("rules", forms(1))
+def test_eagerly(rules):
+    model = Together([forms(2)[rules]])
+    assert assert_same(model, model.inputs, rules.split()[0])
+    assert set(rules.split()) <= set(fired(rewritten(export(model, *model.inputs))))
+
+
+@pytest.mark.parametrize(("precision", "batch", "tolerance"), [("fp16", 2, 0.01), ("16a8w", 1, 0.02), ("8a8w", 2, 0.1)])
+def test_on_the_simulator(precision, batch, tolerance):
+    model = Together(list(forms(batch).values()))
+    lowered = lower(model, model.inputs, precision=precision)
+    verdict = lowered.verify(tolerance=tolerance, locate_fault=False)
+    assert lowered.report.fully_delegated and verdict.ok, str(verdict)
+
+
+def test_profile_finds_the_dear_module_and_tuning_makes_it_cheap(tmp_path):
+    model = nn.Sequential(nn.Conv1d(64, 64, 1), nn.Conv1d(64, 256, 7, 2), nn.GELU(), nn.Conv1d(256, 8, 1))
+    x = torch.randn(1, 64, 1024)
+    plain = lower(model, x, skip="signals")
+    profile = plain.estimate(profile=True)
+    assert max(profile.parts, key=lambda each: each.floor_cycles).module == "1"
+    assert sum(each.cycles for each in profile.parts) == pytest.approx(profile.cycles, abs=10)
+    assert profile.floor_cycles < lower(model, x).estimate().cycles < 0.7 * profile.cycles
+    plain.save_html(tmp_path / "page.html", estimate=profile)
+    assert (tmp_path / "page.html").read_text().count('<i class="rewritten" style="width') == len(profile.parts)
+
+
+def test_tune_overrules_a_default_and_the_plan_replays_it():
+    """A wide convolution with a stride is cheaper in rows also where it is too short for the default."""
+    model, x = nn.Sequential(nn.Conv1d(512, 512, 3, 2), nn.GELU()), torch.randn(1, 512, 129)
+    plain, tuned = (lower(model, x, tune=each) for each in (False, True))
+    assert tuned.plan.tuned == {"conv1d": {"conv1d_in_rows": True}}
+    again = lower(model, x, plan=tuned.plan.to_json())
+    assert again.estimate().cycles < plain.estimate().cycles
+    assert again.verify().ok
