@@ -96,6 +96,7 @@ class RecordingPartitioner(HtpPartitioner):
         return [] if self._dry_run else partitions
 
 
+@torch.no_grad()  # constants that were made under inference_mode take no part in autograd
 def delegate(
     job: Job, specs: list[Any], dry_run: bool = False
 ) -> tuple[EdgeProgramManager, dict[str, RecordingPartitioner]]:

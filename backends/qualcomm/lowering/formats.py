@@ -65,7 +65,7 @@ def with_int32_inputs(program: ExportedProgram) -> ExportedProgram:
     program = copy_program(program)
     editor = Editor(program.graph_module, {}, Context())
     for node in _inputs(program.graph, program.graph_signature):
-        if getattr(value := node.meta.get("val"), "dtype", None) == torch.int64:
+        if isinstance(value := node.meta.get("val"), torch.Tensor) and value.dtype == torch.int64:
             node.meta["val"], users = editor.fake_like(value.to(torch.int32)), list(node.users)
             if users:
                 wide = editor.add_call(aten._to_copy.default, (node,), {"dtype": torch.int64}, min(users), min(users))

@@ -74,7 +74,7 @@ def lift(module: GraphModule, like: ExportedProgram) -> ExportedProgram:
         root=torch.nn.Module(),
         graph=graph,
         graph_signature=ExportGraphSignature(inputs, outputs),
-        state_dict=data,  # type: ignore[arg-type]
+        state_dict=data,
         range_constraints={},
         module_call_graph=copy.deepcopy(like.module_call_graph[:1]),
         verifiers=like.verifiers,
