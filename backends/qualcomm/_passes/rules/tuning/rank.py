@@ -11,11 +11,13 @@ from ... import origin
 from ...engine import Call, builtin
 from ...internals import OpOverload
 from ...ops import ELEMENTWISE, RESHAPES, aten
+from ...precision import INT8
 from ..checks import is_channels_last
 from ..legalize.rank import is_too_high
-from ..shapes import between_fills, channels_first, channels_last, from_image, in_frames
+from ..shapes import as_image, between_fills, channels_first, channels_last, from_image, in_frames
 
 SLAB = 1 << 18  # elements of stored fill that are worth the Pad they spare
+_FEWEST_CHANNELS, _FEWEST_PIXELS = 16, 256  # of a frame, for which a Transpose is cheaper at rank 4
 
 
 def _folds_channels_last(call: Call) -> bool:
@@ -84,3 +86,20 @@ def _normalized_image(call: Call) -> tuple[Any, ...] | None:
 def silu_after_group_norm(image: Tensor, *, out: Tensor) -> Tensor:
     """In fp16 the compiler fuses the two, if no reshape lies between them."""
     return from_image(aten.silu(image), out.shape[0], *out.shape[2:])
+
+
+def _borders(call: Call) -> tuple[Any, ...] | None:
+    """Whether to fold the input and the output, and then the convolution's own arguments."""
+    ends = [(call.x.shape, call.operand(0).op == "placeholder"), (call.out.shape, call.consumers == [None])]
+    folds = [is_border and shape[1] >= _FEWEST_CHANNELS for shape, is_border in ends]
+    if not (call.precision in INT8 and call.rank == 5 and any(folds)):
+        return None
+    usually = len(call.x) == 1 and min(shape[3:].numel() for shape, _ in ends) >= _FEWEST_PIXELS
+    return (*folds, *call.operands.values()) if call.pays("volume_at_border", usually) else None
+
+
+@builtin(aten.conv3d.default, when=_borders, operands=_borders)
+def volume_at_border(folds_input: bool, folds_output: bool, x: Tensor, *args: Any) -> Tensor:
+    """In 8 bits, the Transpose of a model's input or output costs as little as half at rank 4."""
+    result = aten.conv3d(from_image(x.flatten(3), len(x), *x.shape[2:]) if folds_input else x, *args)
+    return as_image(result, len(x), result.shape[2], -1).reshape(result.shape) if folds_output else result

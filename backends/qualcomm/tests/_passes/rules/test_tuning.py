@@ -31,6 +31,20 @@ def test_signals_eagerly(batch, length, first, middle, second):
     assert assert_same(model, (torch.randn(batch, 4, length) + 1,), "conv1d_in_rows", "16a8w")
 
 
+@given(st.integers(1, 4), st.integers(16, 21), st.sampled_from([3, 16, 19]), st.sampled_from([2, 17]))
+def test_volume_at_border_eagerly(depth, width, before, after):
+    model, x = nn.Conv3d(before, after, 3, padding=1), torch.randn(1, before, depth, 17, width)
+    assert assert_same(model, (x,), "volume_at_border", "8a8w") == (max(before, after) >= 16)
+
+
+def test_volume_at_border_is_right_and_cheaper():
+    model = nn.Sequential(nn.Conv3d(24, 16, 3, padding=1), nn.ReLU(), nn.Conv3d(16, 40, 3, padding=1))
+    x = torch.randn(1, 24, 3, 18, 29)
+    folded, plain = (lower(model, x, precision="8a8w", skip=each) for each in (None, "volume_at_border"))
+    assert torch.equal(folded(x), plain(x))
+    assert folded.estimate().cycles < plain.estimate().cycles
+
+
 def speech(x, first, norm, second, third, gain):
     x = F.gelu(second(F.gelu(norm(first(x)))))
     return (x + third(x + (x * gain).sin() ** 2)).transpose(1, 2)
