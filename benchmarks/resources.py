@@ -15,14 +15,17 @@ from .outcome import instantiate
 from .routes import ROUTES
 
 # Sums the proportional set size of a process and its children, so that pages shared after a fork count once.
+# A reading of gigabytes is slow, so the pause grows with it.
 WATCHER = """
-import contextlib, os, select, sys, psutil
-root, peak = psutil.Process(int(sys.argv[1])), 0
+import contextlib, os, select, sys, time, psutil
+root, peak, pause = psutil.Process(int(sys.argv[1])), 0, 0
 print(flush=True)
-while not select.select([sys.stdin], [], [], 0.1)[0]:
+while not select.select([sys.stdin], [], [], max(pause, 0.1))[0]:
+    started = time.process_time()
     with contextlib.suppress(psutil.Error):
         family = [each for each in [root, *root.children(recursive=True)] if each.pid != os.getpid()]
         peak = max(peak, sum(each.memory_full_info().pss for each in family))
+    pause = 10 * (time.process_time() - started)
 print(peak)
 """
 
