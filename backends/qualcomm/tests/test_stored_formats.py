@@ -9,6 +9,8 @@ from helpers import Fn
 from torch import nn
 
 import qnn_passes
+from qnn_passes.analysis.contents import contents
+from qnn_passes.analysis.selftest import selftest
 from qnn_passes.targets import Simulator
 from qnn_passes.targets.pte import Pte
 
@@ -37,6 +39,24 @@ def fields(value, path=""):
 def test_pte_runs():
     (result,) = Simulator().run(Pte((STORED / "linear.pte").read_bytes()), [X])
     assert result[0].tolist() == pytest.approx([9, 27], rel=1e-3)
+
+
+def test_pte_with_methods_state_and_formats():
+    """A total starts at (1, 2, 3). `add` adds to it and gives twice that, and `scale` gives a product with it."""
+    quarters = torch.tensor([4, 8, 2], dtype=torch.uint8)
+    with qnn_passes.load(STORED / "methods.pte") as session:
+        results = [session.run(quarters, method=each)[0] for each in ("add", "scale")]
+    assert torch.cat(results).tolist() == pytest.approx([4, 8, 7, 2, 8, 1.75], rel=1e-5)
+
+
+def test_inspect_and_selftest_keep_their_fields():
+    found = {
+        "inspect": contents(Pte((STORED / "methods.pte").read_bytes())),
+        "selftest": selftest(Simulator(), only=["outer_square", "norm"]),
+    }
+    for name, each in found.items():
+        now = json.loads(json.dumps({"version": 1, **each.to_dict()}))
+        assert fields(json.loads((STORED / f"{name}.json").read_text())) <= fields(now)
 
 
 def test_plan_is_replayed():
