@@ -17,7 +17,7 @@ from . import pages, sweep
 from .resources import with_peak
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS = {each: (each, 1) for each in ("fp16", "16a8w", "16a4w_block")} | {"fp16, `contexts=6`": ("fp16", 6)}
+ROWS = {each: (each, None) for each in ("fp16", "16a8w", "16a4w_block")} | {"fp16, `contexts=1`": ("fp16", 1)}
 MAX_LENGTH, CHUNK, NEW_TOKENS = 128, 32, 8
 QUESTIONS = ["What is the capital of France, and which river runs through it?", "Write a short poem about the sea."]
 TOPICS = [
@@ -62,7 +62,7 @@ def measure(precision, contexts):
     lowered, seconds = generator.lowered, time.monotonic() - started
     cost = {"File, MB": round(len(lowered.buffer) / 1e6), "Lowering, s": round(seconds)}
     cost["Memory"] = f"{(peak - before) / weights:.1f}"
-    if contexts > 1:
+    if contexts:
         return cost
     wanted = {"max_new_tokens": NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
     answers = [model.generate(chat(tokenizer, each), **wanted) for each in QUESTIONS]

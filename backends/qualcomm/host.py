@@ -13,6 +13,7 @@ from typing import Any
 # Tracing changes the state of torch for the whole process, so one thread works at a time. Compilers run side by side.
 TORCH_LOCK = threading.RLock()
 DEEP_RECURSION = 1_000_000  # stock's layout pass recurses along the graph
+_M_MMAP_THRESHOLD = -3
 _STOCK = r".*executorch[./\\]backends[./\\]qualcomm"
 # Said of every model, and of no concern to its user.
 _IDLE = re.compile(r"opinfo|deprecated|will be removed|Could not resolve quant range", re.IGNORECASE)
@@ -129,3 +130,8 @@ def deep_recursion() -> Iterator[None]:
 def release_memory() -> None:
     """glibc keeps what weights have freed, and a forked compiler would add to that."""
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
+def release_large_blocks_at_once() -> None:
+    """For the rest of the process, so only in a child."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)

@@ -1,7 +1,7 @@
 """OpenAI's pretrained Whisper tiny encoder at its real size, with the log-mel front end on the HTP too.
 
 It downloads openai/whisper-tiny from huggingface.co. The simulator needs some minutes for one run.
-In fp16 it compiles whole, and `verify` finds it just outside the default tolerance: docs/models.md says why.
+docs/models.md has its figures, and the reason for its own rule.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """The last stage: the stock passes, the partitioner and the HTP compiler, in a child process."""
 
 import functools
+import gc
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,7 +19,7 @@ from .._passes.program import copy_program
 from ..chips import Chips
 from ..errors import QnnPassesError
 from ..formats import METHOD, Formats, to_json
-from ..host import TORCH_LOCK, stock_warnings
+from ..host import TORCH_LOCK, release_large_blocks_at_once, release_memory, stock_warnings
 from ..internals import lift_constant_tensor_pass
 from ..isolation import isolated
 from ..native_log import warnings_in
@@ -62,10 +63,14 @@ class Compiled:
 def compile_methods(job: Job, timeout: float, verbose: bool, dry_run: bool) -> dict[str, Compiled]:
     """A dry run stops once every operator has its place."""
     _warm_up()
+    release_memory()
 
     def work() -> tuple[dict[str, Compiled], list[str]]:
+        release_large_blocks_at_once()
         with stock_warnings() as said:
-            return _compile(job, dry_run), said
+            methods = _compile(job, dry_run)
+        _tidy_up()  # before the parent gets its copy of the file
+        return methods, said
 
     with progress.stage(f"{'Checking' if dry_run else 'Compiling'} for {job.chips}"):
         (methods, said), log = isolated(work, "The compiler", timeout, verbose)
@@ -166,6 +171,7 @@ def _compile(job: Job, dry_run: bool) -> dict[str, Compiled]:
     planner = MemoryPlanner(programs, job.overwritten, job.formats)
     if any(job.formats.values()):
         edge = EdgeProgramManager(programs, {METHOD: to_json(job.formats)}, qnn_edge_config())
+    _tidy_up()
     try:
         with torch.no_grad():  # state that was traced with a gradient could not be written to
             buffer = bytes(edge.to_executorch(planner.config()).buffer)
@@ -178,6 +184,12 @@ def _compile(job: Job, dry_run: bool) -> dict[str, Compiled]:
             f"{lacking[0].origin} runs neither on the HTP ({lacking[0].reason}) nor on ExecuTorch's CPU runtime. "
             "Give it a rule of your own (extra_rules=), or write that line with other operators."
         ) from error
+
+
+def _tidy_up() -> None:
+    """Old graphs are cycles, and hold weights."""
+    gc.collect()
+    release_memory()
 
 
 @functools.cache

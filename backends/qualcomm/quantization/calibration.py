@@ -8,13 +8,15 @@ from torch.export import ExportedProgram
 
 from .. import progress
 from .._passes.internals import mkldnn
-from ..capture.state import first_state
+from ..capture.state import first_state, written_buffers
 from ..errors import QnnPassesError, first_line
 from ..host import quietly, release_memory
 from .observed import Observed
 from .samples import Samples
 from .ties import tie_ranges
-from .weights import Memo, round_all
+from .weights import Memo, fingerprint, round_all
+
+_TABLE = 1 << 20  # elements
 
 
 def calibrate(
@@ -34,13 +36,22 @@ def calibrate(
 
 def convert(methods: Mapping[str, Observed], samples: Samples, memo: Memo) -> dict[str, ExportedProgram]:
     """The method with the most data rounds the weights for all."""
-    programs = {}
+    programs, tables = {}, dict[bytes, torch.Tensor]()
     with quantizing("Quantizing"):
         for method in sorted(methods, key=samples.bytes_of, reverse=True):
             round_all(methods[method], samples, memo)
             programs[method] = methods[method].converted(next(iter(samples.of_method(method))))
+            _share_tables(programs[method], tables)
             release_memory()
     return {method: programs[method] for method in methods}
+
+
+def _share_tables(program: ExportedProgram, tables: dict[bytes, torch.Tensor]) -> None:
+    """Each method has quantized the embeddings anew, and holds their 16 bits in 32."""
+    state = written_buffers(program)
+    for name, data in program.state_dict.items():
+        if data.dtype == torch.int32 and data.numel() > _TABLE and name not in state:
+            program.state_dict[name] = tables.setdefault(fingerprint(data), data)
 
 
 @contextlib.contextmanager

@@ -4,10 +4,12 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torchao.quantization.pt2e.constant_fold import constant_fold, replace_node_with_constant
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from .. import progress
@@ -16,6 +18,7 @@ from .._passes.engine.editor import Context, Editor
 from .._passes.functional import functional_program
 from .._passes.internals import tree_unflatten
 from .._passes.ops import CONVOLUTIONS, aten
+from .._passes.qdq import is_quantize
 from ..capture.evaluate import watch_module
 from ..capture.export import export
 from ..capture.state import State, hold_state, only_read, put_state, with_state, written_buffers
@@ -40,6 +43,7 @@ class Observed:
         annotator = Annotator(soc_model=QcomChipset[soc], as_stock=as_stock)
         annotator.follow_plan()
         self._program, self.module = program, prepare_pt2e(program.module(check_guards=False), annotator)
+        self.integers: dict[str, Tensor] = {}  # chosen for the weights of these layers
         self.editor = Editor(self.module, {}, Context())
         joins = self.module.graph.find_nodes(op="call_function", target=aten.cat.default)
         self.sizes = {each: 0.0 for join in joins for each in join.all_input_nodes}
@@ -97,7 +101,11 @@ class Observed:
 
     def converted(self, sample: Sample) -> ExportedProgram:
         self.module.recompile()
-        self.module = module = convert_pt2e(self.module)  # other methods may still run it, for its state
+        self.module = module = convert_pt2e(self.module, fold_quantize=False)  # other methods may still run it
+        for layer in [each for each in module.graph.nodes if each.name in self.integers]:
+            if (source := layer.args[1].args[0]).op != "get_attr":
+                replace_node_with_constant(module, source, self.integers[layer.name])
+        constant_fold(module, lambda node: is_quantize(node) or node.target is torch.ops.torchao.quantize_affine)
         convert_signs(module)
         if can_lift(module, self._program):
             program = lift(module, self._program)

@@ -193,7 +193,8 @@ class LayerWeights:
     block: int | None = None
 
     def sizes_of(self, rows: Tensor) -> Tensor:
-        return rows.detach().abs().reshape(len(rows), -1, self.block or rows[0].numel()).amax(2)
+        blocks = rows.detach().reshape(len(rows), -1, self.block or rows[0].numel())
+        return blocks.amax(2).maximum(-blocks.amin(2))
 
     def steps(self, sizes: Tensor) -> Tensor:
         finest = torch.full([len(sizes), 1], 1e-12)

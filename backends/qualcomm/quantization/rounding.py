@@ -15,7 +15,10 @@ from .observers import LayerWeights
 _ROWS = 1024  # of each sample's input to a layer
 _MOST_PRODUCTS = 6144**2  # of one layer
 _BATCH = 128  # columns between two matrix products
+_AT_ONCE = 1 << 21  # weights, where a layer has many more outputs than inputs
 _CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
+_NARROW, _SMALL = 64, 1 << 17  # weights of one output, and of a layer
+_STRETCHES = 1 + torch.arange(32) / 128
 _SHRINK = 0.1  # of the correlations, for each input that has no row to itself
 
 
@@ -74,23 +77,33 @@ class Rounded:
 
 def round_weights(weight: Tensor, observer: LayerWeights, moments: Moments) -> Rounded:
     weight, top = weight.detach().float().flatten(1), observer.quant_max
-    sizes = observer.sizes_of(weight)
+    sizes, is_grouped = observer.sizes_of(weight), len(moments.sums) > moments.pieces
+    rows = len(weight) if is_grouped else max(4 * weight.shape[1], _AT_ONCE // weight.shape[1])
     if top < 127:
-        energy = moments.products.diagonal(dim1=1, dim2=2)[:, None].expand_as(moments.split(weight))
-        sizes = _clipped(weight, sizes, top, moments.join(energy))
+        parts = zip(weight.split(rows), sizes.split(rows), strict=True)
+        sizes = torch.cat([_clipped(*each, top, moments) for each in parts])
+    elif weight.shape[1] <= _NARROW and weight.numel() <= _SMALL and sizes.shape[1] == moments.pieces == 1:
+        sizes = _luckiest(weight, sizes, observer, moments)
     steps = observer.steps(sizes)
+    parts = zip(weight.split(rows), steps.split(rows), strict=True)
+    integers, shift = map(torch.cat, zip(*(_rounded(*each, top, moments) for each in parts), strict=True))
+    return Rounded(sizes, integers, steps, shift)
+
+
+def _rounded(weight: Tensor, steps: Tensor, top: int, moments: Moments) -> tuple[Tensor, Tensor]:
     weight, each_step = moments.split(weight), moments.split(_spread(steps, weight.shape[1]))
     integers = _compensated(weight, each_step, top, moments)
     shift = moments.join((integers * each_step - weight) @ moments.sums[..., None]).sum(1) / moments.count
-    return Rounded(sizes, moments.join(integers).to(torch.int8), steps, shift)
+    return moments.join(integers).to(torch.int8).contiguous(), shift
 
 
 def _spread(steps: Tensor, width: int) -> Tensor:
     return steps[..., None].expand(-1, -1, width // steps.shape[1]).flatten(1)
 
 
-def _clipped(weight: Tensor, sizes: Tensor, top: int, energy: Tensor) -> Tensor:
+def _clipped(weight: Tensor, sizes: Tensor, top: int, moments: Moments) -> Tensor:
     """With few bits it pays to give up the largest weights."""
+    energy = moments.join(moments.products.diagonal(dim1=1, dim2=2)[:, None].expand_as(moments.split(weight)))
     blocks, energy = (each.reshape(*sizes.shape, -1) for each in (weight, energy))
 
     def error(share: float) -> Tensor:
@@ -98,6 +111,16 @@ def _clipped(weight: Tensor, sizes: Tensor, top: int, energy: Tensor) -> Tensor:
         return (blocks / step).round_().clamp_(-top, top).mul_(step).sub_(blocks).square_().mul_(energy).sum(2)
 
     return sizes * torch.tensor(_CLIPS)[torch.stack(list(map(error, _CLIPS))).argmin(0)]
+
+
+def _luckiest(weight: Tensor, sizes: Tensor, observer: LayerWeights, moments: Moments) -> Tensor:
+    """A few weights cannot make up for each other's errors, so each channel tries many scales."""
+    steps = torch.cat([moments.split(observer.steps(sizes * each).expand_as(weight)) for each in _STRETCHES], 1)
+    tried = moments.split(weight).repeat(1, len(_STRETCHES), 1)
+    errors = _compensated(tried, steps, observer.quant_max, moments) * steps - tried
+    chance = moments.products.diagonal(dim1=1, dim2=2)[:, None] * (weight.shape[1] / moments.count) ** 2
+    losses = ((errors @ moments.products + errors * chance) * errors).sum(2).unflatten(1, (len(_STRETCHES), -1))
+    return sizes * _STRETCHES[losses.argmin(1)].reshape(-1, 1)
 
 
 def _compensated(weight: Tensor, steps: Tensor, top: int, moments: Moments) -> Tensor:

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from .. import progress
 from .._passes.engine.call import Call
+from ..host import release_memory
 from .observed import Observed
 from .observers import LayerWeights
 from .rounding import Moments, Rounded, round_weights, rows_of
@@ -25,9 +26,9 @@ def round_all(observed: Observed, samples: Samples, memo: Memo) -> None:
     wanted = {node: (layers, observed.observer(node)) for node, layers in roundable(observed).items()}
     wanted = {node: each for node, each in wanted.items() if each[1].quant_max <= (127 if len(samples) > 1 else 7)}
     for node, rounded in rounded_weights(observed, wanted, samples, memo).items():
-        (layers, observer), weight = wanted[node], observed.stored(node)
-        observed.store(node, rounded.weight.reshape(weight.shape).to(weight.dtype))
+        layers, observer = wanted[node]
         observer.sizes = rounded.sizes
+        observed.integers |= {each.node.name: rounded.integers.view(observed.stored(node).shape) for each in layers}
         if len(layers) == 1 and observed.observer(bias := layers[0].operand(2)) and bias.args[0].op == "get_attr":
             observed.store(bias, observed.stored(bias) - rounded.shift)
 
@@ -63,6 +64,8 @@ def rounded_weights(
         for node, moments in _moments(observed, layers_of, chosen):
             for name in missing[node]:
                 memo[keys[name]] = round_weights(observed.stored(node), wanted[name][1], moments)
+            del moments
+            release_memory()
             advance()
     return {name: memo[key] for name, key in keys.items()}
 
@@ -85,7 +88,8 @@ def _moments(observed: Observed, layers: dict[Node, list[Call]], samples: Sample
             node = waiting.popleft()
             batch[node] = Moments(layers[node][0].get("groups", 1), observed.stored(node)[0].numel())
         _measure(observed, batch, [call for node in batch for call in layers[node]], samples)
-        yield from batch.items()
+        while batch:
+            yield batch.popitem()
 
 
 def _measure(observed: Observed, moments: dict[Node, Moments], layers: list[Call], samples: Samples) -> None:

@@ -17,6 +17,7 @@ from .schedule import DECODE, ENCODE, PREFILL, calls_for, step_inputs
 from .steps import Steps
 
 CONTEXT_BYTES = 4 << 30  # that the HTP can address
+_LARGE, _PARTS = 1 << 26, 8  # weights. The compiler's time and memory grow faster than a context does.
 _DECODED = 4  # tokens at the end of each calibration text
 _OWN_TEXTS = 8
 
@@ -37,6 +38,8 @@ def lower_for_generation(
     """
     default, modules = precision_map(options.get("precision") or "fp16")
     _check(model, max_length, prefill_length, default, options.get("contexts") or 1)
+    if options.get("contexts") is None and not options.get("plan") and model.num_parameters() > _LARGE:
+        options["contexts"] = _PARTS
     if any(each.dtype != torch.float32 for each in model.parameters() if each.is_floating_point()):
         model = copy.deepcopy(model).float()
     if model.config.is_encoder_decoder == (source is None):

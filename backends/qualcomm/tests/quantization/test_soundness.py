@@ -123,6 +123,20 @@ def test_rounding_beats_the_nearest_integers_on_unseen_inputs(bits):
     assert ours < nearest / 2
 
 
+@pytest.mark.parametrize(("groups", "width"), [(1, 10), (64, 9), (4, 27)])
+def test_no_narrow_filter_is_left_to_luck(groups, width):
+    weight = torch.randn(64, width)
+    seen, unseen = (torch.randn(4000, groups, 1) + 0.01 * torch.randn(4000, groups, width) for _ in range(2))
+    observer, moments = ChannelWeights(dtype=torch.int8).with_bits(8), Moments(groups, width)
+    observer.readers = []
+    moments.add(seen.flatten(1))
+    errors = moments.split(
+        (round_weights(weight, observer, moments).weight - weight) / weight.abs().amax(1, True) * 127
+    )
+    # With one scale, the sum of a filter's errors is anywhere within half a step.
+    assert (errors @ unseen.permute(1, 2, 0)).std(2).max() < 0.15
+
+
 def test_model_is_not_changed_by_rounding():
     layer = nn.Linear(64, 64)
     before = [each.clone() for each in layer.parameters()]

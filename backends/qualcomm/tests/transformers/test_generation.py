@@ -8,7 +8,7 @@ from transformers.exporters import AutoHfExporter, ExportedModel
 from benchmarks.outcome import error_of
 from qnn_passes import QnnPassesError
 from qnn_passes.targets.pte import Pte
-from qnn_passes.transformers import QnnConfig, QnnExporter, lower_for_generation
+from qnn_passes.transformers import QnnConfig, QnnExporter, generation, lower_for_generation
 from qnn_passes.transformers.schedule import calls_for
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -93,6 +93,16 @@ def test_quantized_by_the_models_own_paths():
     generator = lower_for_generation(model, 16, prefill_length=8, precision=precision, share_weights=False)
     assert generator.report.fully_delegated
     assert generator.lowered.verify(samples=calls_for(ids[0, :9].tolist(), [], 8, 16), metric="kl", tolerance=0.003).ok
+
+
+def test_large_model_is_split_by_layers(monkeypatch):
+    monkeypatch.setattr(generation, "_LARGE", 1000)
+    model = tiny("llama", num_hidden_layers=1)
+    generator = lower_for_generation(model, 12, prefill_length=4)
+    decode = Pte(generator.buffer).of("decode")
+    assert len(decode.plan.delegates) > 4
+    assert not decode.cpu_kernels
+    same_text(generator, model, prompt(1, 6), max_new_tokens=4)
 
 
 def test_encoder_decoder():
