@@ -93,6 +93,7 @@ def _start(work, report, seconds):
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT,) * 2)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.alarm(seconds)
+        torch.set_num_threads(1)  # makes the thread pool anew, which threads that load weights would race to do
         try:
             with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
                 result = work()
