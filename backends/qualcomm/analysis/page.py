@@ -31,7 +31,8 @@ def render(
     layers: Sequence[Layer] = (),
     estimate: Estimate | None = None,
 ) -> str:
-    root, at_fault = _Module("model"), verification.fault.origin.node if verification and verification.fault else None
+    fault = None if verification is None else verification.fault
+    root, at_fault = _Module("model"), fault.origin.node if fault else None
     methods = report.methods or {"": report}
     for method, operator in ((name, each) for name, own in methods.items() for each in own.operators):
         path = [root]

@@ -46,11 +46,9 @@ class Outcome:
 
     @property
     def error(self) -> tuple[float, ...]:
-        return (
-            (self.verdict.loss, *sorted(each.error for each in self.verdict.outputs)[-1:])
-            if self.verdict
-            else (math.inf,)
-        )
+        if self.verdict is None:
+            return (math.inf,)
+        return self.verdict.loss, *sorted(each.error for each in self.verdict.outputs)[-1:]
 
 
 class _GiveUp(Exception):

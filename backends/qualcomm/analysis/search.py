@@ -62,7 +62,7 @@ class _Candidate:
     def loss(self) -> float:
         """The best that is known of it."""
         if self.outcome:
-            return self.outcome.verdict.loss if self.outcome.verdict else math.inf
+            return math.inf if self.outcome.verdict is None else self.outcome.verdict.loss
         return self.cpu_loss or 0.0
 
 
@@ -186,8 +186,11 @@ class _Search:
         )
 
     def _cheapest(self) -> _Candidate | None:
-        retries = 2
-        while hopeful := [each for each in self._tried if self._meets(each)]:
+        """A plan that fails on the simulator rules out the noisier mixes, and asks for a finer one."""
+        aims, too_noisy = [MARGIN, _AIM], math.inf
+        while hopeful := [
+            each for each in self._tried if self._meets(each) and not (each.is_mixed and each.noise >= too_noisy)
+        ]:
             # Of the mixed plans, those with less noise only cost more.
             noisiest = max((each for each in hopeful if each.is_mixed), key=lambda each: each.noise, default=None)
             hopeful = [each for each in hopeful if not each.is_mixed or each is noisiest]
@@ -196,10 +199,10 @@ class _Search:
             best = min(hopeful, key=lambda each: each.cost or ())
             if self._confirm(best):
                 return best
-            if best.is_mixed and retries and math.isfinite(best.loss):
-                retries -= 1
-                if self._has_time():
-                    self._try_mixed(self._noise_for(_AIM * self._goal.limit))
+            if best.outcome and best.cpu_loss is not None and math.isfinite(best.loss):
+                too_noisy = min(too_noisy, best.noise or math.inf)
+                if aims and self._has_time():
+                    self._try_mixed(self._noise_for(aims.pop(0) * self._goal.limit))
         return None
 
     def _estimate(self, candidate: _Candidate) -> None:
@@ -243,7 +246,8 @@ class _Search:
         if not self._has_time():
             return None
         with contextlib.suppress(QnnPassesError):
-            worst = start.outcome.verdict.worst_sample if start.outcome and start.outcome.verdict else 0
+            verdict = start.outcome.verdict if start.outcome else None
+            worst = 0 if verdict is None else verdict.worst_sample
             captured = replace(self._captured, inputs=next(iter(self._unseen.at([worst]))))
             left = self._seconds - (time.monotonic() - self._start)
             plan = repair(captured, start.made.plan, self._options, self._goal, left).build.plan

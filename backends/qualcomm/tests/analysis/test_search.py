@@ -84,7 +84,9 @@ def test_goal_that_nothing_meets_names_the_nearest_and_the_layers():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.randn(4, 8)
     with pytest.raises(QnnPassesError, match=r"The nearest is .* with a loss of .* comes from [01] \(") as raised:
         lower(model, x, precision="auto", metric="max_error", tolerance=1e-9)
-    assert raised.value.nearest.verify(tolerance=0.02).ok
+    nearest = raised.value.nearest
+    (chosen,) = (each for each in nearest.report.tried if each.chosen)
+    assert chosen.loss == nearest.verify(tolerance=0.02, metric="max_error").loss < 0.02
 
 
 @pytest.mark.parametrize("seed", range(5))

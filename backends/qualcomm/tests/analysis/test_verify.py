@@ -20,16 +20,19 @@ class Snake(nn.Module):
         return wave.pow(2)
 
 
-def test_fault_of_two_operators_is_placed_and_can_be_kept_on_the_cpu():
+def test_fault_of_two_operators_is_placed_and_can_be_kept_on_the_cpu(tmp_path):
     model = nn.Sequential(nn.Hardtanh(-3, 3), nn.LeakyReLU(0.9), nn.ELU(2.0), Snake(), nn.Hardtanh(), nn.Tanh())
     x = torch.randn(1, 8, 256)
-    verdict = lower(model, x, rules=[]).verify((x,))
+    lowered = lower(model, x, rules=[])
+    verdict = lowered.verify((x,))
     fault = verdict.fault
     assert not verdict.ok
     assert (fault.origin.op, fault.origin.module, fault.origin.file) == ("aten.pow.Tensor_Scalar", "3", __file__)
     assert (fault.origin.code, fault.outputs) == ("return wave.pow(2)", ("float32[1, 8, 256]",))
     assert fault.region == ("sin", "pow_1")
     assert json.loads(verdict.to_json())["fault"]["origin"]["line"] == fault.origin.line
+    lowered.save_html(page := tmp_path / "page.html", verdict)
+    assert page.read_text().count("First operator at fault.</b>") == 1
     mended = lower(model, x, rules=[], keep_on_cpu=[fault.keep_on_cpu])
     assert [each.origin for each in mended.report.cpu_ops] == [fault.origin]
     assert mended.verify().ok
