@@ -22,7 +22,7 @@ _CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 # Beyond these, the function changes by less than a step of 16 bits.
 _FLAT_OUTSIDE: dict[Any, tuple[float, float]] = {
     aten.relu.default: (0.0, math.inf),
-    aten.gelu.default: (-6.0, math.inf),
+    aten.gelu.default: (-4.25, math.inf),  # here the HTP's 16-bit kernel gives 0, and below -4.5 as much as -0.0014
     aten.hardswish.default: (-3.0, math.inf),
     aten.hardsigmoid.default: (-3.0, 3.0),
     aten.sigmoid.default: (-FADED, FADED),

@@ -77,6 +77,13 @@ def test_16_bits_leave_room_for_unseen_inputs():
     assert lower(model, samples[0], precision="16a8w", calibration=samples).verify(unseen, tolerance=0.01).ok
 
 
+@pytest.mark.parametrize(("top", "approximate"), [(2, "none"), (20, "tanh")])
+def test_gelu_of_very_negative_values_is_zero(top, approximate):
+    x = torch.linspace(-30, top, 512).view(8, 64)
+    got = lower(Fn(lambda x: F.gelu(x, approximate=approximate)), (x,), precision="16a8w").run(x)[0]
+    assert got[x < -4.5].abs().max() < 1e-4
+
+
 def test_calibration_streams():
     alive, most = weakref.WeakSet(), []
 
