@@ -10,9 +10,11 @@ from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.program._program import lift_constant_tensor_pass
 from torch._export.verifier import SpecViolationError
+from torch.ao.quantization.fx.utils import assert_and_get_unique_device
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
+from torchao.utils import _assert_and_get_unique_device
 
 __all__ = [
     "BUILDERS",
@@ -79,6 +81,12 @@ def index_signature(program: ExportedProgram) -> ExportedProgram:
     signature = program.graph_signature
     program._graph_signature = _IndexedSignature(signature.input_specs, signature.output_specs)
     return program
+
+
+def forget_quantized_modules() -> None:
+    """torch and torchao cache the device of each module that they see, and so keep all their weights alive."""
+    assert_and_get_unique_device.cache_clear()
+    _assert_and_get_unique_device.cache_clear()
 
 
 def module_config(quantizer: Any, node: Node) -> Any:

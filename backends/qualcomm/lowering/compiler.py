@@ -33,6 +33,8 @@ from .placement import Placement, is_operator, placement
 from .stock_passes import run_export_passes
 from .to_edge import decompositions, to_edge
 
+_WORTH_COLLECTING = 1 << 26  # bytes of weights, as a collection takes half a second
+
 
 @dataclass(frozen=True)
 class Job:
@@ -63,9 +65,12 @@ class Compiled:
 def compile_methods(job: Job, timeout: float, verbose: bool, dry_run: bool) -> dict[str, Compiled]:
     """A dry run stops once every operator has its place."""
     _warm_up()
+    if sum(data.nbytes for each in job.programs.values() for data in each.state_dict.values()) > _WORTH_COLLECTING:
+        gc.collect()  # the float graphs of calibration
     release_memory()
 
     def work() -> tuple[dict[str, Compiled], list[str]]:
+        gc.freeze()  # a collection would write to each of the parent's objects, and so copy its page
         release_large_blocks_at_once()
         with stock_warnings() as said:
             methods = _compile(job, dry_run)

@@ -11,6 +11,7 @@ from .._passes.internals import mkldnn
 from ..capture.state import first_state, written_buffers
 from ..errors import QnnPassesError, first_line
 from ..host import quietly, release_memory
+from ..internals import forget_quantized_modules
 from .observed import Observed
 from .samples import Samples
 from .ties import tie_ranges
@@ -65,3 +66,5 @@ def quantizing(text: str, total: int | None = None) -> Iterator[Callable[[], Non
         raise QnnPassesError(
             f"Quantizing failed ({first_line(error)}). Check the calibration data for NaN, or try fp16."
         ) from error
+    finally:
+        forget_quantized_modules()

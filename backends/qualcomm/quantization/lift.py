@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputKind, TensorArgument
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from .._passes.engine.editor import Context, Editor
 from .._passes.internals import OpOverload, schema, tree_leaves
@@ -62,6 +63,7 @@ def lift(module: GraphModule, like: ExportedProgram) -> ExportedProgram:
                 new[name] = copies[node.all_input_nodes[-1]]
             elif node.op == "call_function":
                 copies[node] = own = graph.node_copy(node, copies.__getitem__)
+                own.meta.pop(Q_ANNOTATION_KEY, None)  # it points into the old graph, which would stay with its weights
                 args, kwargs = map_arg((own.args, own.kwargs), lambda each: each.meta["val"])
                 own.meta["val"] = node.target(*args, **kwargs)
     results, outputs = iter(tree_leaves(old.output_node().args)), copy.deepcopy(like.graph_signature.output_specs)

@@ -11,7 +11,7 @@ from torch import nn
 
 from qnn_passes import lower
 from qnn_passes.capture.evaluate import evaluate
-from qnn_passes.quantization.observers import ChannelWeights
+from qnn_passes.quantization.observers import ActivationRange, ChannelWeights
 from qnn_passes.quantization.rounding import Moments, round_weights, rows_of
 
 FLAGS = "x = randn(2, 16, 16); m = (torch.rand(2, 1, 16) > 0.3).float(); "
@@ -82,6 +82,17 @@ def test_gelu_of_very_negative_values_is_zero(top, approximate):
     x = torch.linspace(-30, top, 512).view(8, 64)
     got = lower(Fn(lambda x: F.gelu(x, approximate=approximate)), (x,), precision="16a8w").run(x)[0]
     assert got[x < -4.5].abs().max() < 1e-4
+
+
+def test_calibration_leaves_no_graph_behind():
+    def observers():
+        gc.collect()
+        return {id(each) for each in gc.get_objects() if type(each) is ActivationRange}
+
+    before, model = observers(), nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).eval()
+    lowered = lower(model, torch.randn(2, 8), precision="16a8w")
+    assert lowered.buffer
+    assert observers() <= before
 
 
 def test_calibration_streams():
