@@ -58,7 +58,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.movement.column_of_plane, workarounds.norm.broadcast_before_norm,
         workarounds.activation.activation_between_reshapes, workarounds.arithmetic.outer_square,
         workarounds.activation.activation_after_layer, workarounds.arithmetic.long_cumulative_sum,
-        workarounds.arithmetic.affine_after_reshape,
+        workarounds.arithmetic.affine_after_reshape, legalize.blocks,
     ],
     "whole graph": [
         legalize.constants.fold_constants, legalize.state, legalize.integers, canonical.cleanup.share_repeats,

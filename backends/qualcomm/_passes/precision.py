@@ -17,11 +17,17 @@ INT16 = ("16a8w",)
 INT8 = ("8a8w",)
 QUANTIZED = INT16 + INT8
 EVERY_PRECISION = FP16 + QUANTIZED
+_BLOCKS = (64, 32)  # the HTP takes blocks of 16 too, and gives wrong numbers
 
 
 def is_quantized(precision: str) -> bool:
     """Whether activations are integers."""
     return not precision.startswith("fp16")
+
+
+def block_of(inputs: int) -> int | None:
+    """How many of a layer's inputs share a scale in a precision with blocks."""
+    return next((each for each in _BLOCKS if inputs % each == 0 and inputs > each), None)
 
 
 def is_among(precision: str, group: tuple[str, ...]) -> bool:

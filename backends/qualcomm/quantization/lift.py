@@ -39,6 +39,13 @@ def _written(node: Node) -> Any:
     return node.all_input_nodes[0].target if is_write else None
 
 
+def _cut_ties(node: Node) -> None:
+    """The quantizer's notes point into the old graph, which would stay alive with its weights."""
+    node.meta.pop(Q_ANNOTATION_KEY, None)
+    if sources := node.meta.get("source_fn_stack"):
+        node.meta["source_fn_stack"] = [(str(name), function) for name, function in sources]
+
+
 def lift(module: GraphModule, like: ExportedProgram) -> ExportedProgram:
     """`module` comes from `like.module()`, and has the same inputs, outputs and state."""
     old, graph, editor = module.graph, Graph(), Editor(module, {}, Context())
@@ -63,7 +70,7 @@ def lift(module: GraphModule, like: ExportedProgram) -> ExportedProgram:
                 new[name] = copies[node.all_input_nodes[-1]]
             elif node.op == "call_function":
                 copies[node] = own = graph.node_copy(node, copies.__getitem__)
-                own.meta.pop(Q_ANNOTATION_KEY, None)  # it points into the old graph, which would stay with its weights
+                _cut_ties(own)
                 args, kwargs = map_arg((own.args, own.kwargs), lambda each: each.meta["val"])
                 own.meta["val"] = node.target(*args, **kwargs)
     results, outputs = iter(tree_leaves(old.output_node().args)), copy.deepcopy(like.graph_signature.output_specs)

@@ -106,6 +106,8 @@ class Observed:
             if (source := layer.args[1].args[0]).op != "get_attr":
                 replace_node_with_constant(module, source, self.integers[layer.name])
         constant_fold(module, lambda node: is_quantize(node) or node.target is torch.ops.torchao.quantize_affine)
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.torchao.dequantize_affine):
+            node.target = torch.ops.torchao.dequantize_affine.default  # as tracing would make it
         convert_signs(module)
         if can_lift(module, self._program):
             program = lift(module, self._program)

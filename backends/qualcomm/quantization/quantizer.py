@@ -22,7 +22,7 @@ from .._passes.ops import CONVERT, LAYERS, aten
 from .._passes.phases import Names, select
 from .._passes.pipeline import rewrite_module
 from .._passes.plan import Plan
-from .._passes.precision import ANY_QUANTIZED, planned_precision
+from .._passes.precision import ANY_QUANTIZED, block_of, planned_precision
 from .._passes.rules.shapes import FP16_MAX
 from ..host import TORCH_LOCK, root_logger_kept
 from ..internals import module_config, recipe_is_for_training
@@ -32,8 +32,6 @@ from .encodings import share_encodings
 from .masks import Masks
 from .observers import ActivationRange
 from .ranges import Observers, refine
-
-BLOCKS = (64, 32, 16)  # input channels, the first that divides them
 
 
 class Annotator(QnnQuantizer):
@@ -173,7 +171,7 @@ def block_shape(layer: Node) -> tuple[int, ...] | None:
     if not _is_pointwise_layer(layer):
         return None
     weight = layer.all_input_nodes[1].meta["val"]
-    size = next((each for each in BLOCKS if weight.shape[1] % each == 0 and weight.shape[1] > each), None)
+    size = block_of(weight.shape[1])
     return (1, size, *weight.shape[2:]) if size else None
 
 

@@ -88,6 +88,15 @@ def test_blocks_are_small():
     assert lowered.verify(htp_tolerance=0.005, tolerance=0.2).ok
 
 
+@pytest.mark.parametrize(
+    ("shape", "outputs", "bias"), [((2, 3, 128), 1024, False), ((1, 96), 1500, True), ((4, 80), 64, True)]
+)
+def test_blocks_at_other_widths(shape, outputs, bias):
+    lowered = lower(nn.Linear(shape[-1], outputs, bias), torch.randn(shape), precision="16a4w_block")
+    assert lowered.report.fully_delegated
+    assert lowered.verify(htp_tolerance=0.005, tolerance=0.2).ok
+
+
 def test_blocks_in_convolutions():
     model = nn.Sequential(nn.Conv2d(64, 32, 1), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3, groups=32), nn.PReLU(32))
     model[0].weight.data[:, :32] *= 0.1

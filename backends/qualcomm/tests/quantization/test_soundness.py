@@ -11,7 +11,7 @@ from torch import nn
 
 from qnn_passes import lower
 from qnn_passes.capture.evaluate import evaluate
-from qnn_passes.quantization.observers import ActivationRange, ChannelWeights
+from qnn_passes.quantization.observers import ChannelWeights
 from qnn_passes.quantization.rounding import Moments, round_weights, rows_of
 
 FLAGS = "x = randn(2, 16, 16); m = (torch.rand(2, 1, 16) > 0.3).float(); "
@@ -85,14 +85,17 @@ def test_gelu_of_very_negative_values_is_zero(top, approximate):
 
 
 def test_calibration_leaves_no_graph_behind():
-    def observers():
+    def graphs():
         gc.collect()
-        return {id(each) for each in gc.get_objects() if type(each) is ActivationRange}
+        return [each for each in gc.get_objects() if type(each) is torch.fx.Graph]
 
-    before, model = observers(), nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).eval()
+    def has_weights_of_its_own(graph):
+        return bool(graph.find_nodes(op="get_attr"))
+
+    before, model = graphs(), nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).eval()
     lowered = lower(model, torch.randn(2, 8), precision="16a8w")
     assert lowered.buffer
-    assert observers() <= before
+    assert not any(map(has_weights_of_its_own, set(graphs()) - set(before)))
 
 
 def test_calibration_streams():

@@ -3,6 +3,7 @@
 from . import (
     attention,
     axes,
+    blocks,
     complex,
     constants,
     dtypes,
