@@ -17,7 +17,7 @@ INT16 = ("16a8w",)
 INT8 = ("8a8w",)
 QUANTIZED = INT16 + INT8
 EVERY_PRECISION = FP16 + QUANTIZED
-_BLOCKS = (64, 32)  # the HTP takes blocks of 16 too, and gives wrong numbers
+_BLOCK = 32  # the HTP is wrong with 16, and with 64 its simulator crashes on layers of 448 to 576 inputs
 
 
 def is_quantized(precision: str) -> bool:
@@ -27,7 +27,7 @@ def is_quantized(precision: str) -> bool:
 
 def block_of(inputs: int) -> int | None:
     """How many of a layer's inputs share a scale in a precision with blocks."""
-    return next((each for each in _BLOCKS if inputs % each == 0 and inputs > each), None)
+    return _BLOCK if inputs % _BLOCK == 0 and inputs > _BLOCK else None
 
 
 def is_among(precision: str, group: tuple[str, ...]) -> bool:

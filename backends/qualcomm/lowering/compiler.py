@@ -48,6 +48,11 @@ class Job:
     contexts: int = 1
     formats: Mapping[str, Formats] = field(default_factory=dict)
 
+    @property
+    def is_large(self) -> bool:
+        weights = (data for each in self.programs.values() for data in each.state_dict.values())
+        return sum(data.nbytes for data in weights) > _WORTH_COLLECTING
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -65,7 +70,7 @@ class Compiled:
 def compile_methods(job: Job, timeout: float, verbose: bool, dry_run: bool) -> dict[str, Compiled]:
     """A dry run stops once every operator has its place."""
     _warm_up()
-    if sum(data.nbytes for each in job.programs.values() for data in each.state_dict.values()) > _WORTH_COLLECTING:
+    if job.is_large:
         gc.collect()  # the float graphs of calibration
     release_memory()
 
@@ -128,6 +133,9 @@ def delegate(
         for name, (ops, _) in kept_whole.items():
             edge = to_edge(own[name], replace(config, preserve_ops=ops)).transform(passes[name])
             own[name] = _never_copied(lift_constant_tensor_pass(edge.exported_program()))
+        del edge
+        if job.is_large:
+            _tidy_up()
         return EdgeProgramManager(own, None, config).to_backend(partitioners), partitioners
 
 

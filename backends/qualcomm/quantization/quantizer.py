@@ -53,6 +53,9 @@ class Annotator(QnnQuantizer):
     def follow_plan(self) -> None:
         """Each node gets the precision that its plan wrote on it, with weights per channel."""
         ours = not self._as_stock
+        if ours:
+            self.set_default_quant_config(QuantDtype.use_16a8w, is_embedding_per_channel=True)
+            self.submodule_qconfig_list.append((_is_narrow_table, self.default_quant_config))
         for name in [each.name.removeprefix("use_") for each in QuantDtype]:
             self.set_default_quant_config(
                 QuantDtype[f"use_{name}"], is_conv_per_channel=ours, is_linear_per_channel=ours
@@ -157,6 +160,17 @@ def _configuration(node: Node, planned: str, arch: int) -> str:
         return planned
     is_dense = node.target in LAYERS and node.all_input_nodes[1].meta["val"].shape[1:2] != (1,)
     return planned.removesuffix("_block") if is_dense else re.sub(r"a[24]w(_block)?$", "a8w", planned)
+
+
+def _is_narrow_table(node: Node) -> bool:
+    """Beside blocks of 4 bits a table of 16 would be much of the file, so each of its rows gets 8 and a scale.
+
+    The HTP reads such a table wrongly for a batch of sequences.
+    """
+    if node.target is not aten.embedding.default or not planned_precision(node).endswith("_block"):
+        return False
+    table, indices = node.all_input_nodes
+    return table.op == "get_attr" and tuple(indices.meta["val"].shape[:-1]) in ((), (1,))
 
 
 def _plan_stock_pieces(model: GraphModule) -> None:

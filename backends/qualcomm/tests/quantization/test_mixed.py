@@ -89,12 +89,21 @@ def test_blocks_are_small():
 
 
 @pytest.mark.parametrize(
-    ("shape", "outputs", "bias"), [((2, 3, 128), 1024, False), ((1, 96), 1500, True), ((4, 80), 64, True)]
+    ("shape", "outputs", "bias"),
+    [((2, 3, 128), 1024, False), ((1, 96), 1500, True), ((4, 80), 64, True), ((2, 7, 576), 200, False)],
 )
 def test_blocks_at_other_widths(shape, outputs, bias):
     lowered = lower(nn.Linear(shape[-1], outputs, bias), torch.randn(shape), precision="16a4w_block")
     assert lowered.report.fully_delegated
     assert lowered.verify(htp_tolerance=0.005, tolerance=0.2).ok
+
+
+@pytest.mark.parametrize(("shape", "bytes_each"), [((1, 33), 1), ((2, 7), 2)])
+def test_embedding_beside_blocks(shape, bytes_each):
+    model, ids = nn.Embedding(4000, 96), torch.randint(0, 4000, shape)
+    lowered = lower(model, ids, precision="16a4w_block")
+    assert len(lowered.buffer) < (bytes_each + 0.3) * 4000 * 96
+    assert lowered.verify(tolerance=0.02).ok
 
 
 def test_blocks_in_convolutions():
