@@ -61,7 +61,7 @@ def measure(precision, contexts):
     generator, peak = with_peak(lambda: lower_for_generation(model, MAX_LENGTH, **options))
     lowered, seconds = generator.lowered, time.monotonic() - started
     cost = {"File, MB": round(len(lowered.buffer) / 1e6), "Lowering, s": round(seconds)}
-    cost["Memory"] = f"{(peak - before) / weights:.1f}"
+    cost["Memory"] = f"{(peak - before) / weights:.2f}"
     if contexts:
         return cost
     wanted = {"max_new_tokens": NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}

@@ -75,7 +75,6 @@ def compile_methods(job: Job, timeout: float, verbose: bool, dry_run: bool) -> d
     release_memory()
 
     def work() -> tuple[dict[str, Compiled], list[str]]:
-        gc.freeze()  # a collection would write to each of the parent's objects, and so copy its page
         release_large_blocks_at_once()
         with stock_warnings() as said:
             methods = _compile(job, dry_run)
@@ -133,9 +132,9 @@ def delegate(
         for name, (ops, _) in kept_whole.items():
             edge = to_edge(own[name], replace(config, preserve_ops=ops)).transform(passes[name])
             own[name] = _never_copied(lift_constant_tensor_pass(edge.exported_program()))
-        del edge
-        if job.is_large:
-            _tidy_up()
+            del edge
+            if job.is_large:
+                _tidy_up()
         return EdgeProgramManager(own, None, config).to_backend(partitioners), partitioners
 
 

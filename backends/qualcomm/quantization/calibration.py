@@ -17,7 +17,7 @@ from .samples import Samples
 from .ties import tie_ranges
 from .weights import Memo, fingerprint, round_all
 
-_TABLE = 1 << 20  # elements
+_WORTH_SHARING = 1 << 10  # elements
 
 
 def calibrate(
@@ -37,22 +37,23 @@ def calibrate(
 
 def convert(methods: Mapping[str, Observed], samples: Samples, memo: Memo) -> dict[str, ExportedProgram]:
     """The method with the most data rounds the weights for all."""
-    programs, tables = {}, dict[bytes, torch.Tensor]()
+    programs, seen = {}, dict[tuple[torch.dtype, bytes], torch.Tensor]()
     with quantizing("Quantizing"):
         for method in sorted(methods, key=samples.bytes_of, reverse=True):
             round_all(methods[method], samples, memo)
             programs[method] = methods[method].converted(next(iter(samples.of_method(method))))
-            _share_tables(programs[method], tables)
+            if len(methods) > 1:
+                _share_equal_tensors(programs[method], seen)
             release_memory()
     return {method: programs[method] for method in methods}
 
 
-def _share_tables(program: ExportedProgram, tables: dict[bytes, torch.Tensor]) -> None:
-    """Each method has quantized the embeddings anew, and holds their 16 bits in 32."""
+def _share_equal_tensors(program: ExportedProgram, seen: dict[tuple[torch.dtype, bytes], torch.Tensor]) -> None:
+    """Each method has made its embeddings and the scales of its blocks anew."""
     state = written_buffers(program)
     for name, data in program.state_dict.items():
-        if data.dtype == torch.int32 and data.numel() > _TABLE and name not in state:
-            program.state_dict[name] = tables.setdefault(fingerprint(data), data)
+        if data.numel() > _WORTH_SHARING and name not in state:
+            program.state_dict[name] = seen.setdefault((data.dtype, fingerprint(data)), data)
 
 
 @contextlib.contextmanager
