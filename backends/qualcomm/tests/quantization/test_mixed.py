@@ -108,17 +108,17 @@ def test_embedding_beside_blocks(shape, bytes_each):
 
 class Summing(nn.Embedding):
     def __init__(self):
-        super().__init__(1 << 15, 1 << 8)
+        super().__init__(1 << 15, 1 << 8, padding_idx=2)
         self.register_buffer("total", torch.zeros(1, 1, 1 << 8))
 
     def forward(self, ids):
-        return self.total.add_(super().forward(ids)) * 2
+        return nn.functional.linear(self.total.add_(super().forward(ids)), self.weight)
 
 
 def test_vocabulary_of_a_step_has_8_bits():
     samples = list(torch.randint(0, 1 << 15, (4, 1, 1)))
     lowered = lower(Summing(), samples[0], precision="16a8w", calibration=samples)
-    assert len(lowered.buffer) < 1.1 * (1 << 23)
+    assert len(lowered.buffer) < 2.2 * (1 << 23)  # the table and the head
     assert lowered.verify(samples=samples, tolerance=0.02).ok
 
 
