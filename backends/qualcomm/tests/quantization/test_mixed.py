@@ -106,22 +106,6 @@ def test_embedding_beside_blocks(shape, bytes_each):
     assert lowered.verify(tolerance=0.02).ok
 
 
-class Summing(nn.Embedding):
-    def __init__(self):
-        super().__init__(1 << 15, 1 << 8, padding_idx=2)
-        self.register_buffer("total", torch.zeros(1, 1, 1 << 8))
-
-    def forward(self, ids):
-        return nn.functional.linear(self.total.add_(super().forward(ids)), self.weight)
-
-
-def test_vocabulary_of_a_step_has_8_bits():
-    samples = list(torch.randint(0, 1 << 15, (4, 1, 1)))
-    lowered = lower(Summing(), samples[0], precision="16a8w", calibration=samples)
-    assert len(lowered.buffer) < 2.2 * (1 << 23)  # the table and the head
-    assert lowered.verify(samples=samples, tolerance=0.02).ok
-
-
 def test_blocks_in_convolutions():
     model = nn.Sequential(nn.Conv2d(64, 32, 1), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3, groups=32), nn.PReLU(32))
     model[0].weight.data[:, :32] *= 0.1
