@@ -46,7 +46,7 @@ def refine(module: GraphModule, observers: Observers, masks: Masks) -> None:
             observer.readers = [
                 (observers[layer.args[0], layer], functools.partial(operator.attrgetter(bias.target), module))
                 for layer in users
-                if (layer.args[0], layer) in observers
+                if layer.target in LAYERS and (layer.args[0], layer) in observers
                 for bias in layer.args[2:3]
                 if bias is not None and bias.op == "get_attr"
             ]
