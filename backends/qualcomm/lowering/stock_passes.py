@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
+from .._passes.qdq import is_dequantize
 from ..host import deep_recursion, quietly
 from ..internals import get_qnn_pass_manager_cls, index_signature, lazy_module, make_lazy
 from .borders import cast_below_rank_5
@@ -31,7 +32,17 @@ def run_edge_passes(program: ExportedProgram, backend: Any, **options: Any) -> E
     with deep_recursion():
         program = ExportedProgramPassManager(list(map(_staying_lazy, passes)))(program).exported_program
     cast_below_rank_5(program)
+    _unshare_zero_points(program.graph)
     return index_signature(program)
+
+
+def _unshare_zero_points(graph: Graph) -> None:
+    """Stock casts a tied weight's zero points once. Between two delegates that cast is a tensor that QNN never sees."""
+    for node in filter(is_dequantize, graph.nodes):
+        for cast in node.all_input_nodes[1:]:
+            if cast.op == "call_function" and len(cast.users) > 1:
+                with graph.inserting_before(node):
+                    node.replace_input_with(cast, graph.node_copy(cast))
 
 
 def _staying_lazy(step: Callable[[GraphModule], PassResult]) -> Callable[[GraphModule], PassResult]:

@@ -112,6 +112,14 @@ def test_embedding_of_8_bits_tied_to_its_head():
     assert lower(model, ids, precision={"": "16a8w", "0": "16a4w_block"}).verify(tolerance=0.03).ok
 
 
+@pytest.mark.parametrize(("precision", "cut"), [("16a8w", {"contexts": 2}), ("8a8w", {"keep_on_cpu": "1"})])
+def test_tied_weights_in_two_delegates(precision, cut):
+    layer = nn.Linear(64, 64)
+    lowered = lower(nn.Sequential(layer, nn.Tanh(), layer), torch.randn(4, 64), precision=precision, **cut)
+    assert lowered.report.delegates == 2
+    assert lowered.verify(locate_fault=False).ok
+
+
 def test_blocks_in_convolutions():
     model = nn.Sequential(nn.Conv2d(64, 32, 1), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3, groups=32), nn.PReLU(32))
     model[0].weight.data[:, :32] *= 0.1
