@@ -33,6 +33,8 @@ from .masks import Masks
 from .observers import ActivationRange
 from .ranges import Observers, refine
 
+_VOCABULARY = 1 << 23  # elements
+
 
 class Annotator(QnnQuantizer):
     """Annotates a graph that the rules have been through. With `as_stock` it chooses the encodings that stock would."""
@@ -163,14 +165,16 @@ def _configuration(node: Node, planned: str, arch: int) -> str:
 
 
 def _is_narrow_table(node: Node) -> bool:
-    """Beside blocks of 4 bits a table of 16 would be much of the file, so each of its rows gets 8 and a scale.
+    """Whether an embedding has 8 bits and a scale for each row, which the HTP reads wrongly for a batch of sequences.
 
-    The HTP reads such a table wrongly for a batch of sequences.
+    In 16 bits it would be much of a file of blocks, and a quarter of the cycles of a language model's step.
     """
-    if node.target is not aten.embedding.default or not planned_precision(node).endswith("_block"):
+    if node.target is not aten.embedding.default or (table := node.all_input_nodes[0]).op != "get_attr":
         return False
-    table, indices = node.all_input_nodes
-    return table.op == "get_attr" and tuple(indices.meta["val"].shape[:-1]) in ((), (1,))
+    planned, indices = planned_precision(node), node.all_input_nodes[1].meta["val"]
+    has_state = bool(node.graph.find_nodes(op="call_function", target=aten.copy_.default))
+    is_vocabulary = planned == "16a8w" and has_state and table.meta["val"].numel() >= _VOCABULARY
+    return (is_vocabulary or planned.endswith("_block")) and tuple(indices.shape[:-1]) in ((), (1,))
 
 
 def _plan_stock_pieces(model: GraphModule) -> None:

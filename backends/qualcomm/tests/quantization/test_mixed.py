@@ -106,10 +106,20 @@ def test_embedding_beside_blocks(shape, bytes_each):
     assert lowered.verify(tolerance=0.02).ok
 
 
-def test_embedding_of_8_bits_tied_to_its_head():
-    model, ids = nn.Sequential(nn.Embedding(256, 64, 2), nn.Linear(64, 256, False)), torch.randint(0, 256, (1, 8))
-    model[1].weight = model[0].weight
-    assert lower(model, ids, precision={"": "16a8w", "0": "16a4w_block"}).verify(tolerance=0.03).ok
+class Step(nn.Embedding):
+    def __init__(self):
+        super().__init__(1 << 15, 1 << 8, padding_idx=2)
+        self.register_buffer("total", torch.zeros(1, 1, 1 << 8))
+
+    def forward(self, ids):
+        return nn.functional.linear(self.total.add_(super().forward(ids)), self.weight)
+
+
+def test_vocabulary_of_a_step_has_8_bits():
+    samples = list(torch.randint(0, 1 << 15, (4, 1, 1)))
+    lowered = lower(Step(), samples[0], precision="16a8w", calibration=samples, contexts=2)
+    assert len(lowered.buffer) < 2.2 * (1 << 23)  # the table and the head
+    assert lowered.verify(samples=samples, tolerance=0.02).ok
 
 
 @pytest.mark.parametrize(("precision", "cut"), [("16a8w", {"contexts": 2}), ("8a8w", {"keep_on_cpu": "1"})])
