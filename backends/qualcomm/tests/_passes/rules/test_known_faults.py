@@ -219,3 +219,13 @@ def test_indices_above_2048_stay_exact():
         for each in (lambda x: x.argmax(1), lambda x: x.topk(1)[1], lambda x: (x == 0).sum(), lambda x: x.max(1)[1] * 3)
     ]
     assert_right_and_whole([*forms, (lambda x, i, j: x[i, j], (70, 71), tensor([69, -2]), tensor([70, 33]))])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "8a8w"])
+def test_end_pad_beside_a_permute_in_a_batch_of_one(precision):
+    functions = [
+        lambda x: F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, 5), value=1.5),
+        lambda x: torch.cat([x, torch.zeros(1, x.shape[1], 3, 11)], -2).permute(0, 3, 1, 2),
+    ]
+    forms = [(each, shape) for each in functions for shape in ((1, 8, 6, 11), (1, 1, 1, 11))]
+    assert_right_and_whole(forms, precision=precision, tolerance=0.02)
