@@ -19,13 +19,12 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         legalize.constants.empty_result,
         legalize.complex.complex_linear, legalize.complex.complex_product,
         legalize.complex.complex_function, legalize.complex.cast_to_complex,
-        tuning.conv_padding.border_pad_into_conv1d,
     ],
     # These two keep their rules to themselves. The second goes from the outputs up, to meet whole patterns.
     "types": [legalize.storage_types],
     "written out": [canonical.written_out, canonical.activation, tuning.substitution, legalize.segment_sums],
     # This one keeps its rules too, so that a signal stays folded until the next phase.
-    "signals": [tuning.signals],
+    "signals": [tuning.signals, tuning.conv_padding.border_pad_into_conv1d],
     # One operator at a time. Tuning precedes the general rule that it beats, and work-arounds see canonical forms.
     "operators": [
         legalize.dtypes.memory_format, legalize.axes.conv_in_full, decompose.pad,

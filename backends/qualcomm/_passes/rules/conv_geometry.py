@@ -31,6 +31,14 @@ def zero_padding(call: Call) -> tuple[Any, list[tuple[int, int]]]:
     return (pad or call).operand(0), sides[::-1]
 
 
+def border_padding(call: Call) -> Call | None:
+    """The reflect, replicate or circular pad that is all the padding of a 1-D convolution, and has no other reader."""
+    pad = call.producer(0, [aten.pad.default])
+    if pad is None or pad.symbolic or pad["mode"] == "constant" or not pad.has_one_consumer:
+        return None
+    return pad if pad.x.dim() == 3 and len(pad[1]) == 2 and min(pad[1]) >= 0 and call["padding"] == [0] else None
+
+
 def kernel_arguments(call: Call) -> list[Any]:
     return [call.operand(name) for name in ("weight", "bias", "stride", "dilation", "groups")]
 

@@ -8,25 +8,16 @@ from torch import Tensor
 
 from ...engine import Call, builtin
 from ...ops import aten
-from ..conv_geometry import Sizes, kernel_arguments, kernel_spans, zero_padding
+from ..conv_geometry import Sizes, border_padding, kernel_arguments, kernel_spans, zero_padding
 from ..decompose.pad import TILE
 from ..shapes import part
 
 
-def _with_border_pad(call: Call) -> tuple[Any, ...] | None:
+def with_border_pad(call: Call) -> tuple[Any, ...] | None:
     """Of a long 1-D convolution that keeps the length of the input of the pad before it."""
-    pad = call.producer(0, [aten.pad.default])
-    if (
-        pad is None
-        or pad.symbolic
-        or pad["mode"] == "constant"
-        or not pad.has_one_consumer
-        or pad.x.dim() != 3
-        or len(pad[1]) != 2
-    ):
+    if (pad := border_padding(call)) is None:
         return None
-    length = pad.x.shape[2]
-    plain = call["stride"] == [1] and call["padding"] == [0] and call.is_static("weight") and min(pad[1]) >= 0
+    length, plain = pad.x.shape[2], call["stride"] == [1] and call.is_static("weight")
     if not (plain and call.out.shape[2] == length and length % TILE == 0 and length >= 32 * max(TILE, *pad[1])):
         return None
     return (
@@ -37,7 +28,7 @@ def _with_border_pad(call: Call) -> tuple[Any, ...] | None:
     )
 
 
-@builtin(aten.conv1d.default, when=_with_border_pad, operands=_with_border_pad)
+@builtin(aten.conv1d.default, when=with_border_pad, operands=with_border_pad)
 def border_pad_into_conv1d(
     x: Tensor, pad: Sizes, mode: str, weight: Tensor, bias: Tensor | None, dilation: Sizes, groups: int
 ) -> Tensor:

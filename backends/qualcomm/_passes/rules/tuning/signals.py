@@ -15,12 +15,14 @@ from torch.fx import Node
 from ...engine import Call, builtin
 from ...internals import OpOverload
 from ...ops import ARITHMETIC, UNFOLD_ROWS, aten, overloads
-from ..conv_geometry import Sizes, zero_padding
+from ..conv_geometry import Sizes, border_padding, zero_padding
 from ..shapes import channels_last, pad_axis, part
+from .conv_padding import with_border_pad
 
 ROWS = 8
 SHORTEST = 96  # steps of a result
 _ALIGN = 8  # columns, so that later strides divide them
+_HEAVY = 1 << 17  # weights, from which one quantized convolution gains more than folding and unfolding cost
 # Finite on any finite value, which the surplus steps need.
 _STEPWISE = overloads(
     [ARITHMETIC - {aten.div.Tensor}, aten.pow.Tensor_Scalar, aten.div.Tensor, aten.prelu.default],
@@ -43,34 +45,78 @@ def _is_step(image: Tensor, length: int) -> Tensor:
     return torch.arange(image[0, 0].numel()).reshape(1, 1, *image.shape[2:]) < length
 
 
-def _with_neighbours(image: Tensor, before: int, after: int) -> Tensor:
-    """Each row between the end of the row above and the start of the one below."""
-    width = image.shape[3]
-    left = [F.pad(image[:, :, :-1, width - before :], (0, 0, 1, 0))] if before > 0 else []
-    right = [F.pad(image[:, :, 1:, :after], (0, 0, 0, 1))] if after > 0 else []
-    return torch.cat([*left, image, *right], 3) if left or right else image
+def _with_neighbours(image: Tensor, before: int, after: int, modes: tuple[str, str]) -> Tensor:
+    """Each row between the end of the row above and the start of the one below. `modes` pad the two ends."""
+    width, pieces = image.shape[3], [image]
+    if before > 0:
+        above, first = image[:, :, :-1, width - before :], image[:, :, :1, : before + 1]
+        if modes[0] == "constant":
+            pieces.insert(0, F.pad(above, (0, 0, 1, 0)))
+        else:
+            pieces.insert(0, torch.cat([F.pad(first, (before, 0, 0, 0), modes[0])[..., :before], above], 2))
+    if after > 0:
+        below, last = image[:, :, 1:, :after], image[:, :, -1:, -after - 1 :]
+        if modes[1] == "constant":
+            pieces.append(F.pad(below, (0, 0, 0, 1)))
+        else:
+            pieces.append(torch.cat([below, F.pad(last, (0, after, 0, 0), modes[1])[..., -after:]], 2))
+    return torch.cat(pieces, 3) if len(pieces) > 1 else image
+
+
+def _padding(call: Call) -> tuple[Any, int, int, str]:
+    """The unpadded signal, the amounts and the mode. A border pad at the end needs rows with no surplus."""
+    if (pad := border_padding(call)) and pad["mode"] != "circular":
+        (before, after), length, step = pad[1], pad.x.shape[2], call["stride"][0]
+        if not after or (length % (ROWS * _ALIGN * step) == 0 and call.out.shape[2] * step <= length):
+            return pad.operand(0), before, after, pad["mode"]
+    source, ((before, after),) = zero_padding(call)
+    return source, before, after, "constant"
+
+
+def _gains_by_rows(call: Call) -> bool:
+    if call.op is aten.pad.default:
+        layers = (each for each in call.consumers if each and each.op is aten.conv1d.default)
+        return any(_padding(each)[0] is not call.node for each in layers)
+    return call.op in (aten.conv1d.default, aten.group_norm.default)
+
+
+def _is_handed_on(call: Call) -> bool:
+    """Whether its rows would reach another operator that gains by them."""
+    waiting, seen = [call], set[Node]()
+    while waiting:
+        for reader in filter(None, waiting.pop().consumers):
+            if _gains_by_rows(reader):
+                return True
+            if reader.node not in seen and (reader.op in _STEPWISE or reader.op is aten.batch_norm.default):
+                seen.add(reader.node)
+                waiting.append(reader)
+    return False
 
 
 def _long_convolution(call: Call) -> tuple[Any, ...] | None:
     if call.x.dim() != 3 or not (call.is_static("weight") and call.x.is_floating_point()):
         return None
-    (source, ((before, after),)), step, steps = zero_padding(call), call["stride"][0], call.out.shape[2]
+    (source, before, after, mode), step, steps = _padding(call), call["stride"][0], call.out.shape[2]
     length, span = call.value_of(source).shape[2], call["dilation"][0] * (call[1].shape[2] - 1) + 1
     width, image = _ALIGN * math.ceil(max(steps, length / step) / ROWS / _ALIGN) * step, _rows_of(call, source)
-    if image and (own := call.value_of(image).shape[3]) % step == 0 and ROWS * own >= steps * step:
+    reach, modes = span - step - before, (mode, mode if after else "constant")
+    own = call.value_of(image).shape[3] if image else 0
+    if own % step == 0 and ROWS * own >= steps * step and (modes[1] == "constant" or ROWS * own == length):
         width = own
     else:
         image = None
-    if steps < 2 * ROWS or min(before, after) < 0 or max(before, span - step - before) > width:
+    if steps < 2 * ROWS or min(before, after) < 0 or max(before, reach) + (mode != "constant") > width:
         return None
     # In fp16 the compiler spreads a row that keeps its length by itself, unless a GELU follows.
     has_gelu = any(each and each.op is aten.gelu.default for each in call.consumers)
     is_spread = not call.quantized and step == 1 and steps == length and not has_gelu
-    if not call.pays("conv1d_in_rows", steps >= SHORTEST and 4 * (span - step) <= width and not is_spread):
+    is_alone = call.quantized and image is None and call[1].numel() < _HEAVY and not _is_handed_on(call)
+    usually = steps >= SHORTEST and 4 * (span - step) <= width and not (is_spread or is_alone)
+    if not call.pays("conv1d_in_rows", usually and not (mode == "constant" and with_border_pad(call))):
         return None
     is_cleared = image is not None and length < ROWS * width and (steps - 1) * step + span - before > length
     layer = [call.operand(name) for name in ("weight", "bias", "dilation", "groups")]
-    return image or source, width, length if is_cleared else None, before, span - step - before, step, *layer
+    return image or source, width, length if is_cleared else None, before, reach, modes, step, *layer
 
 
 @builtin(aten.conv1d.default, when=_long_convolution, operands=_long_convolution)
@@ -80,6 +126,7 @@ def conv1d_in_rows(
     length: int | None,
     before: int,
     after: int,
+    modes: tuple[str, str],
     step: int,
     weight: Tensor,
     bias: Tensor | None,
@@ -92,7 +139,7 @@ def conv1d_in_rows(
     image = x if x.dim() == 4 else _folded(x, width)
     if length is not None:  # its padding lies on the surplus
         image = image * _is_step(image, length).to(image.dtype)
-    image = _with_neighbours(image, before, after)
+    image = _with_neighbours(image, before, after, modes)
     image = aten.conv2d(image, weight.unsqueeze(2), bias, [1, step], [0, 0], [1, *dilation], groups)
     return UNFOLD_ROWS(part(image, 3, 0, width // step), out.shape[2])
 

@@ -31,6 +31,45 @@ def test_signals_eagerly(batch, length, first, middle, second):
     assert assert_same(model, (torch.randn(batch, 4, length) + 1,), "conv1d_in_rows", "16a8w")
 
 
+class Border(nn.Module):
+    def __init__(self, amounts, mode):
+        super().__init__()
+        self.amounts, self.mode = amounts, mode
+
+    def forward(self, x):
+        return F.pad(x, self.amounts, self.mode)
+
+
+def codec(channels, amounts, mode, *layer):
+    first, second = nn.Conv1d(channels, channels, 3, padding=1), nn.Conv1d(channels, channels, *layer)
+    return nn.Sequential(first, nn.GELU(), Border(amounts, mode), second)
+
+
+@given(
+    st.sampled_from([1001, 1024, 1152, 1160]),
+    st.tuples(st.integers(0, 9), st.integers(0, 6)),
+    st.sampled_from(["reflect", "replicate", "circular"]),
+    st.tuples(st.integers(1, 7), st.integers(1, 3), st.just(0), st.integers(1, 3)),
+)
+def test_border_pads_in_rows_eagerly(length, amounts, mode, layer):
+    folds = assert_same(codec(4, amounts, mode, *layer), (torch.randn(2, 4, length),), "conv1d_in_rows", "16a8w")
+    assert folds or amounts[1] or mode == "circular"
+
+
+@pytest.mark.parametrize(("amounts", "mode", "length"), [((1, 1), "reflect", 1024), ((2, 0), "replicate", 1000)])
+def test_border_pads_in_rows_are_right_and_cheaper(amounts, mode, length):
+    model, x = nn.Sequential(*(codec(128, amounts, mode, 3) for _ in range(2))), torch.randn(1, 128, length)
+    folded, plain = (lower(model, x, precision="16a8w", skip=each) for each in (None, "signals"))
+    assert folded.verify(tolerance=0.01, locate_fault=False).ok
+    assert folded.estimate().cycles < 0.85 * plain.estimate().cycles
+
+
+@pytest.mark.parametrize(("channels", "folds"), [(32, False), (256, True)])
+def test_lone_quantized_convolution_folds_if_heavy(channels, folds):
+    model = nn.Sequential(nn.Conv1d(channels, channels, 3, padding=1), nn.ReLU())
+    assert assert_same(model, (torch.randn(1, channels, 600),), "conv1d_in_rows", "16a8w") == folds
+
+
 @given(st.integers(1, 4), st.integers(16, 21), st.sampled_from([3, 16, 19]), st.sampled_from([2, 17]))
 def test_volume_at_border_eagerly(depth, width, before, after):
     model, x = nn.Conv3d(before, after, 3, padding=1), torch.randn(1, before, depth, 17, width)
