@@ -106,6 +106,12 @@ def test_embedding_beside_blocks(shape, bytes_each):
     assert lowered.verify(tolerance=0.02).ok
 
 
+def test_embedding_of_8_bits_tied_to_its_head():
+    model, ids = nn.Sequential(nn.Embedding(256, 64, 2), nn.Linear(64, 256, False)), torch.randint(0, 256, (1, 8))
+    model[1].weight = model[0].weight
+    assert lower(model, ids, precision={"": "16a8w", "0": "16a4w_block"}).verify(tolerance=0.03).ok
+
+
 class Step(nn.Embedding):
     def __init__(self):
         super().__init__(1 << 15, 1 << 8, padding_idx=2)

@@ -111,8 +111,10 @@ def _long_convolution(call: Call) -> tuple[Any, ...] | None:
     has_gelu = any(each and each.op is aten.gelu.default for each in call.consumers)
     is_spread = not call.quantized and step == 1 and steps == length and not has_gelu
     is_alone = call.quantized and image is None and call[1].numel() < _HEAVY and not _is_handed_on(call)
-    usually = steps >= SHORTEST and 4 * (span - step) <= width and not (is_spread or is_alone)
-    if not call.pays("conv1d_in_rows", usually and not (mode == "constant" and with_border_pad(call))):
+    # A border pad that the rows cannot take is left to `border_pad_into_conv1d`, where that applies.
+    merges_pad = mode == "constant" and with_border_pad(call) is not None
+    usually = steps >= SHORTEST and 4 * (span - step) <= width and not (is_spread or is_alone or merges_pad)
+    if not call.pays("conv1d_in_rows", usually):
         return None
     is_cleared = image is not None and length < ROWS * width and (steps - 1) * step + span - before > length
     layer = [call.operand(name) for name in ("weight", "bias", "dilation", "groups")]

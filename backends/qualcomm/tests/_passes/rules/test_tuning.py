@@ -31,18 +31,9 @@ def test_signals_eagerly(batch, length, first, middle, second):
     assert assert_same(model, (torch.randn(batch, 4, length) + 1,), "conv1d_in_rows", "16a8w")
 
 
-class Border(nn.Module):
-    def __init__(self, amounts, mode):
-        super().__init__()
-        self.amounts, self.mode = amounts, mode
-
-    def forward(self, x):
-        return F.pad(x, self.amounts, self.mode)
-
-
 def codec(channels, amounts, mode, *layer):
     first, second = nn.Conv1d(channels, channels, 3, padding=1), nn.Conv1d(channels, channels, *layer)
-    return nn.Sequential(first, nn.GELU(), Border(amounts, mode), second)
+    return nn.Sequential(first, nn.GELU(), Fn(lambda x: F.pad(x, amounts, mode)), second)
 
 
 @given(
