@@ -24,7 +24,7 @@ setup(
     # The command is a package of its own so that --help does not import torch.
     package_dir={"qnn_passes": SOURCE, "qnn_passes_cli": "cli"},
     packages=["qnn_passes", "qnn_passes_cli", *(f"qnn_passes.{name}" for name in find_packages(SOURCE))],
-    package_data={"qnn_passes": ["py.typed"], "qnn_passes.analysis": ["*.html"], "qnn_passes_cli": ["py.typed"]},
+    package_data={"qnn_passes": ["py.typed"], "qnn_passes.report": ["*.html"], "qnn_passes_cli": ["py.typed"]},
     entry_points={"console_scripts": ["qnn-passes = qnn_passes_cli.main:main"]},
     install_requires=[
         "executorch>=1.6,<1.7",
@@ -35,6 +35,7 @@ setup(
         "jinja2",
         "networkx",
         "platformdirs",
+        "pydantic>=2.11,<3",
         "rich",
         "typer",
     ],

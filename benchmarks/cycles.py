@@ -2,7 +2,7 @@
 
 import torch
 
-from qnn_passes.analysis.estimate import delegate_graphs, estimate_graphs
+from qnn_passes.cost.estimate import delegate_graphs, estimate_graphs
 
 from . import routes
 from .outcome import instantiate

@@ -13,9 +13,9 @@ import qnn_passes
 from qnn_passes._passes.hardware import ARCHITECTURES
 from qnn_passes._passes.phases import REGISTRY
 from qnn_passes._passes.precision import EVERY_PRECISION
-from qnn_passes.analysis.selftest import HANG
-from qnn_passes.analysis.snippets import Reproducers
 from qnn_passes.errors import NativeError
+from qnn_passes.selftest import HANG
+from qnn_passes.verification.snippets import Reproducers
 
 from . import pages, sweep
 from .outcome import OPERATOR_TOLERANCE, error_of

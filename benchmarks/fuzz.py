@@ -18,10 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import qnn_passes
-from qnn_passes.analysis.regions import Regions
-from qnn_passes.analysis.reproducer import script
-from qnn_passes.analysis.snippets import NAMES, Reproducer
 from qnn_passes.capture.program import capture
+from qnn_passes.verification.regions import Regions
+from qnn_passes.verification.reproducer import script
+from qnn_passes.verification.snippets import NAMES, Reproducer
 
 from . import fuzz_steps as steps
 from . import sweep

@@ -8,10 +8,10 @@ import psutil
 import torch
 import transformers
 
-from qnn_passes.analysis.metrics import named_loss
-from qnn_passes.targets.pte import Pte
+from qnn_passes.runtime.pte import Pte
 from qnn_passes.transformers import lower_for_generation
 from qnn_passes.transformers.schedule import calls_for
+from qnn_passes.verification.metrics import named_loss
 
 from . import pages, sweep
 from .resources import with_peak

@@ -10,8 +10,8 @@ from executorch.backends.qualcomm.utils.utils import to_edge_transform_and_lower
 from matplotlib.figure import Figure
 
 import qnn_passes
-from qnn_passes.analysis.estimate import delegate_graphs, estimate_graphs
-from qnn_passes.targets.pte import Pte
+from qnn_passes.cost.estimate import delegate_graphs, estimate_graphs
+from qnn_passes.runtime.pte import Pte
 
 from . import pages, routes, sweep
 from .pretrained import quantized_by_stock

@@ -7,7 +7,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.runtime import Runtime
 from torch.utils._pytree import tree_leaves
 
-from qnn_passes.analysis.snippets import error_of
+from qnn_passes.verification.snippets import error_of
 
 OPERATOR_TOLERANCE = {"fp16": 0.02, "16a8w": 0.02, "8a8w": 0.05}
 MODEL_TOLERANCE = {"fp16": 0.05, "16a8w": 0.1, "8a8w": 0.3}

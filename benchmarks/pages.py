@@ -3,7 +3,7 @@
 import io
 import re
 
-from qnn_passes.files import write_atomically
+from qnn_passes.support.files import write_atomically
 
 from .sweep import ROOT
 

@@ -11,9 +11,9 @@ from executorch.backends.qualcomm.utils.utils import to_edge_transform_and_lower
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import qnn_passes
-from qnn_passes.analysis.metrics import METRICS, named_loss
-from qnn_passes.targets import Simulator
-from qnn_passes.targets.pte import Pte
+from qnn_passes.runtime import Simulator
+from qnn_passes.runtime.pte import Pte
+from qnn_passes.verification.metrics import METRICS, named_loss
 
 from . import pages, routes, sweep
 from .pretrained_models import TASKS

@@ -51,7 +51,7 @@ def start(given: dict[str, Any]) -> None:
 
 
 def target_of(given: dict[str, Any]) -> Any:
-    from qnn_passes.targets import Adb, Simulator, resolve
+    from qnn_passes.runtime import Adb, Simulator, resolve
 
     target = resolve(given.get("target", "simulator"))
     if isinstance(target, Adb):

@@ -45,14 +45,14 @@ def _round_trip() -> str:
 
 def _adb() -> str:
     sdk.require()
-    from qnn_passes.targets.adb_client import AdbClient
+    from qnn_passes.runtime.adb_client import AdbClient
 
     return ", ".join(f"{serial} ({state})" for serial, state in AdbClient(None, 20).devices().items())
 
 
 def _ai_hub() -> str:
     sdk.require()
-    from qnn_passes.targets.ai_hub import require_configuration
+    from qnn_passes.runtime.ai_hub import require_configuration
 
     require_configuration()
     return "configured (not contacted)"

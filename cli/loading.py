@@ -18,8 +18,8 @@ from qnn_passes import QnnPassesError
 from qnn_passes._passes.engine.rule import Rule
 from qnn_passes.capture.inputs import keyword_names, parameters_of
 from qnn_passes.errors import first_line, unknown_name
-from qnn_passes.files import write_atomically
-from qnn_passes.host import quietly
+from qnn_passes.support.files import write_atomically
+from qnn_passes.support.host import quietly
 
 _MODEL_FORMS = "Give a .pt2 from torch.export.save, or file.py:function that returns a module and its inputs."
 

@@ -66,8 +66,8 @@ def check(
     """List all that keeps a model off the HTP, without the final compile."""
     given = dict(locals())
     import qnn_passes
-    from qnn_passes.analysis.page import render
-    from qnn_passes.files import write_atomically
+    from qnn_passes.report.page import render
+    from qnn_passes.support.files import write_atomically
 
     from .arguments import model_arguments
 
@@ -117,7 +117,7 @@ def lower(
 ) -> None:
     """Compile a model to a .pte, and repair what is wrong. The file is written only if it verifies."""
     given = dict(locals())
-    from qnn_passes.files import write_atomically
+    from qnn_passes.support.files import write_atomically
 
     from .arguments import lowered, written
 
@@ -285,7 +285,7 @@ def explain(
     from qnn_passes import sdk
 
     sdk.require()
-    from qnn_passes.analysis.explain import explain
+    from qnn_passes.report.explain import explain
 
     found = explain(op)
     show(as_json, "\n\n".join(map(str, found)), operators=list(map(dataclasses.asdict, found)))

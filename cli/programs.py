@@ -33,7 +33,7 @@ def run(
 
     start(given)
     from qnn_passes.capture.inputs import describe
-    from qnn_passes.session import read_pte
+    from qnn_passes.runtime.session import read_pte
 
     pte = read_pte(existing(program))
     tensors = load_inputs([*(files or ()), *(inputs or ())], (pte.of(method) if method else pte).input_names)
@@ -53,8 +53,8 @@ def inspect(
     from qnn_passes import sdk
 
     sdk.require()
-    from qnn_passes.analysis.contents import contents
-    from qnn_passes.session import read_pte
+    from qnn_passes.report.contents import contents
+    from qnn_passes.runtime.session import read_pte
 
     found = contents(read_pte(program))
     show(as_json, found, **found.to_dict())
@@ -110,9 +110,9 @@ def selftest(
     from .arguments import start, target_of
 
     start(given)
-    from qnn_passes.analysis.selftest import selftest
-    from qnn_passes.files import write_atomically
-    from qnn_passes.options import soc_name
+    from qnn_passes.core.options import soc_name
+    from qnn_passes.selftest import selftest
+    from qnn_passes.support.files import write_atomically
 
     names = only and [each.strip() for typed in only for each in typed.split(",")]
     result = selftest(target_of(given), soc and soc_name(soc), names or None)

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from . import sdk
 from .errors import QnnPassesError
-from .host import root_logger_kept
-from .native_log import capture_logs
+from .support.host import root_logger_kept
+from .support.native_log import capture_logs
 
 with root_logger_kept(), capture_logs():  # torch and QNN greet on import, and stock sets up logging
     _has_sdk = isinstance(sdk.activate(), sdk.Sdk)
@@ -16,11 +16,11 @@ with root_logger_kept(), capture_logs():  # torch and QNN greet on import, and s
 
     if _has_sdk or TYPE_CHECKING:
         from .api import check, lower
+        from .backend.partitioner import Partitioner
         from .lowered import Lowered
-        from .lowering.partitioner import Partitioner
         from .quantization.quantizer import Quantizer
-        from .session import load
-        from .targets import Adb, AiHub
+        from .runtime import Adb, AiHub
+        from .runtime.session import load
 
 if not _has_sdk and not TYPE_CHECKING:
 

@@ -9,28 +9,28 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from . import targets
+from . import runtime
 from ._passes.engine.rule import Rule
 from ._passes.phases import Names, select
 from ._passes.plan import Plan
-from .analysis.locate import with_culprit
-from .analysis.metrics import Metric, make_goal
-from .analysis.repair import TIME_LIMIT, Outcome
-from .analysis.repair import repair as repaired
-from .analysis.report import Report, joined, make_report, sharing_notes
-from .analysis.search import search
-from .analysis.tune import tune as tuned
 from .capture.methods import checked_calls, methods_of
 from .capture.program import Captured, capture_methods
-from .chips import Chips, chip_names, htp_fields
+from .capture.samples import Samples
+from .core.chips import Chips, chip_names, htp_fields
+from .core.formats import Wanted
+from .core.options import AUTO, check_precisions, precision_map
+from .core.plans import StoredPlan, make_plans, read_plan
 from .errors import GoalMissed, NativeError, QnnPassesError
-from .formats import Wanted
 from .lowered import Lowered
-from .lowering.stages import TIMEOUT, Options, build, compiled_together, drafts
-from .options import AUTO, check_precisions, precision_map
-from .plans import StoredPlan, make_plans, read_plan
-from .quantization.samples import Samples
-from .targets.target import Target
+from .optimize.repair import TIME_LIMIT, Outcome
+from .optimize.repair import repair as repaired
+from .optimize.search import search
+from .optimize.tune import tune as tuned
+from .pipeline import TIMEOUT, Options, build, compiled_together, drafts
+from .report.report import Report, joined, make_report, sharing_notes
+from .runtime.target import Target
+from .verification.locate import with_culprit
+from .verification.metrics import Metric, make_goal
 
 Model = torch.nn.Module | ExportedProgram
 _DEFAULTS: dict[str, Any] = {"soc": "SM8650", "rules": None, "skip": None, "strategy": "auto"}
@@ -207,4 +207,4 @@ def _one_or_many(names: str | Iterable[str]) -> list[str]:
 
 def _chips(soc: Any) -> tuple[str, ...]:
     is_device = isinstance(soc, Target) or str(soc).strip().lower().startswith(("adb", "aihub:"))
-    return chip_names(targets.resolve(soc).soc() if is_device else soc)
+    return chip_names(runtime.resolve(soc).soc() if is_device else soc)

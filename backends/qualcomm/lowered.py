@@ -8,30 +8,30 @@ from typing import Any
 
 import torch
 
-from . import targets
+from . import runtime
 from ._passes.internals import tree_unflatten
 from ._passes.plan import Repair
 from ._passes.precision import fineness
-from .analysis.estimate import Estimate, estimate
-from .analysis.layers import errors_along
-from .analysis.locate import Fault
-from .analysis.metrics import Goal, Metric, make_goal
-from .analysis.page import render
-from .analysis.profile import profiled
-from .analysis.regions import Regions
-from .analysis.repair import Outcome
-from .analysis.report import Repaired, Report, joined, make_report, sharing_notes
-from .analysis.reproducer import script
-from .analysis.verification import Verification, is_calibrated, run, verify
 from .capture.inputs import parameters_of
 from .capture.methods import Call, checked_call, checked_calls, checked_method
+from .cost.estimate import Estimate, estimate
+from .cost.profile import profiled
 from .errors import QnnPassesError
-from .files import write_atomically
-from .lowering.stages import twin
-from .session import Session
-from .targets.pte import Pte
-from .targets.target import Outputs, Target
-from .targets.translated import Translated
+from .optimize.repair import Outcome
+from .pipeline import twin
+from .report.page import render
+from .report.report import Repaired, Report, joined, make_report, sharing_notes
+from .runtime.pte import Pte
+from .runtime.session import Session
+from .runtime.target import Outputs, Target
+from .runtime.translated import Translated
+from .support.files import write_atomically
+from .verification.layers import errors_along
+from .verification.locate import Fault
+from .verification.metrics import Goal, Metric, make_goal
+from .verification.regions import Regions
+from .verification.reproducer import script
+from .verification.verdict import Verification, is_calibrated, run, verify
 
 _TWIN = "This target cannot load shared weights. It ran a twin of the program, which shares none."
 
@@ -191,7 +191,7 @@ class Lowered:
         return profiled(self._builds[name], whole) if profile else whole
 
     def _target(self, target: str | Target) -> Target:
-        place, options = targets.resolve(target), self._build.options
+        place, options = runtime.resolve(target), self._build.options
         is_default_simulator = place is not target and place.name == "simulator"
-        place = targets.Simulator(options.timeout, options.verbose) if is_default_simulator else place
+        place = runtime.Simulator(options.timeout, options.verbose) if is_default_simulator else place
         return Translated(place) if options.formats else place

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from ..errors import QnnPassesError
-from ..host import TORCH_LOCK
+from ..support.host import TORCH_LOCK
 from . import origin
 from .engine.driver import KNOWN_FAULT, Schedule, apply_rules
 from .engine.editor import Context, Journal

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.overrides import TorchFunctionMode
 
 from .._passes.program import stored_tensors
-from ..host import TORCH_LOCK
+from ..support.host import TORCH_LOCK
 
 
 def evaluate(program: ExportedProgram, inputs: list[Any]) -> list[Any]:

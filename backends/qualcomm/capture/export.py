@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from .._passes.internals import tree_map
 from ..errors import QnnPassesError, first_line
-from ..host import quietly
+from ..support.host import quietly
 from .inputs import Arguments, readings
 
 _EXPORTABLE = (torch.Tensor, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))

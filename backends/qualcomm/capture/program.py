@@ -14,7 +14,7 @@ from .._passes.functional import functional_program, inline_wrappers, updates_st
 from .._passes.internals import tree_flatten
 from .._passes.program import copy_program, row_major, symbolic_dimensions
 from ..errors import QnnPassesError
-from ..host import quietly
+from ..support.host import quietly
 from .export import export_call, with_forward
 from .inputs import checked_inputs, own_copy, positional_names
 from .state import share_state, written_buffers

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch.export import ExportedProgram
 
-from .. import progress
 from .._passes.internals import mkldnn
+from ..capture.samples import Samples
 from ..capture.state import first_state, written_buffers
 from ..errors import QnnPassesError, first_line
-from ..host import quietly, release_memory
 from ..internals import forget_quantized_modules
+from ..support import progress
+from ..support.host import quietly, release_memory
 from .observed import Observed
-from .samples import Samples
 from .ties import tie_ranges
 from .weights import Memo, fingerprint, round_all
 

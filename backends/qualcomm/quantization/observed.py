@@ -12,7 +12,6 @@ from torch.fx import Node
 from torchao.quantization.pt2e.constant_fold import constant_fold, replace_node_with_constant
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from .. import progress
 from .._passes.engine.call import Call
 from .._passes.engine.editor import Context, Editor
 from .._passes.functional import functional_program
@@ -21,12 +20,13 @@ from .._passes.ops import CONVOLUTIONS, aten
 from .._passes.qdq import is_quantize
 from ..capture.evaluate import watch_module
 from ..capture.export import export
+from ..capture.samples import Sample
 from ..capture.state import State, hold_state, only_read, put_state, with_state, written_buffers
+from ..support import progress
 from .borders import convert_signs
 from .lift import can_lift, lift
 from .observers import LayerWeights
 from .quantizer import Annotator
-from .samples import Sample
 
 
 class Observed:

@@ -24,9 +24,9 @@ from .._passes.pipeline import rewrite_module
 from .._passes.plan import Plan
 from .._passes.precision import ANY_QUANTIZED, block_of, planned_precision
 from .._passes.rules.shapes import FP16_MAX
-from ..host import TORCH_LOCK, root_logger_kept
+from ..core.options import hardware_of
 from ..internals import module_config, recipe_is_for_training
-from ..options import hardware_of
+from ..support.host import TORCH_LOCK, root_logger_kept
 from .borders import insert_borders
 from .encodings import share_encodings
 from .masks import Masks

@@ -17,10 +17,10 @@ from torchao.quantization.pt2e import MinMaxObserver
 from .._passes.engine.call import Call
 from .._passes.internals import tree_leaves
 from .._passes.ops import ROUNDINGS, aten, is_float
+from ..capture.samples import Sample, Samples
 from .observed import Observed
 from .observers import ActivationRange, Use
 from .rounding import Rounded
-from .samples import Sample, Samples
 
 Noise = dict[tuple[Node, int | None], float]  # by an observer and its bits, or by a layer and those of its weights
 WIDTHS = (8, 16, None)

@@ -13,11 +13,11 @@ from .._passes import origin
 from .._passes.hardware import Hardware
 from .._passes.ops import CONVERT, LAYERS, MOVES, aten, is_barrier, is_float
 from .._passes.precision import activation_bits, planned_precision, weight_bits
+from ..capture.samples import Samples
 from .costs import operator_cycles
 from .observed import Observed
 from .observers import ChannelWeights
 from .rounding import Rounded
-from .samples import Samples
 from .sensitivity import WIDTHS, Noise, measure
 from .tradeoff import Figures, Link, Tradeoff
 from .weights import Memo, roundable, rounded_weights

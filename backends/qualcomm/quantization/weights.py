@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from .. import progress
 from .._passes.engine.call import Call
-from ..host import release_memory
+from ..capture.samples import Samples, digest
+from ..support import progress
+from ..support.host import release_memory
 from .observed import Observed
 from .observers import LayerWeights
 from .rounding import Moments, Rounded, round_weights, rows_of
-from .samples import Samples, digest
 
 Memo = dict[bytes, Rounded]
 _SAMPLES = 64

@@ -20,8 +20,8 @@ from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.phases import select
 from qnn_passes._passes.pipeline import rewrite_program
 from qnn_passes._passes.plan import Plan
-from qnn_passes.targets import Simulator
-from qnn_passes.targets.pte import Pte
+from qnn_passes.runtime import Simulator
+from qnn_passes.runtime.pte import Pte
 
 ROOT = Path(__file__).parents[3]
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from benchmarks.outcome import error_of
 from qnn_passes import QnnPassesError, lower
-from qnn_passes.options import SOCS, soc_name
+from qnn_passes.core.options import SOCS, soc_name
 
 VOLUME = (1, 4, 4, 8, 8)
 

@@ -12,8 +12,8 @@ from helpers import Together
 import qnn_passes
 from benchmarks import routes, sweep
 from benchmarks.outcome import OPERATOR_TOLERANCE, error_of, measure
-from qnn_passes.files import write_atomically
-from qnn_passes.targets import resolve
+from qnn_passes.runtime import resolve
+from qnn_passes.support.files import write_atomically
 
 PRECISIONS = ("fp16", "16a8w", "8a8w")
 README = Path(__file__).parents[3] / "README.md"

@@ -18,10 +18,10 @@ from benchmarks.outcome import error_of
 from qnn_passes import QnnPassesError, lower
 from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.ops import CONVERT
-from qnn_passes.analysis.contents import contents
-from qnn_passes.formats import Format
-from qnn_passes.lowering.stages import job_of
-from qnn_passes.targets.pte import Pte
+from qnn_passes.core.formats import Format
+from qnn_passes.pipeline import job_of
+from qnn_passes.report.contents import contents
+from qnn_passes.runtime.pte import Pte
 
 IMAGE = torch.rand(2, 3, 16, 24) * 0.9
 

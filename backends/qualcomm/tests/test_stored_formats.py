@@ -9,10 +9,10 @@ from helpers import Fn
 from torch import nn
 
 import qnn_passes
-from qnn_passes.analysis.contents import contents
-from qnn_passes.analysis.selftest import selftest
-from qnn_passes.targets import Simulator
-from qnn_passes.targets.pte import Pte
+from qnn_passes.report.contents import contents
+from qnn_passes.runtime import Simulator
+from qnn_passes.runtime.pte import Pte
+from qnn_passes.selftest import selftest
 
 STORED = Path(__file__).with_name("stored") / "v1"
 X = torch.tensor([[1.0, 2, 3]])

@@ -14,11 +14,11 @@ from ..api import lower
 from ..capture.inputs import output_values
 from ..capture.program import capture
 from ..errors import QnnPassesError
-from ..files import write_atomically
 from ..lowered import Lowered
-from ..session import Session, read_pte
-from ..targets import Simulator
-from ..targets.pte import Pte
+from ..runtime import Simulator
+from ..runtime.pte import Pte
+from ..runtime.session import Session, read_pte
+from ..support.files import write_atomically
 
 FORMAT = "qnn"
 

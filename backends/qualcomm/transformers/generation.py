@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..api import lower
 from ..capture.inputs import own_copy
+from ..core.options import precision_map
 from ..errors import QnnPassesError
-from ..options import precision_map
 from .generator import Generator, fitted_source
 from .schedule import DECODE, ENCODE, PREFILL, calls_for, step_inputs
 from .steps import Steps

@@ -13,9 +13,9 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput, Seq2S
 from ..capture.export import with_forward
 from ..errors import QnnPassesError
 from ..lowered import Lowered
-from ..session import Session
-from ..targets import resolve
-from ..targets.target import Target
+from ..runtime import resolve
+from ..runtime.session import Session
+from ..runtime.target import Target
 from .schedule import ENCODE, calls_for
 
 _NEEDS_MORE = ("inputs_embeds", "decoder_inputs_embeds", "output_attentions", "output_hidden_states", "assistant_model")

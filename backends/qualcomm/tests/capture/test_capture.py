@@ -11,7 +11,7 @@ from torch import nn
 import qnn_passes
 from benchmarks.outcome import error_of
 from qnn_passes import lower
-from qnn_passes.targets.pte import Pte
+from qnn_passes.runtime.pte import Pte
 
 VOLUME = (1, 4, 4, 8, 8)
 

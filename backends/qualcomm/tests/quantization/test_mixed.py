@@ -9,9 +9,9 @@ from torch import nn
 
 from qnn_passes import QnnPassesError, check, lower
 from qnn_passes._passes.hardware import WITHOUT_FP16
-from qnn_passes.chips import Chips
-from qnn_passes.lowering.compiler import Job, compile_methods
-from qnn_passes.options import SOCS
+from qnn_passes.backend.compiler import Job, compile_methods
+from qnn_passes.core.chips import Chips
+from qnn_passes.core.options import SOCS
 
 
 def network():

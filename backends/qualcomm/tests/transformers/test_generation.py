@@ -7,7 +7,7 @@ from transformers.exporters import AutoHfExporter, ExportedModel
 
 from benchmarks.outcome import error_of
 from qnn_passes import QnnPassesError
-from qnn_passes.targets.pte import Pte
+from qnn_passes.runtime.pte import Pte
 from qnn_passes.transformers import QnnConfig, QnnExporter, generation, lower_for_generation
 from qnn_passes.transformers.schedule import calls_for
 

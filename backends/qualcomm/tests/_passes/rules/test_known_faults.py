@@ -21,7 +21,7 @@ from qnn_passes._passes.phases import REGISTRY
 from qnn_passes._passes.pipeline import rewrite_program
 from qnn_passes._passes.plan import Plan
 from qnn_passes._passes.rules.shapes import barrier
-from qnn_passes.analysis.snippets import Reproducer
+from qnn_passes.verification.snippets import Reproducer
 
 # What the Quantizer's encodings mend, with no rule of their own.
 ENCODING_FAULTS = {

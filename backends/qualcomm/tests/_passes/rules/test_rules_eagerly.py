@@ -17,7 +17,7 @@ from torch import nn
 from benchmarks import fuzz, opinfo_cases
 from benchmarks.outcome import instantiate
 from qnn_passes._passes.ops import NATIVE, RESHAPES, rank_limit
-from qnn_passes.analysis.snippets import Reproducer
+from qnn_passes.verification.snippets import Reproducer
 
 
 def check(program, quantized=False, **tolerance):

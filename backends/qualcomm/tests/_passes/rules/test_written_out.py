@@ -5,7 +5,7 @@ from helpers import assert_reproducers_pass, assert_same, export, ops, rewritten
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qnn_passes.analysis.snippets import Reproducer
+from qnn_passes.verification.snippets import Reproducer
 
 CENTRED = "(x - x.mean(-1, keepdim=True))"
 SPELLINGS = {

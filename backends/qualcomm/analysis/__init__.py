@@ -1,1 +1,0 @@
-"""What a lowering did, whether it is right, and what it costs."""

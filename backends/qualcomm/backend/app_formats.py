@@ -1,0 +1,183 @@
+"""Gives the borders of a program the app's formats, so that the delegate neither transposes nor quantizes there."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANTIZED_IO
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, Node
+
+from .._passes.engine.editor import Context, Editor
+from .._passes.ops import CONVERT, aten
+from .._passes.program import copy_program, finish
+from .._passes.qdq import Encoding, encoding_of, is_dequantize, is_quantize, unquantized
+from ..capture.evaluate import evaluate
+from ..capture.program import Captured
+from ..capture.samples import Samples
+from ..core.formats import DTYPES, TO_NCHW, TO_NHWC, Format, Formats, Wanted
+from ..errors import QnnPassesError
+from ..quantization.observed import Observed
+from ..quantization.observers import ActivationRange
+from ..support.host import quietly
+
+_QUANTIZE, _DEQUANTIZE = (
+    getattr(torch.ops.quantized_decomposed, f"{each}_per_tensor").default for each in ("quantize", "dequantize")
+)
+
+
+def with_formats(
+    program: ExportedProgram, captured: Captured, wanted: Wanted, samples: Callable[[], Samples]
+) -> tuple[ExportedProgram, Formats]:
+    """A copy that still takes and gives floats, with the encodings beside them. `tag_integers` does the rest."""
+    if not (formats := wanted.of(captured)):
+        return program, formats
+    program, inputs, outputs = copy_program(program), {}, {}
+    editor, graph = Editor(program.graph_module, {}, Context()), program.graph
+
+    def ranges(index: int, read: Callable[[list[Any]], list[Any]]) -> Iterator[Any]:
+        return (read(each)[index].aminmax() for each in samples().of_method(captured.method))
+
+    with quietly():
+        for index, node, _ in _ends(formats.inputs, _inputs(graph, program.graph_signature)):
+            present = {encoding_of(user) if is_quantize(user) else None for user in node.users}
+            own = present.pop() if len(present) == 1 else None
+            inputs[index] = _settled(formats.inputs[index], own, ranges(index, list))
+            _enter(editor, node, inputs[index], own)
+        places = _output_places(program.graph_signature)
+        for index, place, _ in _ends(formats.outputs, places):
+            results: Any = graph.output_node().args[0]
+            results = list(results)
+            own = encoding_of(results[place]) if is_dequantize(results[place]) else None
+            seen = ranges(index, lambda each: evaluate(captured.program, each))
+            outputs[index] = _settled(formats.outputs[index], own, seen)
+            results[place] = _leave(editor, results[place], outputs[index], own)
+            graph.output_node().args = (tuple(results),)
+        return finish(program), Formats(inputs, outputs)
+
+
+def with_int32_inputs(program: ExportedProgram) -> ExportedProgram:
+    """A copy that takes int32 in place of int64, which the HTP narrows to that anyway."""
+    program = copy_program(program)
+    editor = Editor(program.graph_module, {}, Context())
+    for node in _inputs(program.graph, program.graph_signature):
+        if isinstance(value := node.meta.get("val"), torch.Tensor) and value.dtype == torch.int64:
+            node.meta["val"], users = editor.fake_like(value.to(torch.int32)), list(node.users)
+            if users:
+                wide = editor.add_call(aten._to_copy.default, (node,), {"dtype": torch.int64}, min(users), min(users))
+                for user in users:
+                    user.replace_input_with(node, wide)
+    return finish(program)
+
+
+def pin_inputs(observed: Observed, formats: Formats) -> None:
+    """After calibration. An input with a named encoding keeps it, which spares a conversion, if its values fit."""
+    for index, node, _ in _ends(formats.inputs, list(observed.module.graph.find_nodes(op="placeholder"))):
+        wanted = formats.inputs[index]
+        for own in map(observed.observer, node.users) if wanted.scale else ():
+            if isinstance(own, ActivationRange) and (own.quant_min, own.quant_max) == (0, wanted.greatest):
+                own.pin(wanted.scale or 1, wanted.zero_point)
+
+
+def _inputs(graph: Graph, signature: ExportGraphSignature) -> list[Node]:
+    pairs = zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
+    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def _output_places(signature: ExportGraphSignature) -> list[int]:
+    return [place for place, spec in enumerate(signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def _outputs(graph: Graph, signature: ExportGraphSignature) -> list[Node]:
+    results: Any = graph.output_node().args[0]
+    return [results[place] for place in _output_places(signature)]
+
+
+def _ends(formats: Mapping[int, Format], ends: list[Any]) -> Iterator[tuple[int, Any, Any]]:
+    return ((index, ends[index], DTYPES.get(str(each.dtype))) for index, each in formats.items())
+
+
+def _settled(wanted: Format, own: Encoding | None, ranges: Iterator[Any]) -> Format:
+    """With the encoding that the tensor has anyway, or else one for the samples."""
+    if wanted.dtype and own and own[2:4] == (0, wanted.greatest):
+        is_named = wanted.scale and math.isclose(wanted.scale, own[0], rel_tol=1e-6) and wanted.zero_point == own[1]
+        if is_named or not wanted.scale:
+            return replace(wanted, scale=own[0], zero_point=own[1])
+    if not wanted.dtype or wanted.scale:
+        return wanted
+    low, high = 0.0, 0.0
+    for least, greatest in ranges:
+        low, high = min(low, float(least)), max(high, float(greatest))
+    if not math.isfinite(high - low):
+        raise QnnPassesError(f"A tensor with infinite values has no encoding in {wanted.dtype}. Name its scale.")
+    return wanted.covering(low, high)
+
+
+def _encoding(wanted: Format) -> Encoding:
+    return wanted.scale, wanted.zero_point, 0, wanted.greatest, torch.uint8 if wanted.dtype == "uint8" else torch.int32
+
+
+def _chain(editor: Editor, node: Node, steps: list[tuple[Any, ...]], before: Node, like: Node) -> list[Node]:
+    made = [node]
+    for op, *arguments in steps:
+        made.append(editor.add_call(op, (made[-1], *arguments), {}, before, like))
+    return made
+
+
+def _rounded(encoding: Encoding | None) -> list[tuple[Any, ...]]:
+    return [(_QUANTIZE, *encoding), (_DEQUANTIZE, *encoding)] if encoding else []
+
+
+def _enter(editor: Editor, node: Node, wanted: Format, own: Encoding | None) -> None:
+    """With an encoding of its own, its readers are Q nodes."""
+    users, encoding = list(node.users), _encoding(wanted) if wanted.dtype else own
+    steps = [*_rounded(encoding), (aten.permute.default, TO_NCHW)] * wanted.nhwc
+    steps += [*_rounded(encoding), (CONVERT,)] * (encoding != own)
+    if wanted.nhwc:
+        node.meta["val"] = editor.fake_like(node.meta["val"].permute(TO_NHWC))
+    if users:
+        last = _chain(editor, node, steps, min(users), min(users))[-1]
+        for user in users:
+            user.replace_input_with(node, last)
+
+
+def _leave(editor: Editor, node: Node, wanted: Format, own: Encoding | None) -> Node:
+    encoding = _encoding(wanted) if wanted.dtype else own
+    steps = [(CONVERT,), *_rounded(encoding)] * (encoding != own)
+    steps += [(aten.permute.default, TO_NHWC), *_rounded(encoding)] * wanted.nhwc
+    last = _chain(editor, node, steps, editor.graph.output_node(), unquantized(node))[-1]
+    last.meta["val"] = editor.fake_like(last.meta["val"])
+    return last
+
+
+def _integers(formats: Formats, graph: Graph, signature: ExportGraphSignature) -> Iterator[tuple[str, int, Node, Any]]:
+    for noun, own, ends in (("Input", formats.inputs, _inputs), ("Output", formats.outputs, _outputs)):
+        yield from ((noun, *each) for each in (_ends(own, ends(graph, signature)) if own else ()) if each[2])
+
+
+def tag_integers(formats: Formats, program: ExportedProgram) -> ExportedProgram:
+    """After stock's edge passes. The backend adds no Quantize or Dequantize to a tensor with its tag."""
+    for _, _, node, dtype in _integers(formats, program.graph, program.graph_signature):
+        node.meta[QCOM_QUANTIZED_IO] = dtype
+    return program
+
+
+def check_integers(formats: Formats, program: ExportedProgram) -> None:
+    """Of the delegated program."""
+    for noun, index, node, _ in _integers(formats, program.graph, program.graph_signature):
+        is_result = node.target is operator.getitem and len(node.users) == 1
+        neighbours = list(node.users) if noun == "Input" else node.all_input_nodes if is_result else [node]
+        if any(each.target is not torch.ops.higher_order.executorch_call_delegate for each in neighbours):
+            raise QnnPassesError(f"{noun} {index} passes through the CPU, which needs floats. Give it no type.")
+
+
+def retype_integers(formats: Formats, graph: Graph, signature: ExportGraphSignature) -> None:
+    """In the delegated graph, before its memory is planned."""
+    for _, _, node, dtype in _integers(formats, graph, signature):
+        node.meta["spec"].scalar_type = dtype
+        for delegate in node.all_input_nodes:
+            delegate.meta["spec"][node.args[1]].scalar_type = dtype

@@ -1,0 +1,153 @@
+"""The stock partitioner, with our rules and all the stock passes around it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
+from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch_option
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+from executorch.exir.backend.backend_api import MethodProgramsPartitionerSpec, to_backend
+from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.passes.infra.partitioner import Partition
+
+from .._passes import origin
+from .._passes.engine.rule import Rule
+from .._passes.internals import aten_op, is_edge
+from .._passes.phases import Names, select
+from .._passes.pipeline import rewrite_program
+from .._passes.plan import Plan
+from .._passes.program import copy_program
+from ..capture.state import state_ends
+from ..core.options import hardware_of
+from ..errors import QnnPassesError
+from ..internals import drop_unusable, lift_constant_tensor_pass
+from ..support.host import deep_recursion
+from . import builders  # noqa: F401 (registers them)
+from .edge_dialect import narrow_indices, passes_check, unchecked_verifier, widen_indices
+from .partitions import partition_graph
+from .refusals import refusals
+from .refused import decompose_refused
+from .stock_passes import run_edge_passes, run_export_passes
+
+
+class HtpPartitioner(QnnPartitioner):
+    """For a program that has been through the rules and stock's export passes. `refused` has the last refusals."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._has_edge_passes, self._taken = False, set[str]()
+        self.refused: dict[Node, str] = {}
+
+    def edge_passes(self) -> list[ExportedProgramPassBase]:
+        """All the stock edge passes. Without them convolutions stay on the CPU and quantized graphs are wrong."""
+        self._has_edge_passes = True
+        return [EdgePass(self._transform_edge)]
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
+        """Without a filter ExecuTorch retraces once less, so one is given only where a node needs it."""
+        ops, stock_filter = super().ops_to_not_decompose(ep)
+        if any(is_edge(node.target) for node in ep.graph.nodes):
+            return [], None  # the closing check, which would abort the build over a node that we let fall back
+        ops = [op for op in ops if op is not torch.ops.aten.unbind.int]  # ExecuTorch never keeps it
+
+        def keeps(node: Node) -> bool:
+            return stock_filter(node) and not origin.is_kept_on_cpu(node)
+
+        return ops, None if all(keeps(node) for node in ep.graph.nodes if node.target in ops) else keeps
+
+    def generate_partitions(self, edge_program: ExportedProgram) -> list[Partition]:
+        if not self._has_edge_passes:
+            raise QnnPassesError(
+                "The partitioner needs its passes: add transform_passes=partitioner.edge_passes() to the call."
+            )
+        self.op_support_checker = None  # stock's partition() deletes it
+        calls = [node for node in edge_program.graph.nodes if node.op == "call_function"]
+        self.refused = self._refusals(edge_program, calls)
+        partitions = drop_unusable(self, partition_graph(edge_program.graph, self.refused), edge_program)
+        for node in (node for partition in partitions for node in partition.nodes):
+            origin.stamp(node, delegated=True)
+        return partitions
+
+    def tag_nodes(self, partitions: list[Partition], edge_program: ExportedProgram) -> None:
+        """Stock gives every unread buffer to a delegate, also one that is written to."""
+        super().tag_nodes(partitions, edge_program)
+        for old, _ in state_ends(edge_program).values() if self.skip_mutable_buffer else ():
+            old.meta.pop("delegation_tag", None)
+
+    def _refusals(self, program: ExportedProgram, nodes: list[Node]) -> dict[Node, str]:
+        skipped = self.skip_node_id_set, self.skip_node_op_set
+        return refusals(program, nodes, self.compiler_specs_snapshot, *skipped, self._taken)
+
+    def _transform_edge(self, program: ExportedProgram) -> ExportedProgram:
+        """Whether QNN takes a node shows only after the stock passes, so a refusal means a second run."""
+        kept_whole = {op for op in super().ops_to_not_decompose(program)[0] if op.namespace == "aten"}
+        for node in program.graph.nodes:
+            if aten_op(node.target) in kept_whole:
+                origin.stamp(node, kept_whole=node.name)
+        result = self._run_stock_passes(copy_program(program))
+        candidates = [
+            node
+            for node in result.graph.nodes
+            if aten_op(node.target) in kept_whole and "kept_whole" in origin.record(node)
+        ]
+        refused = self._refusals(result, candidates) if candidates else {}
+        reasons = {origin.record(node)["kept_whole"]: reason for node, reason in refused.items()}
+        return self._run_stock_passes(decompose_refused(program, reasons)) if reasons else result
+
+    def _run_stock_passes(self, program: ExportedProgram) -> ExportedProgram:
+        return run_edge_passes(
+            program,
+            self.backend,
+            compiler_specs=self.compiler_specs_snapshot,
+            skip_node_id_set=self.skip_node_id_set,
+            skip_node_op_set=self.skip_node_op_set,
+        )
+
+
+class Partitioner(HtpPartitioner):
+    """A QnnPartitioner that applies the rules first. It takes the stock arguments, and those of `rewrite`.
+
+    Pass `transform_passes=partitioner.edge_passes()` along with it.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        rules: Names = None,
+        skip: Names = None,
+        strategy: str = "auto",
+        extra_rules: Iterable[Rule] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._schedule = select(rules, skip, strategy, extra_rules)
+        options = flatbuffer_to_option(generate_qnn_executorch_option(self.compiler_specs_snapshot))
+        self._hardware = hardware_of(None if options.target_options else options.soc_info.soc_model.name)
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        program = rewrite_program(exported_program, self._schedule, Plan(), self._hardware).program
+        program = run_export_passes(program, self.backend)
+        widen_indices(program)
+        program.graph_module.recompile()
+        return program
+
+    def _transform_edge(self, program: ExportedProgram) -> ExportedProgram:
+        """ExecuTorch checks the graph after this pass. One that it would refuse is delegated first."""
+        narrow_indices(result := copy_program(program, unchecked_verifier()))
+        result = super()._transform_edge(result)
+        if passes_check(result, program.verifier):
+            return result
+        with deep_recursion():
+            spec = MethodProgramsPartitionerSpec({"forward": lift_constant_tensor_pass(result)}, {"forward": self})
+            return to_backend(spec)["forward"]
+
+
+class EdgePass(ExportedProgramPassBase):
+    def __init__(self, run: Callable[[ExportedProgram], ExportedProgram]) -> None:
+        self._run = run
+
+    def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
+        return ExportedProgramPassResult(self._run(exported_program), True)

@@ -1,0 +1,130 @@
+"""Asks the stock backend whether it takes a node, and keeps the reason when it does not."""
+
+import operator
+import re
+from collections.abc import Iterable, Set
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm.partition.qnn_partitioner import QnnOperatorSupport
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .._passes import origin
+from .._passes.internals import aten_op, tree_leaves
+from .._passes.qdq import unquantized
+from ..capture.inputs import describe
+from ..errors import first_line
+from ..internals import index_signature
+from ..support.host import pass_on_warning, quietly, stock_warnings
+from ..support.native_log import capture_logs
+
+KEPT = "kept on the CPU as you asked"
+NO_BUILDER = "the stock backend has no builder for it"
+_CASTS = ("_to_copy.default", "_to_dim_order_copy.default")
+_PREFIX = re.compile(r"^.*?(QnnDsp <E>|\[Qnn ExecuTorch\]:|Op Builder\]:)\s*(QnnDsp)?\s*(<E>)?\s*(\[4294967295\])?\s*")
+_BOILERPLATE = re.compile(
+    r"validateOpConfig|Failed to validate|Op validation failed|^Qnn Backend op validation", re.IGNORECASE
+)
+
+
+def refusals(
+    program: ExportedProgram,
+    nodes: Iterable[Node],
+    specs: list[Any],
+    skip_ids: Set[str],
+    skip_ops: Set[str],
+    taken: set[str],
+) -> dict[Node, str]:
+    """The reason for each of `nodes` that must stay on the CPU. A builder that raises refuses only its own node.
+
+    `taken` gathers the kinds of layer that QNN has taken, as building one only to ask costs as much as its weights.
+    """
+    found = {}
+    with capture_logs() as log, quietly():
+        support = QnnOperatorSupport(index_signature(program), specs, skip_ids, skip_ops)
+        for node in nodes:
+            name = getattr(node.target, "__name__", "")
+            if origin.is_kept_on_cpu(node) or node.name in skip_ids or name in skip_ops:
+                found[node] = KEPT
+            elif node.target is operator.getitem:
+                if node.args[0] in found:
+                    found[node] = found[node.all_input_nodes[0]]
+            elif aten_op(node.target) is None:
+                found[node] = "it is control flow or arithmetic on sizes, which runs on the CPU"
+            elif reason := _known_to_be_wrong(node):
+                found[node] = reason
+            elif not _multiplies_integers(node) and (kind := _kind_of_layer(node)) not in taken:
+                log.read_new()
+                with stock_warnings() as said:
+                    try:
+                        if not support.is_node_supported(None, node):
+                            found[node] = _summarize(said + log.read_new().splitlines()) or (
+                                NO_BUILDER if name not in support.node_visitors else _silent_refusal(node)
+                            )
+                    except Exception as error:
+                        support.nodes_to_wrappers.clear()
+                        found[node] = f"the stock builder raised {first_line(error)}"
+                taken.update([kind] if kind and not said and node not in found else [])
+                for text in said if node not in found else ():
+                    pass_on_warning(f"{text} That is {origin.origin_of(node)}.")
+    return found
+
+
+def _kind_of_layer(node: Node) -> str:
+    """All that the validator sees of a linear layer or a convolution, apart from weights and scales."""
+
+    def kind(each: Node) -> tuple[Any, ...]:
+        source, encoding = unquantized(each), unquantized(each).meta.get(QCOM_QUANT_ATTRS) or {}
+        own = {
+            name: value
+            for name, value in encoding.items()
+            if name not in ("scale", "zero_point") and not isinstance(value, Tensor | Node)
+        }
+        return source.op, describe(source.meta.get("val")), own
+
+    is_layer = aten_op(node.target) in (torch.ops.aten.linear.default, torch.ops.aten.convolution.default)
+    return repr((node.target, kind(node), map_arg(node.args, kind))) if is_layer else ""
+
+
+def _summarize(lines: list[str]) -> str:
+    said = [_PREFIX.sub("", line).strip() for line in lines if _PREFIX.match(line) and "[INFO]" not in line]
+    telling = [line for line in dict.fromkeys(said) if line and not _BOILERPLATE.search(line)] or said[:1]
+    return "QNN refused it: " + " ".join(telling[:2])[:400] if telling else ""
+
+
+def _silent_refusal(node: Node) -> str:
+    values = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    if any(isinstance(each, Tensor) and (each.is_complex() or each.dtype == torch.bfloat16) for each in values):
+        return "the HTP has no complex and no bfloat16 type"
+    return "the stock backend refuses it with these arguments"
+
+
+def _multiplies_integers(node: Node) -> bool:
+    """The validator refuses this in one process of four, by memory that stock leaves unset. It always compiles."""
+    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    return (
+        aten_op(node.target) is torch.ops.aten.mul.Tensor
+        and all(isinstance(each, Node) for each in node.args)
+        and all(isinstance(each, Tensor) and each.dtype == torch.int32 and each.dim() <= 4 for each in values)
+    )
+
+
+def _known_to_be_wrong(node: Node) -> str | None:
+    if any(getattr(each.meta.get("val"), "dtype", None) == torch.float64 for each in (node, *node.all_input_nodes)):
+        return "the HTP has no float64"
+    if aten_op(node.target) is torch.ops.aten.view_copy.default:
+        values = [each.meta["val"] for each in (node, node.all_input_nodes[0])]
+        crashes = values[0].dtype == torch.int64 and max(each.dim() for each in values) > 4
+        return "the compiler crashes on int64 above rank 4" if crashes else None
+    if not getattr(node.target, "__name__", "").endswith(_CASTS):
+        return None
+    ends = [node, node.all_input_nodes[0]]
+    if any(each.meta.get(QCOM_QUANT_ATTRS) for each in ends) and not all(
+        each.meta["val"].is_floating_point() for each in ends
+    ):
+        return "the HTP casts the stored integers of a quantized tensor, not its values"
+    return None

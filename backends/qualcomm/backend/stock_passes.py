@@ -1,0 +1,56 @@
+"""All the passes of the stock backend: those before ExecuTorch decomposes a program, and those in edge dialect."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from executorch.exir.pass_manager import ExportedProgramPassManager
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule
+from torch.fx.passes.infra.pass_base import PassResult
+
+from .._passes.qdq import is_dequantize
+from ..internals import get_qnn_pass_manager_cls, index_signature, lazy_module, make_lazy
+from ..support.host import deep_recursion, quietly
+from .borders import cast_below_rank_5
+
+
+def run_export_passes(program: ExportedProgram, backend: Any) -> ExportedProgram:
+    """In place."""
+    with quietly():
+        return get_qnn_pass_manager_cls(backend)().transform_for_export_pipeline(index_signature(make_lazy(program)))
+
+
+def run_edge_passes(program: ExportedProgram, backend: Any, **options: Any) -> ExportedProgram:
+    """In place. `options` are the partitioner's specs and the nodes that it skips."""
+    for node in program.graph.find_nodes(op="placeholder"):
+        # Stock takes an int64 value that remembers its data for a float. The retrace that we spare cleared that.
+        if getattr(value := node.meta.get("val"), "dtype", None) == torch.int64:
+            value.constant = None
+    index_signature(make_lazy(program))
+    passes = get_qnn_pass_manager_cls(backend)().get_to_edge_transform_passes(program, **options)
+    with deep_recursion():
+        program = ExportedProgramPassManager(list(map(_staying_lazy, passes)))(program).exported_program
+    cast_below_rank_5(program)
+    _unshare_zero_points(program.graph)
+    return index_signature(program)
+
+
+def _unshare_zero_points(graph: Graph) -> None:
+    """Stock casts a tied weight's zero points once. Between two delegates that cast is a tensor that QNN never sees."""
+    for node in filter(is_dequantize, graph.nodes):
+        for cast in node.all_input_nodes[1:]:
+            if cast.op == "call_function" and len(cast.users) > 1:
+                with graph.inserting_before(node):
+                    node.replace_input_with(cast, graph.node_copy(cast))
+
+
+def _staying_lazy(step: Callable[[GraphModule], PassResult]) -> Callable[[GraphModule], PassResult]:
+    """A pass that retraces returns an ordinary module."""
+
+    def run(module: GraphModule) -> PassResult:
+        result = step(module)
+        return PassResult(lazy_module(result.graph_module), result.modified)
+
+    run.__name__ = type(step).__name__  # for ExecuTorch's errors
+    return run

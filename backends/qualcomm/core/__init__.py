@@ -1,0 +1,1 @@
+"""What a program is compiled for: chips, formats and plans."""

@@ -1,0 +1,144 @@
+"""Inputs and outputs as an app has them: channels last, and in 8 or 16 bits."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..capture.inputs import describe, input_values, output_values, parameters_of
+from ..capture.program import Captured
+from ..errors import QnnPassesError, unknown_name
+
+METHOD = "qnn_passes_formats"  # a constant method of the .pte, which returns them as JSON
+FORMAT_VERSION = 1
+DTYPES = {"uint8": torch.uint8, "uint16": torch.uint16}
+TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+_EXAMPLE = "Write it as 'nhwc', 'uint8' or 'nhwc,uint8,scale=1/255,zero_point=0'."
+
+
+@dataclass(frozen=True)
+class Format:
+    """The model's value is (integer - zero_point) * scale. Until it is compiled, no scale stands for calibration's."""
+
+    nhwc: bool = False
+    dtype: str | None = None
+    scale: float | None = None
+    zero_point: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> "Format":
+        found: dict[str, Any] = {}
+        for word in re.findall(r"[^,\s]+", re.sub(r"\s*([=/])\s*", r"\1", str(text).lower())):
+            key, _, number = word.replace("zero-", "zero_").partition("=")
+            if word in ("nhwc", "nchw", "float32", *DTYPES):
+                found |= {"nhwc": word == "nhwc"} if word[0] == "n" else {"dtype": word if word in DTYPES else None}
+            elif key in ("scale", "zero_point") and re.fullmatch(r"\d+(/0*[1-9]\d*)?|\d*\.?\d+(e-?\d\d?)?", number):
+                found[key] = float(Fraction(number))
+            else:
+                raise unknown_name("format", word, ["nhwc", *DTYPES, "scale=", "zero_point="], _EXAMPLE)
+        own = replace(cls(**found), zero_point=int(found.get("zero_point", 0)))
+        if {"scale", "zero_point"} & found.keys() and not (own.dtype and own.scale and own.zero_point <= own.greatest):
+            raise QnnPassesError(
+                f"The format {text!r} needs a type, a scale above 0 and a zero point in range. {_EXAMPLE}"
+            )
+        return own
+
+    @property
+    def greatest(self) -> int:
+        return torch.iinfo(DTYPES[str(self.dtype)]).max
+
+    def covering(self, low: float, high: float) -> "Format":
+        scale = (max(high, 0) - min(low, 0)) / self.greatest or 1.0
+        return replace(self, scale=scale, zero_point=round(-min(low, 0) / scale))
+
+    def encode(self, value: Tensor) -> Tensor:
+        if self.dtype and self.scale:
+            value = (value / self.scale + self.zero_point).round().clamp(0, self.greatest).to(DTYPES[self.dtype])
+        return value.permute(TO_NHWC).clone(memory_format=torch.contiguous_format) if self.nhwc else value
+
+    def decode(self, value: Tensor) -> Tensor:
+        value = (value.float() - self.zero_point) * self.scale if self.scale else value
+        return value.permute(TO_NCHW).contiguous() if self.nhwc else value
+
+    def __bool__(self) -> bool:
+        return self.nhwc or bool(self.dtype)
+
+
+@dataclass(frozen=True)
+class Formats:
+    """Of one method, by the position among its flat inputs and outputs."""
+
+    inputs: Mapping[int, Format] = field(default_factory=dict)
+    outputs: Mapping[int, Format] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.inputs or self.outputs)
+
+
+def to_json(methods: Mapping[str, Formats]) -> str:
+    return json.dumps({"version": FORMAT_VERSION, "methods": {name: asdict(each) for name, each in methods.items()}})
+
+
+def from_json(text: str) -> dict[str, Formats]:
+    if (data := json.loads(text))["version"] != FORMAT_VERSION:
+        raise QnnPassesError("This .pte comes from a later release. Upgrade qnn_passes.")
+    return {
+        name: Formats(**{side: {int(n): Format(**each) for n, each in own.items()} for side, own in sides.items()})
+        for name, sides in data["methods"].items()
+    }
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the user typed: by an input's name or a position, and under "" for all that it fits."""
+
+    inputs: Mapping[str, Format] = field(default_factory=dict)
+    outputs: Mapping[str, Format] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, *sides: Any) -> "Wanted":
+        tables = (each if isinstance(each, Mapping) else {"": each} if each else {} for each in sides)
+        return cls(*({str(key).strip(): Format.parse(each) for key, each in table.items()} for table in tables))
+
+    def __bool__(self) -> bool:
+        return bool(self.inputs or self.outputs)
+
+    def of(self, captured: Captured) -> Formats:
+        sides = zip((self.inputs, self.outputs), _ends(captured), strict=True)
+        return Formats(
+            *({n: own for n, end in enumerate(ends) if (own := _fitted(table, *end))} for table, ends in sides)
+        )
+
+    def check(self, methods: Sequence[Captured]) -> None:
+        for side, (noun, table) in enumerate((("input", self.inputs), ("output", self.outputs))):
+            ends = [end for each in methods for end in _ends(each)[side]]
+            names = [name for own, _ in ends for name in own]
+            if strangers := [key for key in table if key and key not in names]:
+                raise unknown_name(f"{noun} in `{noun}_format`", strangers[0], names)
+            if (whole := table.get("")) and not any(_fitted({"": whole}, *end) for end in ends):
+                raise QnnPassesError(f"No {noun} can take that format: NHWC needs rank 4, and a type needs floats.")
+
+
+def _ends(captured: Captured) -> list[list[tuple[list[str], Any]]]:
+    """The names and the value of each input and output. A written input comes back first, and has no name."""
+    named = {place: name for name, place in parameters_of(captured.program).items() if isinstance(place, int)}
+    inputs, skipped = enumerate(input_values(captured.program).values()), captured.written_inputs
+    return [
+        [([str(n), *filter(None, [named.get(n)])], each) for n, each in inputs],
+        [([], None) if n < 0 else ([str(n)], each) for n, each in enumerate(output_values(captured.program), -skipped)],
+    ]
+
+
+def _fitted(table: Mapping[str, Format], names: list[str], value: Any) -> Format:
+    name = next((each for each in names if each in table), "")
+    wanted, is_tensor = table.get(name, Format()), isinstance(value, Tensor)
+    fitted = replace(wanted, nhwc=wanted.nhwc and is_tensor and value.dim() == 4)
+    fitted = fitted if is_tensor and value.dtype == torch.float32 else Format(fitted.nhwc)
+    if name and fitted != wanted:
+        raise QnnPassesError(f"{name} is {describe(value)}. NHWC needs rank 4, and a type needs float32.")
+    return fitted

@@ -1,0 +1,1 @@
+"""What a program costs, by the compiler's estimate."""

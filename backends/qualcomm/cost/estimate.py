@@ -1,0 +1,179 @@
+"""The compiler's own estimate of what a program costs."""
+
+import collections
+import functools
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from executorch.exir import EdgeProgramManager
+from executorch.exir.lowered_backend_module import get_lowered_submodules
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from .. import sdk
+from .._passes import origin
+from .._passes.origin import Origin
+from .._passes.program import copy_program
+from ..backend.compiler import delegate
+from ..capture.inputs import input_values, output_values
+from ..capture.program import FORWARD
+from ..core.options import htp_arch, soc_name
+from ..errors import QnnPassesError
+from ..internals import SOC_INFO, get_qnn_pass_manager_cls
+from ..pipeline import Draft, job_of
+from ..support import progress
+from ..support.isolation import die_with_parent, isolated
+from . import htp_profile
+from .floor import floor_cycles
+
+FORMAT_VERSION = 1
+_SHOWN = 20  # parts
+ESTIMATED_SOCS = ("QCS9100", "SA8797")  # HTP v73 and v81. The compiler has no cost model for a phone's chip.
+
+
+@dataclass(frozen=True)
+class Part:
+    """A run of operators in one module. `origin` is its heaviest, and `cycles` its share of the whole."""
+
+    module: str
+    origin: Origin
+    operators: int
+    cycles: int
+    floor_cycles: int
+    spill_bytes: int
+    transposes: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Not a measurement. `soc` is the chip that the figures are for. Only a profile has `parts`."""
+
+    soc: str
+    cycles: int
+    cycles_low: int
+    cycles_high: int
+    ddr_bytes: int
+    spill_bytes: int
+    transposes: int
+    uncosted_ops: int
+    not_counted: list[str]
+    method: str | None = None
+    floor_cycles: int = 0
+    parts: list[Part] = field(default_factory=list)
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1)
+
+    def __str__(self) -> str:
+        lines = [
+            f"The compiler's estimate for {self.soc} (HTP v{htp_arch(self.soc)}), not a measurement:",
+            *[f"  method      {self.method}"] * bool(self.method),
+            f"  cycles      {self.cycles:,} (from {self.cycles_low:,} to {self.cycles_high:,})",
+            f"  floor       {self.floor_cycles:,}, from the multiply-accumulates and the bytes moved",
+            f"  DDR traffic {self.ddr_bytes:,} bytes, of which {self.spill_bytes:,} spill",
+            f"  Transposes  {self.transposes}",
+        ]
+        if self.uncosted_ops:
+            lines.append(
+                f"  The compiler has no cost for {self.uncosted_ops} of its operators, so the cycles are too few."
+            )
+        if self.not_counted:
+            lines.append(f"  Not counted, as they run on the CPU: {', '.join(self.not_counted)}")
+        lines += [f"\n{'cycles':>12}{'floor':>12}{'spill':>12}{'Transposes':>12}  module"] * bool(self.parts)
+        for each in sorted(self.parts, key=lambda each: -each.cycles)[:_SHOWN]:
+            line = f", at {each.origin.file}:{each.origin.line}" * bool(each.origin.file)
+            figures = f"{each.cycles:>12,}{each.floor_cycles:>12,}{each.spill_bytes:>12,}{each.transposes:>12}"
+            lines.append(f"{figures}  {each.module or 'the model itself'}{line}")
+        return "\n".join(lines)
+
+
+def estimate(build: Draft, soc: str | None) -> Estimate:
+    options, precision = build.options, build.plan.widest
+    chip = (
+        soc_name(soc)
+        if soc
+        else min(ESTIMATED_SOCS, key=lambda each: abs(htp_arch(each) - htp_arch(options.chips.oldest)))
+    )
+    if chip not in ESTIMATED_SOCS:
+        raise QnnPassesError(f"The compiler estimates cycles only for {' and '.join(ESTIMATED_SOCS)}, not for {chip}.")
+
+    if (version := htp_profile.api_version(sdk.require().libraries)) not in htp_profile.INTERFACE_BYTES:
+        raise QnnPassesError(
+            f"The estimate does not know version {version[0]}.{version[1]} of QNN's C API. Unset "
+            "QNN_SDK_ROOT to use the pip package."
+        )
+
+    job, own = job_of([build]), build.captured.method
+    job = replace(job, programs={FORWARD: job.programs[own]}, formats={FORWARD: job.formats[own]})  # the profile's name
+
+    def compose() -> tuple[list[tuple[bytes, int]], list[str]]:
+        specs = replace(options.chips, names=(options.chips.weakest,)).specs(precision, online_prepare=True)
+        edge, partitioners = delegate(job, specs)
+        placements = partitioners[FORWARD].placements
+        return delegate_graphs(edge), list(dict.fromkeys(each.op for each in placements if each.reason))
+
+    with progress.stage(f"Estimating cycles for {chip}"):
+        (graphs, on_cpu), _ = isolated(compose, "The compiler", options.timeout, options.verbose)
+        found = estimate_graphs(
+            graphs, on_cpu, chip, precision.startswith("fp16"), options.timeout, options.chips.vtcm_mb
+        )
+    ends = [*input_values(build.prepared).values(), *output_values(build.prepared)]
+    border_bytes = sum(each.numel() * each.element_size() for each in ends if isinstance(each, Tensor))
+    return replace(found, floor_cycles=floor_cycles(build.prepared.graph.nodes, border_bytes))
+
+
+def delegate_graphs(edge: EdgeProgramManager) -> list[tuple[bytes, int]]:
+    """For each delegate of a program lowered with online_prepare, its DLC and its number of Transposes."""
+    modules = [module for _, module, _ in get_lowered_submodules(edge.exported_program().graph_module)]
+    return [(bytes(each.processed_bytes), _transposes(each.original_module)) for each in modules]
+
+
+def _transposes(program: ExportedProgram) -> int:
+    """As QNN gets them, after the stock layout pass."""
+    graph = get_qnn_pass_manager_cls()().transform_for_preprocess_pipeline(copy_program(program)).graph
+    orders = [list(node.args[1]) for node in graph.nodes if origin.op_name(node) == "aten.permute_copy.default"]
+    return sum(order != sorted(order) for order in orders)
+
+
+def estimate_graphs(
+    graphs: list[tuple[bytes, int]],
+    on_cpu: list[str],
+    chip: str,
+    fp16: bool,
+    timeout: float,
+    vtcm_mb: int | None = None,
+) -> Estimate:
+    total: collections.Counter[Any] = collections.Counter()
+    for dlc, _ in graphs:
+        events, log = isolated(functools.partial(_finalize, dlc, chip, fp16, vtcm_mb), "The estimate", timeout)
+        total.update({kind: value for kind, value, _ in events})
+        total.update({name: int(value) for name, value in re.findall(r"(\w+)_bytes=(\d+)", log)})
+    return Estimate(
+        soc=chip,
+        cycles=total[htp_profile.CYCLES],
+        cycles_low=total[htp_profile.CYCLES_LOW],
+        cycles_high=total[htp_profile.CYCLES_HIGH],
+        ddr_bytes=total["read_total"] + total["write_total"],
+        spill_bytes=total["spill"] + total["fill"],
+        transposes=sum(count for _, count in graphs),
+        uncosted_ops=total[htp_profile.UNCOSTED],
+        not_counted=on_cpu,
+    )
+
+
+def _finalize(dlc: bytes, chip: str, fp16: bool, vtcm_mb: int | None) -> list[tuple[int, int, str]]:
+    info, libraries = SOC_INFO[QcomChipset[chip]], str(sdk.require().libraries)
+    Path("graph.dlc").write_bytes(dlc)
+    job = json.dumps([libraries, info.soc_model.value, min(vtcm_mb or math.inf, info.htp_info.vtcm_size_in_mb), fp16])
+    command = [sys.executable, "-I", "-S", htp_profile.__file__, job]
+    search = os.pathsep.join(filter(None, [libraries, os.environ.get("LD_LIBRARY_PATH")]))
+    subprocess.run(command, env=os.environ | {"LD_LIBRARY_PATH": search}, preexec_fn=die_with_parent, check=True)
+    return json.loads(Path("events.json").read_text())

@@ -1,0 +1,94 @@
+"""Where the cycles go. The compiler gives only a total, so it is asked about parts of the program.
+
+A part alone would be mostly its borders. So each is estimated behind the end of the part before, and that end alone
+is subtracted.
+"""
+
+import collections
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .._passes import origin
+from .._passes.plan import modules_around
+from ..capture.inputs import describe
+from ..errors import NativeError
+from ..pipeline import Draft
+from ..support import progress
+from ..verification.regions import Regions
+from .estimate import Estimate, Part, estimate
+from .floor import floor_cycles
+
+_PARTS = 24  # of different kinds, about
+_SMALL = 4  # operators, which are not worth two compiles of their own
+_BEFORE = 3  # operators of the part before
+
+
+def profiled(made: Draft, whole: Estimate) -> Estimate:
+    regions = Regions(replace(made.captured, program=made.prepared), made.captured.inputs)
+    known: dict[str, tuple[int, int, int]] = {}
+
+    def figures(steps: list[Node]) -> tuple[int, int, int]:
+        if (kind := _kind(steps)) not in known:
+            part = regions.cut(steps)[0]
+            found = estimate(
+                replace(made, captured=part, prepared=part.program, options=made.options.for_parts), whole.soc
+            )
+            known[kind] = found.cycles, found.spill_bytes, found.transposes
+        return known[kind]
+
+    groups, parts = _groups(regions.steps), []
+    with progress.stage("Profiling", len(groups)) as advance:
+        for path, steps in groups:
+            before = sorted([each for each in regions.ancestors(steps[:1], _BEFORE) if each < steps[0]])
+            parts.append(_part(path, steps, *_added(figures, before, steps)))
+            advance()
+    share = whole.cycles / (sum(each.cycles for each in parts) or 1)
+    return replace(whole, parts=[replace(each, cycles=round(each.cycles * share)) for each in parts])
+
+
+def _added(figures: Callable[[list[Node]], tuple[int, ...]], before: list[Node], steps: list[Node]) -> list[int]:
+    try:
+        pairs = zip(figures([*before, *steps]), figures(before) if before else (0, 0, 0), strict=True)
+        return [max(both - alone, 0) for both, alone in pairs]
+    except NativeError:  # some parts compile only inside the whole
+        return [floor_cycles(steps), 0, 0]
+
+
+def _part(path: str, steps: list[Node], cycles: int, spill_bytes: int, transposes: int) -> Part:
+    heaviest = max(steps, key=lambda each: floor_cycles([each]))
+    return Part(path, origin.origin_of(heaviest), len(steps), cycles, floor_cycles(steps), spill_bytes, transposes)
+
+
+def _kind(steps: list[Node]) -> str:
+    """The same for the layers of a stack."""
+    places = {node: index for index, node in enumerate(steps)}
+    rows = [(each.target, describe(each.meta.get("val")), map_arg(each.args, places.get)) for each in steps]
+    inputs = [describe(operand.meta.get("val")) for each in steps for operand in each.all_input_nodes]
+    return repr((rows, inputs, [origin.record(each).get("precision") for each in steps]))
+
+
+def _groups(steps: list[Node]) -> list[tuple[str, list[Node]]]:
+    """Runs of operators by module. The largest kind is opened into its submodules, until there are enough."""
+    groups, closed = [("", 0, steps)] * bool(steps), set[str]()
+    while True:
+        kinds = collections.defaultdict(list)
+        for index, (_, depth, own) in enumerate(groups):
+            kinds[f"{depth}{_kind(own)}"].append(index)
+        sizes = {kind: len(groups[places[0]][2]) for kind, places in kinds.items() if kind not in closed}
+        if len(kinds) >= _PARTS or max(sizes.values(), default=0) <= (_SMALL if len(kinds) > _SMALL else 1):
+            return [(path, own) for path, _, own in groups]
+        closed.add(largest := max(sizes, key=sizes.__getitem__))
+        groups = [
+            each for n, group in enumerate(groups) for each in (_opened(*group) if n in kinds[largest] else [group])
+        ]
+
+
+def _opened(path: str, depth: int, steps: list[Node]) -> list[tuple[str, int, list[Node]]]:
+    def inner(node: Node) -> str:
+        return next(iter(modules_around(node)[depth:]), path)
+
+    return [(name, depth + (name != path), list(own)) for name, own in itertools.groupby(steps, inner)]

@@ -1,0 +1,35 @@
+"""Between a precision for each operator and a plan that a person can read and edit."""
+
+import collections
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch.fx import Graph, Node
+
+from .._passes.plan import Plan, modules_around
+from ..backend.placement import is_operator
+from ..verification.regions import name_of
+
+
+def with_choice(plan: Plan, graph: Graph, choice: Mapping[str, str]) -> Plan:
+    """Each module gets the precision of most of its operators. One that a rule folds away follows its reader."""
+    precisions: dict[Node, str] = {}
+    for node in reversed([node for node in graph.nodes if node.op == "call_function"]):
+        if found := choice.get(name_of(node)) or next(filter(None, map(precisions.get, node.users)), None):
+            precisions[node] = found
+    votes = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
+    for node, precision in reversed(precisions.items()):
+        for path in ("", *modules_around(node)):
+            votes[path][precision] += name_of(node) in choice
+    wishes = {path: plan.modules.get(path) or each.most_common(1)[0][0] for path, each in votes.items()}
+    made = replace(plan, precision=wishes.pop("", "fp16"), modules=dict(plan.modules), precisions={})
+    around = {"": made.precision, **wishes}
+    modules = {path: each for path, each in wishes.items() if each != around[path.rpartition(".")[0]]}
+    made = replace(made, modules={**modules, **plan.modules})
+    exceptions = {name_of(node): each for node, each in reversed(precisions.items()) if made.precision_of(node) != each}
+    return replace(made, precisions=exceptions)
+
+
+def shares(plan: Plan, graph: Graph) -> dict[str, int]:
+    """How many operators are in each precision."""
+    return dict(collections.Counter(map(plan.precision_of, filter(is_operator, graph.nodes))).most_common())

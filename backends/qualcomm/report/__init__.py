@@ -1,0 +1,1 @@
+"""What users read: the report, its page, and the contents of a file."""

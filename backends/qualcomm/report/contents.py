@@ -1,0 +1,100 @@
+"""What a .pte holds and needs, read from the file alone."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..core.formats import Format
+from ..runtime.pte import Pte, Slot
+
+
+@dataclass(frozen=True)
+class End:
+    """An input or an output. An integer stands for (integer - zero_point) * scale."""
+
+    name: str | None
+    type: str
+    nhwc: bool = False
+    scale: float | None = None
+    zero_point: int | None = None
+
+    def __str__(self) -> str:
+        encoding = f", scale {self.scale:.8g}, zero point {self.zero_point}" if self.scale else ""
+        return f"{self.name}: " * bool(self.name) + self.type + ", NHWC" * self.nhwc + encoding
+
+
+@dataclass(frozen=True)
+class Method:
+    inputs: list[End]
+    outputs: list[End]
+    delegates: int
+    cpu_kernels: list[str]
+    has_state: bool
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Contents:
+    """`runtime` is the oldest version of QNN that loads it. `memory_bytes` is what ExecuTorch plans for a method."""
+
+    socs: list[str]
+    runtime: str | None
+    file_bytes: int
+    context_bytes: int
+    shares_weights: bool
+    methods: dict[str, Method]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        yield f"Chips        {', '.join(self.socs) or 'any: nothing in it runs on the HTP'}"
+        if self.runtime:
+            yield f"QNN runtime  {self.runtime} or later"
+        shared = ", with shared weights" * self.shares_weights
+        yield f"Size         {self.file_bytes:,} bytes, of which {self.context_bytes:,} for the HTP{shared}"
+        for name, each in self.methods.items():
+            state, delegates = (
+                ", keeps state" * each.has_state,
+                f"{each.delegates} delegate{'s' * (each.delegates != 1)}",
+            )
+            yield f"\nMethod {name}: {delegates}, {each.memory_bytes:,} bytes of planned memory{state}"
+            yield from (f"  input {index}     {end}" for index, end in enumerate(each.inputs))
+            yield from (f"  output {index}    {end}" for index, end in enumerate(each.outputs))
+            yield f"  CPU kernels {', '.join(each.cpu_kernels) or 'none'}"
+
+
+def contents(pte: Pte) -> Contents:
+    methods = list(map(pte.of, pte.methods))
+    version = max(filter(None, (each.qnn_version for each in methods)), default=None)
+    return Contents(
+        list(dict.fromkeys(soc for each in methods for soc in each.socs)),
+        version and f"{version[0]}.{version[1]}",
+        len(pte.buffer),
+        sum({id(data): len(data) for each in methods for data in each.contexts}.values()),
+        any(each.shares_weights for each in methods),
+        {each.method: _method(each) for each in methods},
+    )
+
+
+def _method(pte: Pte) -> Method:
+    return Method(
+        _ends(pte.inputs, pte.formats.inputs, pte.input_names),
+        _ends(pte.outputs, pte.formats.outputs, []),
+        len(pte.plan.delegates),
+        pte.cpu_kernels,
+        pte.has_state,
+        sum(pte.plan.non_const_buffer_sizes),
+    )
+
+
+def _ends(slots: Sequence[Slot | None], formats: Mapping[int, Format], names: Sequence[str]) -> list[End]:
+    ends = []
+    for index, slot in enumerate(slots):
+        own = formats.get(index, Format())
+        encoding = (own.scale, own.zero_point) if own.dtype else ()
+        ends.append(End(names[index] if names else None, str(slot or "no tensor"), own.nhwc, *encoding))
+    return ends

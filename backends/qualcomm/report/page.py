@@ -1,0 +1,60 @@
+"""The report as one self-contained HTML page."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import jinja2
+
+from ..cost.estimate import Estimate
+from ..verification.layers import Layer
+from ..verification.verdict import Verification
+from . import charts
+from .report import ModelOp, Report
+
+_DROPS = 5  # operators that are named under the chart
+
+
+@dataclass
+class _Module:
+    name: str
+    operators: list[ModelOp] = field(default_factory=list)
+    children: dict[str, "_Module"] = field(default_factory=dict)
+    counts: collections.Counter[str] = field(default_factory=collections.Counter)
+    precisions: collections.Counter[str] = field(default_factory=collections.Counter)
+
+
+def render(
+    report: Report,
+    verification: Verification | None = None,
+    layers: Sequence[Layer] = (),
+    estimate: Estimate | None = None,
+) -> str:
+    fault = None if verification is None else verification.fault
+    root, at_fault = _Module("model"), fault.origin.node if fault else None
+    methods = report.methods or {"": report}
+    for method, operator in ((name, each) for name, own in methods.items() for each in own.operators):
+        path = [root]
+        for name in filter(None, [method, *operator.origin.module.split(".")]):
+            path.append(path[-1].children.setdefault(name, _Module(name)))
+        path[-1].operators.append(operator)
+        for module in path:
+            module.counts.update([operator.place, "all", *["fault"] * (operator.origin.node == at_fault)])
+            module.precisions.update([operator.precision] * (operator.place != "cpu"))
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    losses = [(each.cycles, each.cpu_loss if each.loss is None else each.loss, each) for each in report.tried]
+    plans = [(cycles, loss or 0.0, each) for cycles, loss, each in losses if cycles]
+    return pages.get_template("page.html").render(
+        report=report,
+        verification=verification,
+        estimate=estimate,
+        root=root,
+        at_fault=at_fault,
+        charts=charts,
+        layers=charts.chart([(index, each.sqnr_db, each) for index, each in enumerate(layers)]),
+        drops=sorted(itertools.pairwise(layers), key=lambda pair: pair[1].sqnr_db - pair[0].sqnr_db)[:_DROPS],
+        plans=charts.chart(plans, report.tried[0].tolerance) if plans else None,
+    )

@@ -1,0 +1,190 @@
+"""A phone on adb, through ExecuTorch's qnn_executor_runner."""
+
+import contextlib
+import functools
+import hashlib
+import shlex
+import tempfile
+import uuid
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.options import SOCS
+from ..errors import DeviceError, RunFailed
+from ..support import progress
+from . import android_files
+from .adb_client import AdbClient, last_lines
+from .pte import Pte, Slot
+from .target import Job, Outputs, Target, batches
+
+HOME = "/data/local/tmp/qnn_passes"
+_CLEAN_UP_SECONDS = 10
+
+
+@dataclass
+class Adb(Target):
+    """`host` is a remote adb server, as HOST or HOST:PORT.
+
+    Outputs come from one run of each sample. Latency is the mean of `iterations` more runs of the first.
+    """
+
+    serial: str | None = None
+    host: str | None = None
+    build_folder: str | Path | None = None
+    sdk_root: str | Path | None = None
+    iterations: int = 10
+    timeout: float = 600
+    name = "adb"
+
+    def soc(self) -> str:
+        return _soc(self._connect())
+
+    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
+        return self._run(pte, [inputs])[0]
+
+    def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
+        """The calls of one method go in one push. The runner keeps its state from each to the next."""
+        stateful = None
+        for pte, samples in batches(calls):
+            if pte.has_state and stateful:
+                raise DeviceError(
+                    f"ExecuTorch's runner calls one method, so {pte.method} would not see the state that {stateful} "
+                    "left. Run one method at a time, or use the simulator."
+                )
+            stateful = pte.method if pte.has_state else stateful
+            yield from self._run(pte, samples)
+
+    def _run(self, pte: Pte, samples: Sequence[Sequence[Any]]) -> list[Outputs]:
+        for each in samples:
+            pte.check_inputs(each)
+        _, slots = pte.tensor_slots("The runner")
+        device = self._connect()
+        pte.require_soc(soc := _soc(device), f"device {device.serial}")
+        files = android_files.find(pte, soc, self.build_folder, self.sdk_root)
+        folder = f"{HOME}/run-{uuid.uuid4().hex}"
+        # The runner sets the inputs once for all its iterations. Where a run spoils them, the list repeats them.
+        warm_up, iterations, repeats = (0, 1, self.iterations) if pte.reuses_inputs else (1, self.iterations, 1)
+        with progress.stage(f"Running on {device.serial}"), tempfile.TemporaryDirectory(prefix="qnn_passes-") as local:
+            try:
+                device.call("shell", shlex.join(["mkdir", "-p", f"{folder}/outputs", f"{folder}/timed"]))
+                libraries = _push_libraries(device, files, folder)
+                device.call("push", *map(str, _write_job(Path(local), pte, samples, repeats)), folder)
+                execute = functools.partial(_execute, device, folder, libraries, pte)
+                execute("outputs", 0, 1)
+                try:
+                    execute("timed", warm_up, iterations)
+                except RunFailed:
+                    if not pte.has_state:  # which may not bear the same input that often
+                        raise
+                    iterations = 0
+                device.call("pull", f"{folder}/outputs", local)
+            finally:
+                with contextlib.suppress(DeviceError):
+                    AdbClient(self.host, _CLEAN_UP_SECONDS, device.serial).call(
+                        "shell", shlex.join(["rm", "-rf", folder])
+                    )
+            values = [_read_outputs(Path(local, "outputs"), index, slots) for index in range(len(samples))]
+            latency = _read_milliseconds(Path(local, "outputs")) / iterations if iterations else None
+            return [Outputs(each, latency) for each in values]
+
+    def _connect(self) -> AdbClient:
+        if self.iterations < 1:
+            raise DeviceError(f"iterations must be at least 1, not {self.iterations}.")
+        return AdbClient(self.host, self.timeout).pick(self.serial)
+
+
+def _soc(device: AdbClient) -> str:
+    model = device.call("shell", "getprop ro.soc.model").strip().upper()
+    known = [name for name in SOCS if model.startswith(name)]  # variants carry a suffix, as in SM8650P
+    if not known:
+        raise DeviceError(
+            f"Device {device.serial} reports the SoC {model or 'nothing'!r}, which ExecuTorch does not "
+            f"know. It knows: {', '.join(SOCS)}."
+        )
+    return known[0]
+
+
+def _push_libraries(device: AdbClient, files: list[Path], scratch: str) -> str:
+    """They live in a folder named after their content, which appears only once it is whole."""
+    folder = f"{HOME}/lib-{hashlib.sha256(''.join(map(android_files.digest, files)).encode()).hexdigest()[:16]}"
+    present = " && ".join(shlex.join(["test", "-f", f"{folder}/{file.name}"]) for file in files)
+    if device.attempt("shell", present)[0]:
+        draft = f"{scratch}/lib"
+        device.call("shell", shlex.join(["mkdir", "-p", draft, folder]))
+        device.call("push", *map(str, files), draft)
+        steps = [
+            ["chmod", "755", f"{draft}/{android_files.RUNNER}"],
+            ["mv", *(f"{draft}/{file.name}" for file in files), folder],
+        ]
+        device.call("shell", " && ".join(map(shlex.join, steps)))
+    return folder
+
+
+def _write_job(folder: Path, pte: Pte, samples: Sequence[Sequence[Any]], repeats: int) -> list[Path]:
+    """Each list of inputs has the name of the folder that its run writes to."""
+    lines = []
+    for number, inputs in enumerate(samples):
+        names = [f"input_{number}_{index}.raw" for index in range(len(inputs))]
+        for name, value in zip(names, inputs, strict=True):
+            (folder / name).write_bytes(value.contiguous().flatten().view(torch.uint8).numpy().tobytes())
+        lines.append(" ".join(names) + "\n")
+    (folder / "outputs.txt").write_text("".join(lines))
+    (folder / "timed.txt").write_text(lines[0] * repeats)
+    (folder / "model.pte").write_bytes(pte.buffer)
+    return sorted(folder.iterdir())
+
+
+def _execute(device: AdbClient, folder: str, libraries: str, pte: Pte, run: str, warm_up: int, iterations: int) -> None:
+    flags = {
+        "model_path": "model.pte",
+        "method_index": pte.index,
+        "input_list_path": f"{run}.txt",
+        "output_folder_path": run,
+        "performance_output_path": f"outputs/{run}_speed.txt",
+        "warm_up": warm_up,
+        "iteration": iterations,
+        "shared_buffer": str(pte.shared_buffer).lower(),
+    }
+    paths = [f"{name}={libraries}" for name in ("LD_LIBRARY_PATH", "ADSP_LIBRARY_PATH")]
+    runner = [
+        "env",
+        *paths,
+        f"{libraries}/{android_files.RUNNER}",
+        *(f"--{name}={value}" for name, value in flags.items()),
+    ]
+    status, text = device.attempt("shell", f"cd {shlex.quote(folder)} && {shlex.join(runner)}")
+    if status:
+        raise RunFailed(
+            f"The runner crashed on {device.serial} with status {status}: "
+            f"{last_lines(text) or 'it printed nothing'}. `adb logcat` has more.",
+            text,
+        )
+
+
+def _read_outputs(folder: Path, sample: int, slots: list[Slot]) -> list[Any]:
+    """The runner can exit with 0 and still have written nothing."""
+    values = []
+    for index, slot in enumerate(slots):
+        file = folder / f"output_{sample}_{index}.raw"
+        if not file.is_file():
+            raise DeviceError(
+                f"The runner ended well but did not write output {index}. Check that it was built from ExecuTorch 1.6."
+            )
+        if len(data := file.read_bytes()) != slot.size:
+            raise DeviceError(
+                f"Output {index} has {len(data)} bytes, and {slot} needs {slot.size}. The device's disk may be full."
+            )
+        values.append(slot.from_bytes(data))
+    return values
+
+
+def _read_milliseconds(folder: Path) -> float:
+    """The runner gives the mean over its list, of the sum over its iterations."""
+    try:
+        return float((folder / "timed_speed.txt").read_text())
+    except (OSError, ValueError):
+        raise DeviceError("The runner wrote its outputs but no timing. The device's disk may be full.") from None

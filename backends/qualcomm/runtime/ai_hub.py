@@ -1,0 +1,239 @@
+"""A device in Qualcomm AI Hub's farm."""
+
+import contextlib
+import itertools
+import re
+import tempfile
+import time
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+
+from ..core.options import SOCS
+from ..errors import DeviceError, QnnPassesError, RunFailed, unknown_name
+from ..support import progress
+from .context_binary import ContextBinary, extract
+from .pte import Pte, Slot
+from .target import Job, Outputs, Target, batches
+
+Samples = Sequence[Sequence[Any]]
+_FIRST_POLL, _LONGEST_POLL = 0.25, 10.0  # seconds
+
+
+@dataclass
+class AiHub(Target):
+    """`client` is a `qai_hub.Client`; by default the one that `qai-hub configure` set up.
+
+    `timeout` covers a batch of jobs.
+    """
+
+    device: str
+    client: Any = None
+    timeout: float = 3600
+    name = "aihub"
+
+    def soc(self) -> str:
+        with self._plain_errors():
+            return _soc(self._find_device())
+
+    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
+        return next(self.run_calls([(pte, inputs)]))
+
+    def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
+        """The calls of one method go in one job."""
+        for batch in batches(calls):
+            (result,) = self._run([batch])
+            if isinstance(result, Exception):
+                raise result
+            yield from result
+
+    def run_many(self, jobs: Sequence[Job]) -> list[Outputs | Exception]:
+        results = self._run([(pte, [inputs]) for pte, inputs in jobs])
+        return [each if isinstance(each, Exception) else each[0] for each in results]
+
+    def _run(self, jobs: Sequence[tuple[Pte, Samples]]) -> list[list[Outputs] | Exception]:
+        """Submits every job before it waits for any, so that the farm runs them side by side."""
+        deadline, submitted = time.monotonic() + self.timeout, []
+        results: dict[int, Any] = {}
+        try:
+            with progress.stage(f"Running on {self.device}", 2 * len(jobs)) as advance:
+                for index, (pte, samples) in enumerate(jobs):
+                    with self._recording(results, index):
+                        submitted.append((index, *self._submit(pte, samples, deadline)))
+                    advance()
+                for index, binary, job in submitted:
+                    with self._recording(results, index):
+                        results[index] = _collect(job, *jobs[index], binary, deadline)
+                    advance()
+        except KeyboardInterrupt as interrupt:
+            for index, _, job in submitted:
+                if index not in results:
+                    interrupt.add_note(f"This job goes on at AI Hub: {job.url}")
+            raise
+        return [results[index] for index in range(len(jobs))]
+
+    def _submit(self, pte: Pte, samples: Samples, deadline: float) -> tuple[ContextBinary, Any]:
+        from qai_hub.client import RateLimitedError
+
+        samples = [[_narrowed(*pair) for pair in itertools.zip_longest(each, pte.inputs)] for each in samples]
+        for each in samples:
+            pte.check_inputs(each)
+        pte.tensor_slots("AI Hub")
+        device = self._find_device()
+        pte.require_soc(soc := _soc(device), f"AI Hub's {device.name}")
+        binary = extract(pte, soc)
+        options = f"--qairt_version {self._runtime_version(pte)}"
+        with tempfile.TemporaryDirectory(prefix="qnn_passes-") as folder:
+            file = Path(folder, "forward.bin")  # the extension tells Hub the format
+            file.write_bytes(binary.data)
+            model = self.client.upload_model(str(file))
+        arrays = {
+            name: [each[index].numpy().reshape(shape) for each in samples]
+            for name, (index, shape) in binary.inputs.items()
+        }
+        dataset = self.client.upload_dataset(arrays)
+        for _ in _polls(deadline):
+            with contextlib.suppress(RateLimitedError):
+                return binary, self.client.submit_inference_job(
+                    model, device, dataset, name="qnn_passes", options=options, retry=False
+                )
+        raise DeviceError(
+            f"AI Hub's rate limit did not lift in {self.timeout:g} s. Wait for your other jobs to end, or "
+            "raise `timeout`."
+        )
+
+    def _find_device(self) -> Any:
+        if self.client is None:
+            import qai_hub  # slow to import, and few runs need it
+
+            require_configuration()
+            self.client = qai_hub.Client()
+            self.client.set_verbose(False)
+        devices = {each.name.lower(): each for each in self.client.get_devices() if "framework:qnn" in each.attributes}
+        if self.device.lower() not in devices:
+            names = [each.name for each in devices.values()]
+            raise DeviceError(
+                str(
+                    unknown_name(
+                        "AI Hub device", self.device, names, "`qai-hub list-devices` shows those that run QNN."
+                    )
+                )
+            )
+        return devices[self.device.lower()]
+
+    def _runtime_version(self, pte: Pte) -> str:
+        """The oldest that can load the binary."""
+        offered = [each.api_version for each in self.client.get_frameworks() if each.name.upper() == "QAIRT"]
+        need = pte.qnn_version or (0, 0)
+        able = sorted(
+            (numbers, name) for name in offered if (numbers := tuple(map(int, re.findall(r"\d+", name)[:2]))) >= need
+        )
+        if not able:
+            raise DeviceError(
+                f"The program was compiled by QNN {need[0]}.{need[1]}, and AI Hub offers only "
+                f"{', '.join(offered) or 'other runtimes'}. "
+                "Install the onnxruntime-qnn of one of those versions (docs/android.md), and lower it again."
+            )
+        return able[0][1]
+
+    @contextlib.contextmanager
+    def _recording(self, results: dict[int, Any], index: int) -> Iterator[None]:
+        try:
+            with self._plain_errors():
+                yield
+        except QnnPassesError as error:
+            results[index] = error
+
+    @contextlib.contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except QnnPassesError:
+            raise
+        except Exception as error:
+            # A server may echo the request, and a parser the line of the file, so the token is taken out.
+            try:
+                text = str(error).replace(self.client.config.api_token, "[token]")
+            except Exception:
+                raise DeviceError(
+                    "AI Hub's configuration cannot be read. Run `qai-hub configure --api_token TOKEN`."
+                ) from None
+            words = re.sub(r"[\s─-╿]+", " ", text).strip()
+            raise DeviceError(f"AI Hub failed: {words[:400]}") from None
+
+
+def require_configuration() -> None:
+    """Without contacting Hub."""
+    from qai_hub.api_utils import get_config_path
+
+    if not Path(get_config_path()).is_file():
+        raise DeviceError("AI Hub is not configured. Run `qai-hub configure --api_token TOKEN`.")
+
+
+def _soc(device: Any) -> str:
+    """Its `soc-model` is QNN's number for the chip. The names of chipsets follow marketing, as in IQ-9075."""
+    numbers = [each.removeprefix("soc-model:") for each in device.attributes if each.startswith("soc-model:")]
+    chips = [each.removeprefix("chipset:").upper() for each in device.attributes if each.startswith("chipset:")]
+    by_name = [name for name in SOCS for chip in chips if chip.removeprefix("QUALCOMM-").startswith(name)]
+    known = [name for name in SOCS if str(QcomChipset[name].value) in numbers] if numbers else by_name
+    if not known:
+        raise DeviceError(
+            f"AI Hub's {device.name} has the chipset {', '.join(chips).lower()}, which ExecuTorch does not know."
+        )
+    return known[0]
+
+
+def _narrowed(value: Any, slot: Slot | None) -> Any:
+    return value.int() if slot and (getattr(value, "dtype", None), slot.dtype) == (torch.int64, torch.int32) else value
+
+
+def _polls(deadline: float) -> Iterator[None]:
+    pause = _FIRST_POLL
+    yield
+    while (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(pause, left))
+        pause = min(2 * pause, _LONGEST_POLL)
+        progress.refresh()
+        yield
+
+
+def _match(theirs: list[str], ours: list[str]) -> dict[str, str]:
+    """Hub may respell names, or number them. They pair by their letters and digits, and failing that by order."""
+    if len(theirs) != len(ours):
+        raise DeviceError(f"AI Hub speaks of the tensors {theirs}, and the program has {ours}.")
+    plain = {re.sub(r"[\W_]", "", name): name for name in ours}
+    found = [plain.get(re.sub(r"[\W_]", "", name)) for name in theirs]
+    return dict(zip(theirs, ours if None in found or len(plain) < len(ours) else map(str, found), strict=True))
+
+
+def _collect(job: Any, pte: Pte, samples: Samples, binary: ContextBinary, deadline: float) -> list[Outputs]:
+    if not any(job.get_status().finished for _ in _polls(deadline)):
+        raise DeviceError(
+            f"The AI Hub job did not finish in time, and goes on at {job.url}. Raise `timeout` to wait longer."
+        )
+    if not (status := job.get_status()).success:
+        raise RunFailed(f"The AI Hub job failed: {status.message}. See {job.url}")
+    data = job.download_output_data() or {}
+    arrays = {own: data[name] for name, own in _match(list(data), binary.output_order).items()}
+    columns = []
+    for name, slot in zip(binary.outputs, pte.tensor_slots("AI Hub")[1], strict=True):
+        if [each.size * slot.dtype.itemsize for each in arrays[name]] != [slot.size] * len(samples):
+            shapes = [each.shape for each in arrays[name]]
+            raise DeviceError(f"AI Hub returned {name} with the shapes {shapes}, where {slot} was due. See {job.url}")
+        columns.append([torch.from_numpy(np.array(each)).to(slot.dtype).reshape(slot.shape) for each in arrays[name]])
+    profile = job.download_profile()
+    summary = profile.get("execution_summary", {})
+    microseconds = summary.get("estimated_inference_time")
+    details = {
+        "url": job.url,
+        "peak_memory_bytes": summary.get("estimated_inference_peak_memory"),
+        "layers": profile.get("execution_detail", []),
+    }
+    return [
+        Outputs(each, microseconds / 1000 if microseconds else None, details) for each in zip(*columns, strict=True)
+    ]

@@ -1,0 +1,220 @@
+"""What a target needs to know about a .pte, read from its bytes alone."""
+
+import copy
+import functools
+import io
+import json
+import math
+import re
+import struct
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch_option
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option, option_to_flatbuffer
+from executorch.exir import schema
+from executorch.exir.tensor import get_scalar_type
+from executorch.runtime import Runtime
+from torch import Tensor
+
+from .._passes.internals import tree_leaves
+from ..capture.inputs import describe, own_copy
+from ..capture.methods import checked_method, only_fit
+from ..capture.program import FORWARD
+from ..core.formats import METHOD, Formats, from_json
+from ..errors import DeviceError, QnnPassesError, unknown_name
+from ..internals import deserialize_pte_binary
+
+_BUILD_ID = re.compile(rb"v(\d+)\.(\d+)\.\d+\.\d{6}")
+# Before each context: a magic number, a signature and the size.
+_HEADER, _HEADER_BYTES, _MAGIC = struct.Struct("<4sqQ"), 256, bytes.fromhex("cdab7856")
+_options = functools.cache(flatbuffer_to_option)  # it starts a program
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor that goes in or out."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def from_bytes(self, data: bytes) -> Tensor:
+        return (
+            torch.frombuffer(bytearray(data), dtype=self.dtype).reshape(self.shape)
+            if data
+            else torch.zeros(self.shape, dtype=self.dtype)
+        )
+
+    def __str__(self) -> str:
+        return describe(torch.empty(self.shape, dtype=self.dtype, device="meta"))
+
+
+class Pte:
+    """One method of a file, at first its first. A slot is None where the value is no tensor."""
+
+    def __init__(self, buffer: bytes, name: str = "The program") -> None:
+        self.buffer = buffer
+        try:
+            program = deserialize_pte_binary(buffer).program if buffer[4:6] == b"ET" else None
+        except Exception:
+            program = None
+        if not program or not program.execution_plan:
+            raise QnnPassesError(f"{name} is not a whole .pte file. Make one with `qnn-passes lower`.")
+        self._program, self._plans = program, {plan.name: plan for plan in program.execution_plan}
+        self.methods = [name for name in self._plans if name != METHOD]
+        self._formats = from_json(self._plans[METHOD].values[0].val.string_val) if METHOD in self._plans else {}
+        self._select(FORWARD if FORWARD in self.methods else self.methods[0])
+
+    def of(self, method: object) -> "Pte":
+        (other := copy.copy(self))._select(checked_method(self.methods, method))
+        return other
+
+    def _select(self, method: str) -> None:
+        self.method, self.index, self.formats = (
+            method,
+            [*self._plans].index(method),
+            self._formats.get(method, Formats()),
+        )
+        self.plan = plan = self._plans[method]
+        self.inputs, self.outputs = ([self._slot(index) for index in side] for side in (plan.inputs, plan.outputs))
+        self.cpu_kernels = [f"{op.name}.{op.overload}".rstrip(".") for op in plan.operators]
+        ours = [each for each in plan.delegates if each.id == "QnnBackend"]
+        self.contexts = [self._program.backend_delegate_data[each.processed.index].data for each in ours]
+        options = _options(bytes(generate_qnn_executorch_option(ours[0].compile_specs))) if ours else None
+        chips: Any = options.target_options.targets if options and options.target_options else [options] * bool(options)
+        self.socs: list[str] = [each.soc_info.soc_model.name for each in chips]
+        self.shared_buffer = bool(options and options.shared_buffer)
+        is_pooled = options and options.target_options and options.target_options.fcb_reference_weight_sharing
+        self.shares_weights = bool(
+            is_pooled or (options and getattr(options.backend_options.htp_options, "use_weight_sharing", 0))
+        )
+
+    def context_for(self, context: bytes, soc: str) -> bytes:
+        """The binary itself. For several chips a context is a zip file with one for each."""
+        size = _HEADER.unpack_from(context)[2] if context.startswith(_MAGIC) else 0
+        if not size:
+            raise DeviceError("The program holds no context binary. Lower it without online_prepare.")
+        binary = context[_HEADER_BYTES : _HEADER_BYTES + size]
+        if len(self.socs) == 1:
+            return binary
+        with zipfile.ZipFile(io.BytesIO(binary)) as archive:
+            part: Any = next(each for each in archive.infolist() if f".cache.{soc.lower()}." in each.filename)
+            part.CRC = None  # QNN writes none
+            return archive.read(part)
+
+    def buffer_for(self, soc: str | None = None) -> bytes:
+        """The file with only one chip's part in each context. A device picks its own, and the simulator cannot."""
+        if len(self.socs) < 2:
+            return self.buffer
+        data = bytearray(self.buffer)
+        for context in (each.data for each in self._program.backend_delegate_data if each.data.startswith(_MAGIC)):
+            start, part = data.find(context), self.context_for(context, soc or self.socs[0])
+            _HEADER.pack_into(data, start, *_HEADER.unpack_from(context)[:2], len(part))
+            data[start + _HEADER_BYTES : start + _HEADER_BYTES + len(part)] = part
+        for spec in {
+            bytes(each.value) for plan in self._plans.values() for own in plan.delegates for each in own.compile_specs
+        }:
+            plain = bytes(option_to_flatbuffer(replace(_options(spec), target_options=None)))
+            data = data.replace(spec, plain.ljust(len(spec), b"\0"))
+        return bytes(data)
+
+    def call(self, method: object, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple["Pte", list[Any]]:
+        """The method that a call is for, and its flat inputs. With no `method`, the inputs pick it."""
+        given = own_copy([*inputs, dict(keywords)])
+        choices = [self.of(method)] if method is not None else list(map(self.of, self.methods))
+        fitting = {}
+        for each in choices:
+            try:
+                fitting[each.method] = each, each._flat(given)
+            except QnnPassesError:
+                if len(choices) == 1:
+                    raise
+        signatures = {each.method: ", ".join(map(str, each.inputs)) for each in choices}
+        return fitting[only_fit([*fitting], signatures, given)]
+
+    def _flat(self, given: list[Any]) -> list[Any]:
+        *positional, named = given
+        if len(positional) == 1 and isinstance(positional[0], Mapping) and self.input_names:
+            positional, named = [], {**positional[0], **named}
+        names = self.input_names[len(positional) :]
+        if strangers := [each for each in named if each not in names]:
+            way_out = (
+                f"It takes {', '.join(names)}." if names else "This .pte stores no names: give inputs by position."
+            )
+            raise unknown_name("input", strangers[0], names, way_out)
+        self.check_inputs(flat := tree_leaves([positional, [named[each] for each in names if each in named]]))
+        return flat
+
+    @property
+    def reuses_inputs(self) -> bool:
+        """Whether a run may leave other values in the memory of its inputs."""
+        return len(self.plan.chains[0].instructions) > 1
+
+    @property
+    def has_state(self) -> bool:
+        """A tensor with both stored data and planned memory is one. Older files keep caches in the delegate."""
+        tensors = (each.val for each in self.plan.values if isinstance(each.val, schema.Tensor))
+        return any(each.data_buffer_idx and each.allocation_info for each in tensors) or any(
+            b"mutbuf_" in each for each in self.contexts
+        )
+
+    def _slot(self, index: int) -> Slot | None:
+        value = self.plan.values[index].val
+        return (
+            Slot(tuple(value.sizes), get_scalar_type(value.scalar_type)) if isinstance(value, schema.Tensor) else None
+        )
+
+    @property
+    def input_names(self) -> list[str]:
+        """Of a model that was called with keywords alone, each a tensor. Others store no names."""
+        if not self.inputs:
+            return []
+        positional, keywords = json.loads(self.plan.container_meta_type.encoded_inp_str)[1]["children_spec"]
+        names = json.loads(keywords["context"])
+        return names if not positional["children_spec"] and len(names) == len(self.inputs) else []
+
+    @property
+    def qnn_version(self) -> tuple[int, int] | None:
+        """Of the compiler that built it."""
+        return qnn_version_in(self.contexts[0]) if self.contexts else None
+
+    @property
+    def missing_kernels(self) -> list[str]:
+        """CPU operators that this machine's ExecuTorch runtime cannot run."""
+        known = Runtime.get().operator_registry.operator_names
+        return [name for name in self.cpu_kernels if name not in known]
+
+    def check_inputs(self, inputs: Sequence[Any]) -> None:
+        if len(inputs) != len(self.inputs):
+            raise QnnPassesError(f"The program takes {len(self.inputs)} inputs, and {len(inputs)} were given.")
+        for index, (value, slot) in enumerate(zip(inputs, self.inputs, strict=True)):
+            if slot and (not isinstance(value, Tensor) or Slot(tuple(value.shape), value.dtype) != slot):
+                raise QnnPassesError(f"Input {index} must be {slot}, not {describe(value)}.")
+
+    def tensor_slots(self, target: str) -> tuple[list[Slot], list[Slot]]:
+        if None in self.inputs or None in self.outputs:
+            raise DeviceError(
+                f"{target} passes tensors only, and this program takes or returns another value. Wrap the "
+                "model so that it does not."
+            )
+        return list(filter(None, self.inputs)), list(filter(None, self.outputs))
+
+    def require_soc(self, soc: str, device: str) -> None:
+        if self.socs and soc not in self.socs:
+            raise DeviceError(
+                f"The program was compiled for {', '.join(self.socs)}, and {device} has {soc}. Lower it again with "
+                f"soc={soc!r}."
+            )
+
+
+def qnn_version_in(binary: bytes) -> tuple[int, int] | None:
+    """QNN writes its build id, such as v2.51.0.260929, into its libraries and into what they compile."""
+    found = _BUILD_ID.search(binary)
+    return (int(found[1]), int(found[2])) if found else None

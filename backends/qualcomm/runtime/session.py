@@ -1,0 +1,69 @@
+"""A program that stays loaded, and keeps its state from run to run."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from .. import runtime
+from ..capture.methods import Call
+from ..errors import QnnPassesError
+from .pte import Pte
+from .target import Outputs, Target
+
+Binder = Callable[[Any, Sequence[Any], Mapping[str, Any]], tuple[Call, int]]  # with the outputs to leave out
+
+
+class Session:
+    """It ends with `close`, with its `with` block, or when nothing refers to it."""
+
+    def __init__(
+        self, pte: Pte, target: Target, bind: Binder | None = None, another: Callable[[Any], "Session"] | None = None
+    ) -> None:
+        self.methods, self._pte, self._bind, self._another = list(pte.methods), pte, bind, another
+        self._runner, self._is_open = target.open(pte), True
+
+    def run(self, /, *inputs: Any, method: str | None = None, **keywords: Any) -> Outputs:
+        """The outputs as a flat list. With no `method`, the shapes of the inputs pick it."""
+        self._check()
+        if self._bind is None:
+            return self._runner.run(*self._pte.call(method, inputs, keywords))
+        (method, flat), written = self._bind(method, inputs, keywords)
+        outputs = self._runner.run(self._pte.of(method), flat)
+        del outputs[:written]
+        return outputs
+
+    def reset(self) -> None:
+        """Back to the values that the buffers had when the model was lowered."""
+        self._check()
+        self._runner.reset()
+
+    def session(self, target: str | Target = "simulator") -> "Session":
+        """Another one, with state of its own."""
+        return self._another(target) if self._another else Session(self._pte, runtime.resolve(target))
+
+    def close(self) -> None:
+        self._is_open = False
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check(self) -> None:
+        if not self._is_open:
+            raise QnnPassesError("The session is closed. Open a new one.")
+
+
+def load(path: str | os.PathLike[str], target: str | Target = "simulator") -> Session:
+    """A session of a saved .pte."""
+    return Session(read_pte(path), runtime.resolve(target))
+
+
+def read_pte(path: str | os.PathLike[str]) -> Pte:
+    try:
+        return Pte(Path(path).expanduser().read_bytes(), str(path))
+    except OSError as error:
+        raise QnnPassesError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,0 +1,100 @@
+"""Qualcomm's x86 HTP simulator."""
+
+import contextlib
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from executorch.runtime import Runtime
+from torch import Tensor
+
+from .. import sdk
+from .._passes.internals import tree_map_only
+from ..errors import QnnPassesError
+from ..support import progress
+from ..support.isolation import Worker
+from .pte import Pte
+from .target import Job, Outputs, Runner, Target
+
+
+@dataclass
+class Simulator(Target):
+    """It gives the HTP's numbers. Its run time says nothing about a device, so none is reported."""
+
+    timeout: float = 1800
+    verbose: bool = False
+    name = "simulator"
+
+    def soc(self) -> None:
+        return None
+
+    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
+        pte.check_inputs(inputs)
+        with contextlib.closing(_Loaded(self, pte, [pte.method])) as runner:
+            return runner.run(pte, inputs)
+
+    def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
+        with contextlib.ExitStack() as stack:
+            runner = None
+            for pte, inputs in calls:
+                runner = runner or stack.enter_context(contextlib.closing(self.open(pte)))
+                yield runner.run(pte, inputs)
+
+    def open(self, pte: Pte) -> Runner:
+        return _Loaded(self, pte, pte.methods)
+
+
+class _Loaded(Runner):
+    """All `methods` are loaded before any runs, as loading one writes its first state."""
+
+    def __init__(self, simulator: Simulator, pte: Pte, methods: Sequence[str]) -> None:
+        sdk.require()
+        for each in map(pte.of, methods):
+            _check(each)
+        loaded: dict[str, Any] = {}
+        buffer = pte.buffer_for()
+
+        def answer(call: tuple[str, list[Any]] | None) -> list[Any]:
+            if call:
+                return tree_map_only(Tensor, torch.clone, list(loaded[call[0]].execute(call[1])))
+            loaded.clear()
+            program = Runtime.get().load_program(buffer)
+            loaded.update({name: program.load_method(name) for name in methods})
+            return []
+
+        self._worker = Worker(answer, "The simulator", simulator.timeout, simulator.verbose)
+        try:
+            self.reset()
+        except BaseException:
+            self.close()
+            raise
+
+    def _ask(self, call: tuple[str, list[Any]] | None) -> Outputs:
+        if not self._worker.is_open:
+            raise QnnPassesError("The session ended when its simulator stopped, and its state is lost. Open a new one.")
+        return Outputs(self._worker.ask(call)[0])
+
+    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
+        pte.check_inputs(inputs)
+        with progress.stage("Running on the simulator"):
+            return self._ask((pte.method, list(inputs)))
+
+    def reset(self) -> None:
+        self._ask(None)
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+def _check(pte: Pte) -> None:
+    if missing := pte.missing_kernels:
+        raise QnnPassesError(
+            f"The program needs CPU kernels that this ExecuTorch runtime lacks: {', '.join(missing)}. "
+            "The report says why they are not on the HTP."
+        )
+    if pte.shares_weights:
+        raise QnnPassesError(
+            "The methods or chips of this .pte share their weights, which only a device can load. Run it "
+            "through `lowered.session()`, or lower it again with share_weights=False (--no-share-weights)."
+        )

@@ -1,0 +1,172 @@
+"""Finds out which known faults a target has, whether their mends hold there, and what a few operators take."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from ._passes.engine.rule import Kind
+from ._passes.internals import tree_leaves
+from ._passes.phases import select
+from .api import lower
+from .core.options import hardware_of
+from .errors import NativeError, QnnPassesError, RunFailed
+from .runtime.target import Target
+from .support import progress
+from .verification.snippets import Reproducer, Reproducers, error_of
+
+TOLERANCE = {"8a8w": 0.05}  # of the largest value; 0.02 in the others
+HANG = 20  # seconds, for a reproducer that compiles in one or two
+OPERATORS = {
+    "conv": "x = randn(1, 32, 56, 56); nn.Conv2d(32, 32, 3, padding=1, groups=32)(nn.Conv2d(32, 32, 3)(x).relu())",
+    "transposed conv": "x = randn(1, 16, 16, 16); nn.ConvTranspose2d(16, 8, 4, 2, 1)(x)",
+    "pad": "x = randn(1, 8, 4, 16, 16); nn.Conv3d(8, 8, 3)(F.pad(x, [1] * 6, 'reflect'))",
+    "linear": "x = randn(32, 256); nn.Linear(512, 256)(F.gelu(nn.Linear(256, 512)(x)))",
+    "attention": "x = randn(1, 4, 32, 32); F.scaled_dot_product_attention(x, x * 0.1, x, is_causal=True)",
+    "norm": "x = randn(2, 16, 8, 32); (nn.GroupNorm(4, 16)(x), nn.LayerNorm(32)(x))",
+    "pooling": "x = randn(1, 16, 32, 32); (F.max_pool2d(x, 2), F.adaptive_avg_pool2d(x, 5))",
+    "resize": "x = randn(1, 8, 16, 16); (F.interpolate(x, 32), F.interpolate(x, 24, mode='bilinear'))",
+    "activation": "x = randn(8, 256); (F.silu(x), F.selu(x), x.erf())",
+    "movement": "x = randn(2, 4, 3, 2, 5, 6); x.permute(0, 3, 1, 5, 2, 4).roll(1, 2)",
+    "indexing": "x = randn(16, 32); i = tensor([3, 0, 9]).int(); x[i]",
+    "reduction": "x = randn(16, 64); (x.std(1), x.amax(0), x.cumsum(1), x.topk(3)[0])",
+    "spectral": "x = randn(1, 256); torch.view_as_real(torch.fft.rfft(x))",
+}
+_WORDS = {"wrong": "has it", "crashes": "has it: crashes", "right": "not seen"}
+
+
+@dataclass(frozen=True)
+class Result:
+    """`outcome` is "right", "wrong", "crashes", "no compile" or "not run". `detail` says why, for the last three."""
+
+    outcome: str
+    detail: str = ""
+    latency_ms: float | None = None
+    cycles: int | None = None
+
+    def __str__(self) -> str:
+        return self.outcome + f": {self.detail}" * bool(self.detail)
+
+
+@dataclass(frozen=True)
+class FaultRow:
+    rule: str
+    fault: str
+    precision: str
+    without_rule: Result
+    with_rule: Result
+
+
+@dataclass(frozen=True)
+class OperatorRow:
+    family: str
+    precision: str
+    result: Result
+
+
+@dataclass(frozen=True)
+class Selftest:
+    target: str
+    soc: str
+    qnn_version: str | None
+    faults: list[FaultRow]
+    operators: list[OperatorRow]
+
+    @property
+    def _outcomes(self) -> list[str]:
+        return [each.with_rule.outcome for each in self.faults] + [each.result.outcome for each in self.operators]
+
+    @property
+    def ok(self) -> bool:
+        return "right" in self._outcomes and set(self._outcomes) <= {"right", "not run"}
+
+    def to_dict(self) -> dict[str, Any]:
+        def short(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: each for name, each in pairs if each not in ("", None)}
+
+        return {"ok": self.ok, **asdict(self, dict_factory=short)}
+
+    def __str__(self) -> str:
+        return "\n".join(line.rstrip() for line in self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        yield f"{'Rule':<32}{'Precision':<11}{'Its fault':<18}With the rule"
+        for row in self.faults:
+            without, result = row.without_rule.outcome, row.with_rule
+            yield f"{row.rule:<32}{row.precision:<11}{_WORDS.get(without, without):<18}{result}"
+        yield f"\n{'Operators':<32}{'Precision':<11}{'Estimated cycles':<18}{'Measured, ms':<14}Result"
+        for each in self.operators:
+            result = each.result
+            cycles, time = (f"{result.cycles:,}" if result.cycles else ""), _milliseconds(result.latency_ms)
+            yield f"{each.family:<32}{each.precision:<11}{cycles:<18}{time:<14}{result}"
+        seen, skipped = (
+            sum(each.without_rule.outcome in ("wrong", "crashes") for each in self.faults),
+            self._outcomes.count("not run"),
+        )
+        verdict = "All that ran with the rules on is right." if self.ok else "FAILED with the rules on."
+        place = f"{self.target}, {self.soc}, QNN {self.qnn_version}"
+        yield f"\n{place}: {seen} of {len(self.faults)} faults seen. {verdict}"
+        yield f"{skipped} could not run there." * bool(skipped)
+
+
+def selftest(target: Target, soc: str | None = None, only: Sequence[str] | None = None) -> Selftest:
+    """`only` has rules or families, as `skip` takes them, or the families of operators."""
+    soc, hardware = (chip := soc or target.soc() or "SM8650"), hardware_of(chip)
+    families = [name for name in OPERATORS if only is None or name in only]
+    rules = select(None if only is None else [each for each in only if each not in OPERATORS]).rules
+    usable = [
+        (rule, fault, precision)
+        for rule in dict.fromkeys(rules)
+        for fault in (rule.faults if rule.kind is Kind.WORKAROUND else ())
+        for precision in [each for each in fault.precisions if hardware.has_fp16 or not each.startswith("fp16")][:1]
+    ]
+    attempt = functools.partial(_attempt, target, soc)
+    with torch.random.fork_rng(devices=[]), progress.stage("Testing", len(usable) + len(families)) as advance:
+        # A target that cannot run anything is an error, and no finding.
+        lower(torch.nn.Tanh(), x := torch.ones(2), soc, "8a8w").run(x, target=target)
+        faults, operators, together = [], [], dict[str, Result]()
+        for rule, fault, precision in usable:
+            if precision not in together:
+                together[precision] = attempt(
+                    [each.reproducer for _, each, own in usable if own == precision], precision
+                )
+            mended = (
+                Result("right") if together[precision].outcome == "right" else attempt([fault.reproducer], precision)
+            )
+            without = attempt([fault.reproducer], precision, skip=rule.name, timeout=HANG)
+            faults.append(FaultRow(rule.name, fault.description, precision, without, mended))
+            advance()
+        for family in families:
+            for precision in ["fp16" if hardware.has_fp16 else "16a8w", "8a8w"]:
+                operators.append(OperatorRow(family, precision, attempt([OPERATORS[family]], precision, timed=True)))
+            advance()
+    return Selftest(target.name, soc, hardware.qnn_version, faults, operators)
+
+
+def _attempt(target: Target, soc: str, texts: list[str], precision: str, timed: bool = False, **options: Any) -> Result:
+    model: Any = Reproducers(texts) if len(texts) > 1 else Reproducer(texts[0])
+    try:
+        lowered = lower(model, model.inputs, soc, precision, locate_fault=False, **options)
+    except NativeError as error:
+        return Result("no compile", _first_line(error))
+    try:
+        with lowered.session(target) as session:
+            outputs = session.run(*model.inputs)
+    except (NativeError, RunFailed) as error:
+        return Result("crashes", _first_line(error))
+    except QnnPassesError as error:
+        return Result("not run", _first_line(error))
+    with torch.no_grad():
+        is_right = error_of(outputs, tree_leaves(model(*model.inputs))) <= TOLERANCE.get(precision, 0.02)
+    figures = (outputs.latency_ms, lowered.estimate().cycles) if timed else ()
+    return Result("right" if is_right else "wrong", "", *figures)
+
+
+def _milliseconds(latency: float | None) -> str:
+    return f"{latency:.3g}" if latency else ""
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).splitlines()[0].removesuffix(" The end of its log:")[:160]

@@ -1,0 +1,1 @@
+"""Processes, files, logs, progress and the cache."""

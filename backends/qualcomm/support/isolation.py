@@ -1,0 +1,202 @@
+"""Runs native code in a child process, so that an abort or a hang becomes an error."""
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import logging
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import IO, Any, NoReturn, TypeVar
+
+import torch
+
+from ..errors import NativeError, QnnPassesError, first_line
+from . import native_log, progress
+from .host import DEEP_RECURSION, TORCH_LOCK
+
+T = TypeVar("T")
+_PR_SET_PDEATHSIG = 1
+
+
+def isolated(work: Callable[[], T], what: str, timeout: float, verbose: bool = False) -> tuple[T, str]:
+    """The result of `work` and all that it printed."""
+
+    def answer(_: None) -> T:
+        die_with_parent()
+        return work()
+
+    with contextlib.closing(Worker(answer, what, timeout, verbose)) as worker:
+        return worker.ask(None)
+
+
+def die_with_parent() -> None:
+    """Linux takes the thread that forked for the parent, so this is not for a child that may outlive it."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class Worker:
+    """A child that gives `answer` each question, until it is closed, is dropped or crashes.
+
+    It is forked, as a new interpreter would pay ten seconds of imports and copy the weights. It runs in an empty
+    folder, which the compiler may litter.
+    """
+
+    def __init__(self, answer: Callable[[Any], Any], what: str, timeout: float, verbose: bool = False) -> None:
+        self._what, self._timeout, self._verbose, self._lock = what, timeout, verbose, threading.Lock()
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="qnn_passes-"))
+            output, self._mail = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+            self._log = native_log.NativeLog(output)
+            # Under the lock no other thread is tracing, or forks a child that would hold this socket open.
+            with TORCH_LOCK, warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)  # about torch's idle threads, unused in the child
+                native_log.flush()
+                self._bell, theirs = socket.socketpair()
+                if not (pid := os.fork()):
+                    self._bell.close()
+                    _serve(answer, folder, output, self._mail, theirs)
+                theirs.close()
+            stack.enter_context(self._bell)
+            self._end = weakref.finalize(self, _end, os.getpid(), pid, stack.pop_all())
+
+    @property
+    def is_open(self) -> bool:
+        return self._end.alive
+
+    def close(self) -> None:
+        self._end()
+
+    def ask(self, question: Any) -> tuple[Any, str]:
+        """The answer, and what the child printed meanwhile."""
+        with self._lock:
+            try:
+                _post(self._mail, question, self._bell)
+                rang, log = self._wait()
+            except BaseException:
+                self.close()
+                raise
+            if rang:
+                result, problem = _collect(self._mail)
+            else:
+                status = self._end()
+                result, problem = None, self._late() if rang is None else _ending(status or 0)
+        if isinstance(result, QnnPassesError):
+            result.log = log
+            raise result
+        if problem is None:
+            return result, log
+        tail = native_log.tail(log.split("Traceback (most recent call last)")[0])
+        raise NativeError(f"{self._what} {problem}." + (f" The end of its log:\n{tail}" if tail else ""), log)
+
+    def _late(self) -> str:
+        return f"did not finish in {self._timeout:g} s (raise `timeout` if it needs longer)"
+
+    def _wait(self) -> tuple[bool | None, str]:
+        """True for an answer, False if the child ended, and None if time ran out."""
+        deadline, log = time.monotonic() + self._timeout, ""
+        while True:
+            ready = select.select([self._bell], [], [], max(0.0, min(0.1, deadline - time.monotonic())))[0]
+            progress.refresh()
+            log += (new := self._log.read_new())
+            if self._verbose:
+                sys.stderr.write(new)
+            if ready or time.monotonic() >= deadline:
+                return _hear(self._bell) if ready else None, log
+
+
+def _end(parent: int, child: int, files: contextlib.ExitStack) -> int | None:
+    """The child's exit status. A copy of the worker in another fork leaves it alone."""
+    if os.getpid() != parent:
+        return None
+    with files:
+        os.kill(child, signal.SIGKILL)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def _ending(status: int) -> str:
+    problem = f"crashed with {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    return problem + ", which usually means that memory ran out" * (status == -signal.SIGKILL)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """PyTorch writes a tensor of uint16, and cannot read it back."""
+        is_uint16 = isinstance(value, torch.Tensor) and value.dtype == torch.uint16
+        return (torch.from_numpy, (value.numpy(),)) if is_uint16 else NotImplemented
+
+
+def _post(mail: IO[bytes], message: Any, bell: socket.socket) -> None:
+    """Through a file, which takes a compiled model with no copy of it in memory."""
+    with open(mail.fileno(), "wb", closefd=False) as file:
+        file.seek(0)
+        _Pickler(file).dump(message)
+    with contextlib.suppress(ConnectionError):
+        bell.send(b"!", socket.MSG_NOSIGNAL)
+
+
+def _collect(mail: IO[bytes]) -> Any:
+    with open(mail.fileno(), "rb", closefd=False) as file:
+        file.seek(0)
+        return pickle.load(file)
+
+
+def _hear(bell: socket.socket) -> bool:
+    try:
+        return bool(bell.recv(1))
+    except ConnectionError:
+        return False
+
+
+def _serve(
+    answer: Callable[[Any], Any], folder: str, output: IO[bytes], mail: IO[bytes], bell: socket.socket
+) -> NoReturn:
+    try:
+        import resource  # absent on Windows, where the passes still have to import
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        faulthandler.disable()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides: Ctrl-C at a prompt must not end a session
+        gc.freeze()  # a collection would touch, and so copy, every page of the parent
+        gc.set_threshold(50_000)
+        for stream in (1, 2):
+            os.dup2(output.fileno(), stream)
+        sys.stdout = sys.stderr = open(1, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115 (lives as long as the process)
+        logging.disable(logging.INFO)
+        logging.root.setLevel(logging.WARNING)
+        os.chdir(folder)
+        tempfile.tempdir = folder
+        torch.set_num_threads(1)  # the parent's thread pool did not survive the fork
+        sys.setrecursionlimit(DEEP_RECURSION)
+        while _hear(bell):
+            reply = _reply(answer, _collect(mail))
+            native_log.flush()
+            _post(mail, reply, bell)
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def _reply(answer: Callable[[Any], Any], question: Any) -> tuple[Any, str | None]:
+    try:
+        return answer(question), None
+    except QnnPassesError as error:
+        return error, None
+    except Exception as error:
+        native_log.flush()
+        traceback.print_exc()
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        return None, f"failed ({first_line(cause).rstrip('.')})"

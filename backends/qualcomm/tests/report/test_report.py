@@ -1,0 +1,105 @@
+"""The report, its page, and the estimate."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+from helpers import Fn, dom_of
+from torch import nn
+
+import qnn_passes
+from qnn_passes.cost import htp_profile
+from qnn_passes.report.page import render
+
+HOSTILE = "<img src=x onerror=document_title=1>"
+
+
+class Odd(nn.Module):
+    def forward(self, x):
+        return torch.lgamma(x.abs() + 1)
+
+
+@pytest.fixture(scope="module")
+def report():
+    model = nn.Sequential(nn.ReflectionPad3d(1), Odd(), Odd(), nn.Tanh())
+    return qnn_passes.check(model, torch.randn(1, 2, 3, 4, 5), skip=["rank"])
+
+
+def test_each_cpu_operator_has_its_line_and_reason(report):
+    lgamma, _, tanh = report.cpu_ops
+    assert (lgamma.origin.module, lgamma.origin.file, lgamma.origin.code) == (
+        "1",
+        __file__,
+        "return torch.lgamma(x.abs() + 1)",
+    )
+    assert (lgamma.inputs, lgamma.reason) == (("float32[1, 2, 5, 6, 7]",), "the HTP backend has no such operator")
+    assert tanh.reason.startswith("the HTP does not take this operator at rank 5")
+    assert "incorrect Rank 5" in tanh.reason
+    assert report.rewrites["border_pad"] == 1
+    assert [each.place for each in report.operators] == ["rewritten", *["htp", "htp", "cpu"] * 2, "cpu"]
+
+
+def test_repeats_are_grouped(report):
+    assert str(report).count("On the CPU") == 2
+    assert "aten.lgamma.default x2" in str(report)
+
+
+def test_json(report):
+    data = json.loads(report.to_json())
+    assert (data["version"], data["delegates"], data["cpu_ops"][0]["origin"]["op"]) == (1, 2, "aten.lgamma.default")
+    assert data["htp_share"] == data["htp_ops"] / (data["htp_ops"] + 3)
+
+
+def test_declined_rule_gives_its_reason():
+    report = qnn_passes.check(Fn(lambda x: x.sort(stable=True)[1]), torch.randn(2, 5000))
+    assert [(each.rule, each.reason[:18]) for each in report.declined] == [("sort", "the table of pairs")]
+    assert "Declined: sort" in str(report)
+
+
+def test_provenance_survives_quantization():
+    report = qnn_passes.check(nn.Sequential(nn.Linear(4, 4), Odd()), torch.randn(2, 4), precision="8a8w")
+    assert [(each.origin.module, each.origin.file) for each in report.cpu_ops] == [("1", __file__)]
+
+
+def test_page_of_5000_operators_in_a_browser(report, tmp_path):
+    many = [
+        dataclasses.replace(
+            each,
+            origin=dataclasses.replace(
+                each.origin, module=f"{HOSTILE}.{index}.block", code="</code><script>1</script>"
+            ),
+        )
+        for index in range(625)
+        for each in report.operators
+    ]
+    page = tmp_path / "report.html"
+    page.write_text(render(dataclasses.replace(report, operators=many)), encoding="utf-8")
+    dom = dom_of(page)
+    assert (dom.count('<div class="op '), dom.count('<div class="op cpu')) == (5000, 3 * 625)
+    assert "&lt;img src=x" in dom
+    assert not any(tag in dom for tag in ("<img", "<script", "<link"))
+
+
+def test_estimate():
+    def estimate(channels, **options):
+        model = nn.Sequential(nn.Conv2d(channels, channels, 3), nn.Sigmoid())
+        return qnn_passes.lower(model, torch.randn(1, channels, 32, 32), **options).estimate()
+
+    small, large = estimate(8, keep_on_cpu="sigmoid", soc="SM8850"), estimate(128)
+    assert (small.soc, small.not_counted, large.soc, large.not_counted) == (
+        "SA8797",
+        ["aten.sigmoid.default"],
+        "QCS9100",
+        [],
+    )
+    assert 0 < small.cycles < large.cycles_low < large.cycles < large.cycles_high
+    assert large.ddr_bytes >= 128 * 128 * 9 * 2  # the weights
+    assert (large.transposes, large.uncosted_ops) == (2, 0)
+    assert "estimate for QCS9100" in str(large)
+
+
+def test_estimate_refuses_an_unknown_api(monkeypatch):
+    monkeypatch.setattr(htp_profile, "INTERFACE_BYTES", {(2, 1): 8})
+    with pytest.raises(qnn_passes.QnnPassesError, match=r"does not know version 2\.40"):
+        qnn_passes.lower(nn.ReLU(), torch.randn(2)).estimate()

@@ -1,0 +1,1 @@
+"""Judges a program against the model, and finds the operator at fault."""

@@ -1,0 +1,56 @@
+"""How the error of a quantized model grows along its layers, on the CPU."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from .._passes import origin
+from .._passes.ops import MOVES, is_float
+from .._passes.origin import Origin
+from .._passes.qdq import is_dequantize, unquantized
+from ..backend.placement import is_operator
+from ..capture.evaluate import as_reference, watch
+
+_KEPT = 8192  # values of each tensor, about
+_MASKED = 1e4
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`sqnr_db` is of this operator's result, with all the error before it."""
+
+    origin: Origin
+    sqnr_db: float
+
+
+def errors_along(original: ExportedProgram, quantized: ExportedProgram, inputs: list[Any]) -> list[Layer]:
+    """Of each operator that computes, and that the rules have left with the same result."""
+    wanted, got = _results(original, inputs), _results(quantized, inputs)
+    found = []
+    for name, (node, shape, want) in wanted.items():
+        if name in got and got[name][1] == shape and node.target not in MOVES:
+            ordinary = want.abs() < _MASKED
+            signal, noise = (float(each[ordinary].square().sum()) for each in (want, got[name][2] - want))
+            if signal and noise:
+                found.append(Layer(origin.origin_of(node), 10 * math.log10(signal / noise)))
+    return found
+
+
+def _results(program: ExportedProgram, inputs: list[Any]) -> dict[str, tuple[Node, Any, Tensor]]:
+    found = {}
+
+    def see(node: Node, value: Any) -> Any:
+        source = unquantized(node) if is_dequantize(node) else node
+        if is_operator(source) and is_float(value) and value.numel() > 0:
+            flat = value.flatten()
+            kept = flat if len(flat) <= _KEPT else flat[:: len(flat) // _KEPT | 1]
+            found[origin.record(source)["node"]] = source, value.shape, kept.double()
+        return value
+
+    with as_reference():
+        watch(program, inputs, see)
+    return found

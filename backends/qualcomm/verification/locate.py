@@ -1,0 +1,138 @@
+"""Finds the smallest region that is wrong, by bisection. Each trial lowers only a part of the model.
+
+A part comes with the operators just before it, so that the compiler fuses as it does in the whole.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from .._passes.origin import Origin
+from ..backend.placement import placement
+from ..capture.program import Captured
+from ..errors import NativeError, QnnPassesError
+from ..support import progress
+from .regions import Region, Regions, name_of
+
+NEAR = 5  # operators before a part that are lowered with it
+ProblemOf = Callable[[Region], str]
+_PRUNED = 12  # in a region of up to this many steps, each is tried without
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The first operator whose result is wrong. `keep_on_cpu` is the name to give that argument of `lower`.
+
+    `region` names the operators that are wrong together.
+    """
+
+    origin: Origin
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    problem: str
+    compilations: int
+    region: tuple[str, ...] = ()
+
+    @property
+    def keep_on_cpu(self) -> str:
+        return f"node:{self.origin.node}"
+
+    def __str__(self) -> str:
+        code = f"\n  {self.origin.code}" if self.origin.code else ""
+        return (
+            f"The first operator at fault is {self.origin}{code}\n  {', '.join(self.inputs)} -> "
+            f"{', '.join(self.outputs)}: {self.problem}\n"
+            f"  To run it on the CPU, lower with keep_on_cpu=[{self.keep_on_cpu!r}] (--keep-on-cpu {self.keep_on_cpu})."
+        )
+
+
+def search(regions: Regions, problem_of: ProblemOf, reach: float) -> tuple[Region, str] | None:
+    """The region and its problem. With an infinite `reach` each part begins at the inputs, and errors add up."""
+
+    def widened(part: Region) -> list[Node]:
+        if math.isinf(reach):
+            return [node for node in regions.steps if node <= part[-1]]
+        return sorted(regions.ancestors(part, reach))
+
+    steps, known = regions.steps, dict[tuple[Node, ...], str]()
+
+    def problem(region: Region) -> str:
+        if (key := tuple(sorted(region))) not in known:
+            known[key] = problem_of(key)
+        return known[key]
+
+    if not steps:
+        return None
+    with progress.stage("Looking for the operators at fault", math.ceil(math.log2(len(steps))) + 1) as advance:
+        while len(steps) > 1:
+            first, second = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+            steps = first if problem(widened(first)) else second
+            advance()
+        if not problem(whole := widened(steps)):
+            return None
+        nearest = regions.ancestors(steps, reach)
+        region = sorted(_smallest([*nearest, *sorted(set(whole) - set(nearest), reverse=True)], problem))
+        return region, problem(region)
+
+
+def _smallest(nodes: Sequence[Node], problem: ProblemOf) -> Sequence[Node]:
+    """The first of `nodes` stays. All of them are wrong together, and those near the front matter most."""
+    right, wrong = 0, 1
+    while wrong < len(nodes) and not problem(nodes[:wrong]):
+        right, wrong = wrong, min(2 * wrong, len(nodes))
+    while wrong - right > 1 and right <= 4 * _PRUNED:
+        middle = (right + wrong) // 2
+        right, wrong = (right, middle) if problem(nodes[:middle]) else (middle, wrong)
+    kept = list(nodes[:wrong])
+    for node in kept[-2:0:-1] if len(kept) <= _PRUNED else ():
+        if not any(each in kept for each in node.all_input_nodes) and problem(
+            fewer := [each for each in kept if each is not node]
+        ):
+            kept = fewer
+    return kept
+
+
+def as_fault(regions: Regions, region: Region, problem: str, compilations: int, in_fp16: bool = False) -> Fault:
+    """An overflow shows where its result is used, and is laid on the operator that makes it."""
+    node = region[-1]
+    if in_fp16 and (overflow := regions.overflowing(region)):
+        node, problem = overflow[0], f"fp16 overflow: PyTorch's values reach {overflow[1]:.3g}, and then {problem}"
+    where = placement(node, None)
+    return Fault(where.origin, where.inputs, where.outputs, problem, compilations, tuple(map(name_of, region)))
+
+
+def locate(regions: Regions, problem_of: ProblemOf, in_fp16: bool = False, adds_up: bool = True) -> Fault | None:
+    """With `adds_up` it also finds where errors that are small by themselves together pass the limit."""
+    trials = []
+
+    def counted(region: Region) -> str:
+        trials.append(region)
+        return problem_of(region)
+
+    found = search(regions, counted, NEAR) or (search(regions, counted, math.inf) if adds_up else None)
+    return as_fault(regions, *found, len(trials), in_fp16) if found else None
+
+
+def first_sentence(error: NativeError) -> str:
+    return str(error).split(". ")[0].rstrip(".")
+
+
+def with_culprit(
+    error: NativeError, captured: Captured, inputs: list[object], attempt: Callable[[Captured], object]
+) -> NativeError:
+    """The same error, with the operator at which `attempt` fails."""
+    regions = Regions(captured, inputs)
+
+    def problem_of(region: Region) -> str:
+        try:
+            attempt(regions.cut(region)[0])
+        except NativeError as again:
+            return first_sentence(again)
+        except QnnPassesError:
+            pass
+        return ""
+
+    fault = locate(regions, problem_of)
+    return NativeError(f"{error}\n{fault}", error.log) if fault else error

@@ -1,0 +1,206 @@
+"""Cuts a few operators out of a program, with the values that really reach them."""
+
+import collections
+import contextlib
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from .._passes import origin, qdq
+from .._passes.internals import row_major_fake, tree_flatten, tree_leaves
+from .._passes.program import lifted_constants
+from .._passes.rules.shapes import FP16_MAX
+from ..backend.placement import is_operator
+from ..capture.evaluate import as_reference, watch
+from ..capture.inputs import describe, own_copy
+from ..capture.program import Captured
+
+Region = Sequence[Node]
+_LARGE = 64.0  # rules treat masks, ids and angles by where they come from, so such values keep their producers
+_CHEAP = 8  # producers that one border may draw in
+
+
+class Regions:
+    """`steps` has the operators that depend on an input, and at which a region may end."""
+
+    def __init__(self, captured: Captured, inputs: list[Any]) -> None:
+        self._program, self._inputs = captured.program, inputs
+        nodes = list(self._program.graph.nodes)
+        self._stored = {name: data for name, data in lifted_constants(self._program).items() if data is not None}
+        self._variable = {node for node in nodes if node.op == "placeholder" and node.name not in self._stored}
+        for node in nodes:
+            if node.op == "call_function" and not self._variable.isdisjoint(node.all_input_nodes):
+                self._variable.add(node)
+        self.steps = [node for node in nodes if node in self._variable and is_operator(node) and _can_end(node)]
+        self._is_step, self._sizes = set(self.steps), dict[Node, float]()
+        self._values(set())
+
+    def named(self, names: Iterable[str]) -> Region:
+        wanted = set(names)
+        return [node for node in self.steps if name_of(node) in wanted]
+
+    def step_of(self, result: Node) -> Node:
+        """The operator behind a getitem, a Q or a DQ."""
+        return result if result in self._is_step else self.step_of(result.all_input_nodes[0])
+
+    def ancestors(self, region: Region, depth: float) -> list[Node]:
+        """The steps of the region and those up to `depth` before it, the nearest first."""
+        found, queue = dict.fromkeys(region, 0), collections.deque(region)
+        while queue:
+            node = queue.popleft()
+            for each in node.all_input_nodes:
+                if each in self._variable and each not in found and found[node] + (each in self._is_step) <= depth:
+                    found[each] = found[node] + (each in self._is_step)
+                    queue.append(each)
+        return [node for node in found if node in self._is_step]
+
+    def nodes_of(self, region: Region) -> tuple[list[Node], list[Node]]:
+        """All the nodes that go with these steps, and the borders where values enter."""
+        inside, borders = set(region), set[Node]()
+        for node in (trailing := list(region)):
+            trailing += [user for user in node.users if user.target is operator.getitem or _is_encoding(user)]
+        inside.update(trailing)
+        stack = [(each, _CHEAP) for node in inside for each in node.all_input_nodes]
+        while stack:
+            node, spare = stack.pop()
+            if node in inside:
+                continue
+            is_large = self._sizes.get(node, 0) > _LARGE and spare > 0 and not self._takes_weights(node)
+            can_enter = node in self._variable and _is_plain(node) and not _is_encoding(node)
+            if can_enter and (node.op == "placeholder" or not is_large):
+                borders.add(node)
+            else:
+                inside.add(node)
+                stack += [(each, spare - 1) for each in node.all_input_nodes]
+        return sorted(inside), sorted(borders - inside)
+
+    def overflowing(self, region: Region) -> tuple[Node, float] | None:
+        """The first step among them that fp16 cannot hold, and its largest value. A mask's fill does not count."""
+        steps = (node for node in self.nodes_of(region)[0] if node in self._is_step)
+        return next(((node, size) for node in steps if FP16_MAX < (size := self._sizes.get(node, 0)) < 1e30), None)
+
+    def _takes_weights(self, node: Node) -> bool:
+        return any(each.name in self._stored and self._stored[each.name].dim() > 1 for each in node.all_input_nodes)
+
+    def cut(self, region: Region) -> tuple[Captured, list[Node]]:
+        """A program of its own, and the nodes of the model that are its outputs."""
+        nodes, borders = self.nodes_of(region)
+        inside, own = set(nodes), set(region)
+        for node in nodes:
+            if not is_operator(node) and not own.isdisjoint(node.all_input_nodes):
+                own.add(node)
+        results = [node for node in nodes if node in own and _is_plain(node) and not inside.issuperset(node.users)]
+        results = [node for node in results if not qdq.is_quantize(node)]
+        graph, copies, specs, state = Graph(), dict[Node, Node](), [], {}
+        for node in [each for each in nodes if each.op == "placeholder"] + borders:
+            is_stored = node.name in self._stored
+            copies[node] = copy = graph.placeholder(f"{'b_stored' if is_stored else 'value'}{len(copies)}")
+            value = node.meta["val"]
+            copy.meta["val"] = row_major_fake(value) if isinstance(value, Tensor) else value
+            if is_stored:
+                state[copy.name] = self._stored[node.name].detach()
+                specs.append(InputSpec(InputKind.BUFFER, TensorArgument(copy.name), copy.name, persistent=True))
+            else:
+                specs.append(InputSpec(InputKind.USER_INPUT, TensorArgument(copy.name), None))
+        for node in nodes:
+            if node.op != "placeholder":
+                copies[node] = copy = graph.node_copy(node, copies.__getitem__)
+                copy.target = (
+                    torch.ops.aten.reshape.default if node.target is torch.ops.aten.view.default else node.target
+                )
+        graph.output(tuple(copies[node] for node in results))
+        outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(copies[node].name), None) for node in results]
+        given, returned = tree_flatten((tuple(borders), {}))[1], tree_flatten(tuple(results))[1]
+        program = ExportedProgram(
+            root=self._program.graph_module,
+            graph=graph,
+            graph_signature=ExportGraphSignature(specs, outputs),
+            state_dict=state,
+            range_constraints=dict(self._program.range_constraints),
+            module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], given, returned))],
+            verifiers=self._program.verifiers,
+        )
+        values = self._values(set(borders))
+        return Captured(program, [values[node] for node in borders]), results
+
+    def _values(self, wanted: set[Node]) -> dict[Node, Any]:
+        """Runs the model anew for each cut, as all its values together may not fit in memory."""
+        found = {}
+
+        def see(node: Node, value: Any) -> Any:
+            if node in wanted:
+                found[node] = own_copy(value)
+                if len(found) == len(wanted):
+                    raise StopIteration
+            elif not wanted and node in self._variable and _is_plain(node) and value.is_floating_point():
+                self._sizes[node] = float(value.abs().max())
+            return value
+
+        with as_reference(), contextlib.suppress(StopIteration):
+            watch(self._program, self._inputs, see)
+        return found
+
+    def twins(self, region: Region) -> list[dict[Node, Node]]:
+        """The other places with the same operators, shapes and wiring, each as a map from the region's nodes."""
+        inside = set(self.nodes_of(region)[0]) & self._variable
+        found = (self._match(region[-1], other, inside, {}) for other in self.steps if other is not region[-1])
+        return [each for each in found if each and all(node in each for node in region)]
+
+    def _match(self, node: Node, other: Node, inside: set[Node], pairs: dict[Node, Node]) -> dict[Node, Node] | None:
+        if node in pairs:
+            return pairs if pairs[node] is other else None
+        if _types(node) != _types(other) or (node in self._variable) != (other in self._variable):
+            return None
+        pairs[node] = other
+        if node not in inside:
+            return pairs
+        if node.target != other.target or (_settings(node) != _settings(other) and not _is_encoding(node)):
+            return None
+        operands = zip(_operands(node), _operands(other), strict=True)
+        return pairs if all(self._match(*each, inside, pairs) for each in operands) else None
+
+
+def name_of(node: Node) -> str:
+    return origin.record(node)["node"]
+
+
+def _operands(node: Node) -> list[Node]:
+    return [each for each in tree_leaves((node.args, node.kwargs)) if isinstance(each, Node)]
+
+
+def _settings(node: Node) -> str:
+    return repr(map_arg((node.args, node.kwargs), lambda _: "node"))
+
+
+def _types(node: Node) -> list[str]:
+    return list(map(describe, tree_leaves(node.meta.get("val"))))
+
+
+def _is_encoding(node: Node) -> bool:
+    return qdq.is_quantize(node) or qdq.is_dequantize(node)
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether the value can go in or out of a program."""
+    value = node.meta.get("val")
+    is_static = isinstance(value, Tensor) and all(isinstance(size, int) for size in value.shape)
+    return is_static and isinstance(value, Tensor) and not value.is_complex() and value.numel() > 0
+
+
+def _can_end(node: Node) -> bool:
+    items = [user for user in node.users if user.target is operator.getitem and user.users]
+    return any(map(_is_plain, items)) or (_is_plain(node) and bool(node.users))
