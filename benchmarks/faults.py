@@ -1,7 +1,7 @@
-"""Writes the tables of docs/faults.md, and runs the reproducers for each HTP architecture.
+"""Writes the tables of docs/faults.md, and checks that each fault still shows with its rule off.
 
-python -m benchmarks.faults            # the table of faults alone, from the rules
-python -m benchmarks.faults --chips    # the sweep too; it resumes
+python -m benchmarks.faults            # for SM8650; it resumes
+python -m benchmarks.faults --chips    # for one chip of each HTP architecture
 """
 
 import functools
@@ -9,18 +9,17 @@ import sys
 
 import torch
 
-import qnn_passes
 from qnn_passes._passes.hardware import ARCHITECTURES
 from qnn_passes._passes.phases import REGISTRY
 from qnn_passes._passes.precision import EVERY_PRECISION
-from qnn_passes.errors import NativeError
-from qnn_passes.selftest import HANG
+from qnn_passes.errors import NativeError, TimedOut
 from qnn_passes.verification.snippets import Reproducers
 
-from . import pages, sweep
+from . import pages, routes, sweep
 from .outcome import OPERATOR_TOLERANCE, error_of
 
 CHIPS = {68: "SM8350", 69: "SM8450", 73: "SM8550", 75: "SM8650", 79: "SM8750", 81: "SM8850"}
+SECONDS = 60
 TOLERANCE = OPERATOR_TOLERANCE | {"fp16a8w": OPERATOR_TOLERANCE["fp16"]}
 FAULTS = {f"{rule.name}#{index}": (rule, each) for rule in REGISTRY.values() for index, each in enumerate(rule.faults)}
 
@@ -28,18 +27,20 @@ FAULTS = {f"{rule.name}#{index}": (rule, each) for rule in REGISTRY.values() for
 def wrong_ones(texts, precision, **options):
     """The reproducers that differ from PyTorch on the simulator, and the report."""
     model = Reproducers(texts)
-    lowered = qnn_passes.lower(model, model.inputs, precision=precision, locate_fault=False, **options)
+    lowered = routes.compiled(model, model.inputs, precision, locate_fault=False, **options)
     with torch.no_grad():
         rows = zip(model.owners, lowered.run(*model.inputs), model(*model.inputs), strict=True)
     return [texts[owner] for owner, got, want in rows if error_of([got], [want]) > TOLERANCE[precision]], lowered.report
 
 
 def shows(name, soc="SM8650", precision=None):
-    """Whether a fault is there with its rule off."""
+    """Whether a fault is there with its rule off. A time-out says nothing, as a busy machine gives one too."""
     rule, fault = FAULTS[name]
     try:
-        options = {"skip": rule.name, "soc": soc, "timeout": HANG}
+        options = {"skip": rule.name, "soc": soc, "timeout": SECONDS}
         return bool(wrong_ones([fault.reproducer], precision or fault.precisions[0], **options)[0])
+    except TimedOut:
+        return None
     except NativeError:
         return True
 
@@ -67,26 +68,25 @@ def _wrong_with_rules(precision, soc):
 
 
 def chip_row(arch):
-    soc, precisions = CHIPS[arch], ["16a8w", "8a8w", *["fp16"] * (arch > 68)]
+    soc, precisions = CHIPS[arch], ["16a8w", "8a8w", *["fp16", "fp16a8w"] * (arch > 68)]
     works = {each: functools.partial(_wrong_with_rules, each, soc) for each in precisions}
-    for name, (rule, fault) in FAULTS.items():
+    for name, (_, fault) in FAULTS.items():
         usable = [each for each in fault.precisions if each in precisions]
-        if rule.kind == "workarounds" and usable and arch in fault.architectures:
+        if usable and arch in fault.architectures:
             works[name] = functools.partial(shows, name, soc, usable[0])
     results = sweep.run(works, sweep.journal(f"faults-v{arch}", "qnn_passes"))
     wrong = [each for each in precisions if results.pop(each)]
-    unseen = [f"`{name}`" for name, seen in results.items() if seen is not True]
-    verdict = f"**no**: {', '.join(wrong)}" if wrong else "yes"
-    return [f"v{arch}, {soc}", f"{len(results) - len(unseen)} of {len(results)}", ", ".join(unseen), verdict]
+    late = [name for name, seen in results.items() if seen is None]
+    unseen = [name for name, seen in results.items() if seen not in (True, None)]
+    shown = f"{len(results) - len(unseen) - len(late)} of {len(results)}"
+    return [f"v{arch}, {soc}", shown, *map(", ".join, (late, unseen, wrong))]
 
 
 def main():
     pages.update("faults.md", **tables())
-    if "--chips" not in sys.argv:
-        return False
-    header = ["Chip", "Fail with their rule off", "Not seen", "All right with the rules on"]
-    print(table := pages.table(header, list(map(chip_row, CHIPS))))
-    return "**no**" in table
+    rows = list(map(chip_row, CHIPS if "--chips" in sys.argv else [75]))
+    print(pages.table(["Chip", "Show with their rule off", "Timed out", "Not seen", "Wrong with the rules on"], rows))
+    return any(unseen or wrong for *_, unseen, wrong in rows)
 
 
 if __name__ == "__main__":

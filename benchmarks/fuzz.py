@@ -11,7 +11,6 @@ import math
 import random
 import sys
 import time
-import warnings
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,7 +23,7 @@ from qnn_passes.verification.reproducer import script
 from qnn_passes.verification.snippets import NAMES, Reproducer
 
 from . import fuzz_steps as steps
-from . import sweep
+from . import routes, sweep
 from .faults import Reproducers
 from .outcome import OPERATOR_TOLERANCE, error_of
 
@@ -137,7 +136,7 @@ def problems(texts, precision, **options):
     """What is wrong with each graph, or "". A failure of the whole lowering is laid on all of them."""
     model = Reproducers(texts)
     try:
-        lowered = qnn_passes.lower(model, model.inputs, precision=precision, timeout=120, locate_fault=False, **options)
+        lowered = routes.compiled(model, model.inputs, precision, timeout=120, locate_fault=False, **options)
         if left := [each for each in lowered.report.cpu_ops if KNOWN_LIMIT not in each.reason]:
             return [f"on the CPU: {left[0]}"] * len(texts)
         return [
@@ -152,21 +151,18 @@ def minimised(text, precision, **options):
     """The operators at fault, and what mends them."""
     model = Reproducer(text)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            lowered = qnn_passes.lower(
-                model, model.inputs, precision=precision, repair=True, repair_timeout=90, timeout=60, **options
-            )
+        lowered = routes.compiled(model, model.inputs, precision, verify=True, repair_timeout=90, timeout=60, **options)
     except qnn_passes.QnnPassesError as error:
-        return str(error)[-300:]
+        if not (lowered := error.nearest):
+            return str(error)[-300:]
     if not (found := next(iter(lowered.plan.repairs), None) or lowered.verify().fault):
         return lowered.report.gave_up
-    captured = capture(model, model.inputs)
-    regions = Regions(captured, captured.inputs)
+    regions = Regions(capture(model, model.inputs).methods["forward"])
     code = script(regions.cut(regions.named(found.region))[0], {})
     lines = [
         line.strip() for line in code[code.index("super().__init__()") : code.index("if __name__")].splitlines()[1:]
     ]
-    return "\n    ".join([f"mended by {getattr(found, 'action', 'nothing')}", *filter(None, lines)])
+    return "\n    ".join([f"repaired by {getattr(found, 'action', 'nothing')}", *filter(None, lines)])
 
 
 def fuzz_batch(seed, precision):

@@ -58,7 +58,7 @@ def measure(precision, contexts):
     prompts = [chat(tokenizer, f"Tell me about {each}.") for each in TOPICS] if precision != "fp16" else []
     texts, started = [model.generate(each, max_length=MAX_LENGTH) for each in prompts], time.monotonic()
     options = {"prefill_length": CHUNK, "precision": precision, "calibration": texts or None, "contexts": contexts}
-    generator, peak = with_peak(lambda: lower_for_generation(model, MAX_LENGTH, **options))
+    generator, peak = with_peak(lambda: lower_for_generation(model, MAX_LENGTH, verify=False, cache="", **options))
     lowered, seconds = generator.lowered, time.monotonic() - started
     cost = {"File, MB": round(len(lowered.buffer) / 1e6), "Lowering, s": round(seconds)}
     cost["Memory"] = f"{(peak - before) / weights:.2f}"

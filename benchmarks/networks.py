@@ -9,7 +9,6 @@ import transformers
 from executorch.backends.qualcomm.utils.utils import to_edge_transform_and_lower_to_qnn
 from matplotlib.figure import Figure
 
-import qnn_passes
 from qnn_passes.cost.estimate import delegate_graphs, estimate_graphs
 from qnn_passes.runtime.pte import Pte
 
@@ -45,7 +44,7 @@ class Network(torch.nn.Module):
 
 def ours(name, precision):
     model, started = Network(*NETWORKS[name]), time.monotonic()
-    lowered = qnn_passes.lower(model, model.inputs, precision=precision)
+    lowered = routes.compiled(model, model.inputs, precision)
     seconds, found = time.monotonic() - started, lowered.estimate("QCS9100")
     return {"seconds": seconds, "cycles": found.cycles, "floor": found.floor_cycles, "uncosted": found.uncosted_ops}
 

@@ -22,7 +22,7 @@ UNIFORM = ("fp16", "16a8w", "8a8w")
 
 
 def ours(task, calibration, precision):
-    started, goal = time.monotonic(), {"metric": task.metric} if precision == "auto" else {}
+    started, goal = time.monotonic(), {"metric": task.metric, "verify": False, "cache": ""}
     lowered = qnn_passes.lower(task.model, calibration[0], precision=precision, calibration=calibration, **goal)
     seconds, chosen = round(time.monotonic() - started), [each.cycles for each in lowered.report.tried if each.chosen]
     figures = {"seconds": seconds, "precisions": lowered.report.precisions}

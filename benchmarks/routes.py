@@ -13,8 +13,14 @@ from executorch.exir import to_edge_transform_and_lower
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 
+def compiled(model, inputs, precision, **options):
+    """What the rules give, with no repair behind them, calibrated on the one example as stock's route is."""
+    options = {"calibration": [inputs], "verify": False, "cache": "", **options}
+    return qnn_passes.lower(model, inputs, precision=precision, **options)
+
+
 def ours(program, inputs, precision):
-    return qnn_passes.lower(program, inputs, precision=precision).buffer
+    return compiled(program, inputs, precision).buffer
 
 
 def stock(program, inputs, precision):

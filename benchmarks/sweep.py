@@ -16,13 +16,12 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import qnn_passes  # isort: skip (first, so that ExecuTorch finds the SDK)
+from qnn_passes.support.cache import source_digest  # isort: skip (first, so that ExecuTorch finds the SDK)
 import torch
 from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
 from executorch.exir import to_edge
 
 ROOT = Path(__file__).resolve().parents[1]
-STAGES = ("capture", "_passes", "quantization", "lowering")
 MEMORY_LIMIT = 9 << 30
 
 
@@ -31,10 +30,10 @@ def journal(name, route):
     digest = hashlib.sha256(
         " ".join(map(importlib.metadata.version, ("executorch", "torch", "onnxruntime-qnn"))).encode()
     )
+    for file in sorted(Path(__file__).parent.glob("*.py")):  # the cases, and how they are judged
+        digest.update(file.read_bytes())
     if route != "stock":
-        package = Path(qnn_passes.__file__).parent
-        for file in sorted(each for stage in STAGES for each in package.glob(f"{stage}/**/*.py")):
-            digest.update(file.read_bytes())
+        digest.update(source_digest().encode())
     return ROOT / "build" / "sweeps" / f"{name}.{route}.{digest.hexdigest()[:10]}.jsonl"
 
 

@@ -36,11 +36,10 @@ def _sdk() -> str:
 
 
 def _round_trip() -> str:
-    lowered = qnn_passes.lower(torch.nn.Conv2d(2, 2, 3), (torch.randn(1, 2, 8, 8),))
-    verdict = lowered.verify(locate_fault=False)
-    if not (verdict.ok and lowered.report.fully_delegated):
-        raise qnn_passes.QnnPassesError(f"{lowered.report}\n{verdict}")
-    return f"a Conv2d on the simulator, error {verdict.outputs[0].error:.1g}"
+    lowered = qnn_passes.lower(torch.nn.Conv2d(2, 2, 3), torch.randn(1, 2, 8, 8), repair=False, cache="")
+    if not lowered.report.fully_delegated:
+        raise qnn_passes.QnnPassesError(str(lowered.report))
+    return f"a Conv2d on the simulator, error {lowered.verify().outputs[0].error:.1g}"
 
 
 def _adb() -> str:

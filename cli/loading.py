@@ -6,6 +6,7 @@ import runpy
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,16 @@ from torch.export import ExportedProgram
 
 from qnn_passes import QnnPassesError
 from qnn_passes._passes.engine.rule import Rule
-from qnn_passes.capture.inputs import keyword_names, parameters_of
+from qnn_passes._passes.internals import tree_leaves
+from qnn_passes.capture.inputs import input_values, keyword_names, own_copy, parameters_of
 from qnn_passes.errors import first_line, unknown_name
+from qnn_passes.runtime.pte import Pte
 from qnn_passes.support.files import write_atomically
 from qnn_passes.support.host import quietly
 
+from .paths import sample_files
+
+_FLOATS, _INTEGERS = (torch.float32, torch.float16, torch.bfloat16, torch.float64), (torch.int64, torch.int32)
 _MODEL_FORMS = "Give a .pt2 from torch.export.save, or file.py:function that returns a module and its inputs."
 
 
@@ -34,10 +40,10 @@ def existing(name: str | Path) -> Path:
 def load_model(name: str) -> tuple[Any, Any]:
     """The model and its example inputs. Both forms run code from the file."""
     file, _, function = name.rpartition(":")
-    if file.endswith(".py"):
+    if file.lower().endswith(".py"):
         return _from_function(file, function)
     path = existing(name)
-    if path.suffix == ".py":
+    if path.suffix.lower() == ".py":
         raise QnnPassesError(f"Name the function that returns the module and its inputs, as in {name}:make_model.")
     try:
         with zipfile.ZipFile(path) as archive:
@@ -72,6 +78,10 @@ def _user_code(name: str) -> Any:
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
+    except SystemExit as error:
+        raise QnnPassesError(
+            f"{name} called sys.exit({error.code}). Put that under `if __name__ == '__main__':`."
+        ) from None
     except Exception as error:
         raise QnnPassesError(f"{name} raised {first_line(error).rstrip('.')}.") from error
 
@@ -103,59 +113,82 @@ def _from_function(file: str, name: str) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def load_rules(files: Sequence[Path]) -> list[Rule]:
+def load_rules(files: Sequence[str]) -> list[Rule]:
     rules = []
     for file in files:
-        if not (found := [each for each in _run_file(str(file)).values() if isinstance(each, Rule)]):
+        if not (found := [each for each in _run_file(file).values() if isinstance(each, Rule)]):
             raise QnnPassesError(f"{file} defines no rule. Decorate a function with @qnn_passes.rule(...).")
         rules += found
     return rules
 
 
-def argument_names(model: Any, inputs: Any) -> list[str]:
-    if isinstance(model, ExportedProgram):
-        return list(parameters_of(model))
-    if isinstance(model, Mapping):
-        examples = inputs if isinstance(inputs, Mapping) else {}
-        return list(
-            dict.fromkeys(name for key, each in model.items() for name in argument_names(each, examples.get(key)))
-        )
-    return list(
-        dict.fromkeys(
-            [*(keyword_names(model) if callable(model) else ()), *(inputs if isinstance(inputs, Mapping) else ())]
-        )
-    )
+@dataclass(frozen=True)
+class TensorReader:
+    """`names` and `dtypes` are those of the inputs that the files are for."""
 
+    names: Sequence[str]
+    dtypes: Sequence[torch.dtype]
 
-def load_inputs(files: Sequence[Path], names: Sequence[str]) -> list[Tensor] | dict[str, Tensor]:
-    """Each .npy is one tensor. A .npz has keywords if it uses any of `names`, and else is in the order of saving."""
-    found: list[tuple[str, Tensor]] = []
-    for file in files:
+    @classmethod
+    def for_model(cls, model: Any, inputs: Any) -> "TensorReader":
+        if isinstance(model, Mapping):
+            examples = inputs if isinstance(inputs, Mapping) else {}
+            parts = [cls.for_model(method, examples.get(name)) for name, method in model.items()]
+            return cls(*([item for part in parts for item in getattr(part, key)] for key in ("names", "dtypes")))
+        if isinstance(model, ExportedProgram):
+            names, values = list(parameters_of(model)), list(input_values(model).values())
+        else:
+            names = [
+                *(keyword_names(model) if callable(model) else ()),
+                *(inputs if isinstance(inputs, Mapping) else ()),
+            ]
+            values = tree_leaves(own_copy(inputs))
+        return cls(names, [value.dtype for value in values if isinstance(value, Tensor)])
+
+    @classmethod
+    def for_file(cls, pte: Pte, method: str | None) -> "TensorReader":
+        methods = list(map(pte.of, [method] if method else pte.methods))
+        names = [name for own in methods for name in own.input_names]
+        return cls(names, [slot.dtype for own in methods for slot in own.inputs if slot])
+
+    def inputs(self, files: Sequence[Path]) -> list[Tensor] | dict[str, Tensor]:
+        """Each .npy is one tensor. A .npz has keywords if it uses any of `names`, and else is in order."""
+        found, names = [pair for file in files for pair in self._read(file)], list(dict.fromkeys(self.names))
+        keys = [key for key, _ in found]
+        # Names that agree with their positions, beside some that are unknown, are in order either way.
+        in_order = all(key not in names or names.index(key) == index for index, key in enumerate(keys))
+        if in_order and not set(keys) <= set(names):
+            return [tensor for _, tensor in found]
+        if unknown := [key for key in keys if key not in names]:
+            raise unknown_name("input", unknown[0], names, f"The model takes: {', '.join(names)}.")
+        return dict(found)
+
+    def samples(self, paths: Sequence[Path]) -> Iterator[Any]:
+        """Each file is one sample, read when its turn comes. A folder stands for the .npy and .npz files in it."""
+        files = []
+        for path in map(Path.expanduser, paths):
+            if not (found := sample_files(path) if path.is_dir() else [existing(path)]):
+                raise QnnPassesError(f"The folder {path} has no .npy or .npz file. Save samples with numpy.save.")
+            files += found
+        return (self.inputs([file]) for file in files)
+
+    def _read(self, file: Path) -> list[tuple[str, Tensor]]:
         path = existing(file)
         try:
             loaded = np.load(path)
             arrays = [("", loaded)] if isinstance(loaded, np.ndarray) else list(loaded.items())
-            found += [
-                (key, torch.from_numpy(each.astype(each.dtype.newbyteorder("="), order="C"))) for key, each in arrays
-            ]
+            native = ((key, array.astype(array.dtype.newbyteorder("="), order="C")) for key, array in arrays)
+            return [(key, self._as_wanted(torch.from_numpy(array))) for key, array in native]
         except Exception:
             raise QnnPassesError(
                 f"{file} is not a whole .npy or .npz file of numbers. Write it with numpy.save or numpy.savez."
             ) from None
-    keys = [key for key, _ in found]
-    # Names that agree with their positions, beside some that are unknown, are in order either way.
-    in_order = all(key not in names or names.index(key) == index for index, key in enumerate(keys))
-    if in_order and not set(keys) <= set(names):
-        return [each for _, each in found]
-    if unknown := [key for key in keys if key not in names]:
-        raise unknown_name("input", unknown[0], names, f"The model takes: {', '.join(names)}.")
-    return dict(found)
 
-
-def load_samples(files: Sequence[Path], names: Sequence[str]) -> Iterator[Any]:
-    """Each file is one sample, read when its turn comes. A folder stands for the .npy and .npz files in it."""
-    found = [each for file in files for each in (sorted(file.glob("*.np[yz]")) if file.is_dir() else [existing(file)])]
-    return (load_inputs([each], names) for each in found)
+    def _as_wanted(self, tensor: Tensor) -> Tensor:
+        """NumPy makes float64 by default, and on Windows int32. Integers must keep their values."""
+        kind = _FLOATS if tensor.dtype in _FLOATS else _INTEGERS if tensor.dtype in _INTEGERS else ()
+        wanted = next((dtype for dtype in (tensor.dtype, *kind) if dtype in self.dtypes), tensor.dtype)
+        return tensor.to(wanted) if kind is _FLOATS or tensor.to(wanted).to(tensor.dtype).equal(tensor) else tensor
 
 
 def save_tensors(path: Path, values: Sequence[Any]) -> None:

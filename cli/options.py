@@ -1,6 +1,10 @@
-"""The arguments that several commands share."""
+"""The options that several commands share. Those of `lower` come from the fields of Config."""
 
+import importlib.util
+import inspect
 import json
+import runpy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,91 +12,57 @@ from typer import Argument, Option
 
 FAILED, ERROR = 1, 2  # exit codes
 
+_package: Any = importlib.util.find_spec("qnn_passes")
+_config = runpy.run_path(str(Path(_package.origin).with_name("config.py")))  # an import would load torch
+FLAGS = {name: field.metadata[-1] for name, field in _config["Config"].model_fields.items()}
+
 Model = Annotated[
-    str,
-    Argument(
-        metavar="MODEL", help="A .pt2 file, or file.py:function that returns a module and its inputs. Both run code."
-    ),
+    str, Argument(help="A .pt2 file, or file.py:function that returns a module and its inputs. Both run code.")
 ]
-Inputs = Annotated[
-    list[Path] | None,
-    Option(
-        "--input",
-        "-i",
-        help="A .npy for each input, or one .npz by name or in order. Default: the model's example inputs.",
-    ),
-]
-Soc = Annotated[
-    list[str] | None, Option(help="The chip, such as SM8650, or several with commas. Default: the target's, or SM8650.")
-]
-Precision = Annotated[
-    list[str] | None,
-    Option(help="fp16 (the default), 8a8w, 16a8w, 16a4w_block, auto, ... Repeat it as MODULE=PRECISION for a module."),
-]
-Calibration = Annotated[
-    list[Path] | None, Option(help="A .npy or .npz for each sample, or a folder of them. Default: the inputs.")
-]
-Rules = Annotated[
-    str | None, Option(help="Only these rules or families, separated by commas. '' is stock's behaviour.")
-]
-Skip = Annotated[list[str] | None, Option(help="Rules or families to switch off, separated by commas.")]
-Strategy = Annotated[str | None, Option(help="How pads are built: auto (the default), index_select, slice or aligned.")]
-ExtraRules = Annotated[list[Path] | None, Option(help="A Python file with rules of your own.")]
-KeepOnCpu = Annotated[list[str] | None, Option(help="A module path, an operator or node:NAME to keep on the CPU.")]
-Target = Annotated[str, Option(help="simulator, adb, adb:SERIAL or aihub:DEVICE.")]
-AdbHost = Annotated[str | None, Option(help="A remote adb server, as HOST or HOST:PORT.", rich_help_panel="adb")]
-BuildFolder = Annotated[Path | None, Option(help="ExecuTorch's build-android folder.", rich_help_panel="adb")]
-DeviceSdk = Annotated[
-    Path | None, Option(help="A QNN SDK with the Android libraries. Default: QNN_SDK_ROOT.", rich_help_panel="adb")
-]
-Samples = Annotated[
-    list[Path] | None, Option(help="A .npy or .npz for each sample to verify on, or a folder. Default: the inputs.")
-]
-Metric = Annotated[
-    str | None, Option(help="max_error, cosine, kl, top1, or file.py:function(got, want). It runs code.")
-]
-Tolerance = Annotated[float | None, Option(help="The greatest loss. With no metric: largest error over largest value.")]
-SearchTimeout = Annotated[float, Option(help="Seconds after which --precision auto makes no new plan.")]
-Plan = Annotated[Path | None, Option(help="A file from --save-plan: builds the same again, with no search.")]
-Tune = Annotated[bool, Option("--tune", help="Ask the compiler for the cheaper form, where that depends on shapes.")]
-Reproducer = Annotated[Path | None, Option(help="Write the operators at fault as a script with random weights.")]
-RequireFull = Annotated[bool, Option("--require-full", help="Exit with 1 unless everything is on the HTP.")]
-Html = Annotated[Path | None, Option(help="Also write the report as one HTML page.")]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Verbose = Annotated[bool, Option("--verbose", "-v", help="Show QNN's own log on standard error.")]
-Shapes = Annotated[
-    list[str] | None, Option("--shape", help="One more shape to compile, as 1x3x8x8, or a .npy or .npz with inputs.")
-]
-Method = Annotated[str | None, Option(help="One of the program's methods. Default: each, or the one that inputs fit.")]
-_APP = "For the app"
-ShareWeights = Annotated[
-    bool | None,
-    Option(
-        help="Between methods, which is the default, and between chips. Such a file needs a device.",
-        rich_help_panel=_APP,
-    ),
-]
-Contexts = Annotated[
-    int | None, Option(help="Split the model by layers into this many delegates.", rich_help_panel=_APP)
-]
-InputFormat = Annotated[
-    list[str] | None,
-    Option(help="Such as nhwc,uint8,scale=1/255. Repeat it as NAME:FORMAT for one input.", rich_help_panel=_APP),
-]
-OutputFormat = Annotated[list[str] | None, Option(help="Such as nhwc,uint8, or POSITION:FORMAT.", rich_help_panel=_APP)]
-HtpOption = Annotated[
-    list[str] | None,
-    Option(help="A field of stock's HTP options, as performance_mode=power_saver.", rich_help_panel=_APP),
-]
-VtcmMb = Annotated[int | None, Option(help="Megabytes of VTCM to use. Default: all.", rich_help_panel=_APP)]
-SharedBuffer = Annotated[
-    bool | None, Option(help="Inputs and outputs may be in memory shared with the DSP.", rich_help_panel=_APP)
-]
+Pte = Annotated[Path, Argument(metavar="PTE", help="A .pte file.")]
+_Files = list[Path]
+_OWN = {
+    "inputs": (_Files, "A .npy for each input, or one .npz by name or in order. Default: the model's.", "--input -i"),
+    "shapes": (list[str], "One more shape to compile, as 1x3x8x8, or a .npy or .npz with inputs.", "--shape"),
+    "method": (str, "One of the program's methods: the one to run, or that --input is for.", ""),
+    "calibration": (_Files, "A .npy or .npz for each sample, or a folder of them. Quantizing needs it.", ""),
+    "samples": (_Files, "The same, to verify on. Default: the inputs, and some of calibration.", ""),
+    "plan": (Path, "A file from --save-plan: builds the same again, with no search.", ""),
+    "require_full": (bool, "Exit with 1 unless everything is on the HTP.", "--require-full"),
+    "reproducer": (Path, "Write the operators at fault as a script with random weights.", ""),
+    "html": (Path, "Also write the report as one HTML page.", ""),
+    "target": (str, "simulator (the default), reference, adb, adb:SERIAL or aihub:DEVICE.", ""),
+    "adb_host": (str, "A remote adb server, as HOST or HOST:PORT.", ""),
+    "build_folder": (Path, "For adb: ExecuTorch's build-android folder.", ""),
+    "device_sdk": (Path, "For adb: a QNN SDK with the Android libraries. Default: QNN_SDK_ROOT.", ""),
+    "as_json": (bool, "Print the result as JSON.", "--json"),
+}
+_SHARED = _OWN | {name: (flag.kind, flag.help, flag.name) for name, flag in FLAGS.items()}
+
+MODEL = "inputs", "shapes", "method", "html"
+FILE = "precision", "keep_on_cpu", "extra_rules", "timeout", "verbose", *_config["FileOptions"].model_fields
+BUILD = *(name for name in FLAGS if name not in ("verify", "repair", "repair_timeout")), "calibration", "plan"
+TARGET = "target", "adb_host", "build_folder", "device_sdk", "verbose"
+
+
+def takes(*names: str) -> Callable[[Any], Any]:
+    """Gives a command these options, and --json, in its `**given`. One that the user leaves out is None."""
+
+    def extend(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        for name in dict.fromkeys([*names, "as_json"]):
+            kind, text, spellings = _SHARED[name]
+            annotation = Annotated[kind | None, Option(*spellings.split(), help=text)]  # type: ignore[valid-type]
+            own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+        command.__signature__ = inspect.Signature(own)
+        return command
+
+    return extend
 
 
 def document(**data: Any) -> str:
     return json.dumps({"version": 1, **data}, indent=1)
 
 
-def show(as_json: bool, text: object, **data: Any) -> None:
-    print(document(**data) if as_json else text)
+def show(given: dict[str, Any], text: object, /, **data: Any) -> None:
+    print(document(**data) if given["as_json"] else text)

@@ -8,7 +8,7 @@ from qnn_passes import QnnPassesError
 from qnn_passes.errors import first_line
 from qnn_passes.transformers import lower_for_generation
 
-from .arguments import common_arguments, target_of, written
+from .arguments import options_of, target_of, written
 from .loading import existing
 
 
@@ -30,7 +30,7 @@ def write(given: dict[str, Any]) -> dict[str, Any]:
         messages = [{"role": "user", "content": text}]
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 
-    prompt, new, options = tokens(given["prompt"]), given["max_new_tokens"], common_arguments(given)
+    prompt, new, options = tokens(given["prompt"]), given["max_new_tokens"], options_of(given)
     if not 0 < prompt.shape[1] <= given["max_length"] - new:
         raise QnnPassesError(
             f"The prompt has {prompt.shape[1]} tokens. It needs at least one, and with {new} new ones it must fit in "

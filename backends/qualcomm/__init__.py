@@ -15,7 +15,7 @@ with root_logger_kept(), capture_logs():  # torch and QNN greet on import, and s
     from ._passes.pipeline import rewrite
 
     if _has_sdk or TYPE_CHECKING:
-        from .api import check, lower
+        from .api import check, lower, verify
         from .backend.partitioner import Partitioner
         from .lowered import Lowered
         from .quantization.quantizer import Quantizer
@@ -30,7 +30,7 @@ if not _has_sdk and not TYPE_CHECKING:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             sdk.require()
 
-    Adb = AiHub = Lowered = Partitioner = Quantizer = check = load = lower = _NeedsSdk
+    Adb = AiHub = Lowered = Partitioner = Quantizer = check = load = lower = verify = _NeedsSdk
 
 __all__ = [
     "Adb",
@@ -47,4 +47,5 @@ __all__ = [
     "lower",
     "rewrite",
     "rule",
+    "verify",
 ]

@@ -1,210 +1,205 @@
-"""`lower` and `check`: from the user's arguments to the stages."""
+"""`lower`, `check` and `verify`."""
 
-import functools
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+import inspect
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from pydantic import ValidationError
 from torch.export import ExportedProgram
 
 from . import runtime
-from ._passes.engine.rule import Rule
-from ._passes.phases import Names, select
+from ._passes.phases import select
 from ._passes.plan import Plan
-from .capture.methods import checked_calls, methods_of
-from .capture.program import Captured, capture_methods
-from .capture.samples import Samples
+from .backend.compiler import compile_job
+from .capture.inputs import own_copy
+from .capture.program import Program, capture, resized
+from .config import Config
 from .core.chips import Chips, chip_names, htp_fields
-from .core.formats import Wanted
-from .core.options import AUTO, check_precisions, precision_map
-from .core.plans import StoredPlan, make_plans, read_plan
-from .errors import GoalMissed, NativeError, QnnPassesError
+from .core.dataset import Dataset
+from .core.plans import StoredPlan, first_plan, precision_map, read_plan
+from .errors import GoalMissed, NativeError, QnnPassesError, unknown_name
 from .lowered import Lowered
-from .optimize.repair import TIME_LIMIT, Outcome
-from .optimize.repair import repair as repaired
+from .optimize.repair import confirm, repair
 from .optimize.search import search
-from .optimize.tune import tune as tuned
-from .pipeline import TIMEOUT, Options, build, compiled_together, drafts
-from .report.report import Report, joined, make_report, sharing_notes
+from .optimize.tune import tune
+from .pipeline import Evaluator
+from .report.assemble import make_report
+from .report.report import Report
+from .result import CacheEntry, Result
+from .runtime.executable import Executable
+from .runtime.pte import Pte
+from .runtime.session import read_pte
 from .runtime.target import Target
-from .verification.locate import with_culprit
+from .support.documents import first_problem
+from .verification.judge import Judge
 from .verification.metrics import Metric, make_goal
+from .verification.trials import name_culprit
+from .verification.verdict import Verification
 
-Model = torch.nn.Module | ExportedProgram
-_DEFAULTS: dict[str, Any] = {"soc": "SM8650", "rules": None, "skip": None, "strategy": "auto"}
+Model = torch.nn.Module | ExportedProgram | Mapping[str, Any]
+Soc = str | Sequence[str] | Target | None
+F = TypeVar("F", bound=Callable[..., Any])
+FROM_EXAMPLES: Any = object()  # as `calibration`, where only the cost is wanted and not the numbers
 
 
+def _with_options(function: F) -> F:
+    """Shows the fields of Config in place of `**options`, to `help` and to editors that inspect."""
+    *named, _ = (signature := inspect.signature(function)).parameters.values()
+    for name, field in Config.model_fields.items():
+        if name not in signature.parameters:
+            named.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default))
+    function.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+    return function
+
+
+@_with_options
 def lower(
-    model: Model | Mapping[str, Model],
+    model: Model,
     inputs: Any = None,
-    soc: str | Sequence[str] | Target | None = None,
+    soc: Soc = None,
     precision: str | Mapping[str, str] | None = None,
     *,
     shapes: Iterable[Any] | None = None,
     calibration: Iterable[Any] | None = None,
-    rules: Names = None,
-    skip: Names = None,
-    strategy: str | None = None,
-    extra_rules: Iterable[Rule] = (),
-    keep_on_cpu: str | Iterable[str] = (),
-    tune: bool = False,
-    repair: bool = False,
-    repair_timeout: float = TIME_LIMIT,
-    metric: Metric | None = None,
-    tolerance: float | None = None,
-    search_timeout: float = TIME_LIMIT,
+    samples: Iterable[Any] | None = None,
     plan: StoredPlan | None = None,
-    share_weights: bool | None = None,
-    contexts: int | None = None,
-    input_format: str | Mapping[str | int, str] | None = None,
-    output_format: str | Mapping[int, str] | None = None,
-    htp_options: Any = None,
-    vtcm_mb: int | None = None,
-    shared_buffer: bool | None = None,
-    timeout: float = TIMEOUT,
-    locate_fault: bool = True,
-    verbose: bool = False,
+    **options: Any,
 ) -> Lowered:
-    """Compiles a model for the HTP. The model is not changed. docs/reference.md describes each argument."""
-    stored = Plan() if plan is None else read_plan(plan)
-    given = {
-        "soc": soc if soc is None else ", ".join(_chips(soc)),
-        "rules": _listed(rules),
-        "skip": _listed(skip),
-        "strategy": strategy,
-        "htp_options": None if htp_options is None else htp_fields(htp_options),
-        "vtcm_mb": vtcm_mb,
-        "shared_buffer": shared_buffer,
-        "share_weights": share_weights,
-        "contexts": contexts,
-        "input_format": _plain(input_format),
-        "output_format": _plain(output_format),
-    }
-    choice = {**_DEFAULTS, **stored.options, **{name: value for name, value in given.items() if value is not None}}
-    default, modules = precision_map(stored.precision if precision is None else precision, stored.precision)
-    options, goal = _options(choice, extra_rules, timeout, verbose), make_goal(metric, tolerance)
-    for name, seconds in (("timeout", timeout), ("repair_timeout", repair_timeout), ("search_timeout", search_timeout)):
-        if not seconds > 0:
-            raise QnnPassesError(f"{name} must be a positive number of seconds, not {seconds}.")
-    methods = capture_methods(methods_of(model, inputs, shapes))
-    if default == AUTO and tune:
-        raise QnnPassesError("Search first, and then tune its result: lower(..., plan=lowered.plan, tune=True).")
-    if default == AUTO and len(methods) > 1:
-        raise QnnPassesError(
-            "precision='auto' searches for one method at one shape. Run it on one, and name its choices here."
-        )
-    plans = make_plans(methods, None if plan is None else stored, default, modules, _one_or_many(keep_on_cpu), choice)
-    for each in plans:
-        check_precisions(each, options.chips.weakest)
-    options.formats.check([*methods.values()])
-    if calibration is not None and (repair or options.formats or any(each.used != {"fp16"} for each in plans)):
-        options = replace(options, calibration=Samples.of(checked_calls(methods, calibration, "calibration")))
-    if tune:
-        plans = [tuned(*each, options) for each in zip(methods.values(), plans, strict=True)]
-    pairs, in_floats = (
-        [*zip(methods.values(), plans, strict=True)],
-        replace(options, formats=Wanted(), chips=options.chips.for_simulator),
-    )
-    if plans[0].precision == AUTO:
-        outcome = search(*pairs[0], in_floats, goal, search_timeout)
-        if outcome.gave_up:
-            raise GoalMissed(outcome.gave_up, Lowered([replace(outcome, gave_up="")], goal))
-        return Lowered(_together([outcome], options), goal)
-    if repair:
-        seconds = repair_timeout / len(pairs)
-        outcomes = [repaired(each, own, in_floats.for_method(each.method), goal, seconds) for each, own in pairs]
-        for reason in filter(None, (each.gave_up for each in outcomes)):
-            warnings.warn(f"Repair gave up: {reason}.", stacklevel=2)
-        return Lowered(_together(outcomes, options), goal)
+    """Compiles a model for the HTP, verifies the file on the simulator, and repairs what is wrong.
+
+    If it stays wrong, the error's `nearest` is the best that was built. The model is not changed. docs/reference.md
+    describes each argument.
+    """
+    stored = None if plan is None else read_plan(plan)
+    config = _configure(stored, soc=soc, precision=precision, **options)
+    program = capture(model, inputs, shapes)
+    dataset = Dataset(program, None if calibration is FROM_EXAMPLES else calibration, samples)
+    evaluator, first = Evaluator(program, config, dataset), first_plan(program, config, stored)
+    if (evaluator.needs_calibration(first) or evaluator.formats.needs_calibration) and calibration is not FROM_EXAMPLES:
+        dataset.require_calibration()
+    cached = CacheEntry(evaluator, first)
+    if not (result := cached.load()):
+        cached.store(result := _optimize(evaluator, first))
+    return Lowered(evaluator, result)
+
+
+def _optimize(evaluator: Evaluator, plan: Plan) -> Result:
+    config = evaluator.config
     try:
-        return Lowered([Outcome(each, None) for each in compiled_together(drafts(pairs, options))], goal)
+        if _is_auto(config) and not evaluator.program.is_quantized:
+            plan = search(evaluator, plan)
+        if config.tune:
+            plan = tune(evaluator, plan)
+        if config.verify:
+            plan = repair(evaluator, plan, config.repair_timeout) if config.repair else confirm(evaluator, plan)
+        return Result.of(evaluator, plan, config.verify)
+    except GoalMissed as missed:
+        raise _with_nearest(evaluator, missed) from None
     except NativeError as error:
-        if not locate_fault:
-            raise
-        raise _explained(error, pairs, options) from None
+        if config.locate_fault and not (config.verify and config.repair):
+            name_culprit(error, evaluator, plan, evaluator.program.methods.values(), "simulator" * config.verify)
+        raise
 
 
-def _options(choice: Mapping[str, Any], extra_rules: Iterable[Rule], timeout: float, verbose: bool) -> Options:
-    htp, contexts = htp_fields(choice.get("htp_options", {})), choice.get("contexts", 1)
-    if type(contexts) is not int or contexts < 1:
-        raise QnnPassesError(f"contexts must be a whole number from 1 up, not {contexts!r}.")
-    names = chip_names(choice["soc"])
-    is_pooled = len(names) > 1 and bool(choice.get("share_weights"))
-    return Options(
-        Chips(names, htp, choice.get("vtcm_mb"), bool(choice.get("shared_buffer")), is_pooled),
-        select(choice["rules"], choice["skip"], choice["strategy"], extra_rules),
-        timeout=timeout,
-        verbose=verbose,
-        share_weights=choice.get("share_weights", True),
-        contexts=contexts,
-        formats=Wanted.parse(choice.get("input_format"), choice.get("output_format")),
+def _with_nearest(evaluator: Evaluator, missed: GoalMissed) -> GoalMissed:
+    result, verdict = Result.of(evaluator, missed.plan, True), evaluator.verdict(missed.plan)[0]
+    verdict = replace(verdict, fault=missed.fault)
+    reason = f"Gave up: {missed}. " * (str(missed) != verdict.obstacle)
+    error = GoalMissed(f"{verdict}\n{reason}The error's `nearest` is this program, and verify=False only compiles.")
+    error.nearest = Lowered(
+        evaluator, replace(result, verdict=verdict, report=replace(result.report, gave_up=str(missed)))
     )
-
-
-def _together(outcomes: list[Outcome], options: Options) -> list[Outcome]:
-    """Repair and the search work on one method in the model's own formats. This builds the whole from their plans."""
-    if len(outcomes) == 1 and not options.formats and not options.chips.pool_weights:
-        return outcomes
-    options = replace(options, memo=outcomes[0].build.options.memo)
-    builds = compiled_together(drafts([(each.build.captured, each.build.plan) for each in outcomes], options))
-    return [replace(each, build=built, verdict=None) for each, built in zip(outcomes, builds, strict=True)]
-
-
-def _explained(error: NativeError, methods: list[tuple[Captured, Plan]], options: Options) -> QnnPassesError:
-    """With the operator at fault, in the first method that fails alone."""
-    for captured, plan in methods:
-        try:
-            if len(methods) == 1:
-                raise error
-            build(captured, plan, options.for_method(captured.method))
-        except NativeError as own:
-            attempt = functools.partial(build, plan=plan, options=options.for_parts)
-            return with_culprit(own, captured, captured.inputs, attempt)
     return error
 
 
 def check(
-    model: Model | Mapping[str, Model],
+    model: Model,
     inputs: Any = None,
-    soc: str | Sequence[str] | Target = "SM8650",
-    precision: str | Mapping[str, str] = "fp16",
+    soc: Soc = None,
+    precision: str | Mapping[str, str] | None = None,
     *,
     shapes: Iterable[Any] | None = None,
-    rules: Names = None,
-    skip: Names = None,
-    strategy: str = "auto",
-    extra_rules: Iterable[Rule] = (),
-    keep_on_cpu: str | Iterable[str] = (),
-    verbose: bool = False,
+    **options: Any,
 ) -> Report:
-    """The report that `lower` would give, without the final compile."""
-    choice = {"soc": _chips(soc), "rules": rules, "skip": skip, "strategy": strategy}
-    options, (default, modules) = _options(choice, extra_rules, TIMEOUT, verbose), precision_map(precision)
-    if default == AUTO:
+    """The report that `lower` would give, without the final compile. It takes the options that shape the file."""
+    if _is_auto(config := _configure(None, soc=soc, precision=precision, **options)):
         raise QnnPassesError("precision='auto' needs the final compile. Use `lower`, or name a precision.")
-    methods = capture_methods(methods_of(model, inputs, shapes))
-    plans = make_plans(methods, None, default, modules, _one_or_many(keep_on_cpu), {})
-    for each in plans:
-        check_precisions(each, options.chips.weakest)
-    builds = compiled_together(drafts([*zip(methods.values(), plans, strict=True)], options), dry_run=True)
-    return joined({each.captured.method: make_report(each, []) for each in builds}, sharing_notes(builds))
+    program = capture(model, inputs, shapes)
+    evaluator = Evaluator(program, config, Dataset(program))
+    prepared = evaluator.prepare(first_plan(program, config, None))
+    return make_report(evaluator, prepared, compile_job(prepared.job, dry_run=True))
 
 
-def _plain(formats: Any) -> Any:
-    """As JSON gives it back."""
-    return {str(key): each for key, each in formats.items()} if isinstance(formats, Mapping) else formats
+def verify(
+    file: str | os.PathLike[str],
+    model: Model,
+    inputs: Any = None,
+    *,
+    samples: Iterable[Any] | None = None,
+    method: str | None = None,
+    metric: Metric | None = None,
+    target: str | Target = "simulator",
+    tolerance: float | None = None,
+    htp_tolerance: float | None = None,
+    locate_fault: bool = True,
+) -> Verification:
+    """Compares any .pte, also one that stock ExecuTorch made, with its model. The arguments are `Lowered.verify`'s.
+
+    The model is traced with `inputs`, or else with the first of `samples`. A file holds neither the quantized model nor
+    the source of its operators, so `htp_tolerance` and `locate_fault` find nothing to work on.
+    """
+    pte, goal, place = read_pte(file), make_goal(metric, tolerance, htp_tolerance), runtime.resolve(target)
+    if inputs is None and isinstance(samples, Iterable) and not isinstance(samples, Mapping):
+        inputs = next(rest := iter(samples), None)
+        samples = itertools.chain([inputs], rest)
+    program = _capture_like(pte, model, inputs, method)
+    if samples is None and inputs is not None and len(program.methods) > 1 and program.by_shape:
+        samples = [inputs]
+    methods = {name: pte.of(name) for name in program.methods}
+    precisions, formats = (
+        {name: getattr(own, key) for name, own in methods.items()} for key in ("precision", "formats")
+    )
+    judge = Judge(program, goal, next(iter(precisions.values())), precisions, formats)
+    return judge.verdict(Executable(place, pte), Dataset(program, None, samples, method).for_verdict())[0]
 
 
-def _listed(names: Names) -> list[str] | None:
-    return None if names is None else [str(each) for each in (names.split(",") if isinstance(names, str) else names)]
+def _capture_like(pte: Pte, model: Model, inputs: Any, method: str | None) -> Program:
+    """The model under the names of the file's methods, and at their shapes."""
+    if isinstance(model, Mapping):
+        return capture(model, inputs)
+    if method is not None or len(pte.methods) == 1:
+        name = pte.method if method is None else pte.of(method).method
+        return capture({name: model}, {name: inputs})
+    if not all(re.fullmatch(r"forward(_\d+)?", name) for name in pte.methods):
+        raise QnnPassesError(f"The file has {', '.join(pte.methods)}. Give a mapping of models, or one with method=.")
+    first, *others = (pte.of(name).model_shapes for name in pte.methods)
+    return capture(model, inputs if inputs is None else resized(own_copy(inputs), first), others)
 
 
-def _one_or_many(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+def _configure(stored: Plan | None, **given: Any) -> Config:
+    """What is given wins over the stored plan."""
+    if strangers := [name for name in given if name not in Config.model_fields]:
+        raise unknown_name("argument", strangers[0], inspect.signature(lower).parameters)
+    given = {name: value for name, value in given.items() if value is not None}
+    if (soc := given.get("soc")) is not None:
+        is_device = isinstance(soc, Target) or str(soc).strip().lower().startswith(("adb", "aihub:"))
+        given["soc"] = ", ".join(chip_names(runtime.resolve(soc).soc() if is_device else soc))
+    if "htp_options" in given:
+        given["htp_options"] = htp_fields(given["htp_options"])
+    try:
+        config = Config(**{**(stored.options if stored else {}), **given})
+    except ValidationError as error:
+        raise QnnPassesError(f"Bad argument {first_problem(error)}.") from None
+    # These raise now what they would raise after the export, which may take minutes.
+    precision_map(config.precision), Chips.of(config), make_goal(config.metric, config.tolerance)
+    select(config.rules, config.skip, config.strategy, config.extra_rules)
+    return config
 
 
-def _chips(soc: Any) -> tuple[str, ...]:
-    is_device = isinstance(soc, Target) or str(soc).strip().lower().startswith(("adb", "aihub:"))
-    return chip_names(runtime.resolve(soc).soc() if is_device else soc)
+def _is_auto(config: Config) -> bool:
+    return precision_map(config.precision)[0] is None

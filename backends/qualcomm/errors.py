@@ -6,7 +6,12 @@ from typing import Any
 
 
 class QnnPassesError(Exception):
-    """Base of every error that this package raises. `log` holds QNN's native output, where there is any."""
+    """Base of every error that this package raises. `log` holds QNN's native output, where there is any.
+
+    Where `lower` built a program that is wrong, `nearest` is the Lowered that came nearest to being right.
+    """
+
+    nearest: Any = None
 
     def __init__(self, message: str, log: str = "") -> None:
         super().__init__(message)
@@ -14,7 +19,18 @@ class QnnPassesError(Exception):
 
 
 class NativeError(QnnPassesError):
-    """The compiler or the simulator failed, crashed or hung."""
+    """The compiler or the simulator failed, crashed or hung. `summary` says which, without the log."""
+
+    def __init__(self, summary: str, details: str = "", log: str = "") -> None:
+        super().__init__(summary, log)
+        self.summary, self.details = summary, details
+
+    def __str__(self) -> str:
+        return f"{self.summary}.{self.details}"
+
+
+class TimedOut(NativeError):
+    """It may have hung, or the machine may have been slow."""
 
 
 class DeviceError(QnnPassesError):
@@ -26,11 +42,11 @@ class RunFailed(DeviceError):
 
 
 class GoalMissed(QnnPassesError):
-    """No precision meets the goal. `nearest` is the Lowered that came nearest."""
+    """No build is right. The plan that came nearest, and the operator at fault if one is known, go with it."""
 
-    def __init__(self, message: str, nearest: Any = None) -> None:
+    def __init__(self, message: str, plan: Any = None, fault: Any = None) -> None:
         super().__init__(message)
-        self.nearest = nearest
+        self.plan, self.fault = plan, fault
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str], hint: str = "") -> QnnPassesError:

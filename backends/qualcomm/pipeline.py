@@ -1,171 +1,245 @@
-"""The stages after capture. Each is a function from one value to the next, and runs once.
-
-A loop around them changes the plan and calls `build` again with the same capture.
-"""
+"""The stages from a plan to a file, and the Evaluator, which runs each of them once for a plan."""
 
 import functools
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from torch.export import ExportedProgram
 
-from ._passes.engine.driver import Schedule
+from . import runtime
 from ._passes.engine.editor import Journal
 from ._passes.origin import Origin
-from ._passes.pipeline import rewrite_program
+from ._passes.phases import select
+from ._passes.pipeline import Rewritten, rewrite_program
 from ._passes.plan import Plan
-from ._passes.precision import fineness
-from ._passes.qdq import has_encodings
+from ._passes.precision import FLOAT, Precision
 from .backend.app_formats import pin_inputs, with_formats, with_int32_inputs
-from .backend.compiler import Compiled, Job, compile_methods
-from .capture.program import Captured
+from .backend.compiler import Compiled, Job, compile_job
+from .capture.inputs import input_names, output_values
+from .capture.method import FORWARD, Method
+from .capture.program import Program
 from .capture.samples import Samples
 from .capture.state import hold_state, only_read, overwritten
+from .config import Config
 from .core.chips import Chips
-from .core.formats import Wanted
+from .core.dataset import Dataset
+from .core.formats import FileFormats, Wanted
+from .cost.estimate import Estimate, estimate
 from .quantization.calibration import calibrate, convert
 from .quantization.joins import WIDENED, widen_joins
 from .quantization.observed import Observed
 from .quantization.weights import Memo
+from .report.report import Tried
+from .runtime.executable import Executable
+from .runtime.pte import Pte
+from .runtime.reference import Reference, fake_quantized
+from .runtime.target import Target
 from .support import progress
 from .support.host import quietly, stock_warnings
+from .verification.judge import Judge, Judged
+from .verification.metrics import Goal, make_goal
+from .verification.verdict import Verification
 
-TIMEOUT = 1800.0  # seconds
-
-
-@dataclass(frozen=True)
-class Options:
-    """What holds for every build of one lowering. Without `calibration`, the example inputs are used."""
-
-    chips: Chips
-    schedule: Schedule
-    calibration: Samples | None = None
-    timeout: float = TIMEOUT
-    verbose: bool = False
-    share_weights: bool = True
-    contexts: int = 1
-    formats: Wanted = field(default_factory=Wanted)
-    memo: Memo = field(default_factory=dict)
-
-    @property
-    def for_parts(self) -> "Options":
-        """A region is calibrated on the values that reach it."""
-        return replace(self, calibration=None, memo={}, contexts=1, formats=Wanted(), chips=self.chips.for_simulator)
-
-    def for_method(self, method: str) -> "Options":
-        return replace(self, calibration=(self.calibration and self.calibration.of_method(method)) or None, memo={})
+T = TypeVar("T")
+_SAMPLING = 1 / 8  # of the search's time limit, for the samples of one verdict that the user did not choose
 
 
 @dataclass(frozen=True)
-class Draft:
-    """`prepared` is the program for the backend: rewritten, and with Q and DQ nodes if quantized."""
+class Prepared:
+    """All that goes to the compiler. `plan` also has the precisions that calibration widened.
 
-    captured: Captured
+    `programs` are rewritten, and have Q and DQ nodes if quantized. Those of `job` have the app's formats too.
+    """
+
     plan: Plan
-    options: Options
-    journal: Journal
-    prepared: ExportedProgram
-    warnings: Sequence[str] = field(default=(), kw_only=True)
+    programs: Mapping[str, ExportedProgram]
+    journals: Mapping[str, Journal]
+    job: Job
+    is_calibrated: bool = False
+    warnings: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
-class Build(Draft):
-    compiled: Compiled
+def _once(stage: Callable[..., T]) -> Callable[..., T]:
+    """Remembers a stage's result by the content of the plan and of its other arguments."""
+
+    @functools.wraps(stage)
+    def remembered(self: "Evaluator", plan: Plan, *arguments: Any) -> T:
+        if (key := (stage.__name__, repr(plan), *arguments)) not in self._results:
+            self._results[key] = stage(self, plan, *arguments)
+        return self._results[key]
+
+    return remembered
 
 
-def build(captured: Captured, plan: Plan, options: Options, dry_run: bool = False) -> Build:
-    return compiled(draft(captured, plan, options), dry_run)
+class Evaluator:
+    """Builds, judges and costs the plans of one program. `tried` has the plans that a search has looked at."""
 
+    def __init__(self, program: Program, config: Config, dataset: Dataset) -> None:
+        self.program, self.config, self.dataset = program, config, dataset
+        self.chips, self.goal = Chips.of(config), make_goal(config.metric, config.tolerance)
+        self.schedule = select(config.rules, config.skip, config.strategy, config.extra_rules)
+        self.formats = Wanted.parse(config.input_format, config.output_format)
+        self.formats.check(program.methods.values())
+        for method in program.methods.values():
+            self.goal.check_sees(output_values(method.exported)[method.written_inputs :])
+        self.rounded: Memo = {}
+        self.tried: list[Tried] = []
+        self._results: dict[tuple[Any, ...], Any] = {}
 
-def draft(captured: Captured, plan: Plan, options: Options) -> Draft:
-    return drafts([(captured, plan)], options)[0]
+    def for_part(self, part: Method, timeout: float = math.inf) -> "Evaluator":
+        """For a region of a method, which is calibrated on the values that reach it."""
+        plain = {"contexts": 1, "input_format": None, "output_format": None, "share_weights": False, "metric": None}
+        config = self.config.model_copy(update=plain | {"timeout": min(timeout, self.config.timeout)})
+        return Evaluator(program := Program({FORWARD: part}), config, Dataset(program))
 
+    def keep_only(self, plan: Plan) -> None:
+        """Frees the builds of all other plans, and the weights in floats that the reference has made."""
+        self.forget_reference(plan)
+        kept = {repr(plan), *(repr(plan.of(name)) for name in self.program.methods)}
+        self._results = {key: result for key, result in self._results.items() if key[1] in kept}
 
-def compiled(made: Draft, dry_run: bool = False) -> Build:
-    return compiled_together([made], dry_run)[0]
+    def forget_reference(self, plan: Plan) -> None:
+        self._results.pop(("_fake_quantized", repr(plan)), None)
 
+    def restore(self, plan: Plan, compiled: Compiled) -> None:
+        """Takes that plan's file from the cache."""
+        self._results["compile", repr(plan)] = compiled
 
-def rewritten(captured: Captured, plan: Plan, options: Options) -> Draft:
-    """Still in floats."""
-    with progress.stage("Rewriting"), quietly():
-        result = rewrite_program(captured.program, options.schedule, plan, options.chips.hardware)
-    hold_state(result.program, only_read(captured.program))
-    return Draft(captured, plan, options, result.journal, result.program)
+    def needs_calibration(self, plan: Plan) -> bool:
+        return plan.used != {FLOAT} and not self.program.is_quantized
 
+    @_once
+    def rewrite(self, plan: Plan, method: str) -> Rewritten:
+        """`plan` is that method's. The result is still in floats."""
+        exported = self.program.methods[method].exported
+        with progress.stage("Rewriting"), quietly():
+            result = rewrite_program(exported, self.schedule, plan, self.chips.hardware)
+        hold_state(result.program, only_read(exported))
+        self.program.share_weights(result.program)
+        return result
 
-def drafts(methods: Sequence[tuple[Captured, Plan]], options: Options) -> list[Draft]:
-    """Calibration may show that a few operators need more bits. Rules depend on that, so they then run once more."""
-    made, as_stock = [rewritten(*each, options) for each in methods], not options.schedule.rules
-    if all(each.plan.used == {"fp16"} or has_encodings(each.prepared.graph) for each in made):
-        return made
-    samples, soc = calibration_of([each.captured for each in made], made[0].plan, options), options.chips.oldest
+    def calibrate(self, plan: Plan) -> dict[str, Observed]:
+        programs = {name: self.rewrite(plan.of(name), name).program for name in self.program.methods}
+        return calibrate(programs, self.calibration(plan), self.chips.oldest, as_stock=not self.schedule.rules)
 
-    def calibrated() -> dict[str, Observed]:
-        return calibrate({each.captured.method: each.prepared for each in made}, samples, soc, as_stock)
+    def calibration(self, plan: Plan) -> Samples:
+        return self.dataset.for_calibration(plan.held_out)
 
-    with stock_warnings() as said:
-        observed = calibrated()
-    joins = [{} if as_stock else widen_joins(each, options.chips.hardware) for each in observed.values()]
-    if any(joins):
-        made = list(map(_widened, made, joins))
-        observed = calibrated()
-    for each in made:
-        pin_inputs(observed[each.captured.method], options.formats.of(each.captured))
-    programs = convert(observed, samples, options.memo)
-    return [replace(each, prepared=programs[each.captured.method], warnings=said) for each in made]
+    @_once
+    def prepare(self, plan: Plan) -> Prepared:
+        """Rewrites and quantizes. Where calibration asks for more bits, that is a new plan, as rules depend on it."""
+        rewritten = {name: self.rewrite(plan.of(name), name) for name in self.program.methods}
+        journals = {name: result.journal for name, result in rewritten.items()}
+        programs = {name: result.program for name, result in rewritten.items()}
+        if not self.needs_calibration(plan):
+            return Prepared(plan, programs, journals, self._job(plan, programs))
+        with stock_warnings() as said:
+            observed = self.calibrate(plan)
+        del rewritten, programs  # their folded weights are floats
+        for name in observed:
+            self._results.pop(("rewrite", repr(plan.of(name)), name), None)
+        joins = {name: widen_joins(observed[name], self.chips.hardware) for name in observed if self.schedule.rules}
+        if (wider := _widened(plan, joins)) != plan:
+            del observed
+            for name, widened in joins.items():
+                costs = self.prepare(wider).journals[name].costs
+                costs |= {place: WIDENED.format(precision) for place, precision in widened.items()}
+            return self.prepare(wider)
+        for name, method in self.program.methods.items():
+            pin_inputs(observed[name], self.formats.of(method))
+        programs = convert(observed, self.calibration(plan), self.rounded, self.program.share_weights)
+        return Prepared(plan, programs, journals, self._job(plan, programs), True, said)
 
+    def _job(self, plan: Plan, programs: Mapping[str, ExportedProgram]) -> Job:
+        def calibration(method: str) -> Iterator[tuple[list[Any], list[Any]]]:
+            model = Reference(self.program.exported)
+            results = ((name, inputs, model.run(name, inputs)) for name, inputs in self.calibration(plan).calls())
+            return ((inputs, outputs) for name, inputs, outputs in results if name == method)
 
-def _widened(made: Draft, widened: Mapping[Origin, str]) -> Draft:
-    precisions = {**made.plan.precisions, **{place.node: precision for place, precision in widened.items()}}
-    again = rewritten(made.captured, replace(made.plan, precisions=precisions), made.options)
-    again.journal.costs |= {place: WIDENED.format(precision) for place, precision in widened.items()}
-    return replace(again, plan=made.plan)
-
-
-def job_of(methods: Sequence[Draft], shares_weights: bool = False) -> Job:
-    """With the formats that the app wants at the borders."""
-    options, precision = methods[0].options, max((each.plan.widest for each in methods), key=fineness)
-    options.formats.check([each.captured for each in methods])
-    programs, formats = {}, {}
-    for each in methods:
-        samples = functools.partial(calibration_of, [each.captured], each.plan, options)
-        programs[each.captured.method], formats[each.captured.method] = with_formats(
-            each.prepared, each.captured, options.formats, samples
+        formatted, formats, config, exported = {}, {}, self.config, self.program.exported
+        for name, method in self.program.methods.items():
+            wanted = self.formats.of(method)
+            formatted[name], formats[name] = with_formats(programs[name], wanted, functools.partial(calibration, name))
+        looks_like_fp16 = plan.narrowest != FLOAT and not plan.widest.is_quantized
+        return Job(
+            formatted,
+            self.chips,
+            plan.widest,
+            config.timeout,
+            config.verbose,
+            config.contexts,
+            shares_weights=config.share_weights is not False
+            and self.chips.shares_weights
+            and self.program.shares_weights,
+            overwritten={name: overwritten(program) for name, program in exported.items()},
+            input_names={name: input_names(program) for name, program in exported.items()},
+            formats=FileFormats(formats, plan.narrowest if looks_like_fp16 else None),
         )
-    state = {each.captured.method: overwritten(each.captured.program) for each in methods}
-    return Job(programs, state, options.chips, precision, shares_weights, options.contexts, formats)
 
+    @_once
+    def compile(self, plan: Plan) -> Compiled:
+        """The file that ships."""
+        return compile_job(self.prepare(plan).job)
 
-def twin(methods: Sequence[Draft], narrow: bool) -> bytes:
-    """The same .pte with no shared weights, and if `narrow` with no int64 inputs, for a target that has neither."""
-    options, job = methods[0].options, job_of(methods)
-    programs = {name: with_int32_inputs(each) if narrow else each for name, each in job.programs.items()}
-    job = replace(job, programs=programs, chips=options.chips.for_simulator)
-    return compile_methods(job, options.timeout, options.verbose, False)[methods[0].captured.method].buffer
+    @_once
+    def pte(self, plan: Plan) -> Pte:
+        return Pte(self.compile(plan).buffer)
 
+    @_once
+    def _stand_in(self, plan: Plan, narrows_inputs: bool) -> Pte:
+        """The same graphs with no shared weights, and if asked with int32 inputs in place of int64."""
+        job = self.prepare(plan).job
+        programs = {name: with_int32_inputs(own) if narrows_inputs else own for name, own in job.programs.items()}
+        chips = replace(job.chips, pool_weights=False)
+        return Pte(compile_job(replace(job, programs=programs, chips=chips, shares_weights=False)).buffer)
 
-def compiled_together(methods: Sequence[Draft], dry_run: bool = False) -> list[Build]:
-    """Into one .pte."""
-    options = methods[0].options
-    job = job_of(methods, options.share_weights and options.chips.shares_weights and methods[0].captured.shares_weights)
-    results = compile_methods(job, options.timeout, options.verbose, dry_run)
-    return [
-        Build(
-            each.captured,
-            each.plan,
-            options,
-            each.journal,
-            each.prepared,
-            results[each.captured.method],
-            warnings=each.warnings,
+    def executable(self, plan: Plan, target: str | Target) -> Executable:
+        place = runtime.resolve(target, self.config.timeout, self.config.verbose)
+        methods = list(map((pte := self.pte(plan)).of, self.program.methods))
+        narrows_inputs = not place.takes_int64 and any(method.takes_int64 for method in methods)
+        if narrows_inputs or (not place.loads_shared_weights and any(method.shares_weights for method in methods)):
+            return Executable(place, self._stand_in(plan, narrows_inputs), is_stand_in=True)
+        return Executable(place, pte)
+
+    @_once
+    def _fake_quantized(self, plan: Plan) -> Mapping[str, ExportedProgram]:
+        return fake_quantized(self.prepare(plan).programs)
+
+    def reference(self, plan: Plan) -> Reference:
+        """At the first state."""
+        return Reference(self._fake_quantized(plan), self.prepare(plan).job.formats.methods)
+
+    def judge(self, plan: Plan, goal: Goal, seconds: float = math.inf) -> Judge:
+        prepared = self.prepare(plan)
+        formats, precisions = (
+            prepared.job.formats.methods,
+            {name: plan.of(name).narrowest for name in prepared.programs},
         )
-        for each in methods
-    ]
+        quantized = self.reference(plan) if prepared.is_calibrated or any(formats.values()) else None
+        seen = self.calibration(plan) if prepared.is_calibrated else None
+        return Judge(self.program, goal, plan.name, precisions, formats, quantized, seen, seconds)
+
+    @_once
+    def verdict(self, plan: Plan) -> Judged:
+        """Of the file that ships, on the simulator: every method, each HTP architecture, in its formats."""
+        if missing := [kernel for name in self.program.methods for kernel in self.pte(plan).of(name).missing_kernels]:
+            cause = f"it needs CPU kernels that this runtime lacks: {', '.join(dict.fromkeys(missing))}"
+            return Verification("simulator", plan.name, self.goal.limit, math.inf, cause, obstacle=cause), None
+        judge = self.judge(
+            plan, self.goal, math.inf if self.dataset.samples else _SAMPLING * self.config.search_timeout
+        )
+        return judge.verdict(self.executable(plan, "simulator"), self.dataset.for_verdict(plan.held_out))
+
+    @_once
+    def cost(self, plan: Plan, method: str, soc: str | None) -> Estimate:
+        return estimate(self.prepare(plan).job, method, soc)
 
 
-def calibration_of(methods: Iterable[Captured], plan: Plan, options: Options) -> Samples:
-    """A method with no samples has its example."""
-    given = options.calibration.without(plan.held_out) if options.calibration else Samples.of([])
-    lacking = [(each.method, each.inputs) for each in methods if not given.of_method(each.method)]
-    return Samples.of(itertools.chain(given.calls(), lacking)) if lacking else given
+def _widened(plan: Plan, joins: Mapping[str, Mapping[Origin, Precision]]) -> Plan:
+    for name, widened in joins.items():
+        own = plan.of(name)
+        precisions = {**own.precisions, **{place.node: precision for place, precision in widened.items()}}
+        plan = plan.with_method(name, replace(own, precisions=precisions)) if widened else plan
+    return plan

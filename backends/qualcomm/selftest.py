@@ -1,20 +1,22 @@
-"""Finds out which known faults a target has, whether their mends hold there, and what a few operators take."""
+"""Finds out which known faults a target has, whether their work-arounds hold there, and what a few operators take."""
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from pydantic import computed_field
 
 from ._passes.engine.rule import Kind
 from ._passes.internals import tree_leaves
 from ._passes.phases import select
 from .api import lower
-from .core.options import hardware_of
-from .errors import NativeError, QnnPassesError, RunFailed
+from .core.chips import hardware_of
+from .errors import NativeError, QnnPassesError, RunFailed, TimedOut
 from .runtime.target import Target
 from .support import progress
+from .support.documents import adapter
 from .verification.snippets import Reproducer, Reproducers, error_of
 
 TOLERANCE = {"8a8w": 0.05}  # of the largest value; 0.02 in the others
@@ -39,7 +41,7 @@ _WORDS = {"wrong": "has it", "crashes": "has it: crashes", "right": "not seen"}
 
 @dataclass(frozen=True)
 class Result:
-    """`outcome` is "right", "wrong", "crashes", "no compile" or "not run". `detail` says why, for the last three."""
+    """`outcome` is "right", "wrong", "crashes", "no compile", "timed out" or "not run". `detail` says why."""
 
     outcome: str
     detail: str = ""
@@ -78,15 +80,13 @@ class Selftest:
     def _outcomes(self) -> list[str]:
         return [each.with_rule.outcome for each in self.faults] + [each.result.outcome for each in self.operators]
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def ok(self) -> bool:
         return "right" in self._outcomes and set(self._outcomes) <= {"right", "not run"}
 
     def to_dict(self) -> dict[str, Any]:
-        def short(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {name: each for name, each in pairs if each not in ("", None)}
-
-        return {"ok": self.ok, **asdict(self, dict_factory=short)}
+        return adapter(Selftest).dump_python(self, mode="json", exclude_defaults=True)
 
     def __str__(self) -> str:
         return "\n".join(line.rstrip() for line in self._lines())
@@ -123,20 +123,20 @@ def selftest(target: Target, soc: str | None = None, only: Sequence[str] | None 
         for precision in [each for each in fault.precisions if hardware.has_fp16 or not each.startswith("fp16")][:1]
     ]
     attempt = functools.partial(_attempt, target, soc)
-    with torch.random.fork_rng(devices=[]), progress.stage("Testing", len(usable) + len(families)) as advance:
+    with torch.random.fork_rng(devices=[]), progress.stage("Testing", len(usable) + len(families), "case") as advance:
         # A target that cannot run anything is an error, and no finding.
-        lower(torch.nn.Tanh(), x := torch.ones(2), soc, "8a8w").run(x, target=target)
+        lower(torch.nn.Tanh(), x := torch.ones(2), soc, "8a8w", calibration=[x], verify=False).run(x, target=target)
         faults, operators, together = [], [], dict[str, Result]()
         for rule, fault, precision in usable:
             if precision not in together:
                 together[precision] = attempt(
                     [each.reproducer for _, each, own in usable if own == precision], precision
                 )
-            mended = (
+            with_rule = (
                 Result("right") if together[precision].outcome == "right" else attempt([fault.reproducer], precision)
             )
             without = attempt([fault.reproducer], precision, skip=rule.name, timeout=HANG)
-            faults.append(FaultRow(rule.name, fault.description, precision, without, mended))
+            faults.append(FaultRow(rule.name, fault.description, precision, without, with_rule))
             advance()
         for family in families:
             for precision in ["fp16" if hardware.has_fp16 else "16a8w", "8a8w"]:
@@ -148,14 +148,15 @@ def selftest(target: Target, soc: str | None = None, only: Sequence[str] | None 
 def _attempt(target: Target, soc: str, texts: list[str], precision: str, timed: bool = False, **options: Any) -> Result:
     model: Any = Reproducers(texts) if len(texts) > 1 else Reproducer(texts[0])
     try:
-        lowered = lower(model, model.inputs, soc, precision, locate_fault=False, **options)
+        options |= {"calibration": [model.inputs], "verify": False, "locate_fault": False, "cache": ""}
+        lowered = lower(model, model.inputs, soc, precision, **options)
     except NativeError as error:
-        return Result("no compile", _first_line(error))
+        return Result("timed out" if isinstance(error, TimedOut) else "no compile", error.summary)
     try:
         with lowered.session(target) as session:
             outputs = session.run(*model.inputs)
     except (NativeError, RunFailed) as error:
-        return Result("crashes", _first_line(error))
+        return Result("timed out" if isinstance(error, TimedOut) else "crashes", _first_line(error))
     except QnnPassesError as error:
         return Result("not run", _first_line(error))
     with torch.no_grad():
@@ -169,4 +170,4 @@ def _milliseconds(latency: float | None) -> str:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).splitlines()[0].removesuffix(" The end of its log:")[:160]
+    return (error.summary if isinstance(error, NativeError) else str(error).splitlines()[0])[:160]

@@ -21,9 +21,8 @@ def main(arguments=None):
     verdicts = []
     try:
         for precision in ("fp16", "8a8w"):
-            lowered = qnn_passes.lower(
-                model, inputs, soc="SM8650" if target == "simulator" else target, precision=precision
-            )
+            soc = "SM8650" if target == "simulator" else target
+            lowered = qnn_passes.lower(model, inputs, soc, precision, calibration=[inputs])
             verdicts.append(lowered.verify(target=target))
             print(verdicts[-1])
     except qnn_passes.QnnPassesError as error:

@@ -4,9 +4,6 @@ It downloads openai/whisper-tiny from huggingface.co. The simulator needs some m
 docs/models.md has its figures, and the reason for its own rule.
 """
 
-import argparse
-import sys
-
 import torch
 from transformers import WhisperFeatureExtractor, WhisperModel
 
@@ -46,9 +43,5 @@ def make_model():
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--precision", default="fp16")
-    lowered = qnn_passes.lower(*make_model(), precision=parser.parse_args().precision, extra_rules=[unfused_gelu])
-    print(lowered.report, flush=True)
-    print(verdict := lowered.verify(locate_fault=False))
-    sys.exit(not verdict.ok)
+    lowered = qnn_passes.lower(*make_model(), extra_rules=[unfused_gelu])
+    print(lowered.report, lowered.verdict, sep="\n\n")

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from ..errors import QnnPassesError
 from ..support.host import TORCH_LOCK
 from . import origin
-from .engine.driver import KNOWN_FAULT, Schedule, apply_rules
+from .engine.driver import Schedule, apply_rules
 from .engine.editor import Context, Journal
 from .engine.rule import Kind, Rule
 from .functional import functional_program
@@ -19,9 +19,10 @@ from .hardware import Hardware
 from .internals import is_edge
 from .phases import REGISTRY, Names, select
 from .plan import Plan
-from .precision import ANY_QUANTIZED
+from .precision import ANY_QUANTIZED, FLOAT
 from .program import copy_program, finish, lifted_constants, row_major
 from .qdq import has_encodings
+from .refusal import KNOWN_FAULT, refusal_of
 from .repairs import with_repairs
 
 
@@ -85,13 +86,13 @@ def rewrite(
         raise QnnPassesError(
             f"rewrite takes an ExportedProgram, not {type(program).__name__}. Call torch.export.export first."
         )
-    plan = Plan(ANY_QUANTIZED if for_quantization else "fp16")
+    plan = Plan(ANY_QUANTIZED if for_quantization else FLOAT)
     result = rewrite_program(program, select(rules, skip, strategy, extra_rules), plan, Hardware())
     for node in result.program.graph.nodes:
-        if origin.record(node).get("refusal") == KNOWN_FAULT:
+        if refusal_of(node) == KNOWN_FAULT:
             warnings.warn(
-                f"{origin.origin_of(node)}: {KNOWN_FAULT}, and no rule could change it. Lower with qnn_passes.lower or "
-                "qnn_passes.Partitioner, which keep it on the CPU.",
+                f"{origin.origin_of(node)}: {KNOWN_FAULT.reason}, and no rule could change it. Lower with "
+                "qnn_passes.lower or qnn_passes.Partitioner, which keep it on the CPU.",
                 stacklevel=2,
             )
     return result.program if result.journal.fired else copy_program(program)

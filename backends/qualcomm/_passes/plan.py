@@ -3,24 +3,23 @@
 import collections
 import difflib
 import hashlib
-import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from ..errors import unknown_name
+from ..support.documents import Document
 from . import origin
 from .internals import tree_leaves
-from .precision import encoded_precision, fineness, read_precision
+from .precision import A16W8, A16W16, FLOAT, Precision, by_width, encoded_precision, read_precision
 from .qdq import has_encodings
+from .refusal import REPAIRED
 
-FORMAT_VERSION = 1
 ON_CPU = "cpu"
-WIDER = ("16a8w", "16a16w", "fp16")  # the actions of repair that change a precision
-REPAIRED = "repair moved it to the CPU, as no form of it was right on the HTP"
+WIDER = (A16W8, A16W16, FLOAT)  # the actions of repair that change a precision
 
 
 @dataclass(frozen=True)
@@ -28,37 +27,51 @@ class Repair:
     """One finding: `action` is done to `nodes`. `region` has the nodes that showed `problem` together."""
 
     action: str
-    nodes: tuple[str, ...]
+    nodes: tuple[str, ...] = ()
     region: tuple[str, ...] = ()
     problem: str = ""
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Document):
     """Plain data. A node takes its precision from `precisions`, the innermost of `modules` around it, or `precision`.
 
     A name in `keep_on_cpu` is a module path, an operator (`aten.sin`, `sin`) or one node (`node:sin_1`).
-    `options` has the other arguments of `lower` that shaped the build, and `model` the fingerprint of the graph.
+    `options` has the fields of Config that shape the file, and `model` the fingerprint of the graph.
     `held_out` has the positions of the samples that a search judged by, which calibration leaves out. With several
     methods this is the first one's plan, and `methods` has those of the others. `tuned` says, for a node and a tuning
     rule, whether to apply it, where the estimate overruled the default.
     """
 
-    precision: str = "fp16"
-    precisions: Mapping[str, str] = field(default_factory=dict)
+    precision: Precision = FLOAT
+    precisions: Mapping[str, Precision] = field(default_factory=dict)
     keep_on_cpu: tuple[str, ...] = ()
     repairs: tuple[Repair, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     model: str = ""
-    modules: Mapping[str, str] = field(default_factory=dict)
+    modules: Mapping[str, Precision] = field(default_factory=dict)
     held_out: tuple[int, ...] = ()
     methods: Mapping[str, "Plan"] = field(default_factory=dict)
     tuned: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)
 
+    def of(self, method: str) -> "Plan":
+        """The decisions for that method alone."""
+        return replace(self.methods.get(method, self), methods={}, options={}, held_out=())
+
+    def with_method(self, method: str, own: "Plan") -> "Plan":
+        if method in self.methods:
+            return replace(self, methods={**self.methods, method: own})
+        return replace(own, methods=self.methods, options=self.options, held_out=self.held_out)
+
+    def with_repair(self, repair: Repair) -> "Plan":
+        return replace(self, repairs=(*self.repairs, repair))
+
     @property
-    def used(self) -> set[str]:
-        raised = (each.action for each in self.repairs if each.action in WIDER)
-        return {self.precision, *self.modules.values(), *self.precisions.values(), *raised}
+    def used(self) -> set[Precision]:
+        """In all methods."""
+        widened = (Precision(repair.action) for repair in self.repairs if repair.action in WIDER)
+        named = {self.precision, *self.modules.values(), *self.precisions.values(), *widened}
+        return set(map(Precision, named)).union(*(method.used for method in self.methods.values()))
 
     @property
     def name(self) -> str:
@@ -66,22 +79,16 @@ class Plan:
         return self.precision if len(self.used) == 1 else "mixed"
 
     @property
-    def coarsest(self) -> str:
-        return min(self.used, key=fineness)
+    def narrowest(self) -> Precision:
+        return min(self.used, key=by_width)
 
     @property
-    def widest(self) -> str:
-        return max(self.used, key=fineness)
+    def widest(self) -> Precision:
+        return max(self.used, key=by_width)
 
-    def precision_of(self, node: Node) -> str:
+    def precision_of(self, node: Node) -> Precision:
         innermost = next((path for path in reversed(modules_around(node)) if path in self.modules), "")
         return self.precisions.get(origin.record(node)["node"]) or self.modules.get(innermost, self.precision)
-
-    def to_dict(self) -> dict[str, Any]:
-        return json.loads(self.to_json())
-
-    def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1)
 
     def apply(self, module: GraphModule) -> None:
         """Writes itself on the nodes, which hand it on to those that replace them. Q and DQ nodes overrule it."""
@@ -121,7 +128,11 @@ def _shapes(node: Node) -> list[Any]:
 
 
 def make_plan(
-    graph: Graph, precision: str, modules: Mapping[str, str], keep_on_cpu: Iterable[str], others: Iterable[Node] = ()
+    graph: Graph,
+    precision: Precision,
+    modules: Mapping[str, Precision],
+    keep_on_cpu: Iterable[str],
+    others: Iterable[Node],
 ) -> Plan:
     """From what the user typed. A graph that is already quantized has its own precision.
 

@@ -1,16 +1,18 @@
-"""Precisions by name: "fp16", or the bits of activations and weights, as in "16a8w" and "fp16a8w"."""
+"""The number formats of activations and weights."""
 
 import math
 import operator
 from collections.abc import Iterable
+from typing import Any
 
+from pydantic_core import core_schema
 from torch.fx import Node
 
+from ..errors import unknown_name
 from . import origin
 from .qdq import is_dequantize, is_quantize
 
-ANY_QUANTIZED = "quantized"  # integer activations of a width that is not known yet
-
+NAMES = ("fp16", "fp16a8w", "16a16w", "16a8w", "16a4w", "16a4w_block", "16a2w", "8a8w", "8a4w")
 # The HTP picks its kernels by the activations, so each of these names stands for every width of integer weights.
 FP16 = ("fp16", "fp16a8w")
 INT16 = ("16a8w",)
@@ -20,9 +22,52 @@ EVERY_PRECISION = FP16 + QUANTIZED
 _BLOCK = 32  # the HTP is wrong with 16, and with 64 its simulator crashes on layers of 448 to 576 inputs
 
 
-def is_quantized(precision: str) -> bool:
-    """Whether activations are integers."""
-    return not precision.startswith("fp16")
+class Precision(str):
+    """A name such as "fp16", "16a8w" or "fp16a8w", and what it stands for."""
+
+    @classmethod
+    def parse(cls, typed: object, others: Iterable[str] = ()) -> "Precision":
+        """From a name in any letter case, or stock's QuantDtype. An error also suggests `others`."""
+        if (name := str(getattr(typed, "name", typed)).strip().lower().removeprefix("use_")) not in NAMES:
+            raise unknown_name("precision", typed, [*NAMES, *others])
+        return cls(name)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> Any:
+        return core_schema.no_info_after_validator_function(cls.parse, core_schema.str_schema())
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether activations are integers."""
+        return not self.startswith("fp16")
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.endswith("_block")
+
+    @property
+    def activation_bits(self) -> int | None:
+        """None for fp16, and 0 for integers of unknown width."""
+        return (int(self.partition("a")[0]) if self[:1].isdigit() else 0) if self.is_quantized else None
+
+    @property
+    def weight_bits(self) -> int | None:
+        """None for fp16, and for integers of unknown width."""
+        return None if self in (FLOAT, ANY_QUANTIZED) else int(self.partition("a")[2].partition("w")[0])
+
+    @property
+    def width(self) -> tuple[float, float]:
+        """Sorts from the fewest bits to fp16."""
+        return 0 if self == ANY_QUANTIZED else self.activation_bits or math.inf, self.weight_bits or math.inf
+
+    def is_among(self, group: tuple[str, ...]) -> bool:
+        names = QUANTIZED if self == ANY_QUANTIZED else [self.partition("a")[0] + "a8w" * ("a" in self)]
+        return any(name in group for name in names)
+
+
+FLOAT, A8W8, A16W8, A16W16 = map(Precision, ("fp16", "8a8w", "16a8w", "16a16w"))
+ANY_QUANTIZED = Precision("quantized")  # integer activations of a width that is not known
+by_width = operator.attrgetter("width")
 
 
 def block_of(inputs: int) -> int | None:
@@ -30,12 +75,7 @@ def block_of(inputs: int) -> int | None:
     return _BLOCK if inputs % _BLOCK == 0 and inputs > _BLOCK else None
 
 
-def is_among(precision: str, group: tuple[str, ...]) -> bool:
-    names = QUANTIZED if precision == ANY_QUANTIZED else [precision.partition("a")[0] + "a8w" * ("a" in precision)]
-    return any(name in group for name in names)
-
-
-def read_precision(nodes: Iterable[Node]) -> str:
+def read_precision(nodes: Iterable[Node]) -> Precision:
     """From the ranges of the Q and DQ nodes among `nodes`."""
     activations: list[int] = []
     weights: list[int] = []
@@ -46,33 +86,17 @@ def read_precision(nodes: Iterable[Node]) -> str:
                 stored = is_dequantize(node) and node.all_input_nodes[0].op != "call_function"
                 (weights if stored else activations).append(width)
     if not activations and not weights:
-        return "fp16"
+        return FLOAT
     width_name = (16 if max(activations) > 8 else 8) if activations else "fp16"
-    return f"{width_name}a{min(weights, default=8)}w"
+    return Precision(f"{width_name}a{min(weights, default=8)}w")
 
 
-def encoded_precision(node: Node) -> str:
+def encoded_precision(node: Node) -> Precision:
     """Of one operator in a graph that is already quantized."""
     return read_precision([*filter(is_dequantize, node.all_input_nodes), *filter(is_quantize, node.users)])
 
 
-def planned_precision(node: Node) -> str:
+def planned_precision(node: Node) -> Precision:
     """Empty where no plan has been applied."""
-    return origin.record(node.all_input_nodes[0] if node.target is operator.getitem else node).get("precision", "")
-
-
-def activation_bits(precision: str) -> int | None:
-    """None for fp16, and 0 for integers of unknown width."""
-    return (
-        None if not is_quantized(precision) else 0 if precision == ANY_QUANTIZED else int(precision.partition("a")[0])
-    )
-
-
-def weight_bits(precision: str) -> int | None:
-    """None for fp16."""
-    return None if precision == "fp16" else int(precision.partition("a")[2].partition("w")[0])
-
-
-def fineness(precision: str) -> tuple[float, float]:
-    """For sorting."""
-    return activation_bits(precision) or math.inf, weight_bits(precision) or math.inf
+    owner = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return Precision(origin.record(owner).get("precision", ""))

@@ -154,10 +154,10 @@ def formula(*args: Any, op: OpOverload, **kwargs: Any) -> Any:
 
 FORMS = (rows, halves, formula)
 # In the order in which they are tried.
-ACTIONS = {
+ACTIONS: dict[str, str] = {
     **{each.name: each.summary for each in (barrier, *FORMS)},
     ALL_RULES: "the rules that were switched off",
-    **{each: f"the precision {each}" for each in WIDER},
+    **{str(each): f"the precision {each}" for each in WIDER},
     ON_CPU: "the CPU",
 }
 

@@ -16,10 +16,7 @@ from .._passes.engine.editor import Context, Editor
 from .._passes.ops import CONVERT, aten
 from .._passes.program import copy_program, finish
 from .._passes.qdq import Encoding, encoding_of, is_dequantize, is_quantize, unquantized
-from ..capture.evaluate import evaluate
-from ..capture.program import Captured
-from ..capture.samples import Samples
-from ..core.formats import DTYPES, TO_NCHW, TO_NHWC, Format, Formats, Wanted
+from ..core.formats import DTYPES, TO_NCHW, TO_NHWC, Format, Formats
 from ..errors import QnnPassesError
 from ..quantization.observed import Observed
 from ..quantization.observers import ActivationRange
@@ -31,30 +28,32 @@ _QUANTIZE, _DEQUANTIZE = (
 
 
 def with_formats(
-    program: ExportedProgram, captured: Captured, wanted: Wanted, samples: Callable[[], Samples]
+    program: ExportedProgram, formats: Formats, calibration: Callable[[], Iterator[tuple[list[Any], list[Any]]]]
 ) -> tuple[ExportedProgram, Formats]:
-    """A copy that still takes and gives floats, with the encodings beside them. `tag_integers` does the rest."""
-    if not (formats := wanted.of(captured)):
+    """A copy that still takes and gives floats, with the encodings beside them. `tag_integers` does the rest.
+
+    `calibration` yields the inputs and the float outputs of each sample.
+    """
+    if not formats:
         return program, formats
     program, inputs, outputs = copy_program(program), {}, {}
     editor, graph = Editor(program.graph_module, {}, Context()), program.graph
 
-    def ranges(index: int, read: Callable[[list[Any]], list[Any]]) -> Iterator[Any]:
-        return (read(each)[index].aminmax() for each in samples().of_method(captured.method))
+    def ranges(side: int, index: int) -> Iterator[Any]:
+        yield from (sample[side][index].aminmax() for sample in calibration())
 
     with quietly():
         for index, node, _ in _ends(formats.inputs, _inputs(graph, program.graph_signature)):
             present = {encoding_of(user) if is_quantize(user) else None for user in node.users}
             own = present.pop() if len(present) == 1 else None
-            inputs[index] = _settled(formats.inputs[index], own, ranges(index, list))
+            inputs[index] = _settled(formats.inputs[index], own, ranges(0, index))
             _enter(editor, node, inputs[index], own)
         places = _output_places(program.graph_signature)
         for index, place, _ in _ends(formats.outputs, places):
             results: Any = graph.output_node().args[0]
             results = list(results)
             own = encoding_of(results[place]) if is_dequantize(results[place]) else None
-            seen = ranges(index, lambda each: evaluate(captured.program, each))
-            outputs[index] = _settled(formats.outputs[index], own, seen)
+            outputs[index] = _settled(formats.outputs[index], own, ranges(1, index))
             results[place] = _leave(editor, results[place], outputs[index], own)
             graph.output_node().args = (tuple(results),)
         return finish(program), Formats(inputs, outputs)

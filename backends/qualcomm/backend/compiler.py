@@ -1,8 +1,9 @@
 """The last stage: the stock passes, the partitioner and the HTP compiler, in a child process."""
 
+import contextlib
 import functools
 import gc
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,11 +14,12 @@ from executorch.backends.qualcomm.utils.utils import qnn_edge_config
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
 from torch.export import ExportedProgram
 
-from .._passes.internals import mkldnn
+from .._passes.internals import mkldnn, tree_flatten
+from .._passes.precision import Precision
 from .._passes.program import copy_program
+from .._passes.refusal import Refusal
 from ..core.chips import Chips
-from ..core.formats import METHOD, Formats, to_json
-from ..core.options import no_fp16
+from ..core.formats import METHOD, FileFormats, Formats
 from ..errors import QnnPassesError
 from ..internals import lift_constant_tensor_pass
 from ..support import progress
@@ -34,19 +36,26 @@ from .stock_passes import run_export_passes
 from .to_edge import decompositions, to_edge
 
 _WORTH_COLLECTING = 1 << 26  # bytes of weights, as a collection takes half a second
+_CONSTANT = Refusal("it depends on no input, and a delegate needs one", "Store the value in a buffer.")
 
 
 @dataclass(frozen=True)
 class Job:
-    """The programs of one .pte by method, and for each the state that a delegate may overwrite in place."""
+    """The programs of one .pte by method, and for each the state that a delegate may overwrite in place.
+
+    `precision` is the widest that they have.
+    """
 
     programs: Mapping[str, ExportedProgram]
-    overwritten: Mapping[str, Set[str]]
     chips: Chips
-    precision: str
-    shares_weights: bool = False
+    precision: Precision
+    timeout: float
+    verbose: bool = False
     contexts: int = 1
-    formats: Mapping[str, Formats] = field(default_factory=dict)
+    shares_weights: bool = False
+    overwritten: Mapping[str, Set[str]] = field(default_factory=dict)
+    input_names: Mapping[str, list[str]] = field(default_factory=dict)
+    formats: FileFormats = field(default_factory=FileFormats)
 
     @property
     def is_large(self) -> bool:
@@ -56,43 +65,41 @@ class Job:
 
 @dataclass(frozen=True)
 class Compiled:
-    """One method. `buffer` is the whole .pte, and empty after a dry run. `copied` has the state that the CPU writes."""
+    """`buffer` is the .pte, and empty after a dry run. `copied` has, by method, the state that the CPU writes."""
 
-    placements: list[Placement]
-    delegates: int
     buffer: bytes = b""
     log: str = ""
     shares_weights: bool = False
-    copied: Sequence[str] = ()
+    placements: Mapping[str, list[Placement]] = field(default_factory=dict)
+    delegates: Mapping[str, int] = field(default_factory=dict)
+    copied: Mapping[str, list[str]] = field(default_factory=dict)
     warnings: Sequence[str] = ()
 
 
-def compile_methods(job: Job, timeout: float, verbose: bool, dry_run: bool) -> dict[str, Compiled]:
+def compile_job(job: Job, dry_run: bool = False) -> Compiled:
     """A dry run stops once every operator has its place."""
     _warm_up()
     if job.is_large:
         gc.collect()  # the float graphs of calibration
     release_memory()
 
-    def work() -> tuple[dict[str, Compiled], list[str]]:
+    def work() -> tuple[Compiled, list[str]]:
         release_large_blocks_at_once()
         with stock_warnings() as said:
-            methods = _compile(job, dry_run)
+            compiled = _compile(job, dry_run)
         _tidy_up()  # before the parent gets its copy of the file
-        return methods, said
+        return compiled, said
 
     with progress.stage(f"{'Checking' if dry_run else 'Compiling'} for {job.chips}"):
-        (methods, said), log = isolated(work, "The compiler", timeout, verbose)
-    said = list(dict.fromkeys([*said, *warnings_in(log)]))
-    return {name: replace(each, log=log, warnings=said) for name, each in methods.items()}
+        (compiled, said), log = isolated(work, "The compiler", job.timeout, job.verbose)
+    return replace(compiled, log=log, warnings=list(dict.fromkeys([*said, *warnings_in(log)])))
 
 
 class RecordingPartitioner(HtpPartitioner):
     """Keeps the place of each operator. In a dry run it delegates nothing."""
 
     def __init__(self, specs: list[Any], dry_run: bool, contexts: int) -> None:
-        # A delegate would neither initialize state of its own, nor share it with another method.
-        super().__init__(specs, skip_mutable_buffer=True)
+        super().__init__(specs)
         self._dry_run, self._contexts, self.delegates = dry_run, contexts, 0
         self.placements: list[Placement] = []
 
@@ -103,9 +110,7 @@ class RecordingPartitioner(HtpPartitioner):
             if node in inside:
                 self.placements.append(placement(node, None))
             elif not is_free_reshape(node, inside):
-                self.placements.append(
-                    placement(node, self.refused.get(node, "it depends on no input, and a delegate needs one"))
-                )
+                self.placements.append(placement(node, self.refused.get(node, _CONSTANT)))
         self.delegates = len(partitions)
         return [] if self._dry_run else partitions
 
@@ -117,9 +122,12 @@ def delegate(
     """The nth delegates of all methods go into one context."""
     programs, config = job.programs, qnn_edge_config()
     partitioners = {name: RecordingPartitioner(specs, dry_run, job.contexts) for name in programs}
-    with QnnManagerContext(dict.fromkeys(programs, specs)):
+    with QnnManagerContext(dict.fromkeys(programs, specs)), _as_many_delegates(partitioners):
         passes = {
-            name: [*each.edge_passes(), EdgePass(functools.partial(tag_integers, job.formats.get(name, Formats())))]
+            name: [
+                *each.edge_passes(),
+                EdgePass(functools.partial(tag_integers, job.formats.methods.get(name, Formats()))),
+            ]
             for name, each in partitioners.items()
         }
         own = {
@@ -138,6 +146,20 @@ def delegate(
         return EdgeProgramManager(own, None, config).to_backend(partitioners), partitioners
 
 
+class _UnequalDelegates(Exception):
+    """Methods share a context only if they have as many delegates."""
+
+
+@contextlib.contextmanager
+def _as_many_delegates(partitioners: Mapping[str, RecordingPartitioner]) -> Iterator[None]:
+    try:
+        yield
+    except AssertionError as error:
+        if len({partitioner.delegates for partitioner in partitioners.values()}) > 1:
+            raise _UnequalDelegates from error
+        raise
+
+
 def _never_copied(program: ExportedProgram) -> ExportedProgram:
     """ExecuTorch deep-copies each delegate's weights, in case a backend writes to them. This one does not."""
     for name, data in program.state_dict.items():
@@ -150,12 +172,9 @@ def _never_copied(program: ExportedProgram) -> ExportedProgram:
 def _delegated(job: Job, dry_run: bool) -> tuple[EdgeProgramManager, dict[str, RecordingPartitioner], bool]:
     """And whether the methods share their weights, which needs as many delegates in each."""
     if job.shares_weights or len(job.programs) == 1:
-        try:
+        with contextlib.suppress(_UnequalDelegates):
             specs = job.chips.specs(job.precision, job.shares_weights)
             return *delegate(job, specs, dry_run), job.shares_weights
-        except AssertionError as error:
-            if "same number of partitions" not in str(error):
-                raise
     programs, partitioners = {}, {}
     for name, program in job.programs.items():
         edge, own = delegate(replace(job, programs={name: program}), job.chips.specs(job.precision), dry_run)
@@ -163,37 +182,34 @@ def _delegated(job: Job, dry_run: bool) -> tuple[EdgeProgramManager, dict[str, R
     return EdgeProgramManager(programs, None, qnn_edge_config()), partitioners, False
 
 
-def _compile(job: Job, dry_run: bool) -> dict[str, Compiled]:
-    edge, partitioners, shares = _delegated(job, dry_run)
-    placed = {
-        name: Compiled(each.placements, each.delegates, shares_weights=shares) for name, each in partitioners.items()
-    }
-    refused = [each for method in placed.values() for each in method.placements if each.reason]
-    if job.precision.startswith("fp16") and any(
-        "FP16" in str(each.reason).upper() and "SOC" in str(each.reason).upper() for each in refused
-    ):
-        raise no_fp16(job.chips.weakest)
+def _compile(job: Job, dry_run: bool) -> Compiled:
+    edge, partitioners, shares_weights = _delegated(job, dry_run)
+    placements = {name: partitioner.placements for name, partitioner in partitioners.items()}
+    delegates = {name: partitioner.delegates for name, partitioner in partitioners.items()}
+    placed = Compiled(shares_weights=shares_weights, placements=placements, delegates=delegates)
     if dry_run:
         return placed
-    for name in placed:
-        drop_output_reshapes(edge.exported_program(name))
-    programs = {name: edge.exported_program(name) for name in placed}
-    for name, formats in job.formats.items():
-        check_integers(formats, programs[name])
-    planner = MemoryPlanner(programs, job.overwritten, job.formats)
-    if any(job.formats.values()):
-        edge = EdgeProgramManager(programs, {METHOD: to_json(job.formats)}, qnn_edge_config())
+    programs = {name: edge.exported_program(name) for name in partitioners}
+    for name, program in programs.items():
+        drop_output_reshapes(program)
+        check_integers(job.formats.methods.get(name, Formats()), program)
+        if names := job.input_names.get(name):  # the file stores this structure, as that of a call by keywords
+            program.module_call_graph[0].signature.in_spec = tree_flatten(((), dict.fromkeys(names, 0)))[1]
+    planner = MemoryPlanner(programs, job.overwritten, job.formats.methods)
+    if job.formats.precision or any(job.formats.methods.values()):
+        edge = EdgeProgramManager(programs, {METHOD: job.formats.to_json()}, qnn_edge_config())
     _tidy_up()
     try:
         with torch.no_grad():  # state that was traced with a gradient could not be written to
-            buffer = bytes(edge.to_executorch(planner.config()).buffer)
-        return {name: replace(each, buffer=buffer, copied=planner.copied[name]) for name, each in placed.items()}
+            return replace(placed, buffer=bytes(edge.to_executorch(planner.config()).buffer), copied=planner.copied)
     except Exception as error:
-        lacking = [each for each in refused if each.op.split(".")[1:2] and f"::{each.op.split('.')[1]}" in str(error)]
-        if not lacking:
+        refused = (
+            place for method in placements.values() for place in method if place.refusal and not place.has_kernel
+        )
+        if not (lacking := next(refused, None)) or not lacking.refusal:
             raise
         raise QnnPassesError(
-            f"{lacking[0].origin} runs neither on the HTP ({lacking[0].reason}) nor on ExecuTorch's CPU runtime. "
+            f"{lacking.origin} runs neither on the HTP ({lacking.refusal.reason}) nor on ExecuTorch's CPU runtime. "
             "Give it a rule of your own (extra_rules=), or write that line with other operators."
         ) from error
 

@@ -20,8 +20,10 @@ from .._passes.phases import Names, select
 from .._passes.pipeline import rewrite_program
 from .._passes.plan import Plan
 from .._passes.program import copy_program
+from .._passes.refusal import Refusal
+from ..capture.method import return_written_inputs
 from ..capture.state import state_ends
-from ..core.options import hardware_of
+from ..core.chips import hardware_of
 from ..errors import QnnPassesError
 from ..internals import drop_unusable, lift_constant_tensor_pass
 from ..support.host import deep_recursion
@@ -37,9 +39,10 @@ class HtpPartitioner(QnnPartitioner):
     """For a program that has been through the rules and stock's export passes. `refused` has the last refusals."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        # A delegate would neither initialize state of its own, nor share it with another method.
+        super().__init__(*args, **{"skip_mutable_buffer": True} | kwargs if len(args) < 4 else kwargs)
         self._has_edge_passes, self._taken = False, set[str]()
-        self.refused: dict[Node, str] = {}
+        self.refused: dict[Node, Refusal] = {}
 
     def edge_passes(self) -> list[ExportedProgramPassBase]:
         """All the stock edge passes. Without them convolutions stay on the CPU and quantized graphs are wrong."""
@@ -72,12 +75,15 @@ class HtpPartitioner(QnnPartitioner):
         return partitions
 
     def tag_nodes(self, partitions: list[Partition], edge_program: ExportedProgram) -> None:
-        """Stock gives every unread buffer to a delegate, also one that is written to."""
+        """Stock gives every unread buffer to a delegate, also one that is written to. ExecuTorch stores the first
+        value of state only on request.
+        """
         super().tag_nodes(partitions, edge_program)
         for old, _ in state_ends(edge_program).values() if self.skip_mutable_buffer else ():
             old.meta.pop("delegation_tag", None)
+            old.meta["et_init_buffer"] = True
 
-    def _refusals(self, program: ExportedProgram, nodes: list[Node]) -> dict[Node, str]:
+    def _refusals(self, program: ExportedProgram, nodes: list[Node]) -> dict[Node, Refusal]:
         skipped = self.skip_node_id_set, self.skip_node_op_set
         return refusals(program, nodes, self.compiler_specs_snapshot, *skipped, self._taken)
 
@@ -129,6 +135,7 @@ class Partitioner(HtpPartitioner):
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         program = rewrite_program(exported_program, self._schedule, Plan(), self._hardware).program
+        return_written_inputs(program)
         program = run_export_passes(program, self.backend)
         widen_indices(program)
         program.graph_module.recompile()

@@ -3,25 +3,34 @@
 import operator
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from .._passes import origin
-from .._passes.internals import tree_leaves
+from .._passes.internals import is_edge, tree_leaves
 from .._passes.origin import Origin
 from .._passes.qdq import is_dequantize, is_quantize
+from .._passes.refusal import Refusal, refusal_of
 from ..capture.inputs import describe
+
+_DYNAMIC = Refusal(
+    "its shape depends on the data, and the HTP needs static shapes", "Keep the full shape and mask with torch.where."
+)
 
 
 @dataclass(frozen=True)
 class Placement:
-    """One operator of the final graph. `reason` is None on the HTP."""
+    """One operator of the final graph. `refusal` is None on the HTP.
+
+    Without `has_kernel`, ExecuTorch cannot even write a call of it on the CPU.
+    """
 
     op: str
     origin: Origin
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    rules: tuple[str, ...]
-    reason: str | None
+    refusal: Refusal | None
+    has_kernel: bool
 
 
 def is_operator(node: Node) -> bool:
@@ -33,11 +42,24 @@ def is_operator(node: Node) -> bool:
     )
 
 
-def placement(node: Node, reason: str | None) -> Placement:
-    inputs = tuple(describe(each.meta.get("val")) for each in node.all_input_nodes)
-    outputs = tuple(map(describe, tree_leaves(node.meta.get("val"))))
-    if reason is not None:
-        reason = origin.record(node).get("refusal", reason)
+def placement(node: Node, refusal: Refusal | None) -> Placement:
+    inputs, outputs = [operand.meta.get("val") for operand in node.all_input_nodes], tree_leaves(node.meta.get("val"))
+    if refusal:
+        sizes = (size for value in (*inputs, *outputs) for size in getattr(value, "shape", ()))
+        refusal = _DYNAMIC if any(isinstance(size, torch.SymInt) for size in sizes) else refusal_of(node) or refusal
+    types = (tuple(map(describe, values)) for values in (inputs, outputs))
     return Placement(
-        origin.op_name(node), origin.origin_of(node), inputs, outputs, tuple(origin.rules_of(node)), reason
+        origin.op_name(node),
+        origin.origin_of(node),
+        next(types),
+        next(types),
+        refusal,
+        not refusal or _has_kernel(node),
     )
+
+
+def _has_kernel(node: Node) -> bool:
+    try:
+        return not is_edge(node.target) or bool(node.target.to_out_variant())  # type: ignore[union-attr]
+    except RuntimeError:
+        return False

@@ -16,14 +16,27 @@ from torch.fx.node import map_arg
 from .._passes import origin
 from .._passes.internals import aten_op, tree_leaves
 from .._passes.qdq import unquantized
+from .._passes.refusal import Refusal
 from ..capture.inputs import describe
 from ..errors import first_line
 from ..internals import index_signature
 from ..support.host import pass_on_warning, quietly, stock_warnings
 from ..support.native_log import capture_logs
 
-KEPT = "kept on the CPU as you asked"
-NO_BUILDER = "the stock backend has no builder for it"
+KEPT = Refusal("kept on the CPU as you asked", "Take it out of keep_on_cpu to move it back.")
+NO_BUILDER = Refusal("the HTP backend has no such operator")
+CONTROL_FLOW = Refusal(
+    "it is control flow or arithmetic on sizes, which runs on the CPU",
+    "Compute both branches and select with torch.where, and keep shapes static.",
+)
+# What QNN's validator logs, in plain words.
+_MEANINGS = {
+    r"incorrect Rank (\d+)": Refusal(r"the HTP does not take this operator at rank \1", "Reshape to rank 4 around it."),
+    r"(?i)data ?type": Refusal(
+        "the HTP does not take these element types here", "Compute in float32, and index with int32."
+    ),
+    r"(?i)incorrect value|expected": Refusal("the HTP does not take one of its arguments"),
+}
 _CASTS = ("_to_copy.default", "_to_dim_order_copy.default")
 _PREFIX = re.compile(r"^.*?(QnnDsp <E>|\[Qnn ExecuTorch\]:|Op Builder\]:)\s*(QnnDsp)?\s*(<E>)?\s*(\[4294967295\])?\s*")
 _BOILERPLATE = re.compile(
@@ -38,7 +51,7 @@ def refusals(
     skip_ids: Set[str],
     skip_ops: Set[str],
     taken: set[str],
-) -> dict[Node, str]:
+) -> dict[Node, Refusal]:
     """The reason for each of `nodes` that must stay on the CPU. A builder that raises refuses only its own node.
 
     `taken` gathers the kinds of layer that QNN has taken, as building one only to ask costs as much as its weights.
@@ -54,7 +67,7 @@ def refusals(
                 if node.args[0] in found:
                     found[node] = found[node.all_input_nodes[0]]
             elif aten_op(node.target) is None:
-                found[node] = "it is control flow or arithmetic on sizes, which runs on the CPU"
+                found[node] = CONTROL_FLOW
             elif reason := _known_to_be_wrong(node):
                 found[node] = reason
             elif not _multiplies_integers(node) and (kind := _kind_of_layer(node)) not in taken:
@@ -67,7 +80,7 @@ def refusals(
                             )
                     except Exception as error:
                         support.nodes_to_wrappers.clear()
-                        found[node] = f"the stock builder raised {first_line(error)}"
+                        found[node] = Refusal(f"the stock builder raised {first_line(error)}")
                 taken.update([kind] if kind and not said and node not in found else [])
                 for text in said if node not in found else ():
                     pass_on_warning(f"{text} That is {origin.origin_of(node)}.")
@@ -90,17 +103,22 @@ def _kind_of_layer(node: Node) -> str:
     return repr((node.target, kind(node), map_arg(node.args, kind))) if is_layer else ""
 
 
-def _summarize(lines: list[str]) -> str:
+def _summarize(lines: list[str]) -> Refusal | None:
     said = [_PREFIX.sub("", line).strip() for line in lines if _PREFIX.match(line) and "[INFO]" not in line]
     telling = [line for line in dict.fromkeys(said) if line and not _BOILERPLATE.search(line)] or said[:1]
-    return "QNN refused it: " + " ".join(telling[:2])[:400] if telling else ""
+    quote = " ".join(telling[:2])[:400]
+    for pattern, meaning in _MEANINGS.items():
+        if found := re.search(pattern, quote):
+            return Refusal(f'{found.expand(meaning.reason)} (QNN: "{quote}")', meaning.advice)
+    return Refusal(f"QNN refused it: {quote}") if quote else None
 
 
-def _silent_refusal(node: Node) -> str:
+def _silent_refusal(node: Node) -> Refusal:
     values = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
     if any(isinstance(each, Tensor) and (each.is_complex() or each.dtype == torch.bfloat16) for each in values):
-        return "the HTP has no complex and no bfloat16 type"
-    return "the stock backend refuses it with these arguments"
+        advice = "Pass real and imaginary parts in and out (torch.view_as_real), and use float32."
+        return Refusal("the HTP has no complex and no bfloat16 type", advice)
+    return Refusal("the stock backend refuses it with these arguments")
 
 
 def _multiplies_integers(node: Node) -> bool:
@@ -113,18 +131,19 @@ def _multiplies_integers(node: Node) -> bool:
     )
 
 
-def _known_to_be_wrong(node: Node) -> str | None:
+def _known_to_be_wrong(node: Node) -> Refusal | None:
     if any(getattr(each.meta.get("val"), "dtype", None) == torch.float64 for each in (node, *node.all_input_nodes)):
-        return "the HTP has no float64"
+        return Refusal("the HTP has no float64", "Pass float32 in and out.")
     if aten_op(node.target) is torch.ops.aten.view_copy.default:
         values = [each.meta["val"] for each in (node, node.all_input_nodes[0])]
         crashes = values[0].dtype == torch.int64 and max(each.dim() for each in values) > 4
-        return "the compiler crashes on int64 above rank 4" if crashes else None
+        return Refusal("the compiler crashes on int64 above rank 4") if crashes else None
     if not getattr(node.target, "__name__", "").endswith(_CASTS):
         return None
     ends = [node, node.all_input_nodes[0]]
     if any(each.meta.get(QCOM_QUANT_ATTRS) for each in ends) and not all(
         each.meta["val"].is_floating_point() for each in ends
     ):
-        return "the HTP casts the stored integers of a quantized tensor, not its values"
+        advice = "Select with torch.where instead of casting, or lower in fp16."
+        return Refusal("the HTP casts the stored integers of a quantized tensor, not its values", advice)
     return None

@@ -12,10 +12,11 @@ from .._passes.engine.inline import inline
 from .._passes.engine.rule import Decline
 from .._passes.engine.trace import Tracer
 from .._passes.program import copy_program, finish
+from .._passes.refusal import Refusal, refusal_of
 from .._passes.rules.decompose.decompose import has_decomposition, pytorch_decomposition
 
 
-def decompose_refused(program: ExportedProgram, reasons: dict[str, str]) -> ExportedProgram:
+def decompose_refused(program: ExportedProgram, reasons: dict[str, Refusal]) -> ExportedProgram:
     """`reasons` has QNN's refusal for each node, by name. The pieces carry it, for the report."""
     program = copy_program(program)
     editor = Editor(program.graph_module, {}, Context())
@@ -43,7 +44,7 @@ def decompose_refused(program: ExportedProgram, reasons: dict[str, str]) -> Expo
         # Nothing calibrated the pieces of a quantized operator, so they run in float on the CPU.
         origin.stamp(
             node,
-            refusal=origin.record(node).get("refusal", reasons[node.name]),
+            refusal=refusal_of(node) or reasons[node.name],
             cpu=origin.is_kept_on_cpu(node) or bool(qdq.input_encodings(node)),
         )
         expand(node)

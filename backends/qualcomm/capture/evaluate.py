@@ -1,10 +1,11 @@
 """Runs a functional program on the CPU. Neither its buffers nor the inputs change."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Interpreter, Node
@@ -12,23 +13,22 @@ from torch.overrides import TorchFunctionMode
 
 from .._passes.program import stored_tensors
 from ..support.host import TORCH_LOCK
+from .state import State
 
 
-def evaluate(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
-    """The flat outputs."""
-    pairs = zip(evaluate_with_state(program, inputs), program.graph_signature.output_specs, strict=True)
-    return [result for result, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
-
-
-def evaluate_with_state(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
-    """The new values of the buffers that it writes to, and then the outputs."""
+def evaluate(program: ExportedProgram, inputs: list[Any], state: Mapping[str, Tensor]) -> tuple[list[Any], State]:
+    """The flat outputs and the new state. A buffer that `state` lacks has its first value."""
     with as_reference():
-        return list(program.graph_module(*graph_arguments(program, inputs)))
+        values = program.graph_module(*graph_arguments(program, inputs, state))
+    results = list(zip(program.graph_signature.output_specs, values, strict=True))
+    written = {str(spec.target): value.clone() for spec, value in results if spec.kind == OutputKind.BUFFER_MUTATION}
+    return [value for spec, value in results if spec.kind == OutputKind.USER_OUTPUT], {**state, **written}
 
 
-def watch(program: ExportedProgram, inputs: list[Any], see: Callable[[Node, Any], Any]) -> Any:
+def watch(program: ExportedProgram, inputs: list[Any], state: State, see: Callable[[Node, Any], Any]) -> None:
     """Runs the graph node by node. `see` returns the value to go on with."""
-    return watch_module(program.graph_module, graph_arguments(program, inputs), see)
+    with as_reference():
+        watch_module(program.graph_module, graph_arguments(program, inputs, state), see)
 
 
 def watch_module(
@@ -46,10 +46,10 @@ def watch_module(
     return Watch(module).run(*arguments, enable_io_processing=False)
 
 
-def graph_arguments(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
+def graph_arguments(program: ExportedProgram, inputs: list[Any], state: Mapping[str, Tensor]) -> list[Any]:
     stored, supply = stored_tensors(program), iter(inputs)
     return [
-        next(supply) if spec.kind == InputKind.USER_INPUT else stored[spec.arg.name]
+        next(supply) if spec.kind == InputKind.USER_INPUT else state.get(str(spec.target), stored[spec.arg.name])
         for spec in program.graph_signature.input_specs
     ]
 

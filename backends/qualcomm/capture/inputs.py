@@ -33,10 +33,10 @@ def _positional(inputs: Any) -> tuple[Any, ...]:
     return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
 
 
-def readings(model: torch.nn.Module, inputs: Any) -> Iterator[Arguments | QnnPassesError]:
+def readings(model: Any, inputs: Any) -> Iterator[Arguments | QnnPassesError]:
     """The calls that example inputs may stand for, the likelier first. An error says why they are not keywords."""
     if isinstance(inputs, Mapping):
-        parameters, names = inspect.signature(model.forward).parameters.values(), keyword_names(model)
+        parameters, names = _parameters(model), keyword_names(model)
         others = [key for key in inputs if key not in names]
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         if not others or (takes_any and (not names or len(others) < len(inputs))):
@@ -46,17 +46,19 @@ def readings(model: torch.nn.Module, inputs: Any) -> Iterator[Arguments | QnnPas
     yield _positional(inputs), {}
 
 
+def _parameters(model: Any) -> list[inspect.Parameter]:
+    return list(inspect.signature(getattr(model, "forward", model)).parameters.values())
+
+
 def keyword_names(model: Any) -> list[str]:
-    parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
-    return [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    return [each.name for each in _parameters(model) if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
 
 
 def positional_names(model: Any) -> tuple[str, ...]:
     """Of the parameters of `forward` that a call can fill by position."""
     if isinstance(model, ExportedProgram):
         return ()
-    parameters = inspect.signature(model.forward).parameters.values()
-    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    return tuple(each.name for each in _parameters(model) if each.kind <= each.POSITIONAL_OR_KEYWORD)
 
 
 def input_values(program: ExportedProgram) -> dict[str, Any]:
@@ -65,15 +67,16 @@ def input_values(program: ExportedProgram) -> dict[str, Any]:
     return {node.name: node.meta.get("val") for node, spec in pairs if spec.kind == InputKind.USER_INPUT}
 
 
-def output_values(program: ExportedProgram) -> list[Any]:
-    """The fake value of each output, state apart."""
+def output_nodes(program: ExportedProgram) -> list[Any]:
+    """State apart. A constant stands for itself."""
     results: Any = program.graph.output_node().args[0]
     pairs = zip(results, program.graph_signature.output_specs, strict=True)
-    return [
-        each.meta.get("val") if isinstance(each, Node) else each
-        for each, spec in pairs
-        if spec.kind == OutputKind.USER_OUTPUT
-    ]
+    return [node for node, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def output_values(program: ExportedProgram) -> list[Any]:
+    """The fake value of each output."""
+    return [node.meta.get("val") if isinstance(node, Node) else node for node in output_nodes(program)]
 
 
 def parameters_of(program: ExportedProgram) -> dict[str, Any]:
@@ -83,6 +86,15 @@ def parameters_of(program: ExportedProgram) -> dict[str, Any]:
     names = [*(signature.forward_arg_names or ())][: len(args)]
     names += [f"argument {index}" for index in range(len(names), len(args))]
     return dict(zip(names, args, strict=True)) | kwargs
+
+
+def input_names(program: ExportedProgram) -> list[str]:
+    """Of each flat input: its parameter, its key in a mapping, or else the name that torch.export gave it."""
+    parameters, exported = parameters_of(program), list(input_values(program))
+    tables = [table for table in (*parameters.values(), parameters) if isinstance(table, Mapping)]
+    named = {place: str(name) for table in tables for name, place in table.items() if isinstance(place, int)}
+    names = [named.get(place, name) for place, name in enumerate(exported)]
+    return names if len(set(names)) == len(names) else exported
 
 
 def checked_inputs(

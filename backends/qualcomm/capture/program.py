@@ -1,114 +1,139 @@
-"""From what the user passes to an ExportedProgram that records where each node came from."""
+"""All the methods or shapes that go into one file, with one store of weights and state."""
 
-import inspect
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+import weakref
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 
-from .._passes import origin
-from .._passes.functional import functional_program, inline_wrappers, updates_statistics
-from .._passes.internals import tree_flatten
-from .._passes.program import copy_program, row_major, symbolic_dimensions
+from .._passes.internals import tree_leaves, tree_map_only
+from .._passes.qdq import has_encodings
 from ..errors import QnnPassesError
-from ..support.host import quietly
-from .export import export_call, with_forward
-from .inputs import checked_inputs, own_copy, positional_names
+from ..support import progress
+from .calls import Methods, signature_of
+from .inputs import describe, own_copy, parameters_of
+from .method import FORWARD, Method, capture_method
+from .samples import digest
 from .state import share_state, written_buffers
 
-aten = torch.ops.aten
-FORWARD = "forward"
+_WORTH_SHARING = 1 << 10  # elements
 
 
 @dataclass(frozen=True)
-class Captured:
-    """A functional program that shares only weights with the model, and a copy of its flat example inputs.
+class Program:
+    """With `shares_weights` two methods read the same tensor. With `by_shape` all are one model at several shapes."""
 
-    Its first `written_inputs` outputs are the new values of the inputs that the model writes to. `structure` is that
-    of the model's result, `positional` has the parameters of its `forward`, and `dropped` the types left out of it.
-    """
-
-    program: ExportedProgram
-    inputs: list[Any]
-    written_inputs: int = 0
-    structure: Any = None
-    positional: Sequence[str] = ()
-    dropped: Sequence[str] = ()
-    method: str = FORWARD
+    methods: Methods
     shares_weights: bool = False
+    by_shape: bool = False
+    _store: Any = field(default_factory=weakref.WeakValueDictionary)
+
+    @property
+    def exported(self) -> dict[str, ExportedProgram]:
+        return {name: method.exported for name, method in self.methods.items()}
+
+    @property
+    def has_state(self) -> bool:
+        return any(map(written_buffers, self.exported.values()))
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the user's own flow has put Q and DQ nodes in it."""
+        return all(has_encodings(exported.graph) for exported in self.exported.values())
+
+    def share_weights(self, derived: ExportedProgram) -> None:
+        """In place. A tensor that a stage has computed for each method, such as a folded weight, is held once."""
+        if len(self.methods) > 1:
+            original = {data.data_ptr() for exported in self.exported.values() for data in exported.state_dict.values()}
+            state = written_buffers(derived)
+            for name, data in derived.state_dict.items():
+                if data.numel() > _WORTH_SHARING and data.data_ptr() not in original and name not in state:
+                    derived.state_dict[name] = self._store.setdefault((type(data), digest([data])), data)
 
 
-def capture(model: Any, inputs: Any) -> Captured:
-    return capture_methods({FORWARD: (model, inputs)})[FORWARD]
+def capture(model: Any, inputs: Any, shapes: Iterable[Any] | None = None) -> Program:
+    calls = _methods_of(model, inputs, shapes)
+    methods, identities = dict[str, Method](), dict[str, dict[str, Hashable]]()
+    with progress.stage("Exporting", len(calls), "method") as advance:
+        for name, call in calls.items():
+            try:
+                methods[name], identities[name] = capture_method(name, *call)
+            except QnnPassesError as error:
+                error.args = (f"{error}" + f" That is in method {name}." * (len(calls) > 1),)
+                raise
+            advance()
+    written = {identities[name].get(path) for name in methods for path in written_buffers(methods[name].exported)}
+    weights = [set(table.values()) - written for table in identities.values()]
+    program = Program(methods, len(set().union(*weights)) < sum(map(len, weights)), shapes is not None)
+    share_state(program.exported, identities)
+    return program
 
 
-def capture_methods(calls: Mapping[str, tuple[Any, Any]]) -> dict[str, Captured]:
-    """From the model and the example inputs of each."""
-    found, identities = dict[str, Captured](), dict[str, dict[str, Hashable]]()
-    for method, (model, inputs) in calls.items():
-        try:
-            found[method], identities[method] = _capture(model, inputs)
-        except QnnPassesError as error:
-            error.args = (f"{error}" + f" That is in method {method}." * (len(calls) > 1),)
-            raise
-    written = {identities[name].get(each) for name in found for each in written_buffers(found[name].program)}
-    weights = [set(each.values()) - written for each in identities.values()]
-    shares = len(set().union(*weights)) < sum(map(len, weights))
-    share_state({method: each.program for method, each in found.items()}, identities)
-    return {method: replace(each, method=method, shares_weights=shares) for method, each in found.items()}
+def _methods_of(model: Any, inputs: Any, shapes: Iterable[Any] | None) -> dict[str, tuple[Any, Any]]:
+    """The model and the example inputs of each."""
+    if not isinstance(model, Mapping):
+        return {FORWARD: (model, inputs)} if shapes is None else _by_shape(model, inputs, shapes)
+    if shapes is not None:
+        raise QnnPassesError("`shapes` is for one model. With several methods, give each shape a method of its own.")
+    if not model or not all(isinstance(name, str) and name.isascii() and name.isidentifier() for name in model):
+        raise QnnPassesError(
+            f"Name each method with letters, digits and '_', as in {{'decode': model}}, not {[*model]}."
+        )
+    inputs = dict.fromkeys(model) if inputs is None else inputs
+    if not isinstance(inputs, Mapping) or set(inputs) != set(model):
+        raise QnnPassesError(f"With several methods, `inputs` maps each of them to its inputs: {', '.join(model)}.")
+    return {name: (each, inputs[name]) for name, each in model.items()}
 
 
-def _capture(model: Any, inputs: Any) -> tuple[Captured, dict[str, Hashable]]:
-    if inspect.ismethod(model) and isinstance(model.__self__, torch.nn.Module):
-        model = with_forward(model.__self__, model.__func__)
-    if not isinstance(model, torch.nn.Module | ExportedProgram):
-        raise QnnPassesError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
-    if inputs is None and not (isinstance(model, ExportedProgram) and model.example_inputs):
-        raise QnnPassesError("Example inputs are needed: call lower(model, (x,)).")
-    with quietly():
-        if isinstance(model, ExportedProgram):
-            program, dropped = copy_program(model), list[str]()
-            arguments: Any = model.example_inputs if inputs is None else (inputs, {})
-        else:
-            program, arguments, dropped = export_call(model, own_copy(inputs))
-        if dimensions := symbolic_dimensions(program):
-            raise QnnPassesError(
-                f"The HTP needs static shapes, and these are symbolic: {', '.join(dimensions)}. Name each size that "
-                "you need with shapes=[...], or --shape, and they go into one .pte."
-            )
-        inline_wrappers(program.graph_module, program.graph_signature.replace_all_uses)
-        _record_origins(program)
-        stored = (program.state_dict | program.constants).items()
-        identities: dict[str, Hashable] = {
-            name: (data.data_ptr(), data.shape, data.dtype) for name, data in stored if isinstance(data, torch.Tensor)
-        }
-        program = functional_program(row_major(program))
-        flat, structure = checked_inputs(program, *arguments), program.call_spec.out_spec
-        written = _return_written_inputs(program)
-        return Captured(program, flat, written, structure, positional_names(model), dropped), identities
+def _by_shape(model: Any, inputs: Any, shapes: Any) -> dict[str, tuple[Any, Any]]:
+    if isinstance(model, ExportedProgram):
+        args, kwargs = model.example_inputs or ((), {})
+        example = dict(zip(parameters_of(model), args, strict=False)) | kwargs if kwargs else args or None
+        model, inputs = model.module(), example if inputs is None else inputs
+    if inputs is None:
+        raise QnnPassesError("Example inputs are needed: call lower(model, (x,), shapes=[...]).")
+    if not isinstance(shapes, Iterable) or isinstance(shapes, Tensor | Mapping) or _as_shape(shapes):
+        shapes = [shapes]
+    examples = [own_copy(inputs), *(_example(own_copy(inputs), own_copy(each)) for each in shapes)]
+    distinct: dict[str, Any] = {}
+    for each in examples:
+        distinct.setdefault(signature_of(tree_leaves(each)), each)
+    return {FORWARD + f"_{index}" * bool(index): (model, each) for index, each in enumerate(distinct.values())}
 
 
-def _record_origins(program: ExportedProgram) -> None:
-    for node in program.graph.nodes:
-        if updates_statistics(node) or (node.target is aten.dropout.default and node.args[2] and node.args[1]):
-            raise QnnPassesError(f"The model is in training mode ({origin.origin_of(node)}). Call model.eval() first.")
-        if node.op == "call_function":
-            origin.stamp(node)
+def _as_shape(value: Any) -> list[int] | None:
+    if isinstance(value, str):
+        if not re.fullmatch(r"[(\[]?\s*[1-9]\d*(\s*[xX,*]\s*[1-9]\d*)*[\s,]*[)\]]?", value.strip()):
+            raise QnnPassesError(f"{value!r} is not a shape. Write it as 1x3x8x8.")
+        return list(map(int, re.findall(r"\d+", value)))
+    return list(value) if isinstance(value, list | tuple) and value and all(type(n) is int for n in value) else None
 
 
-def _return_written_inputs(program: ExportedProgram) -> int:
-    """The runtime works on its own copy of each input, so writing back would only cost an operator on the CPU."""
-    specs = program.graph_signature.output_specs
-    written = [spec for spec in specs if spec.kind == OutputKind.USER_INPUT_MUTATION]
-    for spec in written:
-        spec.kind, spec.target = OutputKind.USER_OUTPUT, None
-    if written:
-        flatten_outputs(program, len(program.graph_signature.user_outputs))
-    return len(written)
+def _example(inputs: Any, given: Any) -> Any:
+    """`given`, if it holds inputs. A shape stands for the example, tiled or cut to it."""
+    tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
+    if (shape := _as_shape(given)) and tensors:
+        return resized(inputs, [shape if tensor.shape == tensors[0].shape else tensor.shape for tensor in tensors])
+    if not isinstance(given, list | tuple) or any(isinstance(leaf, Tensor) for leaf in tree_leaves(given)):
+        return given
+    if not all(shapes := list(map(_as_shape, given))) or len(shapes) != len(tensors):
+        raise QnnPassesError(f"Each of `shapes` is inputs, a shape, or a shape for each of the {len(tensors)} tensors.")
+    return resized(inputs, shapes)
 
 
-def flatten_outputs(program: ExportedProgram, count: int) -> None:
-    program.module_call_graph[0].signature.out_spec = tree_flatten(tuple(range(count)))[1]
+def resized(inputs: Any, shapes: Iterable[Any]) -> Any:
+    """With each tensor tiled or cut to its shape."""
+    supply = iter(shapes)
+
+    def resize(tensor: Tensor) -> Tensor:
+        if len(shape := next(supply, tensor.shape)) != tensor.dim() or (min(shape, default=1) < 1 and tensor.numel()):
+            raise QnnPassesError(f"The shape {list(shape)} does not fit the example input, {describe(tensor)}.")
+        for axis, length in enumerate(shape):
+            tensor = tensor.index_select(axis, torch.arange(length) % tensor.shape[axis])
+        return tensor
+
+    return tree_map_only(Tensor, resize, inputs)

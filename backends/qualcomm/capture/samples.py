@@ -1,4 +1,4 @@
-"""Calibration samples, kept on disk: they are read several times, and the user's iterable may allow only once."""
+"""Samples, kept on disk: they are read several times, and the user's iterable may allow only once."""
 
 import hashlib
 import os
@@ -41,7 +41,15 @@ class Samples:
         return (pickle.loads(os.pread(self._file.fileno(), each.size, each.start)) for each in self._places)
 
     def calls(self) -> Iterator[tuple[str, Sample]]:
-        return zip((each.method for each in self._places), self, strict=True)
+        return zip(self.methods, self, strict=True)
+
+    @property
+    def methods(self) -> list[str]:
+        return [place.method for place in self._places]
+
+    @property
+    def digest(self) -> bytes:
+        return digest((place.method, place.digest) for place in self._places)
 
     def bytes_of(self, method: str) -> int:
         return sum(each.size for each in self._places if each.method == method)
@@ -65,8 +73,13 @@ class Samples:
         return self.at(index * len(self) // count for index in range(count))
 
 
-def digest(sample: Sample) -> bytes:
+def digest(sample: Iterable[Any]) -> bytes:
+    """Of tensors and plain values, by their content."""
     found = hashlib.sha256()
-    for each in sample:
-        found.update(each.flatten().view(torch.uint8).numpy().data if isinstance(each, Tensor) else repr(each).encode())
+    for value in sample:
+        if isinstance(value, Tensor):
+            found.update(f"{value.dtype}{value.shape}".encode())
+            found.update(value.detach().resolve_conj().flatten().contiguous().view(torch.uint8).numpy().data)
+        else:
+            found.update(repr(value).encode())
     return found.digest()

@@ -12,7 +12,6 @@ from torch.fx import Node
 
 from .._passes.ops import aten
 from .._passes.program import copy_program
-from .evaluate import evaluate_with_state
 
 State = dict[str, Tensor]  # by the name of the buffer
 # Each element of their result is the first operand's at the same place, or does not depend on that operand.
@@ -52,13 +51,6 @@ def with_state(program: ExportedProgram, state: Mapping[str, Tensor]) -> Exporte
 def first_state(programs: Iterable[ExportedProgram]) -> State:
     """Copies."""
     return {name: data.detach().clone() for each in programs for name, data in written_buffers(each).items()}
-
-
-def state_after(program: ExportedProgram, inputs: list[Any]) -> State:
-    if not written_buffers(program):
-        return {}
-    results = zip(program.graph_signature.output_specs, evaluate_with_state(program, inputs), strict=True)
-    return {str(spec.target): value for spec, value in results if spec.kind == OutputKind.BUFFER_MUTATION}
 
 
 def state_ends(program: ExportedProgram) -> dict[str, tuple[Node, Node]]:

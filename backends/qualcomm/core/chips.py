@@ -12,11 +12,35 @@ from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatb
 from executorch.backends.qualcomm.utils.utils import generate_htp_compiler_spec, generate_qnn_executorch_compiler_spec
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
+from .. import sdk
 from .._passes.hardware import Hardware
+from .._passes.precision import Precision
+from ..config import FileOptions
 from ..errors import QnnPassesError, unknown_name
-from .options import hardware_of, htp_arch, soc_name, vtcm_mb
+from ..internals import SOC_INFO
 
 _OURS = ("precision", "use_weight_sharing")  # they follow from the plan and the methods
+SOCS = sorted(chip.name for chip in SOC_INFO)
+
+
+def soc_name(soc: object) -> str:
+    if (name := soc.name if isinstance(soc, QcomChipset) else str(soc).strip().upper()) not in SOCS:
+        raise unknown_name("SoC", soc, SOCS)
+    return name
+
+
+def htp_arch(soc: str) -> int:
+    return int(SOC_INFO[QcomChipset[soc]].htp_info.htp_arch)
+
+
+def vtcm_mb(soc: str) -> int:
+    return int(SOC_INFO[QcomChipset[soc]].htp_info.vtcm_size_in_mb)
+
+
+def hardware_of(soc: str | None) -> Hardware:
+    """That chip, with the QNN that is loaded."""
+    version = ".".join(sdk.require().version.split(".")[:2])
+    return Hardware(soc, htp_arch(soc), version, vtcm_mb(soc)) if soc else Hardware(qnn_version=version)
 
 
 @dataclass(frozen=True)
@@ -32,9 +56,14 @@ class Chips:
     shared_buffer: bool = False
     pool_weights: bool = False
 
+    @classmethod
+    def of(cls, options: FileOptions) -> "Chips":
+        names, htp = chip_names(options.soc), htp_fields(options.htp_options)
+        return cls(names, htp, options.vtcm_mb, options.shared_buffer, len(names) > 1 and bool(options.share_weights))
+
     def __post_init__(self) -> None:
         most = min(map(vtcm_mb, self.names))
-        if self.vtcm_mb is not None and (type(self.vtcm_mb) is not int or not 0 < self.vtcm_mb <= most):
+        if self.vtcm_mb is not None and not 0 < self.vtcm_mb <= most:
             raise QnnPassesError(f"vtcm_mb must be a whole number from 1 to {most} for {self}, not {self.vtcm_mb!r}.")
 
     @property
@@ -55,12 +84,8 @@ class Chips:
     def shares_weights(self) -> bool:
         return htp_arch(self.oldest) >= 73
 
-    @property
-    def for_simulator(self) -> "Chips":
-        return replace(self, pool_weights=False)
-
-    def specs(self, precision: str, shares_weights: bool = False, **options: Any) -> list[Any]:
-        backend = generate_htp_compiler_spec(use_fp16=precision.startswith("fp16"), use_weight_sharing=shares_weights)
+    def specs(self, precision: Precision, shares_weights: bool = False, **options: Any) -> list[Any]:
+        backend = generate_htp_compiler_spec(not precision.is_quantized, use_weight_sharing=shares_weights)
         htp = backend.htp_options
         backend.htp_options = replace(htp, **{name: type(getattr(htp, name))(each) for name, each in self.htp.items()})
         chips = [QcomChipset[each] for each in sorted(self.names, key=htp_arch)]

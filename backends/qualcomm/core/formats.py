@@ -2,20 +2,21 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..capture.inputs import describe, input_values, output_values, parameters_of
-from ..capture.program import Captured
+from .._passes.precision import Precision
+from ..capture.inputs import describe, input_names, input_values, output_values
+from ..capture.method import Method
 from ..errors import QnnPassesError, unknown_name
+from ..support.documents import VERSION, adapter
 
 METHOD = "qnn_passes_formats"  # a constant method of the .pte, which returns them as JSON
-FORMAT_VERSION = 1
 DTYPES = {"uint8": torch.uint8, "uint16": torch.uint16}
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 _EXAMPLE = "Write it as 'nhwc', 'uint8' or 'nhwc,uint8,scale=1/255,zero_point=0'."
@@ -65,6 +66,20 @@ class Format:
         value = (value.float() - self.zero_point) * self.scale if self.scale else value
         return value.permute(TO_NCHW).contiguous() if self.nhwc else value
 
+    def round_trip(self, value: Tensor) -> Tensor:
+        return self.decode(self.encode(value))
+
+    def clips(self, value: Tensor) -> str:
+        """Says so, if the value lies outside what the integers can stand for."""
+        if not self.scale or not value.numel():
+            return ""
+        low, high = -self.zero_point * self.scale, (self.greatest - self.zero_point) * self.scale
+        least, greatest = map(float, value.aminmax())
+        fits = low - self.scale <= least and greatest <= high + self.scale
+        return (
+            "" if fits else f"reaches from {least:.3g} to {greatest:.3g}, and its format from {low:.3g} to {high:.3g}"
+        )
+
     def __bool__(self) -> bool:
         return self.nhwc or bool(self.dtype)
 
@@ -80,17 +95,26 @@ class Formats:
         return bool(self.inputs or self.outputs)
 
 
-def to_json(methods: Mapping[str, Formats]) -> str:
-    return json.dumps({"version": FORMAT_VERSION, "methods": {name: asdict(each) for name, each in methods.items()}})
+@dataclass(frozen=True)
+class FileFormats:
+    """What the method of that name returns. `precision` is the narrowest in a file that is compiled as fp16."""
+
+    methods: Mapping[str, Formats] = field(default_factory=dict)
+    precision: Precision | None = None
+    version: int = VERSION
+
+    def to_json(self) -> str:
+        return adapter(FileFormats).dump_json(self).decode()
+
+    @classmethod
+    def from_json(cls, text: str) -> "FileFormats":
+        if json.loads(text)["version"] != VERSION:
+            raise QnnPassesError("This .pte comes from a later release. Upgrade qnn_passes.")
+        return adapter(cls).validate_json(text)
 
 
-def from_json(text: str) -> dict[str, Formats]:
-    if (data := json.loads(text))["version"] != FORMAT_VERSION:
-        raise QnnPassesError("This .pte comes from a later release. Upgrade qnn_passes.")
-    return {
-        name: Formats(**{side: {int(n): Format(**each) for n, each in own.items()} for side, own in sides.items()})
-        for name, sides in data["methods"].items()
-    }
+def converted(values: Sequence[Any], formats: Mapping[int, Format], how: Callable[[Format, Tensor], Tensor]) -> Any:
+    return [how(formats[index], value) if index in formats else value for index, value in enumerate(values)]
 
 
 @dataclass(frozen=True)
@@ -105,16 +129,17 @@ class Wanted:
         tables = (each if isinstance(each, Mapping) else {"": each} if each else {} for each in sides)
         return cls(*({str(key).strip(): Format.parse(each) for key, each in table.items()} for table in tables))
 
-    def __bool__(self) -> bool:
-        return bool(self.inputs or self.outputs)
+    @property
+    def needs_calibration(self) -> bool:
+        return any(wanted.dtype and not wanted.scale for wanted in (*self.inputs.values(), *self.outputs.values()))
 
-    def of(self, captured: Captured) -> Formats:
-        sides = zip((self.inputs, self.outputs), _ends(captured), strict=True)
+    def of(self, method: Method) -> Formats:
+        sides = zip((self.inputs, self.outputs), _ends(method), strict=True)
         return Formats(
             *({n: own for n, end in enumerate(ends) if (own := _fitted(table, *end))} for table, ends in sides)
         )
 
-    def check(self, methods: Sequence[Captured]) -> None:
+    def check(self, methods: Collection[Method]) -> None:
         for side, (noun, table) in enumerate((("input", self.inputs), ("output", self.outputs))):
             ends = [end for each in methods for end in _ends(each)[side]]
             names = [name for own, _ in ends for name in own]
@@ -124,13 +149,13 @@ class Wanted:
                 raise QnnPassesError(f"No {noun} can take that format: NHWC needs rank 4, and a type needs floats.")
 
 
-def _ends(captured: Captured) -> list[list[tuple[list[str], Any]]]:
+def _ends(method: Method) -> list[list[tuple[list[str], Any]]]:
     """The names and the value of each input and output. A written input comes back first, and has no name."""
-    named = {place: name for name, place in parameters_of(captured.program).items() if isinstance(place, int)}
-    inputs, skipped = enumerate(input_values(captured.program).values()), captured.written_inputs
+    names = input_names(method.exported)
+    inputs, skipped = enumerate(input_values(method.exported).values()), method.written_inputs
     return [
-        [([str(n), *filter(None, [named.get(n)])], each) for n, each in inputs],
-        [([], None) if n < 0 else ([str(n)], each) for n, each in enumerate(output_values(captured.program), -skipped)],
+        [([str(n), names[n]], each) for n, each in inputs],
+        [([], None) if n < 0 else ([str(n)], each) for n, each in enumerate(output_values(method.exported), -skipped)],
     ]
 
 

@@ -8,7 +8,7 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,19 +22,19 @@ from .. import sdk
 from .._passes import origin
 from .._passes.origin import Origin
 from .._passes.program import copy_program
-from ..backend.compiler import delegate
+from ..backend.compiler import Job, delegate
 from ..capture.inputs import input_values, output_values
-from ..capture.program import FORWARD
-from ..core.options import htp_arch, soc_name
+from ..capture.method import FORWARD
+from ..core.chips import htp_arch, soc_name
+from ..core.formats import FileFormats, Formats
 from ..errors import QnnPassesError
 from ..internals import SOC_INFO, get_qnn_pass_manager_cls
-from ..pipeline import Draft, job_of
 from ..support import progress
+from ..support.documents import Document
 from ..support.isolation import die_with_parent, isolated
 from . import htp_profile
 from .floor import floor_cycles
 
-FORMAT_VERSION = 1
 _SHOWN = 20  # parts
 ESTIMATED_SOCS = ("QCS9100", "SA8797")  # HTP v73 and v81. The compiler has no cost model for a phone's chip.
 
@@ -53,7 +53,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Estimate(Document):
     """Not a measurement. `soc` is the chip that the figures are for. Only a profile has `parts`."""
 
     soc: str
@@ -68,9 +68,6 @@ class Estimate:
     method: str | None = None
     floor_cycles: int = 0
     parts: list[Part] = field(default_factory=list)
-
-    def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1)
 
     def __str__(self) -> str:
         lines = [
@@ -95,13 +92,11 @@ class Estimate:
         return "\n".join(lines)
 
 
-def estimate(build: Draft, soc: str | None) -> Estimate:
-    options, precision = build.options, build.plan.widest
-    chip = (
-        soc_name(soc)
-        if soc
-        else min(ESTIMATED_SOCS, key=lambda each: abs(htp_arch(each) - htp_arch(options.chips.oldest)))
-    )
+def estimate(whole: Job, method: str, soc: str | None) -> Estimate:
+    """Of one method. With no `soc`, for the chip that is nearer to the job's."""
+    chips = replace(whole.chips, names=(whole.chips.weakest,), pool_weights=False)
+    nearest = min(ESTIMATED_SOCS, key=lambda other: abs(htp_arch(other) - htp_arch(whole.chips.oldest)))
+    chip = soc_name(soc or nearest)
     if chip not in ESTIMATED_SOCS:
         raise QnnPassesError(f"The compiler estimates cycles only for {' and '.join(ESTIMATED_SOCS)}, not for {chip}.")
 
@@ -111,23 +106,20 @@ def estimate(build: Draft, soc: str | None) -> Estimate:
             "QNN_SDK_ROOT to use the pip package."
         )
 
-    job, own = job_of([build]), build.captured.method
-    job = replace(job, programs={FORWARD: job.programs[own]}, formats={FORWARD: job.formats[own]})  # the profile's name
+    program, formats = whole.programs[method], whole.formats.methods.get(method, Formats())
+    job = replace(whole, programs={FORWARD: program}, formats=FileFormats({FORWARD: formats}))  # the profile's name
 
     def compose() -> tuple[list[tuple[bytes, int]], list[str]]:
-        specs = replace(options.chips, names=(options.chips.weakest,)).specs(precision, online_prepare=True)
-        edge, partitioners = delegate(job, specs)
+        edge, partitioners = delegate(job, chips.specs(job.precision, online_prepare=True))
         placements = partitioners[FORWARD].placements
-        return delegate_graphs(edge), list(dict.fromkeys(each.op for each in placements if each.reason))
+        return delegate_graphs(edge), list(dict.fromkeys(place.op for place in placements if place.refusal))
 
     with progress.stage(f"Estimating cycles for {chip}"):
-        (graphs, on_cpu), _ = isolated(compose, "The compiler", options.timeout, options.verbose)
-        found = estimate_graphs(
-            graphs, on_cpu, chip, precision.startswith("fp16"), options.timeout, options.chips.vtcm_mb
-        )
-    ends = [*input_values(build.prepared).values(), *output_values(build.prepared)]
-    border_bytes = sum(each.numel() * each.element_size() for each in ends if isinstance(each, Tensor))
-    return replace(found, floor_cycles=floor_cycles(build.prepared.graph.nodes, border_bytes))
+        (graphs, on_cpu), _ = isolated(compose, "The compiler", job.timeout, job.verbose)
+        found = estimate_graphs(graphs, on_cpu, chip, not job.precision.is_quantized, job.timeout, chips.vtcm_mb)
+    ends = [*input_values(program).values(), *output_values(program)]
+    moved = sum(value.numel() * value.element_size() for value in ends if isinstance(value, Tensor))
+    return replace(found, floor_cycles=floor_cycles(program.graph.nodes, moved))
 
 
 def delegate_graphs(edge: EdgeProgramManager) -> list[tuple[bytes, int]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from .._passes.ops import LAYERS, TRANSPOSED_CONVOLUTIONS, aten
-from .._passes.precision import activation_bits, planned_precision, weight_bits
+from .._passes.precision import FLOAT, planned_precision
 
 _MACS_A_CYCLE = {8: 8000, 16: 5000, None: 2200}
 _BYTES_A_CYCLE = 28
@@ -21,9 +21,9 @@ def floor_cycles(nodes: Iterable[Node], border_bytes: int = 0) -> int:
     computing, moved = 0.0, float(border_bytes)
     for node in nodes:
         if node.target in LAYERS or node.target in _PRODUCTS:
-            precision, (x, other) = planned_precision(node) or "fp16", (each.meta["val"] for each in node.args[:2])  # type: ignore[union-attr]
-            computing += _macs(node, x, other) / _MACS_A_CYCLE[activation_bits(precision)]
-            moved += other.numel() * (weight_bits(precision) or 16) / 8 * (node.target in LAYERS)
+            precision, (x, other) = planned_precision(node) or FLOAT, (each.meta["val"] for each in node.args[:2])  # type: ignore[union-attr]
+            computing += _macs(node, x, other) / _MACS_A_CYCLE[precision.activation_bits]
+            moved += other.numel() * (precision.weight_bits or 16) / 8 * (node.target in LAYERS)
     return round(max(computing, moved / _BYTES_A_CYCLE))
 
 

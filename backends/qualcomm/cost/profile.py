@@ -14,9 +14,11 @@ from torch.fx.node import map_arg
 
 from .._passes import origin
 from .._passes.plan import modules_around
+from ..backend.compiler import Job
 from ..capture.inputs import describe
+from ..capture.method import FORWARD, Method
+from ..core.formats import FileFormats
 from ..errors import NativeError
-from ..pipeline import Draft
 from ..support import progress
 from ..verification.regions import Regions
 from .estimate import Estimate, Part, estimate
@@ -27,21 +29,18 @@ _SMALL = 4  # operators, which are not worth two compiles of their own
 _BEFORE = 3  # operators of the part before
 
 
-def profiled(made: Draft, whole: Estimate) -> Estimate:
-    regions = Regions(replace(made.captured, program=made.prepared), made.captured.inputs)
+def profiled(prepared: Method, job: Job, whole: Estimate) -> Estimate:
+    regions, job = Regions(prepared), replace(job, contexts=1, formats=FileFormats())
     known: dict[str, tuple[int, int, int]] = {}
 
     def figures(steps: list[Node]) -> tuple[int, int, int]:
         if (kind := _kind(steps)) not in known:
-            part = regions.cut(steps)[0]
-            found = estimate(
-                replace(made, captured=part, prepared=part.program, options=made.options.for_parts), whole.soc
-            )
+            found = estimate(replace(job, programs={FORWARD: regions.cut(steps)[0].exported}), FORWARD, whole.soc)
             known[kind] = found.cycles, found.spill_bytes, found.transposes
         return known[kind]
 
     groups, parts = _groups(regions.steps), []
-    with progress.stage("Profiling", len(groups)) as advance:
+    with progress.stage("Profiling", len(groups), "part") as advance:
         for path, steps in groups:
             before = sorted([each for each in regions.ancestors(steps[:1], _BEFORE) if each < steps[0]])
             parts.append(_part(path, steps, *_added(figures, before, steps)))

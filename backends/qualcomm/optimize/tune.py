@@ -9,10 +9,9 @@ from torch.fx import Node
 
 from .._passes.plan import Plan
 from ..capture.inputs import describe
-from ..capture.program import Captured
-from ..cost.estimate import estimate
+from ..capture.method import FORWARD
 from ..errors import NativeError
-from ..pipeline import Options, draft, rewritten
+from ..pipeline import Evaluator
 from ..support import progress
 from ..verification.regions import Regions, name_of
 
@@ -20,22 +19,31 @@ _AROUND = 2  # operators before and after, as a form's cost depends on its neigh
 _WORTH = 0.98  # of the default's cycles
 
 
-def tune(captured: Captured, plan: Plan, options: Options) -> Plan:
-    """Each kind of place is tried once, on its region. What is found stays only if the whole is cheaper too."""
-    regions, options = Regions(captured, captured.inputs), options.for_parts
-    kinds = collections.defaultdict(list)
-    for (rule, place), taken in rewritten(captured, plan, options).journal.choices.items():
+def tune(evaluator: Evaluator, plan: Plan) -> Plan:
+    """What is found for a method stays only if the whole of it is cheaper too."""
+    plan = evaluator.prepare(plan).plan
+    for name in evaluator.program.methods:
+        tuned = plan.with_method(name, _tuned(evaluator, plan, name))
+        if tuned != plan and _cycles(evaluator, tuned, name) < _cycles(evaluator, plan, name):
+            plan = evaluator.prepare(tuned).plan
+    return plan
+
+
+def _tuned(evaluator: Evaluator, plan: Plan, method: str) -> Plan:
+    """Each kind of place is tried once, on its region."""
+    regions, best, kinds = Regions(evaluator.program.methods[method]), plan.of(method), collections.defaultdict(list)
+    for (rule, place), taken in evaluator.prepare(plan).journals[method].choices.items():
         for node in regions.named([place.node]):
-            shapes = [describe(each.meta.get("val")) for each in (node, *node.all_input_nodes)]
-            kinds[rule, not taken, node.target, repr(shapes), plan.precision_of(node)].append(node)
-    best = plan
-    with progress.stage("Tuning", len(kinds)) as advance:
+            shapes = [describe(value.meta.get("val")) for value in (node, *node.all_input_nodes)]
+            kinds[rule, not taken, node.target, repr(shapes), best.precision_of(node)].append(node)
+    with progress.stage("Tuning", len(kinds), "place") as advance:
         for (rule, other, *_), nodes in kinds.items():
-            part, candidate = regions.cut(_around(regions, nodes[0]))[0], _with_choice(best, nodes, rule, other)
-            if _cycles(part, candidate, options) < _WORTH * _cycles(part, best, options):
+            part = evaluator.for_part(regions.cut(_around(regions, nodes[0]))[0])
+            candidate = _with_choice(best, nodes, rule, other)
+            if _cycles(part, candidate, FORWARD) < _WORTH * _cycles(part, best, FORWARD):
                 best = candidate
             advance()
-    return best if best is plan or _cycles(captured, best, options) < _cycles(captured, plan, options) else plan
+    return best
 
 
 def _around(regions: Regions, node: Node) -> list[Node]:
@@ -50,9 +58,9 @@ def _with_choice(plan: Plan, nodes: Iterable[Node], rule: str, taken: bool) -> P
     return replace(plan, tuned={**plan.tuned, **changed})
 
 
-def _cycles(captured: Captured, plan: Plan, options: Options) -> float:
+def _cycles(evaluator: Evaluator, plan: Plan, method: str) -> float:
     try:
-        found = estimate(draft(captured, plan, options), None)
+        found = evaluator.cost(plan, method, None)
     except NativeError:
         return math.inf
     return math.inf if found.not_counted else found.cycles

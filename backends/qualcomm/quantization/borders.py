@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from .._passes import origin
 from .._passes.engine.editor import Context, Editor
 from .._passes.ops import CONVERT, is_float
-from .._passes.precision import activation_bits, planned_precision
+from .._passes.precision import planned_precision
 from .._passes.qdq import encoding_of, is_dequantize, is_quantize, unquantized
 
 
@@ -44,7 +44,7 @@ def _is_planned(node: Node) -> bool:
 
 
 def _bits(node: Node) -> int | None:
-    return activation_bits(planned_precision(node))
+    return planned_precision(node).activation_bits
 
 
 def convert_signs(module: GraphModule) -> None:

@@ -8,16 +8,14 @@ from torch.export import ExportedProgram
 
 from .._passes.internals import mkldnn
 from ..capture.samples import Samples
-from ..capture.state import first_state, written_buffers
+from ..capture.state import first_state
 from ..errors import QnnPassesError, first_line
 from ..internals import forget_quantized_modules
 from ..support import progress
 from ..support.host import quietly, release_memory
 from .observed import Observed
 from .ties import tie_ranges
-from .weights import Memo, fingerprint, round_all
-
-_WORTH_SHARING = 1 << 10  # elements
+from .weights import Memo, round_all
 
 
 def calibrate(
@@ -25,7 +23,7 @@ def calibrate(
 ) -> dict[str, Observed]:
     """There must be at least one of `samples` for each method."""
     methods, state = dict[str, Observed](), first_state(programs.values())
-    with quantizing("Calibrating", len(samples)) as advance:
+    with quantizing("Calibrating", len(samples), "sample") as advance:
         for method, program in programs.items():
             methods[method] = Observed(program, soc, as_stock, state, methods)
         for observed in methods.values():
@@ -35,37 +33,31 @@ def calibrate(
         return methods
 
 
-def convert(methods: Mapping[str, Observed], samples: Samples, memo: Memo) -> dict[str, ExportedProgram]:
-    """The method with the most data rounds the weights for all."""
-    programs, seen = {}, dict[tuple[torch.dtype, bytes], torch.Tensor]()
-    with quantizing("Quantizing"):
+def convert(
+    methods: Mapping[str, Observed], samples: Samples, memo: Memo, share: Callable[[ExportedProgram], None]
+) -> dict[str, ExportedProgram]:
+    """The method with the most data rounds the weights for all. `share` gets each result as soon as it is made."""
+    programs = {}
+    with quantizing("Quantizing", len(methods), "method") as advance:
         for method in sorted(methods, key=samples.bytes_of, reverse=True):
             round_all(methods[method], samples, memo)
             programs[method] = methods[method].converted(next(iter(samples.of_method(method))))
-            if len(methods) > 1:
-                _share_equal_tensors(programs[method], seen)
+            share(programs[method])
             release_memory()
+            advance()
     return {method: programs[method] for method in methods}
 
 
-def _share_equal_tensors(program: ExportedProgram, seen: dict[tuple[torch.dtype, bytes], torch.Tensor]) -> None:
-    """Each method has made its embeddings and the scales of its blocks anew."""
-    state = written_buffers(program)
-    for name, data in program.state_dict.items():
-        if data.numel() > _WORTH_SHARING and name not in state:
-            program.state_dict[name] = seen.setdefault((data.dtype, fingerprint(data)), data)
-
-
 @contextlib.contextmanager
-def quantizing(text: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+def quantizing(text: str, total: int | None = None, noun: str = "") -> Iterator[Callable[[], None]]:
     try:
-        with progress.stage(text, total) as advance, quietly(), torch.no_grad(), mkldnn():
+        with progress.stage(text, total, noun) as advance, quietly(), torch.no_grad(), mkldnn():
             yield advance
     except QnnPassesError:
         raise
     except Exception as error:
         raise QnnPassesError(
-            f"Quantizing failed ({first_line(error)}). Check the calibration data for NaN, or try fp16."
+            f"{text} failed ({first_line(error)}). Name the module in fp16 (`precision`), or lower all of it in fp16."
         ) from error
     finally:
         forget_quantized_modules()

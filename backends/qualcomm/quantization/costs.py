@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from .._passes.ops import LAYERS, RESHAPES, TRANSPOSED_CONVOLUTIONS, aten, overloads
-from .._passes.precision import activation_bits, weight_bits
+from .._passes.precision import Precision
 
 _BYTES_A_CYCLE = 28
 _PRODUCTS_A_CYCLE = {(8, 8): 6000, (16, 8): 3000, (16, 16): 2100, (None, None): 1650}
@@ -18,9 +18,9 @@ _BORDER = {(8, 16): (0.07, 6000), (8, None): (0.2, 8000), (16, None): (0.5, 4000
 _FREE = overloads(RESHAPES, aten.relu.default, aten.hardtanh.default)
 
 
-def operator_cycles(node: Node, weight: Tensor | None, precision: str) -> float:
+def operator_cycles(node: Node, weight: Tensor | None, precision: Precision) -> float:
     """`weight` is that of a layer, or the table of an embedding."""
-    bits, stored, out = activation_bits(precision), weight_bits(precision), node.meta.get("val")
+    bits, stored, out = precision.activation_bits, precision.weight_bits, node.meta.get("val")
     if node.target in _FREE or not isinstance(out, Tensor):
         return 0.0
     if weight is not None and node.target in LAYERS:

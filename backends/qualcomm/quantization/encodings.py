@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import FixedQParamsFakeQuantize, FixedQParamsObserver
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
@@ -129,7 +130,10 @@ def _same_width(first: Any, second: Any) -> bool:
 
 
 def _is_fixed(spec: QuantizationSpec) -> bool:
-    return "FixedQParams" in repr(spec.observer_or_fake_quant_ctr)
+    make = spec.observer_or_fake_quant_ctr
+    while hasattr(make, "p"):  # a class with arguments
+        make = make.p.func
+    return make in (FixedQParamsObserver, FixedQParamsFakeQuantize)
 
 
 def _annotation(node: Node) -> QuantizationAnnotation | None:

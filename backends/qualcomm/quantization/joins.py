@@ -8,7 +8,7 @@ from .._passes import origin
 from .._passes.hardware import Hardware
 from .._passes.ops import MOVES, aten, is_barrier
 from .._passes.origin import Origin
-from .._passes.precision import activation_bits, fineness, planned_precision
+from .._passes.precision import A16W8, A16W16, FLOAT, Precision, planned_precision
 from .._passes.rules.legalize.attention import MASKED
 from .observed import Observed
 
@@ -17,17 +17,17 @@ _LEAST_STEPS = {8: 8, 16: 128}  # that the smallest input must keep
 _TAKE_APART = (aten.slice.Tensor, aten.index_select.default, aten.gather.default)
 
 
-def widen_joins(observed: Observed, hardware: Hardware) -> dict[Origin, str]:
+def widen_joins(observed: Observed, hardware: Hardware) -> dict[Origin, Precision]:
     """The precision for each such cat, and for what follows until its parts are apart again."""
     found = {}
     for join in observed.module.graph.find_nodes(op="call_function", target=aten.cat.default):
-        bits, sizes = activation_bits(planned_precision(join) or "fp16"), _sizes(observed, join)
+        bits, sizes = (planned_precision(join) or FLOAT).activation_bits, _sizes(observed, join)
         if bits not in _LEAST_STEPS or not sizes or min(sizes) * 2**bits >= _LEAST_STEPS[bits] * max(sizes):
             continue
         fits = min(sizes) * 2**16 >= _LEAST_STEPS[16] * max(sizes)
-        precision = "fp16" if hardware.has_fp16 and not fits else "16a16w" if hardware.has_16_bit_weights else "16a8w"
-        for node in _joined(observed, join) if fineness(precision)[0] > bits else ():
-            if fineness(planned_precision(node) or "fp16") < fineness(precision):
+        precision = FLOAT if hardware.has_fp16 and not fits else A16W16 if hardware.has_16_bit_weights else A16W8
+        for node in _joined(observed, join) if precision.width[0] > bits else ():
+            if (planned_precision(node) or FLOAT).width < precision.width:
                 found[origin.origin_of(node)] = precision
     return found
 

@@ -22,9 +22,9 @@ from .._passes.ops import CONVERT, LAYERS, aten
 from .._passes.phases import Names, select
 from .._passes.pipeline import rewrite_module
 from .._passes.plan import Plan
-from .._passes.precision import ANY_QUANTIZED, block_of, planned_precision
+from .._passes.precision import ANY_QUANTIZED, Precision, block_of, planned_precision
 from .._passes.rules.shapes import FP16_MAX
-from ..core.options import hardware_of
+from ..core.chips import hardware_of
 from ..internals import module_config, recipe_is_for_training
 from ..support.host import TORCH_LOCK, root_logger_kept
 from .borders import insert_borders
@@ -86,7 +86,7 @@ class Annotator(QnnQuantizer):
                 spec = module_config(self, node).quant_config.output_activation
                 node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(output_qspec=spec, _annotated=True)
                 self.discard_nodes.add(node.name)
-            elif planned_precision(node).endswith("_block") and (block := block_shape(node)):
+            elif planned_precision(node).has_blocks and (block := block_shape(node)):
                 self.block_size_map.setdefault(node.name, block)
         with root_logger_kept():
             model = super().annotate(model)
@@ -139,11 +139,11 @@ class Quantizer(Annotator):
                 model.recompile()
             return super().transform_for_annotation(model)
 
-    def _precision(self, node: Node) -> str:
+    def _precision(self, node: Node) -> Precision:
         if node.op != "call_function" or self.recipe:
             return ANY_QUANTIZED
-        name = module_config(self, node).quant_dtype.name.removeprefix("use_")
-        return ANY_QUANTIZED if self.custom_quant_annotations and not name.startswith("fp16") else name
+        precision = Precision.parse(module_config(self, node).quant_dtype)
+        return ANY_QUANTIZED if self.custom_quant_annotations and precision.is_quantized else precision
 
     @property
     def _configs(self) -> list[ModuleQConfig]:
@@ -154,11 +154,15 @@ class Quantizer(Annotator):
         return bool(asked) or any(map(updates_statistics, model.graph.nodes))
 
 
-def _configuration(node: Node, planned: str, arch: int) -> str:
+def _configuration(node: Node, planned: Precision, arch: int) -> str:
     """The few weights of a norm, a PReLU or a depthwise layer keep 8 bits or more. Only some layers have blocks."""
-    if node.target is aten.group_norm.default and planned.startswith("16a") and Hardware(arch=arch).has_16_bit_weights:
+    if (
+        node.target is aten.group_norm.default
+        and planned.activation_bits == 16
+        and Hardware(arch=arch).has_16_bit_weights
+    ):
         return "16a16w"
-    if node.target in LAYERS and (not planned.endswith("_block") or block_shape(node)):
+    if node.target in LAYERS and (not planned.has_blocks or block_shape(node)):
         return planned
     is_dense = node.target in LAYERS and node.all_input_nodes[1].meta["val"].shape[1:2] != (1,)
     return planned.removesuffix("_block") if is_dense else re.sub(r"a[24]w(_block)?$", "a8w", planned)
@@ -174,7 +178,7 @@ def _is_narrow_table(node: Node) -> bool:
     planned, indices = planned_precision(node), node.all_input_nodes[1].meta["val"]
     has_state = bool(node.graph.find_nodes(op="call_function", target=aten.copy_.default))
     is_vocabulary = planned == "16a8w" and has_state and table.meta["val"].numel() >= _VOCABULARY
-    return (is_vocabulary or planned.endswith("_block")) and tuple(indices.shape[:-1]) in ((), (1,))
+    return (is_vocabulary or planned.has_blocks) and tuple(indices.shape[:-1]) in ((), (1,))
 
 
 def _plan_stock_pieces(model: GraphModule) -> None:

@@ -22,6 +22,7 @@ _CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 # Beyond these, the function changes by less than a step of 16 bits.
 _FLAT_OUTSIDE: dict[Any, tuple[float, float]] = {
     aten.relu.default: (0.0, math.inf),
+    aten.relu6.default: (0.0, 6.0),
     aten.gelu.default: (-4.25, math.inf),  # here the HTP's 16-bit kernel gives 0, and below -4.5 as much as -0.0014
     aten.hardswish.default: (-3.0, math.inf),
     aten.hardsigmoid.default: (-3.0, 3.0),
@@ -73,6 +74,12 @@ def _replace(observers: Observers, new: dict[Any, Any]) -> None:
         observers[place] = new.get(old, old)
         if isinstance(old, DerivedObserverOrFakeQuantize):
             old.obs_or_fqs = [new.get(each, each) for each in old.obs_or_fqs]
+
+
+def range_that_matters(node: Node) -> tuple[float, float]:
+    """Its readers cannot tell the values beyond it from its ends."""
+    ends = [_needed_by(reader) for user in node.users for reader in _behind_moves(user)] or [_ANYTHING]
+    return min(low for low, _ in ends), max(high for _, high in ends)
 
 
 def _behind_moves(user: Node) -> Iterator[Node]:

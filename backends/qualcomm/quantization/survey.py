@@ -12,7 +12,7 @@ from torch.fx import Node
 from .._passes import origin
 from .._passes.hardware import Hardware
 from .._passes.ops import CONVERT, LAYERS, MOVES, aten, is_barrier, is_float
-from .._passes.precision import activation_bits, planned_precision, weight_bits
+from .._passes.precision import A8W8, A16W8, A16W16, FLOAT, Precision, planned_precision
 from ..capture.samples import Samples
 from .costs import operator_cycles
 from .observed import Observed
@@ -22,7 +22,7 @@ from .sensitivity import WIDTHS, Noise, measure
 from .tradeoff import Figures, Link, Tradeoff
 from .weights import Memo, roundable, rounded_weights
 
-SURVEYED = "16a8w"  # the precision that the graph is rewritten and observed in
+_NARROW = Precision("8a4w"), Precision("16a4w")
 _WORTH_4_BITS = 0.9  # of a layer's cycles with 8
 
 
@@ -32,7 +32,7 @@ def survey(
     unseen: Samples,
     metric: Any,
     hardware: Hardware,
-    fixed: Mapping[str, str],
+    fixed: Mapping[str, Precision],
     memo: Memo,
 ) -> Tradeoff:
     """`fixed` has the operators whose precision the user has named."""
@@ -45,9 +45,9 @@ def survey(
     for name, group in itertools.groupby(sorted(nodes, key=_name), _name):
         pieces = list(group)
         layers = [each for each in pieces if each.target in LAYERS]
-        offered = ["8a8w", "16a8w", *["fp16"] * hardware.has_fp16]
-        offered += ["16a16w"] * (bool(layers) and hardware.has_16_bit_weights)
-        offered += ["8a4w", "16a4w"] * (bool(layers) and all((each, 4) in weights for each in layers))
+        offered = [A8W8, A16W8, *[FLOAT] * hardware.has_fp16]
+        offered += [A16W16] * (bool(layers) and hardware.has_16_bit_weights)
+        offered += _NARROW * (bool(layers) and all((each, 4) in weights for each in layers))
         found.options[name] = {
             precision: Figures(
                 sum(operator_cycles(each, _weight(observed, each), precision) for each in pieces),
@@ -89,19 +89,19 @@ def _rounded(observed: Observed, calibration: Samples, memo: Memo) -> dict[tuple
         if not isinstance(observer := observed.observer(node), ChannelWeights):
             continue
         wanted[node, 8] = layers, observer.with_bits(8)
-        narrow, wide = (operator_cycles(layers[0].node, observed.stored(node), each) for each in ("8a4w", "8a8w"))
+        narrow, wide = (operator_cycles(layers[0].node, observed.stored(node), each) for each in (_NARROW[0], A8W8))
         if narrow < _WORTH_4_BITS * wide and layers[0].get("groups", 1) == 1 and observed.stored(node).dim() < 5:
             wanted[node, 4] = layers, observer.with_bits(4)
     found = rounded_weights(observed, wanted, calibration, memo)
     return {(call.node, bits): each for (node, bits), each in found.items() for call in wanted[node, bits][0]}
 
 
-def _own_noise(observed: Observed, node: Node, precision: str, noise: Noise) -> float:
+def _own_noise(observed: Observed, node: Node, precision: Precision, noise: Noise) -> float:
     """Of its result, its weights, and the inputs and constants that it reads. Moving a value rounds nothing."""
-    bits = activation_bits(precision)
+    bits = precision.activation_bits
     rounds = node.target not in MOVES and node.target is not aten.relu.default and not is_barrier(node)
     places = [user for user in node.users if rounds and observed.observer(user)]
     if node.target is not aten.embedding.default:  # its result is rounded as its table is
         places += [each for each in node.all_input_nodes if _writer(observed, each).op != "call_function"]
     own = sum(noise.get((each, bits), 0.0) for each in places)
-    return own + noise.get((node, weight_bits(precision)), 0.0)
+    return own + noise.get((node, precision.weight_bits), 0.0)

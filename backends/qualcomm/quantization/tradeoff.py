@@ -2,16 +2,17 @@
 
 import collections
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import networkx
 
-from .._passes.precision import activation_bits
+from .._passes.precision import Precision
 from .costs import border_cycles
 
 Bits = int | None
-Choice = dict[str, str]  # a precision for each operator of the model
+Choice = dict[Hashable, Precision]  # for each operator of the model
 _FINEST, _STEPS = 1e22, 14
 _CLOSE = 1.12
 _UNIT = 16  # capacities are whole numbers, as rounding errors would leak through a cut
@@ -27,8 +28,8 @@ class Figures:
 class Link:
     """A tensor between two operators. `noise` arises where the reader has fewer bits than the writer."""
 
-    writer: str
-    reader: str
+    writer: Hashable
+    reader: Hashable
     elements: int
     noise: Mapping[Bits, float]
 
@@ -41,21 +42,33 @@ class Link:
 class Tradeoff:
     """`options` has the figures of each operator in each precision that it may take."""
 
-    options: dict[str, dict[str, Figures]] = field(default_factory=dict)
+    options: dict[Hashable, dict[Precision, Figures]] = field(default_factory=dict)
     links: list[Link] = field(default_factory=list)
+
+    def absorb(self, other: "Tradeoff", names: Mapping[Any, Hashable]) -> None:
+        """Adds the operators of another method under `names`. Those of one name get one precision."""
+        names = {name: names.get(name, name) for name in other.options}
+        for name, offered in other.options.items():
+            known = self.options.get(names[name], dict.fromkeys(offered, Figures()))
+            self.options[names[name]] = {
+                precision: Figures(known[precision].cycles + figures.cycles, known[precision].noise + figures.noise)
+                for precision, figures in offered.items()
+                if precision in known
+            }
+        self.links += [replace(link, writer=names[link.writer], reader=names[link.reader]) for link in other.links]
 
     def figures(self, choice: Choice) -> Figures:
         parts = [self.options[name][each] for name, each in choice.items()]
         parts += [
-            each.figures(activation_bits(choice[each.writer]), activation_bits(choice[each.reader]))
+            each.figures(choice[each.writer].activation_bits, choice[each.reader].activation_bits)
             for each in self.links
         ]
         return Figures(sum(each.cycles for each in parts), sum(each.noise for each in parts))
 
-    def uniform(self, precision: str) -> Choice:
+    def uniform(self, precision: Precision) -> Choice:
         """As near as each operator comes to it."""
         return {
-            name: max(own, key=lambda each: (each == precision, activation_bits(each) == activation_bits(precision)))
+            name: max(own, key=lambda each: (each == precision, each.activation_bits == precision.activation_bits))
             for name, own in self.options.items()
         }
 
@@ -74,10 +87,10 @@ class Tradeoff:
         def total(figures: Figures) -> int:
             return round(_UNIT * (figures.cycles + price * figures.noise))
 
-        best: dict[str, dict[Bits, str]] = {}
+        best: dict[Hashable, dict[Bits, Precision]] = {}
         for name, own in self.options.items():
-            dearest_first = sorted(own, key=lambda each: -total(own[each]))
-            best[name] = {activation_bits(each): each for each in dearest_first}
+            slowest_first = sorted(own, key=lambda each: -total(own[each]))
+            best[name] = {precision.activation_bits: precision for precision in slowest_first}
         widths = {name: min(own, key=lambda bits: bits or math.inf) for name, own in best.items()}
         for wider in (16, None):
             offered = {name: wider if wider in best[name] else bits for name, bits in widths.items()}
@@ -85,7 +98,7 @@ class Tradeoff:
                 name: total(own[best[name][widths[name]]]) - total(own[best[name][offered[name]]])
                 for name, own in self.options.items()
             }
-            apart = collections.Counter[tuple[str, str]]()
+            apart = collections.Counter[tuple[Hashable, Hashable]]()
             for link in self.links:
                 stay, reader_moves, writer_moves, both_move = (
                     total(link.figures(first[link.writer], second[link.reader]))
@@ -99,7 +112,7 @@ class Tradeoff:
         return {name: best[name][bits] for name, bits in widths.items()}
 
 
-def _movers(gains: dict[str, int], apart: Mapping[tuple[str, str], int]) -> set[str]:
+def _movers(gains: dict[Hashable, int], apart: Mapping[tuple[Hashable, Hashable], int]) -> set[Hashable]:
     """The set with the greatest gain, less `apart` for each pair of which only the second is in it."""
     graph, stay, move = networkx.DiGraph(), 0, 1
     graph.add_nodes_from((stay, move))

@@ -59,7 +59,7 @@ def rounded_weights(
     for name, (layers, _) in wanted.items():
         if keys[name] not in memo:
             missing[layers[0].operand(1)].append(name)
-    with progress.stage("Rounding weights", len(missing)) as advance:
+    with progress.stage("Rounding weights", len(missing), "layer") as advance:
         layers_of = {node: wanted[names[0]][0] for node, names in missing.items()}
         for node, moments in _moments(observed, layers_of, chosen):
             for name in missing[node]:
@@ -76,7 +76,7 @@ def _key(observed: Observed, layers: list[Call], observer: LayerWeights) -> byte
 
 
 def fingerprint(data: Tensor) -> bytes:
-    return digest([data.detach().contiguous(), data.shape])
+    return digest([data])
 
 
 def _moments(observed: Observed, layers: dict[Node, list[Call]], samples: Samples) -> Iterator[tuple[Node, Moments]]:

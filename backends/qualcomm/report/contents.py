@@ -1,11 +1,11 @@
 """What a .pte holds and needs, read from the file alone."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from ..core.formats import Format
 from ..runtime.pte import Pte, Slot
+from ..support.documents import Document
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Contents:
+class Contents(Document):
     """`runtime` is the oldest version of QNN that loads it. `memory_bytes` is what ExecuTorch plans for a method."""
 
     socs: list[str]
@@ -43,9 +43,6 @@ class Contents:
     context_bytes: int
     shares_weights: bool
     methods: dict[str, Method]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
     def __str__(self) -> str:
         return "\n".join(self._lines())

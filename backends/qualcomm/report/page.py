@@ -9,6 +9,7 @@ import jinja2
 
 from ..cost.estimate import Estimate
 from ..verification.layers import Layer
+from ..verification.metrics import percent
 from ..verification.verdict import Verification
 from . import charts
 from .report import ModelOp, Report
@@ -46,7 +47,7 @@ def render(
         loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     losses = [(each.cycles, each.cpu_loss if each.loss is None else each.loss, each) for each in report.tried]
-    plans = [(cycles, loss or 0.0, each) for cycles, loss, each in losses if cycles]
+    plans = [(cycles, loss, plan) for cycles, loss, plan in losses if cycles and loss is not None]
     return pages.get_template("page.html").render(
         report=report,
         verification=verification,
@@ -54,6 +55,7 @@ def render(
         root=root,
         at_fault=at_fault,
         charts=charts,
+        percent=percent,
         layers=charts.chart([(index, each.sqnr_db, each) for index, each in enumerate(layers)]),
         drops=sorted(itertools.pairwise(layers), key=lambda pair: pair[1].sqnr_db - pair[0].sqnr_db)[:_DROPS],
         plans=charts.chart(plans, report.tried[0].tolerance) if plans else None,

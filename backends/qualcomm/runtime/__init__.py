@@ -1,21 +1,28 @@
 """Places where a .pte runs: the simulator, a phone on adb, or Qualcomm AI Hub."""
 
-from ..errors import unknown_name
+from ..errors import QnnPassesError, unknown_name
 from .adb import Adb
 from .ai_hub import AiHub
+from .reference import REFERENCE
 from .simulator import Simulator
 from .target import Target
 
 
-def resolve(target: str | Target) -> Target:
-    """From "simulator", "adb", "adb:SERIAL" or "aihub:DEVICE"."""
+def is_reference(target: str | Target) -> bool:
+    return isinstance(target, str) and target.strip().lower() == REFERENCE
+
+
+def resolve(target: str | Target, timeout: float = Simulator.timeout, verbose: bool = False) -> Target:
+    """From "simulator", "adb", "adb:SERIAL" or "aihub:DEVICE". The other arguments are the simulator's."""
     if isinstance(target, Target):
         return target
     kind, _, detail = (each.strip() for each in str(target).partition(":"))
     if kind.lower() == "simulator" and not detail:
-        return Simulator()
+        return Simulator(timeout, verbose)
     if kind.lower() == "adb":
         return Adb(detail or None)
     if kind.lower() == "aihub" and detail:
         return AiHub(detail)
-    raise unknown_name("target", target, ["simulator", "adb", "adb:SERIAL", "aihub:DEVICE"])
+    if is_reference(target):
+        raise QnnPassesError("A .pte does not hold the model in PyTorch. Only the result of `lower` has that target.")
+    raise unknown_name("target", target, ["simulator", REFERENCE, "adb", "adb:SERIAL", "aihub:DEVICE"])

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..core.options import SOCS
+from ..core.chips import SOCS
 from ..errors import DeviceError, RunFailed
 from ..support import progress
 from . import android_files
@@ -38,13 +38,10 @@ class Adb(Target):
     sdk_root: str | Path | None = None
     iterations: int = 10
     timeout: float = 600
-    name = "adb"
+    name, loads_shared_weights = "adb", True
 
     def soc(self) -> str:
         return _soc(self._connect())
-
-    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
-        return self._run(pte, [inputs])[0]
 
     def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
         """The calls of one method go in one push. The runner keeps its state from each to the next."""

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 
-from ..core.options import SOCS
+from ..core.chips import SOCS
 from ..errors import DeviceError, QnnPassesError, RunFailed, unknown_name
 from ..support import progress
 from .context_binary import ContextBinary, extract
@@ -29,53 +29,30 @@ _FIRST_POLL, _LONGEST_POLL = 0.25, 10.0  # seconds
 class AiHub(Target):
     """`client` is a `qai_hub.Client`; by default the one that `qai-hub configure` set up.
 
-    `timeout` covers a batch of jobs.
+    `timeout` covers one job.
     """
 
     device: str
     client: Any = None
     timeout: float = 3600
-    name = "aihub"
+    name, takes_int64 = "aihub", False
 
     def soc(self) -> str:
         with self._plain_errors():
             return _soc(self._find_device())
 
-    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
-        return next(self.run_calls([(pte, inputs)]))
-
     def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
         """The calls of one method go in one job."""
-        for batch in batches(calls):
-            (result,) = self._run([batch])
-            if isinstance(result, Exception):
-                raise result
-            yield from result
-
-    def run_many(self, jobs: Sequence[Job]) -> list[Outputs | Exception]:
-        results = self._run([(pte, [inputs]) for pte, inputs in jobs])
-        return [each if isinstance(each, Exception) else each[0] for each in results]
-
-    def _run(self, jobs: Sequence[tuple[Pte, Samples]]) -> list[list[Outputs] | Exception]:
-        """Submits every job before it waits for any, so that the farm runs them side by side."""
-        deadline, submitted = time.monotonic() + self.timeout, []
-        results: dict[int, Any] = {}
-        try:
-            with progress.stage(f"Running on {self.device}", 2 * len(jobs)) as advance:
-                for index, (pte, samples) in enumerate(jobs):
-                    with self._recording(results, index):
-                        submitted.append((index, *self._submit(pte, samples, deadline)))
-                    advance()
-                for index, binary, job in submitted:
-                    with self._recording(results, index):
-                        results[index] = _collect(job, *jobs[index], binary, deadline)
-                    advance()
-        except KeyboardInterrupt as interrupt:
-            for index, _, job in submitted:
-                if index not in results:
+        for pte, samples in batches(calls):
+            deadline = time.monotonic() + self.timeout
+            with progress.stage(f"Running on {self.device}"), self._plain_errors():
+                binary, job = self._submit(pte, samples, deadline)
+                try:
+                    outputs = _collect(job, pte, samples, binary, deadline)
+                except KeyboardInterrupt as interrupt:
                     interrupt.add_note(f"This job goes on at AI Hub: {job.url}")
-            raise
-        return [results[index] for index in range(len(jobs))]
+                    raise
+            yield from outputs
 
     def _submit(self, pte: Pte, samples: Samples, deadline: float) -> tuple[ContextBinary, Any]:
         from qai_hub.client import RateLimitedError
@@ -140,14 +117,6 @@ class AiHub(Target):
                 "Install the onnxruntime-qnn of one of those versions (docs/android.md), and lower it again."
             )
         return able[0][1]
-
-    @contextlib.contextmanager
-    def _recording(self, results: dict[int, Any], index: int) -> Iterator[None]:
-        try:
-            with self._plain_errors():
-                yield
-        except QnnPassesError as error:
-            results[index] = error
 
     @contextlib.contextmanager
     def _plain_errors(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from ..core.options import htp_arch
+from ..core.chips import htp_arch
 from ..errors import DeviceError
 from .pte import Pte, qnn_version_in
 

@@ -7,6 +7,7 @@ from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch
 from executorch.backends.qualcomm.python import PyQnnManagerAdaptor
 from executorch.exir import schema
 
+from .._passes.precision import A8W8
 from ..core.chips import Chips
 from ..errors import DeviceError
 from ..support.isolation import isolated
@@ -66,7 +67,7 @@ def extract(pte: Pte, soc: str) -> ContextBinary:
     if wide := [index for index, _ in mapped.values() if getattr(pte.inputs[index], "dtype", None) == torch.int64]:
         raise DeviceError(
             f"Input {wide[0]} is int64, which AI Hub is not known to pass to a context binary. Use `lowered.run`, "
-            "which sends a twin with int32, or lower the model with `ids.int()`."
+            "which sends a build with int32, or lower the model with `ids.int()`."
         )
     return ContextBinary(data, mapped, [by_place[_place(plan, index)] for index in plan.outputs], list(outputs))
 
@@ -78,7 +79,7 @@ def _place(plan: schema.ExecutionPlan, index: int) -> object:
 
 
 def tensors_of(data: bytes, soc: str, graph: str) -> tuple[Tensors, Tensors]:
-    option = generate_qnn_executorch_option(Chips((soc,)).specs("8a8w", is_from_context_binary=True))
+    option = generate_qnn_executorch_option(Chips((soc,)).specs(A8W8, is_from_context_binary=True))
     wrapped = bytes(PyQnnManagerAdaptor.QnnManager(option).MakeBinaryInfo(data))  # the manager keeps only a pointer
     manager = PyQnnManagerAdaptor.QnnManager(option, wrapped)
     if manager.Init().value:

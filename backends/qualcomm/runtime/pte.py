@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch_option
+from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchHtpPrecision
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option, option_to_flatbuffer
 from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
@@ -21,10 +22,11 @@ from executorch.runtime import Runtime
 from torch import Tensor
 
 from .._passes.internals import tree_leaves
+from .._passes.precision import ANY_QUANTIZED, FLOAT
+from ..capture.calls import Call, checked_method, only_fit
 from ..capture.inputs import describe, own_copy
-from ..capture.methods import checked_method, only_fit
-from ..capture.program import FORWARD
-from ..core.formats import METHOD, Formats, from_json
+from ..capture.method import FORWARD
+from ..core.formats import METHOD, TO_NCHW, FileFormats, Format, Formats
 from ..errors import DeviceError, QnnPassesError, unknown_name
 from ..internals import deserialize_pte_binary
 
@@ -69,7 +71,8 @@ class Pte:
             raise QnnPassesError(f"{name} is not a whole .pte file. Make one with `qnn-passes lower`.")
         self._program, self._plans = program, {plan.name: plan for plan in program.execution_plan}
         self.methods = [name for name in self._plans if name != METHOD]
-        self._formats = from_json(self._plans[METHOD].values[0].val.string_val) if METHOD in self._plans else {}
+        stored = self._plans.get(METHOD)
+        self._formats = FileFormats.from_json(stored.values[0].val.string_val) if stored else FileFormats()
         self._select(FORWARD if FORWARD in self.methods else self.methods[0])
 
     def of(self, method: object) -> "Pte":
@@ -80,7 +83,7 @@ class Pte:
         self.method, self.index, self.formats = (
             method,
             [*self._plans].index(method),
-            self._formats.get(method, Formats()),
+            self._formats.methods.get(method, Formats()),
         )
         self.plan = plan = self._plans[method]
         self.inputs, self.outputs = ([self._slot(index) for index in side] for side in (plan.inputs, plan.outputs))
@@ -92,9 +95,10 @@ class Pte:
         self.socs: list[str] = [each.soc_info.soc_model.name for each in chips]
         self.shared_buffer = bool(options and options.shared_buffer)
         is_pooled = options and options.target_options and options.target_options.fcb_reference_weight_sharing
-        self.shares_weights = bool(
-            is_pooled or (options and getattr(options.backend_options.htp_options, "use_weight_sharing", 0))
-        )
+        htp = options and options.backend_options.htp_options
+        self.shares_weights = bool(is_pooled or (htp and htp.use_weight_sharing))
+        is_quantized = htp and htp.precision == QnnExecuTorchHtpPrecision.kHtpQuantized
+        self.precision = self._formats.precision or (ANY_QUANTIZED if is_quantized else FLOAT)
 
     def context_for(self, context: bytes, soc: str) -> bytes:
         """The binary itself. For several chips a context is a zip file with one for each."""
@@ -111,28 +115,29 @@ class Pte:
 
     def buffer_for(self, soc: str | None = None) -> bytes:
         """The file with only one chip's part in each context. A device picks its own, and the simulator cannot."""
-        if len(self.socs) < 2:
+        if len(socs := self.socs) < 2:
             return self.buffer
-        data = bytearray(self.buffer)
+        data, soc = bytearray(self.buffer), soc or socs[0]
         for context in (each.data for each in self._program.backend_delegate_data if each.data.startswith(_MAGIC)):
-            start, part = data.find(context), self.context_for(context, soc or self.socs[0])
+            start, part = data.find(context), self.context_for(context, soc)
             _HEADER.pack_into(data, start, *_HEADER.unpack_from(context)[:2], len(part))
             data[start + _HEADER_BYTES : start + _HEADER_BYTES + len(part)] = part
         for spec in {
             bytes(each.value) for plan in self._plans.values() for own in plan.delegates for each in own.compile_specs
         }:
-            plain = bytes(option_to_flatbuffer(replace(_options(spec), target_options=None)))
+            info = _options(spec).target_options.targets[socs.index(soc)].soc_info
+            plain = bytes(option_to_flatbuffer(replace(_options(spec), soc_info=info, target_options=None)))
             data = data.replace(spec, plain.ljust(len(spec), b"\0"))
         return bytes(data)
 
-    def call(self, method: object, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple["Pte", list[Any]]:
+    def call(self, method: object, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
         """The method that a call is for, and its flat inputs. With no `method`, the inputs pick it."""
         given = own_copy([*inputs, dict(keywords)])
         choices = [self.of(method)] if method is not None else list(map(self.of, self.methods))
         fitting = {}
         for each in choices:
             try:
-                fitting[each.method] = each, each._flat(given)
+                fitting[each.method] = each.method, each._flat(given)
             except QnnPassesError:
                 if len(choices) == 1:
                     raise
@@ -158,6 +163,18 @@ class Pte:
         return len(self.plan.chains[0].instructions) > 1
 
     @property
+    def model_shapes(self) -> list[list[int]]:
+        """Of the tensors that go in, as the model has them."""
+        inputs = (
+            (slot.shape, self.formats.inputs.get(index, Format())) for index, slot in enumerate(self.inputs) if slot
+        )
+        return [[shape[axis] for axis in TO_NCHW] if own.nhwc else list(shape) for shape, own in inputs]
+
+    @property
+    def takes_int64(self) -> bool:
+        return any(slot and slot.dtype == torch.int64 for slot in self.inputs)
+
+    @property
     def has_state(self) -> bool:
         """A tensor with both stored data and planned memory is one. Older files keep caches in the delegate."""
         tensors = (each.val for each in self.plan.values if isinstance(each.val, schema.Tensor))
@@ -173,7 +190,7 @@ class Pte:
 
     @property
     def input_names(self) -> list[str]:
-        """Of a model that was called with keywords alone, each a tensor. Others store no names."""
+        """Empty if the file stores none, as with a model that stock has lowered from a call by position."""
         if not self.inputs:
             return []
         positional, keywords = json.loads(self.plan.container_meta_type.encoded_inp_str)[1]["children_spec"]

@@ -1,15 +1,16 @@
 """A program that stays loaded, and keeps its state from run to run."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from .. import runtime
-from ..capture.methods import Call
+from ..capture.calls import Call
 from ..errors import QnnPassesError
 from .pte import Pte
-from .target import Outputs, Target
+from .target import Outputs, Runner, Target
 
 Binder = Callable[[Any, Sequence[Any], Mapping[str, Any]], tuple[Call, int]]  # with the outputs to leave out
 
@@ -17,19 +18,23 @@ Binder = Callable[[Any, Sequence[Any], Mapping[str, Any]], tuple[Call, int]]  # 
 class Session:
     """It ends with `close`, with its `with` block, or when nothing refers to it."""
 
-    def __init__(
-        self, pte: Pte, target: Target, bind: Binder | None = None, another: Callable[[Any], "Session"] | None = None
-    ) -> None:
-        self.methods, self._pte, self._bind, self._another = list(pte.methods), pte, bind, another
-        self._runner, self._is_open = target.open(pte), True
+    def __init__(self, methods: list[str], runner: Runner, bind: Binder, another: Callable[[Any], "Session"]) -> None:
+        self.methods, self._runner, self._bind, self._another, self._is_open = methods, runner, bind, another, True
+
+    @classmethod
+    def of(cls, pte: Pte, target: str | Target = "simulator") -> "Session":
+        """It takes and gives the file's own formats."""
+
+        def bind(method: Any, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Call, int]:
+            return pte.call(method, inputs, keywords), 0
+
+        return cls(list(pte.methods), runtime.resolve(target).open(pte), bind, functools.partial(cls.of, pte))
 
     def run(self, /, *inputs: Any, method: str | None = None, **keywords: Any) -> Outputs:
         """The outputs as a flat list. With no `method`, the shapes of the inputs pick it."""
         self._check()
-        if self._bind is None:
-            return self._runner.run(*self._pte.call(method, inputs, keywords))
-        (method, flat), written = self._bind(method, inputs, keywords)
-        outputs = self._runner.run(self._pte.of(method), flat)
+        call, written = self._bind(method, inputs, keywords)
+        outputs = self._runner.run(*call)
         del outputs[:written]
         return outputs
 
@@ -40,7 +45,7 @@ class Session:
 
     def session(self, target: str | Target = "simulator") -> "Session":
         """Another one, with state of its own."""
-        return self._another(target) if self._another else Session(self._pte, runtime.resolve(target))
+        return self._another(target)
 
     def close(self) -> None:
         self._is_open = False
@@ -59,7 +64,7 @@ class Session:
 
 def load(path: str | os.PathLike[str], target: str | Target = "simulator") -> Session:
     """A session of a saved .pte."""
-    return Session(read_pte(path), runtime.resolve(target))
+    return Session.of(read_pte(path), target)
 
 
 def read_pte(path: str | os.PathLike[str]) -> Pte:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import sdk
 from .._passes.internals import tree_map_only
+from ..core.chips import htp_arch
 from ..errors import QnnPassesError
 from ..support import progress
 from ..support.isolation import Worker
@@ -20,26 +21,33 @@ from .target import Job, Outputs, Runner, Target
 
 @dataclass
 class Simulator(Target):
-    """It gives the HTP's numbers. Its run time says nothing about a device, so none is reported."""
+    """It gives the HTP's numbers. Its run time says nothing about a device, so none is reported.
+
+    Of a file for several chips it runs the part for `chip`, by default the oldest.
+    """
 
     timeout: float = 1800
     verbose: bool = False
-    name = "simulator"
+    chip: str | None = None
+    name, shares_state = "simulator", True
 
-    def soc(self) -> None:
-        return None
+    def soc(self) -> str | None:
+        return self.chip
+
+    def for_each_chip(self, pte: Pte) -> Sequence[Target]:
+        socs = [soc for method in pte.methods for soc in pte.of(method).socs]
+        return [replace(self, chip=soc) for soc in {htp_arch(soc): soc for soc in socs}.values()] or [self]
 
     def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
-        pte.check_inputs(inputs)
         with contextlib.closing(_Loaded(self, pte, [pte.method])) as runner:
-            return runner.run(pte, inputs)
+            return runner.run(pte.method, inputs)
 
     def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
         with contextlib.ExitStack() as stack:
             runner = None
             for pte, inputs in calls:
                 runner = runner or stack.enter_context(contextlib.closing(self.open(pte)))
-                yield runner.run(pte, inputs)
+                yield runner.run(pte.method, inputs)
 
     def open(self, pte: Pte) -> Runner:
         return _Loaded(self, pte, pte.methods)
@@ -53,7 +61,7 @@ class _Loaded(Runner):
         for each in map(pte.of, methods):
             _check(each)
         loaded: dict[str, Any] = {}
-        buffer = pte.buffer_for()
+        self._pte, buffer = pte, pte.buffer_for(simulator.chip)
 
         def answer(call: tuple[str, list[Any]] | None) -> list[Any]:
             if call:
@@ -75,10 +83,10 @@ class _Loaded(Runner):
             raise QnnPassesError("The session ended when its simulator stopped, and its state is lost. Open a new one.")
         return Outputs(self._worker.ask(call)[0])
 
-    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
-        pte.check_inputs(inputs)
+    def run(self, method: str, inputs: Sequence[Any]) -> Outputs:
+        self._pte.of(method).check_inputs(inputs)
         with progress.stage("Running on the simulator"):
-            return self._ask((pte.method, list(inputs)))
+            return self._ask((method, list(inputs)))
 
     def reset(self) -> None:
         self._ask(None)

@@ -1,14 +1,14 @@
 """What every target offers."""
 
+import abc
 import collections
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
 from .._passes.internals import register_list_type
-from ..errors import QnnPassesError
 from .pte import Pte
 
 
@@ -39,52 +39,53 @@ def batches(calls: Iterable[Job]) -> Iterator[tuple[Pte, list[Sequence[Tensor]]]
 
 
 class Runner(Protocol):
-    """A loaded file. Each `pte` is one of its methods."""
+    """A loaded program, which keeps its state."""
 
-    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs: ...
+    def run(self, method: str, inputs: Sequence[Any]) -> Outputs: ...
 
     def reset(self) -> None: ...
 
     def close(self) -> None: ...
 
 
-@runtime_checkable
-class Target(Protocol):
-    name: str
+class Target(abc.ABC):
+    """Where a .pte runs. The flags say what it can load, and whether its methods see each other's state."""
 
+    name: ClassVar[str]
+    chip: str | None = None  # where the target can be any
+    loads_shared_weights: ClassVar = False
+    takes_int64: ClassVar = True
+    shares_state: ClassVar = False
+
+    @abc.abstractmethod
     def soc(self) -> str | None:
         """The chip to compile for, or None if any will do."""
 
-    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
-        """From the first state."""
-
+    @abc.abstractmethod
     def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
         """Of one file and in order, each from the state that the last one left."""
-        for pte, inputs in calls:
-            yield self.run(pte, inputs)
+
+    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
+        """From the first state."""
+        (outputs,) = self.run_calls([(pte, inputs)])
+        return outputs
+
+    def for_each_chip(self, pte: Pte) -> Sequence["Target"]:
+        """Targets that together run all that this one can of the file. A device runs only its own chip's part."""
+        return [self]
 
     def open(self, pte: Pte) -> Runner:
-        return _Replay(self)
-
-    def run_many(self, jobs: Sequence[Job]) -> list[Outputs | Exception]:
-        """A job that fails gives its error in place of outputs."""
-        results: list[Outputs | Exception] = []
-        for pte, inputs in jobs:
-            try:
-                results.append(self.run(pte, inputs))
-            except QnnPassesError as error:
-                results.append(error)
-        return results
+        return _Replay(self, pte)
 
 
 class _Replay(Runner):
     """For a target that cannot stay loaded: it reaches the state by running all the earlier calls again."""
 
-    def __init__(self, target: Target) -> None:
-        self._target, self._calls = target, list[Job]()
+    def __init__(self, target: Target, pte: Pte) -> None:
+        self._target, self._pte, self._calls = target, pte, list[Job]()
 
-    def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
-        if not pte.has_state:
+    def run(self, method: str, inputs: Sequence[Any]) -> Outputs:
+        if not (pte := self._pte.of(method)).has_state:
             return self._target.run(pte, inputs)
         (last,) = collections.deque(self._target.run_calls([*self._calls, (pte, inputs)]), 1)
         self._calls.append((pte, inputs))

@@ -93,7 +93,7 @@ def quietly() -> Iterator[None]:
     thread = threading.get_ident()
 
     def passes(record: logging.LogRecord) -> bool:
-        return record.thread != thread or record.levelno > logging.WARNING
+        return record.thread != thread or record.levelno > logging.WARNING or record.name == "qnn_passes"
 
     with TORCH_LOCK, root_logger_kept(), warnings.catch_warnings(), contextlib.ExitStack() as undo:
         warnings.simplefilter("ignore")

@@ -7,7 +7,7 @@ import gc
 import logging
 import os
 import pickle
-import select
+import selectors
 import signal
 import socket
 import sys
@@ -22,7 +22,7 @@ from typing import IO, Any, NoReturn, TypeVar
 
 import torch
 
-from ..errors import NativeError, QnnPassesError, first_line
+from ..errors import NativeError, QnnPassesError, TimedOut, first_line
 from . import native_log, progress
 from .host import DEEP_RECURSION, TORCH_LOCK
 
@@ -91,23 +91,24 @@ class Worker:
                 result, problem = _collect(self._mail)
             else:
                 status = self._end()
-                result, problem = None, self._late() if rang is None else _ending(status or 0)
+                late = f"did not finish in {self._timeout:g} s (raise `timeout` or --timeout if it needs longer)"
+                result, problem = None, late if rang is None else _ending(status)
         if isinstance(result, QnnPassesError):
             result.log = log
             raise result
         if problem is None:
             return result, log
         tail = native_log.tail(log.split("Traceback (most recent call last)")[0])
-        raise NativeError(f"{self._what} {problem}." + (f" The end of its log:\n{tail}" if tail else ""), log)
-
-    def _late(self) -> str:
-        return f"did not finish in {self._timeout:g} s (raise `timeout` if it needs longer)"
+        kind = TimedOut if rang is None else NativeError
+        raise kind(f"{self._what} {problem}", f" The end of its log:\n{tail}" * bool(tail), log)
 
     def _wait(self) -> tuple[bool | None, str]:
         """True for an answer, False if the child ended, and None if time ran out."""
         deadline, log = time.monotonic() + self._timeout, ""
+        selector = selectors.PollSelector()  # select() takes no descriptor above 1,023
+        selector.register(self._bell, selectors.EVENT_READ)
         while True:
-            ready = select.select([self._bell], [], [], max(0.0, min(0.1, deadline - time.monotonic())))[0]
+            ready = selector.select(min(0.1, deadline - time.monotonic()))
             progress.refresh()
             log += (new := self._log.read_new())
             if self._verbose:
@@ -117,15 +118,20 @@ class Worker:
 
 
 def _end(parent: int, child: int, files: contextlib.ExitStack) -> int | None:
-    """The child's exit status. A copy of the worker in another fork leaves it alone."""
+    """The child's exit status, which is lost if the caller ignores SIGCHLD. Another fork leaves the child alone."""
     if os.getpid() != parent:
         return None
-    with files:
-        os.kill(child, signal.SIGKILL)
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    with files, contextlib.suppress(ChildProcessError, ProcessLookupError):
+        if not (ended := os.waitpid(child, os.WNOHANG))[0]:  # else its id may be another process's by now
+            os.kill(child, signal.SIGKILL)
+            ended = os.waitpid(child, 0)
+        return os.waitstatus_to_exitcode(ended[1])
+    return None
 
 
-def _ending(status: int) -> str:
+def _ending(status: int | None) -> str:
+    if status is None:
+        return "crashed"
     problem = f"crashed with {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
     return problem + ", which usually means that memory ran out" * (status == -signal.SIGKILL)
 
@@ -168,6 +174,7 @@ def _serve(
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.disable()
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides: Ctrl-C at a prompt must not end a session
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # stock reads the status of the programs that it starts
         gc.freeze()  # a collection would touch, and so copy, every page of the parent
         gc.set_threshold(50_000)
         for stream in (1, 2):

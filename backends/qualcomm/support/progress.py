@@ -1,45 +1,63 @@
-"""Shows the stage of long work on standard error, when that is a terminal."""
+"""Shows the stage of long work: on standard error when that is a terminal, and to the logger "qnn_passes"."""
 
 import contextlib
 import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 logger = logging.getLogger("qnn_passes")
+_PAUSE = 2.0  # seconds between two lines of the log, as a search has thousands of steps
 
 
-class _Displays(threading.local):
+class _State(threading.local):
     def __init__(self) -> None:
-        self.shown: list[Progress] = []
+        self.display: Progress | None = None
+        self.texts: list[str] = []  # of the open stages, from the outermost
+        self.logged = 0.0
 
 
-_displays = _Displays()
+_state = _State()
 
 
 @contextlib.contextmanager
-def stage(text: str, total: int | None = None) -> Iterator[Callable[[], None]]:
-    """Yields a function that advances the bar by one step."""
-    if not _displays.shown:  # a search has dozens of stages inside it
-        logger.debug(text)
+def stage(text: str, total: int | None = None, noun: str = "step") -> Iterator[Callable[[], None]]:
+    """Shows "text: noun 1 of total", and yields a function that moves on to the next one."""
+    depth, number = len(_state.texts), 0
+
+    def advance() -> None:
+        nonlocal number
+        number += 1
+        if not total or number <= total:
+            _state.texts[depth:] = [f"{text}: {noun} {number} of {total}" if total else text]
+            _show(always=number == 1 and depth < 2)
+
     with contextlib.ExitStack() as stack:
-        if not _displays.shown:
-            console = Console(file=sys.stderr)
-            columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+        if not depth and (console := Console(file=sys.stderr)).is_terminal:
+            columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
             # No refresh thread: the work forks, and a thread would leave its locks held in the child.
             options = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False, "transient": True}
-            display = Progress(*columns, console=console, disable=not console.is_terminal, **options)  # type: ignore[arg-type]
-            _displays.shown.append(display if display.disable else stack.enter_context(display))
-            stack.callback(_displays.shown.clear)
-        display = _displays.shown[0]
-        task = display.add_task(text, total=total)
-        stack.callback(display.remove_task, task)
-        yield lambda: display.update(task, advance=1, refresh=True)
+            _state.display = stack.enter_context(Progress(*columns, console=console, **options))  # type: ignore[arg-type]
+            _state.display.add_task(text)
+            stack.callback(setattr, _state, "display", None)
+        stack.callback(_state.texts.__delitem__, slice(depth, None))
+        advance()
+        yield advance
+
+
+def _show(always: bool) -> None:
+    line, now = " > ".join(_state.texts), time.monotonic()
+    if _state.display:
+        _state.display.update(_state.display.task_ids[0], description=line, refresh=True)
+    if always or now - _state.logged > _PAUSE:
+        _state.logged = now
+        logger.debug("%s", line)
 
 
 def refresh() -> None:
-    for display in _displays.shown:
-        display.refresh()
+    if _state.display:
+        _state.display.refresh()

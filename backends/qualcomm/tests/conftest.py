@@ -35,3 +35,9 @@ def no_real_hub(monkeypatch, tmp_path, request):
     """Only a run that asks for AI Hub may see the user's account."""
     if not request.config.getoption("--target").startswith("aihub") or "case_table" not in request.node.nodeid:
         monkeypatch.setenv("QAIHUB_CLIENT_INI", str(tmp_path / "no-such-client.ini"))
+
+
+@pytest.fixture
+def no_qat_folding(monkeypatch):
+    """On seeing a batch norm, `convert_pt2e` spends 40 s exporting patterns that only a trained graph can match."""
+    monkeypatch.setattr("torchao.quantization.pt2e.quantize_pt2e._fold_conv_bn_qat", lambda module: module)

@@ -20,6 +20,7 @@ from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.phases import select
 from qnn_passes._passes.pipeline import rewrite_program
 from qnn_passes._passes.plan import Plan
+from qnn_passes.api import FROM_EXAMPLES
 from qnn_passes.runtime import Simulator
 from qnn_passes.runtime.pte import Pte
 
@@ -55,6 +56,11 @@ class Together(nn.Module):
         return tree_leaves(
             [part(*(next(supply) for _ in range(count))) for part, count in zip(self.parts, self.counts, strict=True)]
         )
+
+
+def compiled(*arguments, **options):
+    """What the rules and the compiler make of a model, with no repair. By default the examples calibrate."""
+    return qnn_passes.lower(*arguments, **{"calibration": FROM_EXAMPLES, "verify": False} | options)
 
 
 def make_input(value):
@@ -94,7 +100,7 @@ def simulator_errors(model, lowered):
 
 def assert_right_and_whole(forms, precision="fp16", tolerance=None, **options):
     model = Together(forms)
-    lowered = qnn_passes.lower(model, model.inputs, precision=precision, locate_fault=False, **options)
+    lowered = compiled(model, model.inputs, precision=precision, locate_fault=False, **options)
     assert lowered.report.fully_delegated, str(lowered.report)
     errors = simulator_errors(model, lowered)
     assert max(errors) <= (OPERATOR_TOLERANCE[precision] if tolerance is None else tolerance), errors
@@ -147,7 +153,7 @@ class Tangle(nn.Module):
 @functools.cache
 def lowered_tangle():
     model = Tangle().eval()
-    return model, qnn_passes.lower(model, model.inputs)
+    return model, compiled(model, model.inputs)
 
 
 def dom_of(page):

@@ -5,12 +5,12 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import Fn
+from helpers import Fn, compiled
 from torch import nn
 
 from benchmarks.outcome import error_of
-from qnn_passes import QnnPassesError, lower
-from qnn_passes.core.options import SOCS, soc_name
+from qnn_passes import QnnPassesError
+from qnn_passes.core.chips import SOCS, soc_name
 
 VOLUME = (1, 4, 4, 8, 8)
 
@@ -25,7 +25,7 @@ def test_lower_changes_neither_the_model_nor_the_folder(tmp_path, monkeypatch, c
         stateful, nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.tensor([[0], [-1e9], [0]]), torch.ones(1)
     )
     before = copy.deepcopy(model.state_dict())
-    lower(model, torch.randn(3, 4), precision="16a8w").verify(locate_fault=False)
+    compiled(model, torch.randn(3, 4), precision="16a8w").verify(locate_fault=False)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert not list(tmp_path.iterdir())
     assert capfd.readouterr() == ("", "")
@@ -34,14 +34,14 @@ def test_lower_changes_neither_the_model_nor_the_folder(tmp_path, monkeypatch, c
 def test_calibration_sets_the_ranges():
     x = torch.linspace(-1, 1, 16)[None]
     narrow, wide = (
-        lower(nn.ReLU(), x, precision="8a8w", calibration=each) for each in (None, ((x * k,) for k in (1, 4)))
+        compiled(nn.ReLU(), x, precision="8a8w", calibration=each) for each in ([x], ((x * k,) for k in (1, 4)))
     )
     assert [round(float(each.run(x * 4)[0].max())) for each in (narrow, wide)] == [1, 4]
 
 
 def test_inputs_as_users_pass_them_and_save(tmp_path, capfd):
     conv, x = nn.Conv2d(3, 2, 1).eval(), torch.randn(1, 3, 4, 5)
-    lowered = lower(conv, [x.to(memory_format=torch.channels_last)], soc=" sm8750", precision="FP16", verbose=True)
+    lowered = compiled(conv, [x.to(memory_format=torch.channels_last)], soc=" sm8750", precision="FP16", verbose=True)
     assert "Qnn" in capfd.readouterr().err
     assert error_of(lowered.run(np.asfortranarray(x.numpy())), [conv(x).detach()]) < 0.01
     lowered.save(tmp_path / "a model.pte")
@@ -81,4 +81,4 @@ def branching(x):
 )
 def test_bad_input_gets_one_clear_error(model, options, message):
     with pytest.raises(QnnPassesError, match=message):
-        lower(model, (torch.randn(2, 4),), **options)
+        compiled(model, (torch.randn(2, 4),), **options)

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from case_table import ROWS
-from helpers import Together
+from helpers import Together, compiled
+from torch.utils._pytree import tree_leaves
 
 import qnn_passes
 from benchmarks import routes, sweep
@@ -19,6 +20,7 @@ PRECISIONS = ("fp16", "16a8w", "8a8w")
 README = Path(__file__).parents[3] / "README.md"
 TABLE = re.compile(r"(?<=<!-- op-support -->\n).*?(?=<!-- /op-support -->)", re.DOTALL)
 WORDS = {"ok": "yes", "cpu": "partly CPU", "wrong": "**wrong**"}
+BATCH = 10  # rows in one lowering
 
 pytestmark = pytest.mark.xdist_group("case-table")
 
@@ -29,26 +31,31 @@ def make(row):
     return model, model.inputs
 
 
+def run_rows(target, rows, precision):
+    """The outcome of each row. They are lowered side by side, and one by one only if that fails as a whole."""
+    parts = [make(row) for row in rows]
+    model = Together([(part, *inputs) for part, inputs in parts])
+    try:
+        lowered = compiled(model, model.inputs, target.soc() or "SM8650", precision, locate_fault=False)
+        assert not [note for note in lowered.report.notes if "warns" in note], "nothing here needs its user's care"
+        outputs = iter(lowered.run(*model.inputs, target=target)) if lowered.report.fully_delegated else None
+        failure = "cpu"
+    except qnn_passes.QnnPassesError as error:
+        outputs, failure = None, str(error)
+    if outputs is None:
+        return [failure] if len(rows) == 1 else [run_rows(target, [row], precision)[0] for row in rows]
+    with torch.no_grad():
+        expected = [tree_leaves(part(*inputs)) for part, inputs in parts]
+    errors = [error_of([next(outputs) for _ in own], own) for own in expected]
+    return ["ok" if error <= OPERATOR_TOLERANCE[precision] else "wrong" for error in errors]
+
+
 def run_table(target, cases):
-    """The outcome of each (row, precision). All are compiled first, so that a device farm can run them side by side."""
-    soc, built, outcomes = target.soc() or "SM8650", {}, {}
-    for row, precision in cases:
-        model, inputs = make(row)
-        try:
-            built[row, precision] = model, qnn_passes.lower(model, inputs, soc, precision, locate_fault=False)
-        except qnn_passes.QnnPassesError as error:
-            outcomes[row, precision] = str(error)
-    results = target.run_many([(lowered._file_for(target), model.inputs) for model, lowered in built.values()])
-    for (case, (model, lowered)), outputs in zip(built.items(), results, strict=True):
-        assert not [each for each in lowered.report.notes if "warns" in each], "nothing here needs its user's care"
-        whole = "ok" if lowered.report.fully_delegated else "cpu"
-        if isinstance(outputs, Exception):
-            outcomes[case] = whole if whole == "cpu" and target.name == "aihub" else str(outputs)
-        else:
-            with torch.no_grad():
-                outcomes[case] = (
-                    whole if error_of(outputs, model(*model.inputs)) <= OPERATOR_TOLERANCE[case[1]] else "wrong"
-                )
+    outcomes = {}
+    for precision in PRECISIONS:
+        rows = [row for row, own in cases if own == precision]
+        for batch in (rows[start : start + BATCH] for start in range(0, len(rows), BATCH)):
+            outcomes |= zip(((row, precision) for row in batch), run_rows(target, batch, precision), strict=True)
     return outcomes
 
 

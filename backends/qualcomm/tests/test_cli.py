@@ -11,6 +11,7 @@ import torch
 import transformers
 from helpers import export
 
+from qnn_passes_cli.loading import TensorReader
 from qnn_passes_cli.main import main
 
 MODELS = """import torch
@@ -74,7 +75,7 @@ def test_doctor(command, monkeypatch):
     )
 
 
-def test_check_leads_to_the_line_and_an_own_rule_mends_it(command, tmp_path):
+def test_check_leads_to_the_line_and_an_own_rule_fixes_it(command, tmp_path):
     status, out, _ = command("check", "my models.py:odd", "--require-full", "--html", "report.html")
     assert status == 1
     assert "my models.py:5" in out
@@ -102,7 +103,7 @@ def test_lower_then_run(command, tmp_path):
     np.save(tmp_path / "x.npy", np.zeros((2, 5)))
     assert command("run", "model.pte", "x.npy")[::2] == (
         2,
-        "error: Input 0 must be float32[2, 4], not float64[2, 5].\n",
+        "error: Input 0 must be float32[2, 4], not float32[2, 5].\n",
     )
 
 
@@ -147,7 +148,7 @@ def test_verify_and_estimate(command):
         (["check", "my models.py"], "Name the function"),
         (["check", "my models.py:seluu"], "Did you mean 'selu'"),
         (["check", "my models.py:lonely"], "must return a module and its inputs"),
-        (["check", "whole.pt2", "-i", "x.npz"], "must be float32[2], not float64[3]"),
+        (["check", "whole.pt2", "-i", "x.npz"], "must be float32[2], not float32[3]"),
         (["check", "whole.pt2", "-i", "cut.pt2"], "not a whole .npy"),
         (["check", "whole.pt2", "--soc", "sm865"], "Unknown SoC"),
         (["check", "whole.pt2", "--skip", "pad,nrom"], "Did you mean 'norm'"),
@@ -166,7 +167,7 @@ def test_bad_input_gets_one_line(command, tmp_path, arguments, message):
     torch.save({"weight": torch.ones(2)}, tmp_path / "weights.pt")
     np.savez(tmp_path / "x.npz", np.zeros(3))
     status, out, err = command(*arguments)
-    (line,) = err.removeprefix("loading\n").splitlines()
+    (line,) = [line for line in err.splitlines() if not line.startswith(("loading", "Exporting"))]
     assert (status, out) == (2, "")
     assert message in line
 
@@ -262,3 +263,65 @@ def test_generate(command, tmp_path):
     options = "--max-new-tokens", "3", "--max-length", "8", "--prefill-length", "1", "-o", "text.pte"
     status, out, _ = command("generate", "my model", "b c", *options)
     assert (status, out.strip(), (tmp_path / "text.pte").exists()) == (0, expected, True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "lower k.pt2 -o k.pt2",
+        "lower k.pt2 -o link.pt2",
+        "lower k.pt2 -o z.pte --save-plan ./z.pte",
+        "lower k.pt2 -o z.pte --html x.npy --calibration .",
+        "lower k.py:make -o z.pte --reproducer k.py",
+        "check k.pt2 --html k.py --extra-rules k.py",
+        "run k.pt2 x.npy -o x.npy",
+        "generate . Hello -o k.pt2",
+    ],
+)
+def test_no_output_is_an_input_or_another_output(command, tmp_path, arguments):
+    for name in ("k.pt2", "k.py", "x.npy"):
+        (tmp_path / name).write_text("mine")
+    (tmp_path / "link.pt2").symlink_to("k.pt2")
+    status, _, err = command(*arguments.split())
+    assert (status, "would overwrite" in err, (tmp_path / "z.pte").exists()) == (2, True, False)
+    assert {(tmp_path / name).read_text() for name in ("k.pt2", "k.py", "x.npy")} == {"mine"}
+
+
+def test_folder_of_samples_as_users_save_it(tmp_path):
+    names = ["a.npy", "B.NPY", "frame2.npz", "Frame10.npy"]
+    for value, (name, dtype) in enumerate(zip(names, ["float64", "float16", "float32", ">f8"], strict=True)):
+        with (tmp_path / name).open("wb") as file:
+            (np.savez if name.endswith("z") else np.save)(file, np.full(2, value, dtype))
+    for name in ("._a.npy", ".DS_Store", "notes.txt"):
+        (tmp_path / name).write_bytes(b"\0\5\26\7")
+    samples = list(TensorReader.for_model(torch.nn.Tanh(), torch.ones(2)).samples([tmp_path]))
+    assert [(x.dtype, int(x[0])) for (x,) in samples] == [(torch.float32, value) for value in range(4)]
+
+
+def test_names_are_in_the_file_and_suffixes_have_any_case(command, tmp_path):
+    (tmp_path / "M.PY").write_text(
+        MODELS.replace('{"left": torch.ones(2), "right": torch.ones(2)}', "[torch.ones(2), torch.ones(2)]")
+    )
+    with (tmp_path / "IN.NPZ").open("wb") as file:
+        np.savez(file, right=[1.0, 2, 3], left=[10.0, 30, 50])
+    assert command("lower", "M.PY:gap", "-o", "gap.pte", "--shape", "IN.NPZ")[0] == 0
+    assert command("run", "gap.pte", "IN.NPZ", "-o", "y.npy")[0] == 0
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), [9, 28, 47], atol=0.05)
+    assert "Verified" in command("verify", "M.PY:gap", "--pte", "gap.pte")[1]
+
+
+def test_contexts_are_whole_and_input_takes_its_method(command, tmp_path):
+    layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 4))
+    torch.export.save(export(layers, (2, 4)), tmp_path / "k.pt2")
+    assert command("check", "k.pt2", "--require-full", "--contexts", "2")[0] == 0
+    np.save(tmp_path / "x.npy", np.ones(7))
+    assert command("check", "my models.py:two", "-i", "x.npy", "--method", "down")[0] == 0
+    assert "--timeout" in command("lower", "k.pt2", "-o", "k.pte", "--timeout", "0.01", "--no-verify")[2]
+    assert command("estimate", "k.pt2", "--precision", "8a8w", "--no-profile")[0] == 0
+    assert "--calibration" in command("lower", "k.pt2", "-o", "k.pte", "--precision", "8a8w")[2]
+
+
+def test_model_file_that_exits(command, tmp_path):
+    (tmp_path / "quits.py").write_text("import sys\nsys.exit(0)")
+    status, _, err = command("lower", "quits.py:make", "-o", "k.pte")
+    assert (status, "called sys.exit(0)" in err) == (2, True)

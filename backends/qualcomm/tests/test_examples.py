@@ -4,8 +4,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-
-import qnn_passes
+from helpers import compiled
 
 EXAMPLES = Path(__file__).parents[3] / "examples/qualcomm"
 
@@ -13,7 +12,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples/qualcomm"
 @pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
 def test_hunyuan_video_encoder(precision):
     model, inputs = runpy.run_path(str(EXAMPLES / "hunyuan_video_encoder.py"))["make_model"]()
-    lowered = qnn_passes.lower(model, inputs, precision=precision)
+    lowered = compiled(model, inputs, precision=precision)
     verdict = lowered.verify(locate_fault=False)
     assert lowered.report.fully_delegated, str(lowered.report)
     assert verdict.ok, str(verdict)

@@ -8,7 +8,7 @@ import torch
 from executorch.backends.qualcomm.quantizer.quant_recipe import QuantGranularity, QuantRecipe
 from executorch.backends.qualcomm.quantizer.quantizer import QuantDtype
 from executorch.exir.dialects._ops import ops as exir_ops
-from helpers import Together, assert_right_and_whole
+from helpers import Together, assert_right_and_whole, compiled
 from torchao.quantization.pt2e import MinMaxObserver
 
 import qnn_passes
@@ -117,4 +117,4 @@ def test_operators_in_the_table_stop_at_rank_4():
     for op in only_in_the_compiler:
         model = Together([at_rank_5(op)])
         with pytest.raises(qnn_passes.QnnPassesError, match="The compiler failed"):
-            qnn_passes.lower(model, model.inputs, rules=[], locate_fault=False)
+            compiled(model, model.inputs, rules=[], locate_fault=False)

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from helpers import Fn
+from helpers import Fn, compiled
 from torch import nn
 
 import qnn_passes
@@ -43,7 +43,7 @@ def scales(program):
 @pytest.mark.parametrize(("precision", "weight_bytes"), [("fp16", 2), ("16a8w", 1)])
 def test_methods_share_weights_and_state(precision, weight_bytes, tmp_path):
     model, sequence = Cached(1024), calls(1024)
-    lowered = lower({"prefill": model, "decode": model}, dict(sequence), precision=precision, calibration=sequence)
+    lowered = compiled({"prefill": model, "decode": model}, dict(sequence), precision=precision, calibration=sequence)
     assert len(lowered.buffer) < 1.4 * weight_bytes * 1024**2
     assert lowered.methods == list(lowered.report.methods) == ["prefill", "decode"]
     assert lowered.report.fully_delegated
@@ -51,9 +51,9 @@ def test_methods_share_weights_and_state(precision, weight_bytes, tmp_path):
         for method, inputs in sequence:
             assert error_of(session.run(*inputs, method=method), [model(*inputs).detach()]) < 0.01
     verdict = lowered.verify(samples=sequence)
-    assert verdict.ok and "twin" in str(verdict)
+    assert verdict.ok and "unshared" in str(verdict)
     if precision != "fp16":
-        prefill, decode = (scales(each.prepared) for each in lowered._builds.values())
+        prefill, decode = map(scales, lowered._evaluator.prepare(lowered.plan).programs.values())
         assert len(prefill & decode) >= len(prefill) - 1  # the sum follows no layer
     lowered.save(tmp_path / "shared.pte")
     with pytest.raises(QnnPassesError, match=r"share their weights.*share_weights=False"):
@@ -67,7 +67,7 @@ def test_state_is_shared_by_tensor_and_not_by_name(precision, tmp_path):
     wrapped = Fn(lambda gain, inner: inner.peek(gain), model)
     methods = {"write": model, "peek": model.peek, "wrapped": wrapped, "other": other}
     inputs = {"write": write, "peek": gain, "wrapped": gain, "other": write}
-    lower(methods, inputs, precision=precision, share_weights=False).save(tmp_path / "m.pte")
+    compiled(methods, inputs, precision=precision, share_weights=False).save(tmp_path / "m.pte")
     with qnn_passes.load(tmp_path / "m.pte") as session, torch.no_grad():
         for name in ("peek", "write", "other", "peek", "wrapped"):
             given = write if name in ("write", "other") else (gain,)
@@ -80,12 +80,12 @@ def test_state_is_shared_by_tensor_and_not_by_name(precision, tmp_path):
 
 def test_chip_that_cannot_share_says_what_that_costs(tmp_path):
     model, inputs = Cached(8), dict(calls(8))
-    lowered = lower({"prefill": model, "decode": model}, inputs, soc="SM8450", repair=True)
+    lowered = lower({"prefill": model, "decode": model}, inputs, soc="SM8450")
     assert "SM8450 cannot share weights" in str(lowered.report)
     assert not lowered.verify(method="decode").notes
     assert lowered.estimate(method="decode").method == "decode"
     assert json.loads(lowered.report.to_json())["methods"]["decode"]["fully_delegated"]
-    again = lower({"prefill": model, "decode": model}, inputs, plan=lowered.plan.to_json())
+    again = compiled({"prefill": model, "decode": model}, inputs, plan=lowered.plan.to_json())
     assert again.plan == lowered.plan
     lowered.save_html(tmp_path / "page.html")
     assert "decode" in (tmp_path / "page.html").read_text()
@@ -94,7 +94,7 @@ def test_chip_that_cannot_share_says_what_that_costs(tmp_path):
 def test_methods_with_unequal_delegates():
     layer = nn.Linear(8, 8)
     methods = {"whole": layer, "split": Fn(lambda x, layer: layer(layer(x).sin()), layer)}
-    lowered = lower(methods, dict.fromkeys(methods, torch.randn(2, 8)), keep_on_cpu="sin")
+    lowered = compiled(methods, dict.fromkeys(methods, torch.randn(2, 8)), keep_on_cpu="sin")
     assert "as many delegates" in str(lowered.report)
     assert lowered.verify().ok
 
@@ -104,7 +104,7 @@ def test_shapes(precision):
     model = nn.Sequential(nn.Linear(1024, 1024), nn.GELU()).eval()
     x, longer, longest = (torch.randn(1, each, 1024) for each in (4, 16, 32))
     options = {"precision": precision, "calibration": [x, longest, longer, longest * 1.1]}
-    lowered = lower(model, x, shapes=[longer, (1, 32, 1024), "1x4x1024"], **options)
+    lowered = compiled(model, x, shapes=[longer, (1, 32, 1024), "1x4x1024"], **options)
     assert lowered.methods == ["forward", "forward_1", "forward_2"]
     assert len(lowered.buffer) < 1.3 * 1024**2 * (2 if precision == "fp16" else 1)
     for each in (longest, x):
@@ -117,7 +117,7 @@ def test_symbolic_program_is_compiled_at_the_shapes_named():
     sizes = {"input": {0: torch.export.Dim("rows")}}
     program = torch.export.export(copy.deepcopy(nn.Linear(4, 4)), (torch.randn(3, 4),), dynamic_shapes=sizes)
     with pytest.raises(QnnPassesError, match=r"shapes=\[...\]"):
-        lower(program)
+        compiled(program)
     assert qnn_passes.check(program, shapes=["7x4"]).methods.keys() == {"forward", "forward_1"}
 
 
@@ -126,7 +126,7 @@ def test_argument_of_the_model_that_is_called_method():
         def forward(self, x, method):
             return x.sin() if method == 2 else x
 
-    lowered = lower(Model(), {"x": torch.ones(2), "method": 2})
+    lowered = compiled(Model(), {"x": torch.ones(2), "method": 2})
     assert error_of(lowered.run(x=torch.ones(2), method=2), [torch.ones(2).sin()]) < 0.01
 
 
@@ -137,9 +137,8 @@ def test_argument_of_the_model_that_is_called_method():
         ({"model": {"a": nn.ReLU(), "b": nn.ReLU()}}, "maps each of them to its inputs: a, b"),
         ({"shapes": ["2x3"]}, "does not fit the example"),
         ({"shapes": ["wide"]}, "not a shape"),
-        ({"shapes": [(3,)], "precision": "auto"}, "one method at one shape"),
     ],
 )
 def test_bad_arguments(arguments, message):
     with pytest.raises(QnnPassesError, match=message):
-        lower(**{"model": nn.ReLU(), "inputs": (torch.ones(2),), **arguments})
+        compiled(**{"model": nn.ReLU(), "inputs": (torch.ones(2),), **arguments})

@@ -10,7 +10,7 @@ from executorch.backends.qualcomm.partition.utils import estimate_conv_vtcm_work
 from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchHtpPerformanceMode as Mode
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
 from executorch.backends.qualcomm.utils.utils import generate_htp_compiler_spec
-from helpers import ROOT, Fn, export, rewritten
+from helpers import ROOT, Fn, compiled, export, rewritten
 from torch import nn
 
 import qnn_passes
@@ -19,7 +19,6 @@ from qnn_passes import QnnPassesError, lower
 from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.ops import CONVERT
 from qnn_passes.core.formats import Format
-from qnn_passes.pipeline import job_of
 from qnn_passes.report.contents import contents
 from qnn_passes.runtime.pte import Pte
 
@@ -32,21 +31,21 @@ def net():
 
 def test_several_chips_in_one_file(tmp_path):
     model, x = nn.Linear(512, 512), torch.randn(2, 512)
-    apart, pooled = (lower(model, x, ["SM8750", "sm8550", "SM8650"], share_weights=each) for each in (None, True))
+    apart, pooled = (compiled(model, x, ["SM8750", "sm8550", "SM8650"], share_weights=each) for each in (None, True))
     assert contents(Pte(apart.buffer)).socs == ["SM8550", "SM8650", "SM8750"]
     assert len(pooled.buffer) < 0.5 * len(apart.buffer)
-    assert "twin" in str(verdict := pooled.verify()) and verdict.ok
+    assert "unshared" in str(verdict := pooled.verify()) and verdict.ok
     apart.save(tmp_path / "model.pte")
     with qnn_passes.load(tmp_path / "model.pte") as session:
         assert error_of(session.run(x), [model(x).detach()]) < 0.01
     with pytest.raises(QnnPassesError, match="SM8635 has no fp16"):
-        lower(model, x, "SM8450, SM8635")
+        compiled(model, x, "SM8450, SM8635")
 
 
 def test_options_of_the_htp_reach_the_file_and_the_plan():
     htp = generate_htp_compiler_spec(False, use_dlbc=True, htp_performance_mode=Mode.kHtpPowerSaver)
-    first = lower(model := net(), IMAGE, htp_options=htp, vtcm_mb=2, shared_buffer=True)
-    again = lower(model, IMAGE, plan=first.plan.to_json())
+    first = compiled(model := net(), IMAGE, htp_options=htp, vtcm_mb=2, shared_buffer=True)
+    again = compiled(model, IMAGE, plan=first.plan.to_json())
     options = flatbuffer_to_option(Pte(again.buffer).plan.delegates[0].compile_specs[0].value)
     own = options.backend_options.htp_options
     assert (own.performance_mode, own.use_dlbc, own.precision.name) == (Mode.kHtpPowerSaver, True, "kHtpFp16")
@@ -59,7 +58,7 @@ def test_options_of_the_htp_reach_the_file_and_the_plan():
 )
 def test_formats(precision, dtype, tmp_path):
     model, typed = net(), f"NHWC, {dtype}"
-    lowered = lower(model, IMAGE, precision=precision, input_format=typed, output_format={0: typed})
+    lowered = compiled(model, IMAGE, precision=precision, input_format=typed, output_format={0: typed})
     assert lowered.verify(locate_fault=False).ok
     method = contents(Pte(lowered.buffer)).methods["forward"]
     (given,), (result,) = method.inputs, method.outputs
@@ -73,16 +72,24 @@ def test_formats(precision, dtype, tmp_path):
 
 def test_bytes_of_a_camera_need_no_conversion_and_save_cycles():
     formats = {"input_format": {"input": "nhwc,uint8,scale=1/255"}, "output_format": "nhwc,uint8"}
-    plain, direct = (lower(net(), IMAGE, precision="8a8w", **each) for each in ({}, formats))
+    plain, direct = (compiled(net(), IMAGE, precision="8a8w", **each) for each in ({}, formats))
     assert Pte(direct.buffer).formats.inputs[0].scale == pytest.approx(1 / 255)
-    assert CONVERT not in [node.target for node in job_of([direct._build]).programs["forward"].graph.nodes]
+    assert CONVERT not in [
+        node.target for node in direct._evaluator.prepare(direct.plan).job.programs["forward"].graph.nodes
+    ]
     assert (own := direct.estimate()).transposes == 0
     assert own.cycles < 0.8 * plain.estimate().cycles
 
 
 def test_formats_beside_state_other_tensors_and_repair():
     model = Fn(lambda x, ids, total: (total.add_(x.mean(0)) * x, ids + 1, x.mean(3)), torch.ones(3, 16, 24))
-    lowered = lower(model, (IMAGE, torch.arange(3)), repair=True, input_format="nhwc", output_format="nhwc,uint16")
+    lowered = lower(
+        model,
+        (IMAGE, torch.arange(3)),
+        input_format="nhwc",
+        output_format="nhwc,uint16",
+        calibration=[(IMAGE, torch.arange(3))] * 2,
+    )
     assert list(map(str, Pte(lowered.buffer).outputs)) == ["uint16[2, 16, 24, 3]", "int64[3]", "uint16[2, 3, 16]"]
     assert lowered.verify().ok
 
@@ -90,7 +97,7 @@ def test_formats_beside_state_other_tensors_and_repair():
 @pytest.mark.parametrize("precision", ["fp16", "16a8w"])
 def test_split_into_contexts(precision):
     model = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(256, 256), nn.Tanh())))
-    lowered = lower(model, torch.randn(4, 256), precision=precision, shapes=["1x256"], contexts=3)
+    lowered = compiled(model, torch.randn(4, 256), precision=precision, shapes=["1x256"], contexts=3)
     assert (lowered.report.delegates, lowered.report.cpu_ops, Pte(lowered.buffer).shares_weights) == (3, [], True)
     assert lowered.verify(locate_fault=False).ok
 
@@ -101,7 +108,7 @@ def test_split_into_contexts(precision):
         ({"htp_options": {"performance": 1}}, "Did you mean 'performance_mode'"),
         ({"htp_options": {"performance_mode": "fast"}}, "power_saver"),
         ({"vtcm_mb": 9}, "from 1 to 8"),
-        ({"contexts": 0}, "from 1 up"),
+        ({"contexts": 0}, "contexts: .* greater than or equal to 1"),
         ({"input_format": "nwhc"}, "Did you mean 'nhwc'"),
         ({"input_format": "nhwc"}, "No input can take"),
         ({"input_format": "scale=2"}, "needs a type"),
@@ -112,7 +119,7 @@ def test_split_into_contexts(precision):
 )
 def test_bad_options(arguments, message):
     with pytest.raises(QnnPassesError, match=message):
-        lower(nn.Sequential(nn.ReLU(), nn.Tanh()), torch.randn(2, 3), **arguments)
+        compiled(nn.Sequential(nn.ReLU(), nn.Tanh()), torch.randn(2, 3), **arguments)
 
 
 def test_format_as_typed():
@@ -136,7 +143,7 @@ def test_dilated_convolution_is_cut_into_pieces_that_fit(channels, dilation, meg
 
 def test_pieces_are_right_and_stocks_warning_is_in_the_report():
     conv, x = nn.Conv2d(160, 4, 3, padding=30, dilation=30), torch.randn(2, 160, 32, 32)
-    lowered = lower(conv, x, vtcm_mb=1)
+    lowered = compiled(conv, x, vtcm_mb=1)
     assert (lowered.report.fully_delegated, lowered.report.notes) == (True, [])
     assert "dilated_conv_in_pieces" in lowered.report.rewrites
     assert lowered.verify().ok

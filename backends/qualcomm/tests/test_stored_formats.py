@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import Fn
+from helpers import Fn, compiled
 from torch import nn
 
 import qnn_passes
@@ -25,7 +25,7 @@ def linear():
 
 
 def documents():
-    lowered = qnn_passes.lower(linear(), X)
+    lowered = compiled(linear(), X)
     report = qnn_passes.check(Fn(lambda x, layer: layer(x).lgamma(), linear()), X)
     return {"report": report, "verification": lowered.verify(), "estimate": lowered.estimate()}
 
@@ -60,7 +60,7 @@ def test_inspect_and_selftest_keep_their_fields():
 
 
 def test_plan_is_replayed():
-    lowered = qnn_passes.lower(linear(), X, plan=STORED / "plan.json")
+    lowered = compiled(linear(), X, plan=STORED / "plan.json")
     assert [each.action for each in lowered.report.repairs] == ["halves"]
     assert lowered(X)[0].tolist() == pytest.approx([9, 27], rel=1e-3)
 

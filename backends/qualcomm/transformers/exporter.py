@@ -12,10 +12,10 @@ from transformers.exporters.metadata import build_export_metadata, record_output
 from .._passes.internals import tree_leaves, tree_unflatten
 from ..api import lower
 from ..capture.inputs import output_values
+from ..capture.method import FORWARD
 from ..capture.program import capture
 from ..errors import QnnPassesError
 from ..lowered import Lowered
-from ..runtime import Simulator
 from ..runtime.pte import Pte
 from ..runtime.session import Session, read_pte
 from ..support.files import write_atomically
@@ -31,12 +31,12 @@ class QnnConfig(ExportConfigMixin):
     soc: Any = "SM8650"
     precision: str | Mapping[str, str] = "fp16"
     calibration: Iterable[Any] | None = None
-    repair: bool = False
+    repair: bool = True
     options: dict[str, Any] = field(default_factory=dict)
 
     def to_json_string(self) -> str:
         """It is saved beside the program, so the user's samples stay out of it."""
-        plain = {name: each for name, each in self.options.items() if name != "shapes"}
+        plain = {name: each for name, each in self.options.items() if name not in ("shapes", "samples")}
         return ExportConfigMixin.to_json_string(QnnConfig(FORMAT, self.soc, self.precision, None, self.repair, plain))
 
 
@@ -51,9 +51,12 @@ class QnnExporter(HfExporter):
     ) -> tuple[Lowered, ExportMetadata]:
         inputs = dict(sample_inputs)
         options = {"calibration": config.calibration, "repair": config.repair, **config.options}
-        lowered, captured = lower(model, inputs, config.soc, config.precision, **options), capture(model, inputs)
-        metadata = build_export_metadata(model, inputs, captured.program, self.required_packages)
-        values = output_values(captured.program)[captured.written_inputs :]
+        lowered, captured = (
+            lower(model, inputs, config.soc, config.precision, **options),
+            capture(model, inputs).methods[FORWARD],
+        )
+        metadata = build_export_metadata(model, inputs, captured.exported, self.required_packages)
+        values = output_values(captured.exported)[captured.written_inputs :]
         record_output_structure(metadata, tree_unflatten(values, captured.structure))
         return lowered, metadata
 
@@ -77,7 +80,7 @@ class _Runner(ModelRunner):
 
     def __init__(self, program: Lowered | Pte, metadata: ExportMetadata) -> None:
         super().__init__(metadata)
-        self._session = Session(program, Simulator()) if isinstance(program, Pte) else program.session()
+        self._session = Session.of(program) if isinstance(program, Pte) else program.session()
 
     @property
     def device(self) -> torch.device:

@@ -1,18 +1,18 @@
 """`lower_for_generation`: from a model of transformers to prefill and decode in one .pte."""
 
 import copy
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._passes.precision import A16W8, FLOAT, Precision
 from ..api import lower
 from ..capture.inputs import own_copy
-from ..core.options import precision_map
+from ..core.plans import precision_map
 from ..errors import QnnPassesError
-from .generator import Generator, fitted_source
+from .generator import Generator, fitted_source, refuse_dropped
 from .schedule import DECODE, ENCODE, PREFILL, calls_for, step_inputs
 from .steps import Steps
 
@@ -20,6 +20,7 @@ CONTEXT_BYTES = 4 << 30  # that the HTP can address
 _LARGE, _PARTS = 1 << 26, 8  # weights. The compiler's time and memory grow faster than a context does.
 _DECODED = 4  # tokens at the end of each calibration text
 _OWN_TEXTS = 8
+_JUDGED = 12  # calls
 
 
 def lower_for_generation(
@@ -36,8 +37,8 @@ def lower_for_generation(
     `max_length` counts the prompt and the new tokens, and `prefill_length` is the tokens in one call of prefill.
     `calibration` has token ids, or sources. `options` are those of `qnn_passes.lower`.
     """
-    default, modules = precision_map(options.get("precision") or "fp16")
-    _check(model, max_length, prefill_length, default, options.get("contexts") or 1)
+    default, modules = precision_map(options.get("precision"))
+    _check(model, max_length, prefill_length, default or A16W8, options.get("contexts") or 1)
     if options.get("contexts") is None and not options.get("plan") and model.num_parameters() > _LARGE:
         options["contexts"] = _PARTS
     if any(each.dtype != torch.float32 for each in model.parameters() if each.is_floating_point()):
@@ -51,13 +52,19 @@ def lower_for_generation(
     inputs: dict[str, Any] = {ENCODE: source} if source else {}
     inputs |= {PREFILL: step_inputs(range(chunk), 0, chunk)} if chunk > 1 else {}
     inputs[DECODE] = step_inputs([1], min(chunk, max_length - 1), 1)
-    if {default, *modules.values()} != {"fp16"} or options.get("plan"):
-        options["calibration"] = _calibration_calls(model, calibration, source, chunk, max_length)
+    is_quantized = {default, *modules.values()} != {FLOAT} or options.get("plan")
+    if calibration is None and is_quantized and not source:
+        calibration = _own_texts(model, max_length)
+    if calibration is not None:
+        calls = list(_calibration_calls(model, calibration, source, chunk, max_length))
+        lacking = [call for call in inputs.items() if all(call[0] != name for name, _ in calls)]  # after short texts
+        options["calibration"] = calls and calls + lacking
+        options.setdefault("samples", calls[:_JUDGED] or None)
     methods = {name: steps.encode if name == ENCODE else steps.step for name in inputs}
     return Generator(model, lower(methods, inputs, **options), source, chunk, max_length)
 
 
-def _check(model: Any, max_length: int, prefill_length: int, precision: str, contexts: int) -> None:
+def _check(model: Any, max_length: int, prefill_length: int, precision: Precision, contexts: int) -> None:
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise QnnPassesError(f"{type(model).__name__} cannot generate. Load it with AutoModelForCausalLM.")
     if model.training:
@@ -68,7 +75,7 @@ def _check(model: Any, max_length: int, prefill_length: int, precision: str, con
     positions = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
     if positions and max_length > positions:
         raise QnnPassesError(f"The model knows {positions} positions, and max_length is {max_length}. Lower it.")
-    bits = int(found[1]) if (found := re.search(r"(\d+)w", precision)) else 16
+    bits = precision.weight_bits or 16
     if (size := sum(each.numel() for each in model.parameters()) * bits // 8) > CONTEXT_BYTES * contexts:
         raise QnnPassesError(
             f"In {precision} the weights take {size / 2**30:.1f} GiB, and one context of the HTP holds at most "
@@ -83,6 +90,9 @@ def _by_name(model: Any, inputs: Any) -> dict[str, Tensor]:
     named = dict(inputs) if isinstance(inputs, Mapping) else {model.main_input_name: inputs}
     if not isinstance(main := named.get(model.main_input_name), Tensor):
         raise QnnPassesError(f"Expected a tensor of {model.main_input_name}, or a mapping that has one.")
+    # A tokenizer of BERT's kind adds token types, which say nothing of one text.
+    used = {model.main_input_name, *["attention_mask", "token_type_ids"] * (not main.is_floating_point())}
+    refuse_dropped(model, named, used)
     if main.is_floating_point():
         return {model.main_input_name: main}
     ids = main.long().reshape(-1, main.shape[-1])
@@ -90,9 +100,9 @@ def _by_name(model: Any, inputs: Any) -> dict[str, Tensor]:
 
 
 def _calibration_calls(
-    model: Any, samples: Iterable[Any] | None, source: dict[str, Tensor], chunk: int, max_length: int
+    model: Any, samples: Iterable[Any], source: dict[str, Tensor], chunk: int, max_length: int
 ) -> Iterator[tuple[str, Any]]:
-    for sample in ([source] if source else _own_texts(model, max_length)) if samples is None else samples:
+    for sample in samples:
         if isinstance(sample, str):
             raise QnnPassesError(
                 "calibration takes token ids. Give tokenizer(text, return_tensors='pt') for each text."

@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
@@ -13,13 +14,14 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput, Seq2S
 from ..capture.export import with_forward
 from ..errors import QnnPassesError
 from ..lowered import Lowered
-from ..runtime import resolve
+from ..runtime import is_reference, resolve
 from ..runtime.session import Session
 from ..runtime.target import Target
 from .schedule import ENCODE, calls_for
 
-_NEEDS_MORE = ("inputs_embeds", "decoder_inputs_embeds", "output_attentions", "output_hidden_states", "assistant_model")
-_NEEDS_MORE += ("prompt_lookup_num_tokens", "return_token_timestamps", "cache", "past_key_values")  # type: ignore[assignment]
+_TEXT = {"input_ids", "attention_mask"}
+_NEEDS_MORE = {"output_attentions", "output_hidden_states", "assistant_model", "prompt_lookup_num_tokens"}
+_NEEDS_MORE |= {"return_token_timestamps"}
 
 
 class Generator:
@@ -42,18 +44,25 @@ class Generator:
 
     def generate(self, inputs: Any = None, *, target: str | Target = "simulator", **arguments: Any) -> Any:
         """As `model.generate`. The rows of a batch, and beams, take turns in the one cache."""
-        if asked := [name for name in _NEEDS_MORE if arguments.get(name) is not None and arguments[name] is not False]:
-            raise QnnPassesError(f"The compiled model takes tokens and gives logits, so it has no {asked[0]}.")
         if isinstance(inputs, Mapping):
             inputs, arguments = None, {**inputs, **arguments}
         arguments |= {"use_cache": False, "cache_implementation": None}
         if inputs is not None:
             arguments[self._model.main_input_name] = inputs
+        self._refuse_unused(arguments)
         self._limit(arguments)
         # The runner on a phone calls one method, so there decode reads the prompt too.
-        chunk = self.prefill_length if resolve(target).name == "simulator" else 1
+        chunk = self.prefill_length if is_reference(target) or resolve(target).shares_state else 1
         with self.lowered.session(target) as session:
             return self._stand_in(_Reader(session, self._source, chunk, self.max_length)).generate(**arguments)
+
+    def _refuse_unused(self, arguments: dict[str, Any]) -> None:
+        """Any argument that is no setting of the loop would go to `forward`, where only these are read."""
+        model, config = self._model, arguments.get("generation_config")
+        read = {*self._source, "decoder_input_ids", "decoder_attention_mask"} if self._source else _TEXT
+        settings = {*inspect.signature(model.generate).parameters, *vars(model.generation_config), "tokenizer"}
+        asked = {name: getattr(config, name, None) for name in _NEEDS_MORE} | arguments
+        refuse_dropped(model, asked, (read | settings) - _NEEDS_MORE)
 
     def _limit(self, arguments: dict[str, Any]) -> None:
         """In place. Refuses what cannot fit before anything runs, and ends at the cache's end unless told otherwise."""
@@ -86,12 +95,25 @@ class Generator:
             logits: Any = reader.logits(inputs["decoder_input_ids"], inputs.get("decoder_attention_mask"), source)
             return Seq2SeqLMOutput(logits=logits)
 
-        twin = with_forward(self._model, forward)
-        twin.generation_config = copy.deepcopy(twin.generation_config)
+        stand_in = with_forward(self._model, forward)
+        stand_in.generation_config = copy.deepcopy(stand_in.generation_config)
         if self._source:  # it hands the source on to `forward`, which encodes a row when its turn comes
             encoder = with_forward(torch.nn.Module(), lambda _, **inputs: BaseModelOutput(inputs[main]))
-            twin.get_encoder = lambda *_, **__: encoder
-        return twin
+            stand_in.get_encoder = lambda *_, **__: encoder
+        return stand_in
+
+
+def refuse_dropped(model: Any, inputs: Mapping[str, Any], used: Set[str]) -> None:
+    """A mask that hides nothing may go. So may one that the model's own `generate` takes, as Whisper's does."""
+    for name, value in inputs.items():
+        is_idle_mask = name == "attention_mask" and (
+            name in inspect.signature(model.generate).parameters or (isinstance(value, Tensor) and value.all())
+        )
+        if name not in used and value is not None and value is not False and not is_idle_mask:
+            raise QnnPassesError(
+                f"The compiled model takes tokens and gives logits, so {name} would be ignored. Leave it out, or give "
+                "the model's step to qnn_passes.lower."
+            )
 
 
 def fitted_source(source: Mapping[str, Tensor], example: Mapping[str, Tensor]) -> dict[str, Tensor]:

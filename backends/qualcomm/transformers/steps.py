@@ -79,10 +79,10 @@ class Steps:
 
     def _method(self, forward: Any) -> torch.nn.Module:
         """The model's modules keep their paths, by which users name precisions."""
-        twin = with_forward(self._model, forward)
-        vars(twin).update({name: each.copy() for name, each in vars(self._model).items() if type(each) is dict})
-        twin.add_module("static_cache", self._state)
-        return twin
+        module = with_forward(self._model, forward)
+        vars(module).update({name: each.copy() for name, each in vars(self._model).items() if type(each) is dict})
+        module.add_module("static_cache", self._state)
+        return module
 
     def _tokens(self, ids: Tensor) -> dict[str, Any]:
         return {"decoder_input_ids" if self._has_encoder else "input_ids": ids, "use_cache": True, "return_dict": True}

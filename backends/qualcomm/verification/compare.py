@@ -6,99 +6,115 @@ from typing import Any
 
 from torch import Tensor
 
-from .._passes.precision import activation_bits, weight_bits
+from .._passes.ops import is_float
+from .._passes.precision import FLOAT, Precision
 from .._passes.rules.shapes import FP16_MAX
 from ..capture.inputs import describe
-from .metrics import MASK, SMALLEST_SCALE, Goal, named_loss, real
-from .sense import CLEAN_DB, Finding, worst_finding
+from ..support.documents import Real
+from .default_checks import CLEAN_DB, CLOSE, Finding, worst_finding
+from .metrics import MASK, SMALLEST_SCALE, Goal, named_loss, percent, real
 
 NO_REFERENCE = "PyTorch itself gives NaN for these inputs, so nothing can be compared there"
-_WRONG_INTEGERS = 0.01  # the share that a quantized model may have, near ties apart
+# The share of integers that may differ, near ties apart: quantized, and in fp16 where they are chosen by floats.
+_WRONG_INTEGERS, _WRONG_CHOICES = 0.01, 0.001
 
 
-def default_tolerance(precision: str) -> float:
+def default_tolerance(precision: Precision) -> float:
     """Of the largest error over the largest value, for a few operators."""
-    if precision == "fp16":
+    if precision == FLOAT:
         return 0.02
-    return 0.1 if activation_bits(precision) != 8 and (weight_bits(precision) or 16) >= 8 else 0.3
+    return 0.1 if precision.activation_bits != 8 and (precision.weight_bits or 16) >= 8 else 0.3
 
 
 @dataclass(frozen=True)
 class Comparison:
     """`error` is the largest error over the largest expected value; for integers, the share of elements that differ.
 
-    When quantized, `quantization_error` is the CPU's Q/DQ model against float, and `htp_error` the HTP against it.
-    `loss` is what the goal limits.
+    On the same scale, `quantization_error` is the Q/DQ model in PyTorch against float, and `htp_error` the HTP against
+    that model. `loss` is what the goal limits, and `decided_by` the check that came nearest to its limit.
     """
 
     name: str
     type: str
-    error: float
-    max_abs_error: float
-    sqnr_db: float
-    quantization_error: float | None
-    htp_error: float | None
-    problem: str
-    loss: float = 0.0
+    error: Real = math.inf
+    max_abs_error: Real = math.inf
+    sqnr_db: Real = -math.inf
+    quantization_error: Real | None = None
+    htp_error: Real | None = None
+    problem: str = ""
+    loss: Real = math.inf
+    decided_by: str = ""
+    top1_agreement: float | None = None
 
     @property
     def ok(self) -> bool:
         return not self.problem
 
 
-def compare(name: str, got: Any, want: Any, quantized: Any, precision: str, goal: Goal) -> Comparison:
-    """`quantized` is the output of the Q/DQ model on the CPU, or None."""
+def compare(
+    name: str, got: Any, want: Any, quantized: Any, precision: Precision, goal: Goal, is_choice: bool = False
+) -> Comparison:
+    """`quantized` is the output of the Q/DQ model in PyTorch, or None. `is_choice` says that floats decide it."""
     if not isinstance(want, Tensor):
-        problem = f"is {got!r}, not {want!r}" if got != want else ""
-        error, sqnr = (1.0, -math.inf) if problem else (0.0, math.inf)
-        return Comparison(name, describe(want), error, error, sqnr, None, None, problem, math.inf if problem else 0.0)
+        wrong = Comparison(name, describe(want), problem=f"it is {got!r}, not {want!r}")
+        return wrong if got != want else Comparison(name, describe(want), 0.0, 0.0, math.inf, loss=0.0)
     if not isinstance(got, Tensor) or (got.shape, got.dtype) != (want.shape, want.dtype):
-        problem = f"is {describe(got)}, not {describe(want)}"
-        return Comparison(name, describe(want), math.inf, math.inf, -math.inf, None, None, problem, math.inf)
-    error, largest, sqnr = _measure(got, want)
-    own, added = (None, None) if quantized is None else (_measure(quantized, want)[0], _measure(got, quantized)[0])
-    found = _judge(got, want, error, precision, goal)
-    problem = found.problem if found.severity > goal.limit else ""
-    if own is not None and added is not None:
-        if problem and own > added:
-            problem += ": quantization causes most of it"
-        elif not problem and added > (allowed := _htp_allowance(precision, own, sqnr, goal)):
-            problem = f"the HTP adds more than {allowed:.3g} to the quantized model's error"
-    return Comparison(name, describe(want), error, largest, sqnr, own, added, problem, found.severity)
+        return Comparison(name, describe(want), problem=f"it is {describe(got)}, not {describe(want)}")
+    error, largest, sqnr = _measure(got, want, want)
+    own, added = (
+        None if quantized is None else _measure(*pair, want)[0] for pair in [(quantized, want), (got, quantized)]
+    )
+    found = _judge(got, want, error, precision, goal, is_choice)
+    problem = found.text if found.severity > goal.limit else ""
+    if not problem and own is not None and (added or 0) > (allowed := _htp_allowance(precision, own, sqnr, goal)):
+        problem = f"the HTP differs from the quantized model by {percent(added or 0)} (limit {percent(allowed)})"
+    are_scores = goal.metric in ("kl", "top1") or (goal.metric != "cosine" and want.dim() in (1, 2, 3))
+    agreement = 1 - named_loss("top1", got, want) if are_scores and is_float(want) and want.shape[-1] > 1 else None
+    return Comparison(
+        name, describe(want), error, largest, sqnr, own, added, problem, found.severity, found.text, agreement
+    )
 
 
-def _judge(got: Tensor, want: Tensor, error: float, precision: str, goal: Goal) -> Finding:
+def _judge(got: Tensor, want: Tensor, error: float, precision: Precision, goal: Goal, is_choice: bool) -> Finding:
     """Its severity is the loss. A metric of the user's own sees all outputs together, elsewhere."""
-    exact = not want.is_floating_point() and not want.is_complex()
-    if not exact and (problem := _unusual_values(real(got), real(want), precision)):
+    if not want.is_floating_point() and not want.is_complex() and not callable(goal.metric):
+        return _judge_integers(want, error, precision, goal, is_choice)
+    if problem := _unusual_values(real(got), real(want), precision):
         return Finding(math.inf, problem)
-    if callable(goal.metric) or not error:
+    if callable(goal.metric):
         return Finding(0.0, "")
-    if goal.metric:
-        return Finding(loss := named_loss(goal.metric, got, want), f"its {goal.name} is {loss:.3g}")
-    if exact:
-        loss = math.inf if precision == "fp16" else error / (_WRONG_INTEGERS if goal.tolerance is None else 1)
-        return Finding(loss, f"{error:.1%} of its elements differ")
-    if goal.tolerance is not None:
-        return Finding(error, f"the error is above the tolerance of {goal.tolerance:g}")
+    if goal.tolerance is not None or not error:
+        loss = named_loss(goal.metric, got, want) if goal.metric and error else error
+        return Finding(loss, (goal if goal.tolerance is not None else Goal(None, CLOSE)).describe(loss))
     finite = real(want).abs() < MASK
-    return worst_finding(real(got).where(finite, 0), real(want).where(finite, 0), precision != "fp16")
+    return worst_finding(real(got).where(finite, 0), real(want).where(finite, 0), precision != FLOAT)
 
 
-def _htp_allowance(precision: str, quantization_error: float, sqnr_db: float, goal: Goal) -> float:
+def _judge_integers(want: Tensor, share: float, precision: Precision, goal: Goal, is_choice: bool) -> Finding:
+    limit = _WRONG_INTEGERS if precision != FLOAT else _WRONG_CHOICES * is_choice
+    if goal.metric == "max_error" or not (goal.metric or limit):
+        limit, loss = 0.0, share and (1.0 if goal.metric else math.inf)
+    else:
+        limit, loss = (limit, share / limit) if goal.tolerance is None else (goal.limit, share)
+    count = f"{round(share * want.numel()):,} of {want.numel():,}"
+    return Finding(loss, f"{count} elements differ, which is {percent(share)} (limit {percent(limit)})")
+
+
+def _htp_allowance(precision: Precision, quantization_error: float, sqnr_db: float, goal: Goal) -> float:
     """Two roundings of one deep network drift apart by about as much as either is off."""
     if goal.htp is not None:
         return goal.htp
     if goal.metric or (goal.tolerance is None and sqnr_db >= CLEAN_DB):
         return math.inf
-    return max(0.05 if precision.startswith("8a") else 0.02, (3 if goal.tolerance is None else 2) * quantization_error)
+    least = 0.05 if precision.activation_bits == 8 else 0.02
+    return max(least, (3 if goal.tolerance is None else 2) * quantization_error)
 
 
-def _measure(got: Tensor, want: Tensor) -> tuple[float, float, float]:
-    """The relative error, the absolute one and the SQNR, over the elements that should be finite."""
+def _measure(got: Tensor, other: Tensor, want: Tensor) -> tuple[float, float, float]:
+    """The gap between the first two: relative to `want`, absolute and as SQNR, where `want` is finite."""
     exact = not want.is_floating_point() and not want.is_complex()
     finite = real(want).abs() < MASK
-    signal, noise = real(want)[finite], (real(got) - real(want))[finite].abs().nan_to_num(math.inf, math.inf)
+    signal, noise = real(want)[finite], (real(got) - real(other))[finite].abs().nan_to_num(math.inf, math.inf)
     if not noise.any():
         return 0.0, 0.0, math.inf
     largest = float(noise.max())
@@ -106,9 +122,9 @@ def _measure(got: Tensor, want: Tensor) -> tuple[float, float, float]:
     return relative, largest, float(10 * (signal.square().sum() / noise.square().sum()).log10())
 
 
-def _unusual_values(got: Tensor, want: Tensor, precision: str) -> str:
+def _unusual_values(got: Tensor, want: Tensor, precision: Precision) -> str:
     """The HTP saturates at twice fp16's greatest number, in place of both infinity and NaN."""
-    size, is_fp16 = want.abs(), precision.startswith("fp16")
+    size, is_fp16 = want.abs(), not precision.is_quantized
     if want.isnan().any():
         return NO_REFERENCE
     if is_fp16 and ((size > FP16_MAX) & (size < MASK)).any():
@@ -121,7 +137,7 @@ def _unusual_values(got: Tensor, want: Tensor, precision: str) -> str:
     if (huge & (size < MASK)).any():
         return "it holds infinity" + (", from an fp16 overflow on the way" if is_fp16 else "")
     ordinary = want.where(size < MASK, 0)
-    beyond = got.abs() >= FP16_MAX if precision == "fp16" else (got < ordinary.min()) | (got > ordinary.max())
+    beyond = got.abs() >= FP16_MAX if precision == FLOAT else (got < ordinary.min()) | (got > ordinary.max())
     if ((size >= MASK) & ~(beyond & (got.sign() == want.sign()))).any():
         return "PyTorch gives infinity where it holds an ordinary number"
     return ""

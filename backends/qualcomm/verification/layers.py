@@ -9,11 +9,12 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from .._passes import origin
-from .._passes.ops import MOVES, is_float
+from .._passes.ops import MOVES, SOFTMAXES, is_float
 from .._passes.origin import Origin
 from .._passes.qdq import is_dequantize, unquantized
 from ..backend.placement import is_operator
-from ..capture.evaluate import as_reference, watch
+from ..capture.evaluate import watch
+from ..quantization.ranges import range_that_matters
 
 _KEPT = 8192  # values of each tensor, about
 _MASKED = 1e4
@@ -32,12 +33,18 @@ def errors_along(original: ExportedProgram, quantized: ExportedProgram, inputs: 
     wanted, got = _results(original, inputs), _results(quantized, inputs)
     found = []
     for name, (node, shape, want) in wanted.items():
-        if name in got and got[name][1] == shape and node.target not in MOVES:
-            ordinary = want.abs() < _MASKED
-            signal, noise = (float(each[ordinary].square().sum()) for each in (want, got[name][2] - want))
+        if name in got and got[name][1] == shape and node.target not in MOVES and not _feeds_softmax(node):
+            ordinary, ends = want.abs() < _MASKED, range_that_matters(node)  # the rest is clipped on purpose
+            want, result = (values[ordinary].clamp(*ends) for values in (want, got[name][2]))
+            signal, noise = (float(values.square().sum()) for values in (want, result - want))
             if signal and noise:
                 found.append(Layer(origin.origin_of(node), 10 * math.log10(signal / noise)))
     return found
+
+
+def _feeds_softmax(node: Node) -> bool:
+    """Scores far below the greatest of their row are clipped."""
+    return bool(node.users) and all(user.target in SOFTMAXES for user in node.users)
 
 
 def _results(program: ExportedProgram, inputs: list[Any]) -> dict[str, tuple[Node, Any, Tensor]]:
@@ -51,6 +58,5 @@ def _results(program: ExportedProgram, inputs: list[Any]) -> dict[str, tuple[Nod
             found[origin.record(source)["node"]] = source, value.shape, kept.double()
         return value
 
-    with as_reference():
-        watch(program, inputs, see)
+    watch(program, inputs, {}, see)
     return found

@@ -11,8 +11,6 @@ from torch.fx import Node
 
 from .._passes.origin import Origin
 from ..backend.placement import placement
-from ..capture.program import Captured
-from ..errors import NativeError, QnnPassesError
 from ..support import progress
 from .regions import Region, Regions, name_of
 
@@ -48,7 +46,7 @@ class Fault:
         )
 
 
-def search(regions: Regions, problem_of: ProblemOf, reach: float) -> tuple[Region, str] | None:
+def bisect(regions: Regions, problem_of: ProblemOf, reach: float) -> tuple[Region, str] | None:
     """The region and its problem. With an infinite `reach` each part begins at the inputs, and errors add up."""
 
     def widened(part: Region) -> list[Node]:
@@ -111,28 +109,5 @@ def locate(regions: Regions, problem_of: ProblemOf, in_fp16: bool = False, adds_
         trials.append(region)
         return problem_of(region)
 
-    found = search(regions, counted, NEAR) or (search(regions, counted, math.inf) if adds_up else None)
+    found = bisect(regions, counted, NEAR) or (bisect(regions, counted, math.inf) if adds_up else None)
     return as_fault(regions, *found, len(trials), in_fp16) if found else None
-
-
-def first_sentence(error: NativeError) -> str:
-    return str(error).split(". ")[0].rstrip(".")
-
-
-def with_culprit(
-    error: NativeError, captured: Captured, inputs: list[object], attempt: Callable[[Captured], object]
-) -> NativeError:
-    """The same error, with the operator at which `attempt` fails."""
-    regions = Regions(captured, inputs)
-
-    def problem_of(region: Region) -> str:
-        try:
-            attempt(regions.cut(region)[0])
-        except NativeError as again:
-            return first_sentence(again)
-        except QnnPassesError:
-            pass
-        return ""
-
-    fault = locate(regions, problem_of)
-    return NativeError(f"{error}\n{fault}", error.log) if fault else error

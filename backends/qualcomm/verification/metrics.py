@@ -2,13 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._passes.ops import is_float
+from ..capture.inputs import describe
 from ..errors import QnnPassesError, first_line, unknown_name
 
 Metric = str | Callable[[Any, Any], Any]
@@ -44,18 +46,26 @@ def _top1(got: Tensor, want: Tensor) -> float:
     return float((got.argmax(-1) != want.argmax(-1)).double().mean())
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:.3g} %"
+
+
 @dataclass(frozen=True)
 class _Named:
+    """`text` has a place for the loss and one for its limit, which `unit` prints."""
+
     loss: Callable[[Tensor, Tensor], float]
     over_samples: Callable[[Sequence[float]], float]
     tolerance: float
+    text: str
+    unit: Callable[[float], str] = "{:.3g}".format
 
 
 METRICS = {
-    "max_error": _Named(_max_error, max, 0.02),
-    "cosine": _Named(_cosine, max, 0.01),
-    "kl": _Named(_kl, statistics.fmean, 0.03),
-    "top1": _Named(_top1, statistics.fmean, 0.01),
+    "max_error": _Named(_max_error, max, 0.02, "the largest error is {} of the largest value (limit {})", percent),
+    "cosine": _Named(_cosine, max, 0.01, "1 - cosine is {} (limit {})"),
+    "kl": _Named(_kl, statistics.fmean, 0.03, "the KL divergence is {} nats (limit {} nats)"),
+    "top1": _Named(_top1, statistics.fmean, 0.01, "the top-1 answer differs in {} of the rows (limit {})", percent),
 }
 
 
@@ -78,17 +88,29 @@ class Goal:
     def over_samples(self, losses: Sequence[float]) -> float:
         return (METRICS[self.metric].over_samples if isinstance(self.metric, str) else max)(losses)
 
-    def __str__(self) -> str:
-        return (
-            f"a {self.name or 'largest error'} of {self.limit:g}"
-            if self.tolerance is not None
-            else "the default checks"
-        )
+    def describe(self, loss: float) -> str:
+        """A loss beside its limit, with their unit."""
+        if callable(self.metric):
+            return f"{self.name} gives {loss:.3g} (limit {self.limit:g})"
+        if self.tolerance is None:
+            return f"the worst of the default checks is at {loss:.3g} times its limit"
+        named = METRICS[self.metric or "max_error"]
+        return named.text.format(named.unit(loss), named.unit(self.limit))
+
+    def check_sees(self, outputs: Iterable[Any]) -> None:
+        """These metrics compare the values of a row with each other, so a row of one would pass whatever it held."""
+        for index, output in enumerate(outputs if self.metric in ("kl", "top1", "cosine") else ()):
+            is_image = self.metric == "cosine" and getattr(output, "ndim", 0) > 3
+            if is_float(output) and output.shape[1 if is_image else -1 :].numel() == 1:
+                raise QnnPassesError(
+                    f"The metric {self.metric} cannot see output {index}, {describe(output)}, as its rows have one "
+                    "value each. Use max_error, a metric of your own, or none."
+                )
 
 
 def make_goal(metric: Metric | None, tolerance: float | None, htp: float | None = None) -> Goal:
     """From what the user gave."""
-    if not all(each is None or (isinstance(each, int | float) and each >= 0) for each in (tolerance, htp)):
+    if not all(limit is None or (isinstance(limit, int | float) and limit >= 0) for limit in (tolerance, htp)):
         raise QnnPassesError("A tolerance must be a number that is zero or more.")
     if callable(metric):
         if tolerance is None:

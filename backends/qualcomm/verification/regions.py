@@ -25,9 +25,9 @@ from .._passes.internals import row_major_fake, tree_flatten, tree_leaves
 from .._passes.program import lifted_constants
 from .._passes.rules.shapes import FP16_MAX
 from ..backend.placement import is_operator
-from ..capture.evaluate import as_reference, watch
+from ..capture.evaluate import watch
 from ..capture.inputs import describe, own_copy
-from ..capture.program import Captured
+from ..capture.method import Method
 
 Region = Sequence[Node]
 _LARGE = 64.0  # rules treat masks, ids and angles by where they come from, so such values keep their producers
@@ -37,8 +37,8 @@ _CHEAP = 8  # producers that one border may draw in
 class Regions:
     """`steps` has the operators that depend on an input, and at which a region may end."""
 
-    def __init__(self, captured: Captured, inputs: list[Any]) -> None:
-        self._program, self._inputs = captured.program, inputs
+    def __init__(self, method: Method) -> None:
+        self._program, self._method = method.exported, method
         nodes = list(self._program.graph.nodes)
         self._stored = {name: data for name, data in lifted_constants(self._program).items() if data is not None}
         self._variable = {node for node in nodes if node.op == "placeholder" and node.name not in self._stored}
@@ -96,7 +96,7 @@ class Regions:
     def _takes_weights(self, node: Node) -> bool:
         return any(each.name in self._stored and self._stored[each.name].dim() > 1 for each in node.all_input_nodes)
 
-    def cut(self, region: Region) -> tuple[Captured, list[Node]]:
+    def cut(self, region: Region) -> tuple[Method, list[Node]]:
         """A program of its own, and the nodes of the model that are its outputs."""
         nodes, borders = self.nodes_of(region)
         inside, own = set(nodes), set(region)
@@ -135,7 +135,7 @@ class Regions:
             verifiers=self._program.verifiers,
         )
         values = self._values(set(borders))
-        return Captured(program, [values[node] for node in borders]), results
+        return Method(program, [values[node] for node in borders]), results
 
     def _values(self, wanted: set[Node]) -> dict[Node, Any]:
         """Runs the model anew for each cut, as all its values together may not fit in memory."""
@@ -150,11 +150,11 @@ class Regions:
                 self._sizes[node] = float(value.abs().max())
             return value
 
-        with as_reference(), contextlib.suppress(StopIteration):
-            watch(self._program, self._inputs, see)
+        with contextlib.suppress(StopIteration):
+            watch(self._program, self._method.inputs, self._method.state, see)
         return found
 
-    def twins(self, region: Region) -> list[dict[Node, Node]]:
+    def repeats(self, region: Region) -> list[dict[Node, Node]]:
         """The other places with the same operators, shapes and wiring, each as a map from the region's nodes."""
         inside = set(self.nodes_of(region)[0]) & self._variable
         found = (self._match(region[-1], other, inside, {}) for other in self.steps if other is not region[-1])

@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 
 from .._passes.internals import aten_op
 from ..capture.evaluate import graph_arguments
-from ..capture.program import Captured
+from ..capture.method import Method
 from ..errors import QnnPassesError
 
 _SCRIPT = '''"""Lowers a few operators for the HTP and compares them with PyTorch. Exits with 1 if they are wrong."""
@@ -49,7 +49,9 @@ inputs = (
 
 if __name__ == "__main__":
     try:
-        verdict = qnn_passes.lower(Region().eval(), inputs, {options}).verify(locate_fault=False)
+        options = dict({options})
+        lowered = qnn_passes.lower(Region().eval(), inputs, calibration=[inputs], verify=False, **options)
+        verdict = lowered.verify(locate_fault=False)
     except qnn_passes.QnnPassesError as error:
         sys.exit(str(error))
     print(verdict)
@@ -61,11 +63,11 @@ class _Code(str):
     __repr__ = str.__str__
 
 
-def script(part: Captured, options: Mapping[str, Any]) -> str:
+def script(part: Method, options: Mapping[str, Any]) -> str:
     """`options` are arguments of `lower`. Names are made up, so that nothing tells of the model."""
-    program, names, stored, inputs, body = part.program, dict[Node, _Code](), list[str](), list[str](), list[str]()
+    program, names, stored, inputs, body = part.exported, dict[Node, _Code](), list[str](), list[str](), list[str]()
     placeholders = program.graph.find_nodes(op="placeholder")
-    for node, data in zip(placeholders, graph_arguments(program, part.inputs), strict=True):
+    for node, data in zip(placeholders, graph_arguments(program, part.inputs, {}), strict=True):
         if node.name in program.graph_signature.user_inputs:
             names[node] = _Code(f"x{len(inputs)}")
             inputs.append(f"    {_random_like(data)},\n")

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from .._passes.engine.call import Call
 from .._passes.engine.editor import Context, Editor
 from .._passes.ops import ARG_REDUCTIONS, CASTS, COMPARISONS, COPIES, RESHAPES, ROUNDINGS, aten, is_float, overloads
-from ..capture.evaluate import as_reference, watch
+from ..capture.evaluate import watch
+from ..capture.inputs import output_nodes
+from ..capture.method import Method
 
 _PAIRS = overloads(aten.topk.default, aten.sort.default, aten.sort.stable, aten.max.dim, aten.min.dim)
 _INDICES = ARG_REDUCTIONS | _PAIRS | overloads(aten.argsort.default, aten.argsort.stable)
@@ -30,22 +30,32 @@ def near_tie(scores: Tensor, axis: int, quantized: bool) -> Tensor:
     return (size * (0.1 if quantized else 0.01)).minimum(spread / 4).maximum(size * (0.004 if quantized else 0.002))
 
 
-def without_ties(
-    program: ExportedProgram, inputs: list[Any], got: list[Any], want: list[Any], quantized: bool
-) -> list[Any]:
-    """`got`, with PyTorch's integers wherever its own are as good. They are the last outputs of `program`."""
-    specs, results = program.graph_signature.output_specs, program.graph.output_node().args[0]
-    nodes = [node for spec, node in zip(specs, results, strict=True) if spec.kind == OutputKind.USER_OUTPUT]
+def chosen_by_floats(method: Method) -> list[bool]:
+    """For each of the model's outputs, whether a float lies on the way to it."""
+    reached: set[Node] = set()
+    for node in method.exported.graph.nodes:
+        if is_float(node.meta.get("val")) or not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    return [node in reached for node in output_nodes(method.exported)[method.written_inputs :]]
+
+
+def without_ties(method: Method, got: list[Any], want: list[Any], quantized: bool) -> list[Any]:
+    """`got`, with PyTorch's integers wherever its own are as good. Both are the model's outputs."""
+    program, nodes = method.exported, output_nodes(method.exported)[method.written_inputs :]
     editor, choices = Editor(program.graph_module, {}, Context()), {}
-    for index, (node, ours, theirs) in enumerate(zip(nodes[len(nodes) - len(want) :], got, want, strict=True)):
+    for index, (node, ours, theirs) in enumerate(zip(nodes, got, want, strict=True)):
         is_whole = isinstance(theirs, Tensor) and not theirs.is_floating_point() and not theirs.is_complex()
         differs = is_whole and getattr(ours, "shape", None) == theirs.shape and bool((ours != theirs).any())
         if differs and (call := _choice(node, editor)):
             choices[index] = call
     values, wanted = dict[Node, Any](), {each for call in choices.values() for each in call.node.all_input_nodes}
     if choices:
-        with as_reference():
-            watch(program, inputs, lambda node, value: values.setdefault(node, value) if node in wanted else value)
+        watch(
+            program,
+            method.inputs,
+            method.state,
+            lambda node, value: values.setdefault(node, value) if node in wanted else value,
+        )
     return [
         want[index].where(_is_tied(choices[index], values, each, want[index], quantized), each)
         if index in choices

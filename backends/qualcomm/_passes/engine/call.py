@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 from .. import origin
 from ..hardware import Hardware
 from ..internals import OpOverload, aten_op, schema, tree_leaves
-from ..precision import encoded_precision, is_quantized, planned_precision
+from ..precision import Precision, encoded_precision, planned_precision
 from ..qdq import real_users, unquantized
 from .bounds import Bounds
 from .editor import Editor
@@ -87,14 +87,14 @@ class Call:
         return max((tensor.dim() for tensor in self.tensors), default=0)
 
     @property
-    def precision(self) -> str:
+    def precision(self) -> Precision:
         """Of this node, as planned or as its Q and DQ nodes say."""
         return planned_precision(self.node) or encoded_precision(self.node)
 
     @property
     def quantized(self) -> bool:
         """Whether this node's activations are integers, or about to be."""
-        return is_quantized(self.precision)
+        return self.precision.is_quantized
 
     @property
     def fears_masks(self) -> bool:

@@ -12,19 +12,18 @@ from .. import origin
 from ..internals import OpOverload, is_edge, schema, tree_leaves
 from ..ops import LAYERS
 from ..precision import planned_precision
+from ..refusal import KNOWN_FAULT, NO_HTP_FORM, Refusal
 from . import encode, training
 from .call import Call
 from .editor import Context, Editor, is_alive
 from .fold import fold
 from .inline import inline
-from .rule import Decline, Kind, Rule
+from .rule import Decline, Kind, Rule, RuleFailed
 from .trace import Tracer
 
 aten = torch.ops.aten
 MAX_DEPTH = 48  # of rules applied to the output of rules
 MAX_SWEEPS = 16
-KNOWN_FAULT = "the HTP gets this form wrong"
-NO_HTP_FORM = "the HTP cannot run it as it is"
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ class _Driver:
         self._by_op: dict[OpOverload, list[Rule]] = {}
         self._sizes: dict[str, Node] = {}
         self._restrided: set[Node] = set()
-        self._refusals: dict[Node, str] = {}
+        self._refusals: dict[Node, Refusal] = {}
         self._last_fired: Rule | None = None
         self._revisits = True
 
@@ -201,9 +200,10 @@ class _Driver:
 
     def _decline(self, rule: Rule, call: Call, reason: Decline) -> bool:
         """Records it, and whether the node must go to the CPU. Returns whether the rule was needed."""
+        if not rule.kind.is_optional or isinstance(reason, RuleFailed):
+            self._editor.declined(rule.name, call.node, str(reason))
         if rule.kind.is_optional:
             return isinstance(reason, _Unfit)
-        self._editor.declined(rule.name, call.node, str(reason))
         if rule.kind is Kind.USER or rule.last_resort or call.symbolic or self._editor.context.training:
             return True
         if any(each.affects(call) for each in rule.faults):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..hardware import ARCHITECTURES, KNOWN_QNN_VERSIONS, Hardware
-from ..precision import EVERY_PRECISION, is_among
+from ..precision import EVERY_PRECISION
 from .call import Call
 
 
@@ -27,5 +27,5 @@ class Fault:
         return listed or not hardware.is_known
 
     def affects(self, call: Call) -> bool:
-        in_scope = is_among(call.precision, self.precisions) and self.is_on(call.hardware)
+        in_scope = call.precision.is_among(self.precisions) and self.is_on(call.hardware)
         return in_scope and (self.when is None or bool(self.when(call)))

@@ -21,6 +21,10 @@ class Decline(Exception):
     """
 
 
+class RuleFailed(Decline):
+    """The rule's function raised. That is a defect of the rule, so it is reported whatever the rule's kind."""
+
+
 class Kind(enum.StrEnum):
     """Each value but the last two is a folder of rules/."""
 
@@ -79,12 +83,12 @@ def rule(*ops: Operators, when: Check | None = None, moves_data: bool = False) -
     return make
 
 
-def builtin(*ops: Operators, family: str = "", **options: Any) -> Callable[[Callable[..., Any]], Rule]:
+def builtin(*ops: Operators, **options: Any) -> Callable[[Callable[..., Any]], Rule]:
     """A rule of the package. Its kind is its folder, and its family its file. With no operator it sees every call."""
 
     def make(function: Callable[..., Any]) -> Rule:
         *_, folder, file = function.__module__.split(".")
-        return Rule(function.__name__, family or file, Kind(folder), function, overloads(ops), **options)
+        return Rule(function.__name__, file, Kind(folder), function, overloads(ops), **options)
 
     return make
 

@@ -17,13 +17,13 @@ from ..program import example_shape
 from .call import Call
 from .editor import Editor
 from .record import record
-from .rule import Decline, Kind, Rule
+from .rule import Decline, Kind, Rule, RuleFailed
 
 
 class Tracer:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
-        self._traces: dict[Hashable, Graph | str] = {}
+        self._traces: dict[Hashable, Graph | Decline] = {}
 
     def trace(self, rule: Rule, call: Call) -> tuple[Graph, list[Node]]:
         """The rule's graph for this call, and the nodes that its placeholders stand for."""
@@ -39,16 +39,16 @@ class Tracer:
             try:
                 self._traces[key] = self._trace(rule, call, arguments, inputs, used)
             except Decline as reason:
-                self._traces[key] = str(reason)
+                self._traces[key] = Decline(str(reason))
             except QnnPassesError:
                 raise
             except Exception as error:
                 if rule.kind is Kind.USER:
                     raise QnnPassesError(f"Your rule {rule.name} failed on {call.op}: {first_line(error)}") from error
-                self._traces[key] = f"it could not be traced ({first_line(error)})"
+                self._traces[key] = RuleFailed(f"it could not be traced ({first_line(error)})")
         found = self._traces[key]
-        if isinstance(found, str):
-            raise Decline(found)
+        if isinstance(found, Decline):
+            raise type(found)(*found.args)
         return found, inputs
 
     def _describe(self, node: Node) -> Any:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from executorch.exir import EdgeCompileConfig, to_edge
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
-from helpers import assert_right_and_whole, assert_same, export, ops
+from helpers import assert_right_and_whole, assert_same, compiled, export, ops
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -140,7 +140,7 @@ def test_symbolic_sizes(mode, strategy):
 def test_lower_names_a_symbolic_dimension():
     program = export(nn.ReflectionPad3d(1), VOLUME, dynamic_shapes=({4: torch.export.Dim("w", min=4, max=40)},))
     with pytest.raises(QnnPassesError, match="dimension 4 of input input"):
-        qnn_passes.lower(program)
+        compiled(program)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "8a8w"])

@@ -7,14 +7,25 @@ from case_table import ROWS
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
-from helpers import Fn, Together, assert_edge_is_right, assert_right_and_whole, block, export, simulator_errors
+from helpers import (
+    Fn,
+    Together,
+    assert_edge_is_right,
+    assert_right_and_whole,
+    block,
+    compiled,
+    export,
+    simulator_errors,
+)
 from torch import nn, tensor
 
 import qnn_passes
 from benchmarks import routes
 from benchmarks.outcome import OPERATOR_TOLERANCE
-from qnn_passes import QnnPassesError, lower
+from qnn_passes import QnnPassesError
 from qnn_passes.backend.partitions import partition_graph
+from qnn_passes.runtime.pte import Pte
+from qnn_passes.runtime.session import Session
 
 VOLUME = (1, 4, 4, 8, 8)
 
@@ -57,14 +68,14 @@ def test_partitioner_without_its_passes_says_so():
 @pytest.mark.parametrize("precision", ["fp16", "8a8w"])
 def test_operator_kept_whole_and_then_refused_is_decomposed(precision):
     model = Together([(nn.Sequential(nn.Hardswish(), nn.ReLU()), VOLUME)])
-    lowered = lower(model, model.inputs, precision=precision, rules=[])
+    lowered = compiled(model, model.inputs, precision=precision, rules=[])
     assert all("hardswish" not in each.op for each in lowered.report.cpu_ops)
     assert max(simulator_errors(model, lowered)) <= OPERATOR_TOLERANCE[precision]
 
 
 def test_builder_that_raises_refuses_only_its_node():
     model = Together([(lambda x, w: F.conv2d(x.sin(), w), (1, 2, 4, 4), (2, 2, 1, 1))])
-    lowered = lower(model, model.inputs, rules=[])
+    lowered = compiled(model, model.inputs, rules=[])
     assert [(each.op, each.reason[:24]) for each in lowered.report.cpu_ops] == [
         ("aten.convolution.default", "the stock builder raised")
     ]
@@ -72,7 +83,7 @@ def test_builder_that_raises_refuses_only_its_node():
 
 
 def test_missing_cpu_kernel_is_reported():
-    lowered = lower(Fn(lambda x: x.sin().cumprod(1)), torch.randn(2, 3), rules=[])
+    lowered = compiled(Fn(lambda x: x.sin().cumprod(1)), torch.randn(2, 3), rules=[])
     assert lowered.report.missing_kernels == ["aten::cumprod.out"]
     with pytest.raises(QnnPassesError, match="lacks: aten::cumprod"):
         lowered.run(torch.randn(2, 3))
@@ -123,3 +134,21 @@ def test_fewest_delegates_around_what_is_refused():
         ["sin", "tanh"],
         ["cos", "relu", "add", "abs_1", "add_1"],
     ]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w"])
+def test_state_starts_as_in_the_model_and_an_input_may_be_written_to(precision):
+    def step(x, total, last):
+        result = total.add_(x.add_(1)) * 0.5 + last
+        last.copy_(x)
+        return result
+
+    model, x = Fn(step, torch.tensor([5.0, -9, 0]), torch.tensor([3.0, -3, 0])), torch.tensor([-2.0, 1, 0])
+    program = routes.quantized(export(model, x), (x.clone(),), precision, qnn_passes.Quantizer)
+    partitioner = qnn_passes.Partitioner(routes.specs(precision))
+    edge = to_edge_transform_and_lower(program, transform_passes=partitioner.edge_passes(), partitioner=[partitioner])
+    with Session.of(Pte(edge.to_executorch().buffer)) as session:
+        module = program.module()
+        for _ in range(2):
+            want = module(written := x.clone())
+            torch.testing.assert_close(list(session.run(x)), [written, want], atol=0.02, rtol=0)

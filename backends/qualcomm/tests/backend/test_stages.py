@@ -11,13 +11,14 @@ from torch import nn
 
 import qnn_passes
 from benchmarks import routes
-from qnn_passes import pipeline as stages
 from qnn_passes._passes import pipeline
-from qnn_passes._passes.phases import select
 from qnn_passes._passes.plan import Plan
+from qnn_passes._passes.precision import A8W8
 from qnn_passes.backend import compiler, partitioner
 from qnn_passes.capture.program import capture
-from qnn_passes.core.chips import Chips
+from qnn_passes.config import Config
+from qnn_passes.core.dataset import Dataset
+from qnn_passes.pipeline import Evaluator
 
 VOLUME = (1, 4, 4, 8, 8)
 
@@ -43,7 +44,10 @@ def counts(monkeypatch, tmp_path):
 
 def test_lower_runs_each_stage_once(counts):
     model = nn.Sequential(nn.Linear(4, 4), nn.SELU(), nn.Linear(4, 4))
-    qnn_passes.lower(model, torch.randn(2, 4), precision="16a8w", keep_on_cpu="2")
+    x = torch.randn(2, 4)
+    lowered = qnn_passes.lower(model, x, precision="16a8w", calibration=[x], keep_on_cpu="2", input_format="uint16")
+    assert lowered.verify() is lowered.verdict
+    assert lowered.verify(x).ok
     assert counts() == {"apply_rules": 1, "run_export_passes": 1}
 
 
@@ -53,16 +57,14 @@ def test_partitioner_does_not_repeat_the_quantizers_rules(counts):
     assert counts() == {"apply_rules": 1, "run_export_passes": 1}
 
 
-def test_one_capture_serves_several_plans():
-    captured = capture(Fn(lambda x, total: total.add_(x.cumsum(1)).sin(), torch.ones(2, 8)), torch.randn(2, 8))
-    before, options = (
-        (str(captured.program), str(captured.program.state_dict)),
-        stages.Options(Chips(("SM8650",)), select()),
-    )
-    plans = Plan("8a8w"), Plan(keep_on_cpu=("sin",)), Plan("8a8w")
-    first, second, third = (stages.build(captured, each, options, dry_run=True) for each in plans)
-    assert first.compiled.placements == third.compiled.placements != second.compiled.placements
-    assert (str(captured.program), str(captured.program.state_dict)) == before
+def test_one_program_serves_several_plans():
+    program = capture(Fn(lambda x, total: total.add_(x.cumsum(1)).sin(), torch.ones(2, 8)), torch.randn(2, 8))
+    (exported,), evaluator = program.exported.values(), Evaluator(program, Config(), Dataset(program))
+    before = str(exported), str(exported.state_dict)
+    first, second, third = map(evaluator.compile, (Plan(A8W8), Plan(keep_on_cpu=("sin",)), Plan(A8W8)))
+    assert first is third
+    assert first.placements != second.placements
+    assert (str(exported), str(exported.state_dict)) == before
 
 
 def test_imports_point_one_way():

@@ -48,7 +48,7 @@ def test_same_calls_as_executorch(precision, monkeypatch):
     program = rewritten(export(model, *model.inputs), precision).program
     if precision != "fp16":
         samples = Samples.of([("forward", list(model.inputs))])
-        program = convert(calibrate({"forward": program}, samples, "SM8650"), samples, {})["forward"]
+        program = convert(calibrate({"forward": program}, samples, "SM8650"), samples, {}, id)["forward"]
     program = run_export_passes(program, QnnExecuTorchBackendType.kHtpBackend)
     config = replace(qnn_edge_config(), preserve_ops=get_skip_decomp_table())
     expected = calls(exir.to_edge(copy_program(program), compile_config=config))

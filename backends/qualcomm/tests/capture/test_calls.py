@@ -5,10 +5,10 @@ import collections
 import pytest
 import torch
 import transformers
-from helpers import Fn
+from helpers import Fn, compiled
 from torch import nn
 
-from qnn_passes import QnnPassesError, check, lower
+from qnn_passes import QnnPassesError, check
 
 A, B = torch.tensor([1.0, 2]), torch.tensor([10.0, 30])
 
@@ -24,7 +24,7 @@ def assert_close(got, want):
 
 @pytest.fixture(scope="module")
 def by_keywords():
-    return lower(Difference(), collections.UserDict(right=B, left=A, doubled=True))
+    return compiled(Difference(), collections.UserDict(right=B, left=A, doubled=True))
 
 
 def test_keywords_in_any_order_and_positions_as_in_forward(by_keywords):
@@ -64,7 +64,7 @@ def test_a_dict_that_is_one_argument_binds_by_key(key):
         def forward(self, batch):
             return batch[key] - batch["b"]
 
-    lowered = lower(Model(), {key: A, "b": B})
+    lowered = compiled(Model(), {key: A, "b": B})
     assert_close(
         [lowered({"b": B, key: A}), *lowered.run({"b": B, key: A}), lowered(batch={"b": B, key: A})], [A - B] * 3
     )
@@ -75,7 +75,7 @@ def test_a_dict_that_is_one_argument_binds_by_key(key):
 def test_exported_program_and_calibration_take_keywords():
     program = torch.export.export(Difference(), (A,), {"right": B})
     samples = [{"right": B * 2, "left": A}, {"left": A * -3, "right": B}]
-    lowered = lower(program, precision="16a8w", calibration=samples)
+    lowered = compiled(program, precision="16a8w", calibration=samples)
     assert_close(lowered(right=B * 2, left=A), Difference()(A, B * 2))
 
 
@@ -85,7 +85,7 @@ def test_transformers_model_with_a_batch_and_a_cache():
     batch = transformers.BatchEncoding(
         {"input_ids": [[5, 6, 7], [1, 1, 9]], "attention_mask": [[1, 1, 1], [0, 0, 1]]}, tensor_type="pt"
     )
-    lowered = lower(model, batch)
+    lowered = compiled(model, batch)
     got, want = lowered(**batch), model(**batch)
     assert type(got) is type(want)
     assert_close(got.logits, want.logits)
@@ -98,7 +98,7 @@ def test_transformers_model_with_a_batch_and_a_cache():
 def test_inputs_in_any_memory_layout(shape):
     model = Fn(lambda x, conv: conv(x) + x, nn.Conv2d(shape[3], shape[3], 3, padding=1))
     first, second = (torch.randn(shape).permute(0, 3, 1, 2) for _ in range(2))
-    for lowered in (lower(model, first), lower(torch.export.export(model, (first,)))):
+    for lowered in (compiled(model, first), compiled(torch.export.export(model, (first,)))):
         for x in (second, second.contiguous(), second[:, :, :1].expand(second.shape)):
             assert_close(lowered(x), model(x))
 
@@ -106,4 +106,4 @@ def test_inputs_in_any_memory_layout(shape):
 @pytest.mark.parametrize("layer", [nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 2, 1)), nn.GRU(2, 2)])
 def test_layers_that_keep_track_of_their_weights(layer):
     x = torch.randn(1, 2, 2)
-    assert_close(lower(layer.eval(), x)(x), layer(x))
+    assert_close(compiled(layer.eval(), x)(x), layer(x))

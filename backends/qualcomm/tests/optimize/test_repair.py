@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, assert_same, export
+from helpers import Fn, assert_same, compiled, export
 from torch import nn
 
 from qnn_passes import QnnPassesError, lower
@@ -18,8 +18,8 @@ from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.phases import select
 from qnn_passes._passes.pipeline import rewrite_program
 from qnn_passes._passes.plan import Plan, Repair
+from qnn_passes.pipeline import Evaluator
 from qnn_passes.support import progress
-from qnn_passes.verification import verdict as verification
 from qnn_passes.verification.snippets import Reproducer
 
 SKIP = "product_of_halves"
@@ -44,7 +44,7 @@ def encoder(layers=3):
 
 @pytest.fixture(scope="module")
 def repaired():
-    return lower(*encoder(), skip=SKIP, repair=True)
+    return lower(*encoder(), skip=SKIP)
 
 
 def test_a_fault_in_every_layer_is_found_once(repaired):
@@ -58,23 +58,23 @@ def test_a_fault_in_every_layer_is_found_once(repaired):
 
 
 def test_trials_lower_parts_and_not_the_whole(monkeypatch):
-    sizes, build = [], verification.build
+    sizes, for_part = [], Evaluator.for_part
 
-    def counting(part, *rest):
-        sizes.append(len(part.program.graph.nodes))
-        return build(part, *rest)
+    def counting(self, part, *rest):
+        sizes.append(len(part.exported.graph.nodes))
+        return for_part(self, part, *rest)
 
-    monkeypatch.setattr(verification, "build", counting)
+    monkeypatch.setattr(Evaluator, "for_part", counting)
     model, x = encoder(1)
     model = nn.Sequential(*[nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(24)], model).eval()
-    assert lower(model, x, skip=SKIP, repair=True).verify().ok
+    assert lower(model, x, skip=SKIP).verify().ok
     assert 0 < sum(sizes) < 2 * len(export(model, x).graph.nodes)
 
 
 def test_plan_builds_the_same_with_no_search(repaired, tmp_path):
     text = repaired.plan.to_json().replace("\n", "\r\n")
     (file := tmp_path / "my plan.json").write_text(text, encoding="utf-8-sig")
-    again = lower(*encoder(), plan=file)
+    again = compiled(*encoder(), plan=file)
     assert again.plan == repaired.plan
     assert again.report.rewrites == repaired.report.rewrites
     assert torch.equal(again(encoder()[1]), repaired(encoder()[1]))
@@ -93,13 +93,13 @@ def test_plan_builds_the_same_with_no_search(repaired, tmp_path):
 )
 def test_bad_plans_are_refused(repaired, change, message):
     with pytest.raises(QnnPassesError, match=message):
-        lower(*encoder(), plan=change(repaired.plan.to_dict()))
+        compiled(*encoder(), plan=change(repaired.plan.to_dict()))
 
 
 def test_plan_of_another_model_or_shape_is_refused(repaired):
     for model, x in (encoder(2), (encoder()[0], torch.randn(3, 8))):
         with pytest.raises(QnnPassesError, match="made for another model"):
-            lower(model, x, plan=repaired.plan)
+            compiled(model, x, plan=repaired.plan)
 
 
 def test_script_shows_the_fault_with_none_of_the_weights(repaired, tmp_path):
@@ -133,16 +133,16 @@ def test_script_shows_the_fault_with_none_of_the_weights(repaired, tmp_path):
 )
 def test_first_remedy_that_is_right(text, options, action):
     model = Reproducer(text)
-    lowered = lower(model, model.inputs, repair=True, **options)
+    lowered = lower(model, model.inputs, calibration=[model.inputs] if "precision" in options else None, **options)
     assert [each.action for each in lowered.report.repairs] == [action]
     assert lowered.verify(model.inputs).ok
     assert lowered.report.fully_delegated == (action != "cpu")
     assert all("repair moved it" in each.reason for each in lowered.report.cpu_ops)
 
 
-def test_cpu_takes_only_the_twins_that_are_wrong():
+def test_cpu_takes_only_the_repeats_that_are_wrong():
     inputs = [torch.full((4,), each) for each in (15.0, 1.0, 14.0)]
-    lowered = lower(Fn(lambda *xs: [x.exp().log() for x in xs]), inputs, repair=True)
+    lowered = lower(Fn(lambda *xs: [x.exp().log() for x in xs]), inputs)
     assert {each.origin.node for each in lowered.report.cpu_ops} == {"exp", "log", "exp_2", "log_2"}
 
 
@@ -159,7 +159,7 @@ def test_remedies_change_no_value(action):
 
 
 def test_a_right_model_needs_no_repair():
-    lowered = lower(nn.Linear(4, 4), torch.randn(2, 4), repair=True)
+    lowered = lower(nn.Linear(4, 4), torch.randn(2, 4))
     assert (lowered.plan.repairs, lowered.report.gave_up) == ((), "")
     with pytest.raises(QnnPassesError, match="nothing to reproduce"):
         lowered.save_reproducer("never.py")
@@ -167,27 +167,35 @@ def test_a_right_model_needs_no_repair():
 
 @pytest.mark.parametrize(
     ("function", "options", "reason"),
-    [(F.selu, {"repair_timeout": 0.01}, "time limit of 0.01 s"), (torch.log, {}, "PyTorch itself gives NaN")],
+    [
+        (F.selu, {"repair_timeout": 0.01}, "time for repair ran out"),
+        (F.selu, {"repair": False}, "repair is switched off"),
+        (torch.log, {}, "PyTorch itself gives NaN"),
+        (lambda x: x.cumprod(1), {}, "CPU kernels that this runtime lacks"),
+    ],
 )
-def test_giving_up_is_said_plainly(function, options, reason):
-    with pytest.warns(UserWarning, match=f"Repair gave up: .*{reason}"):
-        lowered = lower(Fn(function), torch.randn(2, 8), rules=[], repair=True, **options)
-    assert "Repair GAVE UP" in str(lowered.report)
-    assert not lowered.verify().ok
+def test_wrong_file_is_never_returned(function, options, reason):
+    with pytest.raises(QnnPassesError, match=f"(?s)WRONG on simulator.*{reason}") as raised:
+        lower(Fn(function), torch.randn(2, 8), rules=[], **options)
+    nearest = raised.value.nearest
+    assert reason in nearest.report.gave_up
+    assert nearest.buffer and not nearest.verify().ok
+    if "repair" in options:
+        assert "at fault is aten.selu" in str(raised.value)
 
 
 def test_progress_is_shown_and_ctrl_c_leaves_nothing(tmp_path, monkeypatch):
     said = []
 
     def interrupt():
-        if "Looking for the operators at fault" in said:
+        if any("Looking for the operators at fault" in line for line in said):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(logging.getLogger("qnn_passes"), "debug", said.append)
+    monkeypatch.setattr(logging.getLogger("qnn_passes"), "debug", lambda _, line: said.append(line))
     monkeypatch.setattr(progress, "refresh", interrupt)
     children = Path(f"/proc/self/task/{os.getpid()}/children")
     before = children.read_text()
     with pytest.raises(KeyboardInterrupt):
-        lower(*encoder(1), skip=SKIP, repair=True)
+        lower(*encoder(1), skip=SKIP)
     assert (children.read_text(), list(tmp_path.iterdir())) == (before, [])

@@ -10,6 +10,7 @@ from helpers import Fn, dom_of
 from torch import nn
 
 from qnn_passes import QnnPassesError, lower
+from qnn_passes._passes.precision import A8W8, A16W8
 from qnn_passes.quantization.tradeoff import Figures, Link, Tradeoff
 
 
@@ -61,14 +62,16 @@ def test_page_in_a_browser(tmp_path):
     dom = dom_of(page)
     assert '<h1 class="htp">Verified on simulator</h1>' in dom
     assert all(each in dom for each in ('<svg id="layers"', '<svg id="plans"', "(chosen)", 'class="precision">8a'))
-    assert dom.count("<circle") >= 3 + sum(bool(each.cycles) for each in lowered.report.tried)
+    assert dom.count("<circle") >= 3 + sum(
+        bool(each.cycles and (each.loss or each.cpu_loss)) for each in lowered.report.tried
+    )
     lowered.save_html(page, lowered.verify(samples[9], tolerance=0, locate_fault=False))
     assert '<h1 class="cpu">Wrong on simulator</h1>' in page.read_text()
 
 
 def test_16_bit_integers_where_fp16_overflows():
     model, x = Fn(lambda x: x * x / (x * x).amax()), torch.rand(4, 8) * 900
-    lowered = lower(model, x, precision="auto", metric="max_error", tolerance=0.002)
+    lowered = lower(model, x, precision="auto", calibration=[x], metric="max_error", tolerance=0.002)
     assert lowered.report.fully_delegated
     torch.testing.assert_close(lowered(x), model(x), atol=0.002, rtol=0)
 
@@ -82,8 +85,8 @@ def test_named_modules_stay_and_a_chip_without_fp16_gets_none():
 
 def test_goal_that_nothing_meets_names_the_nearest_and_the_layers():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.randn(4, 8)
-    with pytest.raises(QnnPassesError, match=r"The nearest is .* with a loss of .* comes from [01] \(") as raised:
-        lower(model, x, precision="auto", metric="max_error", tolerance=1e-9)
+    with pytest.raises(QnnPassesError, match=r"The nearest is .* comes from [01] \(") as raised:
+        lower(model, x, precision="auto", calibration=[x], metric="max_error", tolerance=1e-9)
     nearest = raised.value.nearest
     (chosen,) = (each for each in nearest.report.tried if each.chosen)
     assert chosen.loss == nearest.verify(tolerance=0.02, metric="max_error").loss < 0.02
@@ -92,12 +95,12 @@ def test_goal_that_nothing_meets_names_the_nearest_and_the_layers():
 @pytest.mark.parametrize("seed", range(5))
 def test_cut_is_the_best_of_all_choices(seed):
     draw, names = random.Random(seed).uniform, "abcdef"
-    options = {name: {"8a8w": Figures(draw(0, 3e4), draw(0, 1)), "16a8w": Figures(draw(3e4, 6e4), 0)} for name in names}
+    options = {name: {A8W8: Figures(draw(0, 3e4), draw(0, 1)), A16W8: Figures(draw(3e4, 6e4), 0)} for name in names}
     links = [Link(*pair, 5000, {8: draw(0, 0.3), 16: 0}) for pair in [*itertools.pairwise(names), "ad", "cf"]]
     tradeoff = Tradeoff(options, links)
 
     def total(choice):
         return tradeoff.figures(choice).cycles + 5e4 * tradeoff.figures(choice).noise
 
-    choices = (dict(zip(names, each, strict=True)) for each in itertools.product(["8a8w", "16a8w"], repeat=6))
+    choices = (dict(zip(names, each, strict=True)) for each in itertools.product([A8W8, A16W8], repeat=6))
     assert total(tradeoff.at_price(5e4)) == pytest.approx(min(map(total, choices)))

@@ -4,14 +4,14 @@ import collections
 
 import pytest
 import torch
-from helpers import Fn
+from helpers import Fn, compiled
 from torch import nn
 
-from qnn_passes import QnnPassesError, check, lower
+from qnn_passes import QnnPassesError, check
 from qnn_passes._passes.hardware import WITHOUT_FP16
-from qnn_passes.backend.compiler import Job, compile_methods
-from qnn_passes.core.chips import Chips
-from qnn_passes.core.options import SOCS
+from qnn_passes._passes.precision import FLOAT
+from qnn_passes.backend.compiler import Job, compile_job
+from qnn_passes.core.chips import SOCS, Chips
 
 
 def network():
@@ -24,7 +24,7 @@ def network():
 def test_every_border_in_one_delegate_with_no_transposes_for_it():
     model, x = network()
     precision = {"": "8a8w", "stem.2": "FP16 ", "body": "16a8w", "body.2": "fp16", "head.0": "16a16w"}
-    lowered = lower(model, x, precision=precision)
+    lowered = compiled(model, x, precision=precision)
     found = {each.origin.module: each.precision for each in lowered.report.operators}
     assert list(found.values()) == ["8a8w", "8a8w", "fp16", "16a8w", "16a8w", "fp16", "16a16w", "16a16w", "8a8w"]
     assert (lowered.report.fully_delegated, lowered.report.precision, lowered.estimate().transposes) == (
@@ -33,7 +33,7 @@ def test_every_border_in_one_delegate_with_no_transposes_for_it():
         2,
     )
     assert lowered.verify(tolerance=0.04).ok
-    again = lower(model, x, plan=lowered.plan.to_json())
+    again = compiled(model, x, plan=lowered.plan.to_json())
     assert torch.equal(again(x), lowered(x))
 
 
@@ -45,7 +45,7 @@ def test_float_module_keeps_what_8_bits_lose():
     model = Fn(lambda x, small, layer, gate: (layer(x), gate(x, small)), nn.Linear(8, 8), Gate())
     inputs = torch.randn(4, 8), torch.randn(4, 8) * 0.5
     errors = [
-        (lower(model, inputs, precision=each)(*inputs)[1] - inputs[1]).abs().max()
+        (compiled(model, inputs, precision=each)(*inputs)[1] - inputs[1]).abs().max()
         for each in ("8a8w", {"": "8a8w", "held1": "fp16"})
     ]
     assert errors[1] < 0.04 < errors[0]
@@ -63,19 +63,15 @@ def test_float_module_keeps_what_8_bits_lose():
 )
 def test_bad_precision(precision, soc, message):
     with pytest.raises(QnnPassesError, match=message):
-        lower(*network(), soc, precision)
+        compiled(*network(), soc, precision)
 
 
 def test_chips_without_fp16_are_the_compilers():
     program = torch.export.export(nn.ReLU(), (torch.randn(2),))
 
     def has_fp16(soc):
-        try:
-            return bool(
-                compile_methods(Job({"forward": program}, {}, Chips((soc,)), "fp16"), 60, verbose=False, dry_run=True)
-            )
-        except QnnPassesError:
-            return False
+        job = Job({"forward": program}, Chips((soc,)), FLOAT, timeout=60)
+        return not compile_job(job, dry_run=True).placements["forward"][0].refusal
 
     assert [soc for soc in SOCS if not has_fp16(soc)] == list(WITHOUT_FP16)
     assert check(nn.ReLU(), torch.randn(2), "SM8635", "8a8w").fully_delegated
@@ -83,7 +79,7 @@ def test_chips_without_fp16_are_the_compilers():
 
 def test_blocks_are_small():
     model, x = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(3))), torch.randn(1, 1024)
-    lowered = lower(model, x, precision="16a4w_block")
+    lowered = compiled(model, x, precision="16a4w_block")
     assert len(lowered.buffer) < 0.7 * 3 * 1024**2
     assert lowered.verify(htp_tolerance=0.005, tolerance=0.2).ok
 
@@ -93,7 +89,7 @@ def test_blocks_are_small():
     [((2, 3, 128), 1024, False), ((1, 96), 1500, True), ((4, 80), 64, True), ((2, 7, 576), 200, False)],
 )
 def test_blocks_at_other_widths(shape, outputs, bias):
-    lowered = lower(nn.Linear(shape[-1], outputs, bias), torch.randn(shape), precision="16a4w_block")
+    lowered = compiled(nn.Linear(shape[-1], outputs, bias), torch.randn(shape), precision="16a4w_block")
     assert lowered.report.fully_delegated
     assert lowered.verify(htp_tolerance=0.005, tolerance=0.2).ok
 
@@ -101,7 +97,7 @@ def test_blocks_at_other_widths(shape, outputs, bias):
 @pytest.mark.parametrize(("shape", "bytes_each"), [((1, 33), 1), ((2, 7), 2)])
 def test_embedding_beside_blocks(shape, bytes_each):
     model, ids = nn.Embedding(4000, 96), torch.randint(0, 4000, shape)
-    lowered = lower(model, ids, precision="16a4w_block")
+    lowered = compiled(model, ids, precision="16a4w_block")
     assert len(lowered.buffer) < (bytes_each + 0.3) * 4000 * 96
     assert lowered.verify(tolerance=0.02).ok
 
@@ -109,7 +105,7 @@ def test_embedding_beside_blocks(shape, bytes_each):
 def test_embedding_of_8_bits_tied_to_its_head():
     model, ids = nn.Sequential(nn.Embedding(256, 64, 2), nn.Linear(64, 256, False)), torch.randint(0, 256, (1, 8))
     model[1].weight = model[0].weight
-    assert lower(model, ids, precision={"": "16a8w", "0": "16a4w_block"}).verify(tolerance=0.03).ok
+    assert compiled(model, ids, precision={"": "16a8w", "0": "16a4w_block"}).verify(tolerance=0.03).ok
 
 
 class Step(nn.Embedding):
@@ -123,7 +119,7 @@ class Step(nn.Embedding):
 
 def test_vocabulary_of_a_step_has_8_bits():
     samples = list(torch.randint(0, 1 << 15, (4, 1, 1)))
-    lowered = lower(Step(), samples[0], precision="16a8w", calibration=samples, contexts=2)
+    lowered = compiled(Step(), samples[0], precision="16a8w", calibration=samples, contexts=2)
     assert len(lowered.buffer) < 2.2 * (1 << 23)  # the table and the head
     assert lowered.verify(samples=samples, tolerance=0.02).ok
 
@@ -131,7 +127,7 @@ def test_vocabulary_of_a_step_has_8_bits():
 @pytest.mark.parametrize(("precision", "cut"), [("16a8w", {"contexts": 2}), ("8a8w", {"keep_on_cpu": "1"})])
 def test_tied_weights_in_two_delegates(precision, cut):
     layer = nn.Linear(64, 64)
-    lowered = lower(nn.Sequential(layer, nn.Tanh(), layer), torch.randn(4, 64), precision=precision, **cut)
+    lowered = compiled(nn.Sequential(layer, nn.Tanh(), layer), torch.randn(4, 64), precision=precision, **cut)
     assert lowered.report.delegates == 2
     assert lowered.verify(locate_fault=False).ok
 
@@ -139,6 +135,6 @@ def test_tied_weights_in_two_delegates(precision, cut):
 def test_blocks_in_convolutions():
     model = nn.Sequential(nn.Conv2d(64, 32, 1), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3, groups=32), nn.PReLU(32))
     model[0].weight.data[:, :32] *= 0.1
-    lowered = lower(model, torch.randn(1, 64, 8, 8), precision="16a4w_block")
+    lowered = compiled(model, torch.randn(1, 64, 8, 8), precision="16a4w_block")
     assert lowered.report.fully_delegated
     assert lowered.verify(htp_tolerance=0.005, tolerance=0.2).ok

@@ -9,7 +9,7 @@ from executorch.backends.qualcomm.quantizer.quantizer import (
     QuantDtype,
     get_submodule_name_predicate,
 )
-from helpers import assert_edge_is_right, export
+from helpers import assert_edge_is_right, compiled, export
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torchao.quantization.pt2e import move_exported_model_to_eval
@@ -17,7 +17,6 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, 
 
 import qnn_passes
 from benchmarks import routes
-from qnn_passes import lower
 from qnn_passes._passes import origin
 from qnn_passes._passes.qdq import encoding_of, is_quantize
 
@@ -26,7 +25,7 @@ VOLUME = (1, 4, 4, 8, 8)
 
 def test_model_that_stock_quantized():
     program = export(nn.Sequential(nn.Conv3d(4, 4, 1), nn.ReplicationPad3d(1), nn.Conv3d(4, 4, 3)), VOLUME)
-    lowered = lower(
+    lowered = compiled(
         routes.quantized(program, program.example_inputs[0], "8a8w", QnnQuantizer).module(), program.example_inputs[0]
     )
     assert (lowered.report.precision, lowered.report.fully_delegated) == ("8a8w", True)
@@ -96,6 +95,6 @@ def test_trained_model_lowers_whole():
     for _ in range(3):
         prepared(x).square().mean().backward()
         optimizer.step()
-    lowered = lower(move_exported_model_to_eval(convert_pt2e(prepared)), x)
+    lowered = compiled(move_exported_model_to_eval(convert_pt2e(prepared)), x)
     assert lowered.report.fully_delegated, str(lowered.report)
     assert lowered.verify(tolerance=0.05, locate_fault=False).ok

@@ -6,11 +6,9 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, assert_reproducers_pass, assert_right_and_whole
+from helpers import Fn, assert_reproducers_pass, assert_right_and_whole, compiled
 from torch import nn
 
-from qnn_passes import lower
-from qnn_passes.capture.evaluate import evaluate
 from qnn_passes.quantization.observers import ChannelWeights
 from qnn_passes.quantization.rounding import Moments, round_weights, rows_of
 
@@ -65,7 +63,7 @@ def test_biases_keep_their_values(precision):
 )
 def test_scores_survive_beside_boxes(precision, side, soc):
     model, x = Fn(lambda x: torch.cat([x.abs() * side / 4, x.sigmoid()], 1).mT), torch.randn(1, 4, 50)
-    lowered = lower(model, x, soc, precision)
+    lowered = compiled(model, x, soc, precision)
     torch.testing.assert_close(lowered(x)[..., 4:], model(x)[..., 4:], atol=0.01, rtol=0)
     assert lowered.report.fully_delegated
     assert "very different sizes" in str(lowered.report)
@@ -74,13 +72,13 @@ def test_scores_survive_beside_boxes(precision, side, soc):
 def test_16_bits_leave_room_for_unseen_inputs():
     model, samples = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), [torch.randn(4, 8) for _ in range(8)]
     unseen = max(samples, key=lambda each: each.abs().max()) * 1.2
-    assert lower(model, samples[0], precision="16a8w", calibration=samples).verify(unseen, tolerance=0.01).ok
+    assert compiled(model, samples[0], precision="16a8w", calibration=samples).verify(unseen, tolerance=0.01).ok
 
 
 @pytest.mark.parametrize(("top", "approximate"), [(2, "none"), (20, "tanh")])
 def test_gelu_of_very_negative_values_is_zero(top, approximate):
     x = torch.linspace(-30, top, 512).view(8, 64)
-    got = lower(Fn(lambda x: F.gelu(x, approximate=approximate)), (x,), precision="16a8w").run(x)[0]
+    got = compiled(Fn(lambda x: F.gelu(x, approximate=approximate)), (x,), precision="16a8w").run(x)[0]
     assert got[x < -4.5].abs().max() < 1e-4
 
 
@@ -93,7 +91,7 @@ def test_calibration_leaves_no_graph_behind():
         return bool(graph.find_nodes(op="get_attr"))
 
     before, model = graphs(), nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)).eval()
-    lowered = lower(model, torch.randn(2, 8), precision="16a8w")
+    lowered = compiled(model, torch.randn(2, 8), precision="16a8w")
     assert lowered.buffer
     assert not any(map(has_weights_of_its_own, set(graphs()) - set(before)))
 
@@ -108,9 +106,9 @@ def test_calibration_streams():
             most.append(len(alive))
             yield x
 
-    lowered = lower(nn.ReLU(), torch.zeros(8), precision="16a8w", calibration=samples())
+    lowered = compiled(nn.ReLU(), torch.zeros(8), precision="16a8w", calibration=samples())
     assert max(most) <= 2
-    assert float(evaluate(lowered._build.prepared, [torch.full([8], 39.0)])[0][0]) == pytest.approx(39, abs=0.01)
+    assert float(lowered.run(torch.full([8], 39.0), target="reference")[0][0]) == pytest.approx(39, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +159,7 @@ def test_no_narrow_filter_is_left_to_luck(groups, width):
 def test_model_is_not_changed_by_rounding():
     layer = nn.Linear(64, 64)
     before = [each.clone() for each in layer.parameters()]
-    lower(layer, torch.randn(4, 64), precision="16a4w")
+    compiled(layer, torch.randn(4, 64), precision="16a4w")
     assert all(map(torch.equal, before, layer.parameters()))
 
 
@@ -169,11 +167,11 @@ def test_model_is_not_changed_by_rounding():
 def test_clamp_between_two_conversions_stays(precision):
     x = torch.linspace(-8, 8, 16).view(2, 8)
     model = Fn(lambda x, clamp: (clamp(x), clamp(x.flip(0) * 0.9), x.T.relu(), (x + 1).clamp(0, 2)), torch.nn.ReLU6())
-    assert lower(model, x, precision=precision).verify(tolerance=0.02, locate_fault=False).ok
+    assert compiled(model, x, precision=precision).verify(tolerance=0.02, locate_fault=False).ok
 
 
 def test_product_with_a_tensor_centred_on_zero_has_its_estimate():
     x = torch.randn(2, 16, 8) * 0.7
-    lowered = lower(Fn(lambda x: x @ x.tanh().transpose(1, 2)), x, precision="16a8w")
+    lowered = compiled(Fn(lambda x: x @ x.tanh().transpose(1, 2)), x, precision="16a8w")
     assert lowered.verify(tolerance=0.002, locate_fault=False).ok
     assert lowered.estimate().cycles > 0

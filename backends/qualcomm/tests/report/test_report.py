@@ -5,12 +5,14 @@ import json
 
 import pytest
 import torch
-from helpers import Fn, dom_of
+from helpers import Fn, compiled, dom_of
 from torch import nn
 
 import qnn_passes
 from qnn_passes.cost import htp_profile
 from qnn_passes.report.page import render
+from qnn_passes.report.report import Tried
+from qnn_passes.verification.layers import errors_along
 
 HOSTILE = "<img src=x onerror=document_title=1>"
 
@@ -84,7 +86,7 @@ def test_page_of_5000_operators_in_a_browser(report, tmp_path):
 def test_estimate():
     def estimate(channels, **options):
         model = nn.Sequential(nn.Conv2d(channels, channels, 3), nn.Sigmoid())
-        return qnn_passes.lower(model, torch.randn(1, channels, 32, 32), **options).estimate()
+        return compiled(model, torch.randn(1, channels, 32, 32), **options).estimate()
 
     small, large = estimate(8, keep_on_cpu="sigmoid", soc="SM8850"), estimate(128)
     assert (small.soc, small.not_counted, large.soc, large.not_counted) == (
@@ -102,4 +104,20 @@ def test_estimate():
 def test_estimate_refuses_an_unknown_api(monkeypatch):
     monkeypatch.setattr(htp_profile, "INTERFACE_BYTES", {(2, 1): 8})
     with pytest.raises(qnn_passes.QnnPassesError, match=r"does not know version 2\.40"):
-        qnn_passes.lower(nn.ReLU(), torch.randn(2)).estimate()
+        compiled(nn.ReLU(), torch.randn(2)).estimate()
+
+
+def test_plan_that_never_ran_is_not_drawn(report):
+    tried = [Tried("8a8w", {}, 0.5, 1000, 0.6, True), Tried("fp16", {}, None, 2000)]
+    assert render(dataclasses.replace(report, tried=tried)).count("<circle") == 1
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU6(), nn.GELU(), nn.Softmax(-1)])
+def test_values_that_are_clipped_on_purpose_are_no_error_of_their_layer(activation):
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), activation), torch.randn(16, 32)
+    model[1].weight.data *= 12
+    lowered = compiled(model, x, precision="16a8w")
+    layers = errors_along(
+        lowered._methods["forward"].exported, lowered._evaluator.prepare(lowered.plan).programs["forward"], [x]
+    )
+    assert min(layer.sqnr_db for layer in layers) > 25

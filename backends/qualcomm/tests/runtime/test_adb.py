@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, Fn, lowered_tangle, serving
+from helpers import ROOT, Fn, compiled, lowered_tangle, serving
 from stand_in_adb import RUNNER, Phone
 from test_case_table import run_table
 
 import qnn_passes
 from benchmarks.outcome import error_of
-from qnn_passes import Adb, QnnPassesError, lower
+from qnn_passes import Adb, QnnPassesError
 from qnn_passes.runtime import adb
 from qnn_passes.selftest import selftest
 
@@ -64,7 +64,7 @@ def test_verify_gives_outputs_and_latency_and_cleans_up(phone):
 @pytest.mark.parametrize("function", [lambda x, _: (x * 2).tanh().exp() * 3, lambda x, total: total.add_(x) * 2])
 def test_outputs_come_from_a_single_run(phone, monkeypatch, function):
     x = torch.randn(4, 8)
-    lowered = lower(Fn(lambda x, total: function((x * 2).sin(), total), torch.ones(4, 8)), x, keep_on_cpu="sin")
+    lowered = compiled(Fn(lambda x, total: function((x * 2).sin(), total), torch.ones(4, 8)), x, keep_on_cpu="sin")
     outputs, expected = lowered.run(x, target=phone.target()), [function((x * 2).sin(), torch.ones(4, 8))]
     assert (error_of(outputs, expected) < 0.01, outputs.latency_ms) == (True, 1.5)
     execute = adb._execute
@@ -78,7 +78,7 @@ def test_samples_methods_and_sessions(phone, tmp_path):
         "add": Fn(lambda x, total: total.add_(x) * 1.5, total),
         "sub": Fn(lambda x, total: total.sub_(x) * 2, total),
     }
-    lowered = lower(methods, {"add": x, "sub": x}, soc=["SM8550", "SM8650"], shared_buffer=True)
+    lowered = compiled(methods, {"add": x, "sub": x}, soc=["SM8550", "SM8650"], shared_buffer=True)
     verdict = lowered.verify(samples=[x, x * 2, x], method="sub", target=phone.target(), locate_fault=False)
     assert (verdict.ok, len(verdict.losses), phone.pushed.count("model.pte")) == (True, 3, 1)
     assert (phone.runs[0]["method_index"], phone.runs[0]["shared_buffer"]) == ("1", "true")

@@ -5,12 +5,12 @@ import traceback
 import pytest
 import qai_hub
 import torch
-from helpers import Fn, lowered_tangle, serving
+from helpers import Fn, compiled, lowered_tangle, serving
 from qai_hub.public_rest_api import ClientConfig
 from stand_in_hub import TOKEN, Hub
 from test_case_table import run_table
 
-from qnn_passes import AiHub, QnnPassesError, lower
+from qnn_passes import AiHub, QnnPassesError
 from qnn_passes.runtime import ai_hub
 from qnn_passes.runtime.pte import Pte
 from qnn_passes.selftest import selftest
@@ -44,10 +44,10 @@ def test_outputs_and_profile(hub, fault):
     assert [job.options for job in hub.jobs.values()] == ["--qairt_version 2.51"]
 
 
-def test_case_table_submits_every_job_before_it_waits(hub):
-    cases = [("nn.ReflectionPad3d", "8a8w"), ("permute, softmax, matmul above rank 5", "fp16")]
+def test_rows_of_the_case_table_share_a_job(hub):
+    cases = [("nn.ReflectionPad3d", "fp16"), ("permute, softmax, matmul above rank 5", "fp16")]
     assert run_table(hub.target(), cases) == dict.fromkeys(cases, "ok")
-    assert hub.events[:3] == ["submit", "submit", "poll"]
+    assert len(hub.jobs) == 1
 
 
 def test_chip_is_read_from_its_number(hub):
@@ -57,20 +57,20 @@ def test_chip_is_read_from_its_number(hub):
 def test_samples_in_one_job_with_unused_and_int64_inputs_and_several_chips(hub):
     model = Fn(lambda unused, ids, x, table: table(ids) + x, torch.nn.Embedding(9, 4))
     samples = [(torch.ones(2), torch.randint(9, [3]), torch.randn(4)) for _ in range(3)]
-    verdict = lower(model, samples[0], soc="SM8550,SM8650").verify(samples=samples, target=hub.target())
+    verdict = compiled(model, samples[0], soc="SM8550,SM8650").verify(samples=samples, target=hub.target())
     assert (verdict.ok, len(verdict.losses), len(hub.jobs)) == (True, 3, 1)
 
 
 @pytest.mark.parametrize(
     ("model", "x", "message"),
     [
-        (torch.nn.Embedding(9, 4), torch.arange(3), "Input 0 is int64.*twin with int32"),
+        (torch.nn.Embedding(9, 4), torch.arange(3), "Input 0 is int64.*build with int32"),
         (Fn(lambda x, last: last.copy_(x.sin()) * 2, torch.ones(3)), torch.ones(3), "mutable buffers"),
     ],
 )
 def test_what_hub_cannot_run_is_refused(hub, model, x, message):
     with pytest.raises(QnnPassesError, match=message):
-        hub.target().run(Pte(lower(model, x).buffer), [x])
+        hub.target().run(Pte(compiled(model, x).buffer), [x])
     assert not hub.files
 
 
@@ -111,7 +111,9 @@ def test_refused_before_uploading(hub, device, versions, message):
 def test_program_with_cpu_operators_is_refused(hub):
     x = torch.randn(2, 3)
     with pytest.raises(QnnPassesError, match=r"leaves aten::tanh\.out on the CPU"):
-        lower(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh()), x, keep_on_cpu="tanh").run(x, target=hub.target())
+        compiled(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh()), x, keep_on_cpu="tanh").run(
+            x, target=hub.target()
+        )
     assert not hub.files
 
 

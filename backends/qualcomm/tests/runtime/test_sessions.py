@@ -8,12 +8,12 @@ import threading
 
 import pytest
 import torch
-from helpers import Fn
+from helpers import Fn, compiled
 from torch import nn
 
 import qnn_passes
 from benchmarks.outcome import error_of
-from qnn_passes import QnnPassesError, lower
+from qnn_passes import QnnPassesError
 from qnn_passes.runtime.pte import Pte
 
 
@@ -73,7 +73,7 @@ def steps():
 def test_state_follows_the_model_in_every_spelling(kind, precision):
     model, calls = kind().eval(), steps()
     eager, before = copy.deepcopy(model), copy.deepcopy(dict(model.named_buffers()))
-    lowered = lower(model, calls[0], precision=precision, calibration=calls)
+    lowered = compiled(model, calls[0], precision=precision, calibration=calls)
     expected = [[each.clone() for each in eager(*call)] for call in calls]
     with lowered.session() as session:
         for call, outputs in zip(calls, expected, strict=True):
@@ -92,7 +92,7 @@ def test_state_follows_the_model_in_every_spelling(kind, precision):
 
 def test_verify_finds_what_goes_wrong_only_later():
     ones = [torch.ones(3)] * 6
-    lowered = lower(
+    lowered = compiled(
         Fn(lambda x, total: total.add_(x) * 2, torch.zeros(3)), ones[0], precision="16a8w", calibration=ones[:2]
     )
     assert lowered.verify(samples=ones[:2]).ok
@@ -102,7 +102,7 @@ def test_verify_finds_what_goes_wrong_only_later():
 
 @pytest.fixture(scope="module")
 def counter():
-    return lower(Fn(lambda x, total: total.add_(x) * 2, torch.full([3], 5.0)), torch.ones(3))
+    return compiled(Fn(lambda x, total: total.add_(x) * 2, torch.full([3], 5.0)), torch.ones(3))
 
 
 def count(session):

@@ -9,16 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from helpers import compiled
 from torch import nn
 
-import qnn_passes
 from qnn_passes.support.files import write_atomically
 from qnn_passes.support.host import quietly
 
 
 def test_threads_lower_at_once(capfd):
     def work(precision):
-        lowered = qnn_passes.lower(models[precision], x, precision=precision)
+        lowered = compiled(models[precision], x, precision=precision)
         return lowered.report.fully_delegated and lowered.verify().ok
 
     models = {each: nn.Sequential(nn.Conv1d(4, 4, 3), nn.SELU()).eval() for each in ("fp16", "16a8w", "8a8w")}

@@ -45,7 +45,7 @@ def same_text(generator, model, *inputs, **arguments):
 @pytest.mark.parametrize("kind", [each for each in CONFIGS if each != "llama"])
 def test_greedy_tokens(kind):
     model = tiny(kind)
-    generator = lower_for_generation(model, max_length=20, prefill_length=8, share_weights=False)
+    generator = lower_for_generation(model, max_length=20, prefill_length=8, share_weights=False, verify=False)
     assert generator.report.fully_delegated
     same_text(generator, model, prompt(1, 11), max_new_tokens=8)
 
@@ -111,6 +111,8 @@ def test_encoder_decoder():
     generator = lower_for_generation(model, 8, prefill_length=1, source=prompt(1, 12))
     assert generator.lowered.methods == ["encode", "decode"]
     same_text(generator, model, prompt(1, 7), max_new_tokens=5)
+    with pytest.raises(QnnPassesError, match="need `calibration`"):
+        lower_for_generation(model, 8, prefill_length=1, source=prompt(1, 12), precision="16a8w")
 
 
 def test_model_that_outgrows_a_context_is_refused_at_once():
@@ -131,3 +133,24 @@ def test_exporter(tmp_path):
     for each in (exported, ExportedModel.from_pretrained(tmp_path)):
         got = each(**dict(reversed(inputs.items())))
         assert error_of([got.pooler_output], [model(**inputs).pooler_output.detach()]) < 0.02
+
+
+@pytest.mark.xdist_group("llama")
+@pytest.mark.parametrize("name", ["pixel_values", "position_ids", "token_type_ids", "inputs_embeds", "encoder_outputs"])
+def test_input_that_generation_would_drop_is_refused(llama, name):
+    generator, model = llama
+    inputs = {"input_ids": prompt(1, 3), name: torch.ones(1, 3)}
+    for call in (lambda: generator.generate(**inputs), lambda: generator.generate(inputs)):
+        with pytest.raises(QnnPassesError, match=f"{name} would be ignored"):
+            call()
+    if name != "token_type_ids":
+        with pytest.raises(QnnPassesError, match=f"{name} would be ignored"):
+            lower_for_generation(model, 8, precision="16a8w", calibration=[inputs])
+
+
+@pytest.mark.xdist_group("llama")
+def test_file_is_verified_and_the_reference_writes_the_same(llama):
+    generator, model = llama
+    assert (generator.lowered.verdict.ok, generator.lowered.verdict.methods) == (True, ["prefill", "decode"])
+    got = generator.generate(prompt(1, 11), max_new_tokens=8, target="reference")
+    assert got.tolist() == model.generate(prompt(1, 11), max_new_tokens=8).tolist()

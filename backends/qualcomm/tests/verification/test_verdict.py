@@ -3,20 +3,24 @@
 import functools
 import json
 import math
+import re
 
 import pytest
 import torch
-from helpers import Fn, export
+from helpers import Fn, compiled
 from torch import nn
 
 from qnn_passes import QnnPassesError, lower
+from qnn_passes._passes.precision import Precision
+from qnn_passes.capture.program import capture
 from qnn_passes.verification.compare import compare
 from qnn_passes.verification.metrics import Goal, named_loss
-from qnn_passes.verification.ties import without_ties
+from qnn_passes.verification.ties import chosen_by_floats, without_ties
+from qnn_passes.verification.verdict import Verification
 
 
 def problem(got, want, precision="8a8w"):
-    return compare("y", got, want, None, precision, Goal()).problem
+    return compare("y", got, want, None, Precision(precision), Goal()).problem
 
 
 def noisy(x, decibels):
@@ -77,9 +81,9 @@ def test_language_model_with_wrong_tokens_fails_in_every_precision(precision):
 )
 def test_near_ties_are_right(function, tied, wrong):
     x = torch.tensor([[5.0, 4.999, 1.0, -3.0]])
-    program, want = export(function, x), function(x)
+    method, want = capture(Fn(function), x).methods["forward"], function(x)
     for got, is_right in ((tied, True), (wrong, False)):
-        (judged,) = without_ties(program, [x], [torch.tensor(got, dtype=want.dtype)], [want], quantized=False)
+        (judged,) = without_ties(method, [torch.tensor(got, dtype=want.dtype)], [want], quantized=False)
         assert torch.equal(judged, want) == is_right
 
 
@@ -96,7 +100,7 @@ def test_named_metrics():
 def small():
     samples = [(torch.randn(4, 16),) for _ in range(6)]
     model = Fn(lambda x, layer: {"logits": layer(x)}, nn.Linear(16, 8))
-    return lower(model, samples[0], precision="16a8w", calibration=samples), samples
+    return compiled(model, samples[0], precision="16a8w", calibration=samples), samples
 
 
 def test_worst_sample_is_named():
@@ -134,3 +138,53 @@ def test_metric_of_your_own_sees_the_structure():
 def test_bad_arguments(options, message):
     with pytest.raises(QnnPassesError, match=message):
         small()[0].verify(**options)
+
+
+@pytest.mark.parametrize("metric", ["kl", "top1", "cosine"])
+@pytest.mark.parametrize("function", [lambda x: x.sum(-1, keepdim=True), lambda x: (x, x.sum())])
+def test_metric_that_cannot_see_an_output_is_an_error(metric, function):
+    with pytest.raises(QnnPassesError, match=f"The metric {metric} cannot see output"):
+        lower(Fn(function), torch.randn(4, 8), metric=metric)
+
+
+@pytest.mark.parametrize(
+    ("goal", "text"),
+    [
+        ({}, r"(the SQNR is [\d.]+ dB \(at least 17 dB\)|of the largest value \(limit 2 %\))"),
+        ({"tolerance": 0.05}, r"the largest error is [\d.]+ % of the largest value \(limit 5 %\)"),
+        ({"metric": "cosine"}, r"1 - cosine is [\d.e-]+ \(limit 0.01\)"),
+        ({"metric": "kl"}, r"the KL divergence is [\d.e-]+ nats \(limit 0.03 nats\)"),
+    ],
+)
+def test_verdict_and_page_give_the_limit_that_decided(goal, text, tmp_path):
+    lowered, samples = small()
+    verdict = lowered.verify(samples=samples[:2], **goal)
+    lowered.save_html(page := tmp_path / "page.html", verdict)
+    assert verdict.loss <= verdict.tolerance
+    assert re.search(text, str(verdict).splitlines()[0]) and re.search(text, page.read_text())
+    assert ("top-1 agreement 100 %" in str(verdict)) == (goal.get("metric") != "cosine")
+
+
+def test_noise_that_passes_is_shown_beside_the_limit_that_it_met():
+    want = torch.randn(1, 4, 32, 32)
+    (got := want.clone())[0, 0, 0, 0] += 0.14 * want.abs().max()
+    assert compare("y", got, want, None, Precision("16a8w"), Goal()).decided_by.endswith(
+        "14 % of the largest value (limit 30 %)"
+    )
+
+
+@pytest.mark.parametrize(("count", "is_choice", "is_right"), [(12, True, True), (160, True, False), (1, False, False)])
+def test_few_pixels_of_a_mask_may_differ_and_no_sum_of_integers(count, is_choice, is_right):
+    want = torch.zeros(1, 160, 160, dtype=torch.long)
+    (got := want.clone())[0, 0, :count] = 1
+    found = compare("y", got, want, None, Precision("fp16"), Goal(), is_choice)
+    assert (found.ok, found.decided_by.startswith(f"{count} of 25,600 elements differ")) == (is_right, True)
+    method = capture(Fn(lambda x, ids: (x.argmax(0).T + 1, ids + 1)), (torch.ones(2, 2, 2), want)).methods["forward"]
+    assert chosen_by_floats(method) == [True, False]
+
+
+def test_both_parts_of_an_error_have_its_scale():
+    want = torch.tensor([1.0, 0.0])
+    found = compare("y", want * 0.7, want, want * 0.4, Precision("8a8w"), Goal())
+    assert (found.error, found.quantization_error, found.htp_error) == pytest.approx((0.3, 0.6, 0.3))
+    assert "partly in the other direction" in str(Verification("simulator", "8a8w", 1, 2, "", [found]))

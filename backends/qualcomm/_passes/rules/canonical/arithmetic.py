@@ -63,13 +63,13 @@ def stored_exponent(x: Tensor, exponent: float) -> Tensor:
     return x.pow(exponent)
 
 
-@builtin(aten.log2.default, aten.log10.default, family="transcendental")
+@builtin(aten.log2.default, aten.log10.default)
 def log_in_base(x: Tensor, *, op: OpOverload) -> Tensor:
     """A scaled natural logarithm."""
     return x.log() * (1 / math.log(2 if op is aten.log2.default else 10))
 
 
-@builtin(aten.tan.default, family="transcendental")
+@builtin(aten.tan.default)
 def tan(x: Tensor) -> Tensor:
     """Sine over cosine."""
     return x.sin() / x.cos()

@@ -79,7 +79,7 @@ def share_repeats(editor: Editor) -> None:
         ):
             continue
         if torch.Tag.nondeterministic_seeded not in call.op.tags and not origin.is_kept_on_cpu(node):
-            first = seen.setdefault((call.op, repr((node.args, node.kwargs))), node)
+            first = seen.setdefault((call.op, call.precision, repr((node.args, node.kwargs))), node)
             if first is not node:
                 editor.replace(node, first)
 
@@ -88,13 +88,13 @@ def operands_before(call: Call) -> tuple[Any, ...]:
     return call.operand(0).args
 
 
-@builtin(aten.real, aten.imag, when=made_of, operands=operands_before, moves_data=True, family="complex")
+@builtin(aten.real, aten.imag, when=made_of, operands=operands_before, moves_data=True)
 def complex_parts(real: Tensor, imag: Tensor, *, op: OpOverload, out: Tensor) -> Tensor:
     """Takes a part of a complex value from where it was made."""
     return (real if op is aten.real.default else imag).expand(out.shape)
 
 
-@builtin(aten.expand.default, when=lambda call: call.x.dim() < call.out.dim(), moves_data=True, family="movement")
+@builtin(aten.expand.default, when=lambda call: call.x.dim() < call.out.dim(), moves_data=True)
 def expand_rank(x: Tensor, size: Sequence[int], *, out: Tensor) -> Tensor:
     """Gives an expand's input the rank of its output."""
     return at_rank(x, out.dim()).expand(out.shape)

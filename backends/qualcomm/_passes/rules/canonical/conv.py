@@ -66,15 +66,13 @@ def _merged_padding(call: Call) -> tuple[Any, ...] | None:
     return tuple((call.operands | {"input": source, "padding": [before for before, _ in sides]}).values())
 
 
-@builtin(
-    aten.conv2d.default, aten.conv3d.default, when=_merged_padding, operands=_merged_padding, family="conv_padding"
-)
+@builtin(aten.conv2d.default, aten.conv3d.default, when=_merged_padding, operands=_merged_padding)
 def zero_pad_into_conv(*args: Any, op: OpOverload) -> Tensor:
     """A convolution pads with zeros for free."""
     return op(*args)
 
 
-@builtin(TRANSPOSED_CONVOLUTIONS, when=lambda call: max(call["dilation"]) > 1, family="transposed")
+@builtin(TRANSPOSED_CONVOLUTIONS, when=lambda call: max(call["dilation"]) > 1)
 def dilated_transposed(
     x: Tensor,
     weight: Tensor,

@@ -11,13 +11,13 @@ from ...ops import aten
 from ..checks import only_first_output
 
 
-@builtin(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default, family="sampling")
+@builtin(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def grid_sampler(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
     """Spells grid_sample in the form that the quantizer annotates."""
     return aten.grid_sampler(x, grid, mode, padding, align_corners)
 
 
-@builtin(aten.native_group_norm.default, when=only_first_output, family="norm")
+@builtin(aten.native_group_norm.default, when=only_first_output)
 def native_group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> Tensor:
@@ -25,7 +25,7 @@ def native_group_norm(
     return aten.group_norm(x, groups, weight, bias, eps)
 
 
-@builtin(aten.native_layer_norm.default, when=only_first_output, family="norm")
+@builtin(aten.native_layer_norm.default, when=only_first_output)
 def native_layer_norm(*args: Any) -> Tensor:
     """Spells a layer norm in the form that the quantizer annotates."""
     return aten.layer_norm(*args)
@@ -34,7 +34,6 @@ def native_layer_norm(*args: Any) -> Tensor:
 @builtin(
     aten.linear.default,
     when=lambda call: not 2 <= call.rank <= 4 or (len(call.node.args) > 2 and call[2] is None),
-    family="linear",
 )
 def linear_on_rows(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: Tensor) -> Tensor:
     """Gives FullyConnected a matrix of rows."""
@@ -50,15 +49,13 @@ def _as_linear(call: Call) -> tuple[Any, ...] | None:
     return (x, weight, bias) if bias is None or (call.is_static(0) and call[0].shape == data.shape[1:]) else None
 
 
-@builtin(
-    aten.addmm.default, aten.mm.default, aten.matmul.default, when=_as_linear, operands=_as_linear, family="linear"
-)
+@builtin(aten.addmm.default, aten.mm.default, aten.matmul.default, when=_as_linear, operands=_as_linear)
 def product_with_weights(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Spells a product with a parameter, as in GPT-2, as a linear layer, whose weights are quantized per channel."""
     return aten.linear(x, weight.t(), *([] if bias is None else [bias]))
 
 
-@builtin(aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default, family="attention")
+@builtin(aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default)
 def softmax(x: Tensor, dim: int, *unused: Any, op: OpOverload, out: Tensor) -> Tensor:
     """Spells a softmax in the form that the quantizer annotates."""
     return (torch.log_softmax if op is aten._log_softmax.default else torch.softmax)(x.to(out.dtype), dim)

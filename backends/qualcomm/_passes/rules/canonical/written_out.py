@@ -63,7 +63,7 @@ def _varies_only_along(data: Tensor | None, x: Tensor, axes: Sequence[int]) -> b
     return data is not None and all(size == 1 or axis in axes for axis, size in enumerate(at_rank(data, x.dim()).shape))
 
 
-@builtin(_ROOTS, when=_norm, operands=_norm, family="norm")
+@builtin(_ROOTS, when=_norm, operands=_norm)
 def written_norm(
     x: Tensor,
     axes: Sequence[int],
@@ -111,7 +111,7 @@ def _size(call: Call) -> tuple[Any, ...] | None:
     return found.x, found.axes, found.is_centred, gain, found.offset, found.floor, power, 1 if power == 1 else scale
 
 
-@builtin(algebra.POWERS, algebra.MEANS, _ROOTS, when=_size, operands=_size, family="reduction")
+@builtin(algebra.POWERS, algebra.MEANS, _ROOTS, when=_size, operands=_size)
 def written_size(
     x: Tensor,
     axes: Sequence[int],
@@ -145,7 +145,7 @@ def _mean(call: Call) -> tuple[Any, ...] | None:
     return (total.operand(0), algebra.reduced_axes(total), scale) if FP16_TINY < abs(scale) <= 2 else None
 
 
-@builtin(_ROOTS, when=_mean, operands=_mean, family="reduction")
+@builtin(_ROOTS, when=_mean, operands=_mean)
 def written_mean(x: Tensor, axes: Sequence[int], scale: float, *, out: Tensor) -> Tensor:
     """`sum(x) / n` is a mean, whose total need not fit fp16."""
     mean = x.to(out.dtype).mean(list(axes)).reshape(out.shape)
@@ -193,7 +193,7 @@ def _unshifted(call: Call, x: Node, axis: int) -> Node:
     )
 
 
-@builtin(_ROOTS, when=_softmax, operands=_softmax, family="attention")
+@builtin(_ROOTS, when=_softmax, operands=_softmax)
 def written_softmax(x: Tensor, axis: int, scale: float, after: Sequence[Tensor], *, out: Tensor) -> Tensor:
     """`exp(x) / sum(exp(x))` is a softmax, where no exponential overflows."""
     result = math.prod(after, start=x.to(out.dtype).softmax(axis))
@@ -205,7 +205,7 @@ def _logged_softmax(call: Call) -> tuple[Any, ...] | None:
     return (found.operand(0), found[1]) if found and found.op in (aten.softmax.int, aten._softmax.default) else None
 
 
-@builtin(aten.log.default, when=_logged_softmax, operands=_logged_softmax, family="attention")
+@builtin(aten.log.default, when=_logged_softmax, operands=_logged_softmax)
 def written_log_softmax(x: Tensor, axis: int, *, out: Tensor) -> Tensor:
     """`log(softmax(x))` in one step, where no small probability becomes zero."""
     return x.to(out.dtype).log_softmax(axis)
@@ -223,7 +223,7 @@ def _scaled_product(call: Call) -> tuple[Any, ...] | None:
     return (*parts[0].node.args[:2], scale) if fits else None
 
 
-@builtin(_ROOTS, when=_scaled_product, operands=_scaled_product, family="attention")
+@builtin(_ROOTS, when=_scaled_product, operands=_scaled_product)
 def scale_before_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
     """`q @ k / sqrt(d)` scales first, as `scaled_dot_product_attention` does: the bare product may overflow fp16."""
     if abs(scale) >= 2**-6:

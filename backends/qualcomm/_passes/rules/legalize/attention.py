@@ -78,7 +78,7 @@ def _orders_sentinels(call: Call) -> bool:
     return any(call.bounds(key).sentinel > FP16_MAX for key in range(2 if call.op in COMPARISONS else 1))
 
 
-@builtin(COMPARISONS, ARG_REDUCTIONS, aten.sign, aten.topk.default, when=_orders_sentinels, family="logic")
+@builtin(COMPARISONS, ARG_REDUCTIONS, aten.sign, aten.topk.default, when=_orders_sentinels)
 def order_sentinels(x: Tensor, *args: Any, op: OpOverload) -> Any:
     """On the HTP a fill beyond fp16's range fails every comparison: brings it to the end of that range."""
 

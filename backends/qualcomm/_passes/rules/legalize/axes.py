@@ -22,7 +22,7 @@ def _is_abbreviated(call: Call) -> bool:
     return call.x.dim() < call[1].dim() or any(len(each) != call[1].dim() - 2 for each in lists)
 
 
-@builtin(ALL_CONVOLUTIONS, when=_is_abbreviated, family="conv")
+@builtin(ALL_CONVOLUTIONS, when=_is_abbreviated)
 def conv_in_full(x: Tensor, weight: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
     """Stock needs a batch axis, and one stride, padding and dilation for each dimension."""
     args = tuple(per_axis(each, weight.dim() - 2) if isinstance(each, list) else each for each in args)
@@ -34,7 +34,7 @@ def conv_in_full(x: Tensor, weight: Tensor, *args: Any, op: OpOverload, out: Ten
     "x = randn(2, 4, 6); nn.GroupNorm(2, 4)(x)",
     when=lambda call: call.rank == 3 and len(call.x) > 1,
 )
-@builtin(aten.group_norm, when=lambda call: call.rank != 4, family="norm")
+@builtin(aten.group_norm, when=lambda call: call.rank != 4)
 def group_norm_at_rank_4(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, cudnn: bool
 ) -> Tensor:
@@ -49,7 +49,7 @@ def _normalizes_other_axes(call: Call) -> bool:
     return len(call[1]) > 1 or not 2 <= call.rank <= 4 or call["eps"] is None
 
 
-@builtin(aten.layer_norm, aten.rms_norm, when=_normalizes_other_axes, family="norm")
+@builtin(aten.layer_norm, aten.rms_norm, when=_normalizes_other_axes)
 def norm_over_last_axis(x: Tensor, shape: Sequence[int], *args: Any, op: OpOverload) -> Tensor:
     """LayerNorm and RmsNorm cover one axis and stop at rank 4, and stock's layout pass fails on a LayerNorm before
     a convolution.
@@ -70,7 +70,7 @@ def _is_off_last_axis(call: Call) -> bool:
     return not call.rank or call.rank > 4 or call["dim"] % call.rank != call.rank - 1 or call.x.dtype != call.out.dtype
 
 
-@builtin(SOFTMAXES, when=_is_off_last_axis, family="attention")
+@builtin(SOFTMAXES, when=_is_off_last_axis)
 def softmax_on_last_axis(x: Tensor, dim: int, dtype: Any, *, op: OpOverload, out: Tensor) -> Tensor:
     """The HTP's softmax covers the last axis only."""
     x = x.to(out.dtype)
@@ -79,7 +79,7 @@ def softmax_on_last_axis(x: Tensor, dim: int, dtype: Any, *, op: OpOverload, out
     )
 
 
-@builtin(aten.pixel_shuffle, aten.pixel_unshuffle, when=lambda call: call.rank != 4, moves_data=True, family="movement")
+@builtin(aten.pixel_shuffle, aten.pixel_unshuffle, when=lambda call: call.rank != 4, moves_data=True)
 def pixel_shuffle_at_rank_4(x: Tensor, factor: int, *, op: OpOverload, out: Tensor) -> Tensor:
     """DepthToSpace and SpaceToDepth take rank 4 only."""
     return op(x.reshape(-1, *x.shape[-3:]), factor).reshape(out.shape)
@@ -89,7 +89,7 @@ def _is_off_rows(call: Call) -> bool:
     return not 1 <= call.rank <= 3 or call["dim"] % call.rank != call.rank - 1
 
 
-@builtin(aten.topk.default, when=_is_off_rows, moves_data=True, family="ordering")
+@builtin(aten.topk.default, when=_is_off_rows, moves_data=True)
 def topk_on_rows(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> list[Tensor]:
     """TopK covers the last axis only, which stock moves beside a convolution."""
     return [from_rows(each, x, dim) for each in as_rows(x, dim).topk(k, -1, largest)]
@@ -99,7 +99,6 @@ def topk_on_rows(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> l
     aten.index_select.default,
     when=lambda call: call.x.dim() == 0 or call[2].dim() == 0,
     moves_data=True,
-    family="indexing",
 )
 def index_select_of_scalars(x: Tensor, dim: int, index: Tensor, *, out: Tensor) -> Tensor:
     """Gather needs an axis on both operands."""
@@ -109,7 +108,6 @@ def index_select_of_scalars(x: Tensor, dim: int, index: Tensor, *, out: Tensor) 
 @builtin(
     ARG_REDUCTIONS,
     when=lambda call: call["dim"] is None or not call.out.dim() or call.rank > 4 or call.x.dtype == torch.bool,
-    family="reduction",
 )
 def arg_reduce(x: Tensor, dim: int | None, keepdim: bool, *, op: OpOverload, out: Tensor) -> Tensor:
     """Argmax needs an axis, stops at rank 4 and cannot reduce to rank 0."""
@@ -124,7 +122,6 @@ def arg_reduce(x: Tensor, dim: int | None, keepdim: bool, *, op: OpOverload, out
         or call.x.dtype == torch.bool
         or call.x.is_floating_point() != call.out.is_floating_point()
     ),
-    family="scan",
 )
 def cumulative_sum(x: Tensor, dim: int, *, out: Tensor) -> Tensor:
     """CumulativeSum stops at rank 4 and does not cast."""
@@ -138,7 +135,7 @@ def _is_irregular(call: Call) -> bool:
     )
 
 
-@builtin(aten.matmul, aten.mv, aten.dot, aten.vdot, when=_is_irregular, family="linear")
+@builtin(aten.matmul, aten.mv, aten.dot, aten.vdot, when=_is_irregular)
 def matmul_of_matrices(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
     """MatMul takes neither vectors, nor high ranks, nor every broadcast."""
     right = right.unsqueeze(-1) if right.dim() == 1 else right
@@ -164,7 +161,6 @@ def _has_odd_bounds(call: Call) -> bool:
     when=_has_odd_bounds,
     operands=lambda call: (call.operand(0), call["dim"], *_bounds(call)),
     moves_data=True,
-    family="movement",
 )
 def slice_bounds(x: Tensor, dim: int, start: int, stop: int, step: int) -> Tensor:
     """Stock's slice is refused with a start before the beginning, or with a negative axis beside a convolution."""
@@ -176,7 +172,7 @@ def _mixes_ranks(call: Call) -> bool:
     return call.out.dim() >= 4 and ranks != {call.out.dim()}
 
 
-@builtin(ELEMENTWISE - ARITHMETIC, when=_mixes_ranks, family="movement")
+@builtin(ELEMENTWISE - ARITHMETIC, when=_mixes_ranks)
 def broadcast_ranks(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> Tensor:
     """Beside a convolution stock permutes each operand by its own rank, so that they no longer line up."""
     return op(

@@ -8,11 +8,11 @@ from ...precision import block_of
 
 
 def _has_blocks(call: Call) -> bool:
-    is_matrix = call.precision.endswith("_block") and call[1].dim() == 2 and call.is_static(1)
+    is_matrix = call.precision.has_blocks and call[1].dim() == 2 and call.is_static(1)
     return is_matrix and block_of(call[1].shape[1]) is not None
 
 
-@builtin(aten.linear.default, when=_has_blocks, family="linear")
+@builtin(aten.linear.default, when=_has_blocks)
 def blockwise_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: Tensor) -> Tensor:
     """With blocks, the compiler fails on a wide FullyConnected that has more outputs than inputs: convolves."""
     pixels = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)

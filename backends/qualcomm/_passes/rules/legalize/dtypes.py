@@ -90,7 +90,6 @@ def move_bools_as_integers(*args: Any, op: OpOverload) -> Tensor:
     when=lambda call: call.get("memory_format") in (torch.channels_last, torch.channels_last_3d),
     operands=first_operand,
     moves_data=True,
-    family="canonical",
 )
 def memory_format(x: Tensor) -> Tensor:
     """ExecuTorch cannot express channels_last_3d, and the backend chooses layouts by itself."""
@@ -108,14 +107,14 @@ def _has_factor_outside_fp16(call: Call) -> bool:
     )
 
 
-@builtin(aten.mul.Tensor, aten.div.Tensor, when=_has_factor_outside_fp16, family="arithmetic")
+@builtin(aten.mul.Tensor, aten.div.Tensor, when=_has_factor_outside_fp16)
 def factor_outside_fp16(x: Tensor, factor: float, *, op: OpOverload) -> Tensor:
     """A factor that fp16 rounds to zero or infinity is applied as two square roots."""
     root = min(max(math.sqrt(abs(factor)), FP16_TINY), FP16_MAX)
     return op(op(x, root), math.copysign(root, factor))
 
 
-@builtin(aten.neg, aten.sign, aten.relu, ROUNDINGS, aten.trunc, when=is_integer, family="arithmetic")
+@builtin(aten.neg, aten.sign, aten.relu, ROUNDINGS, aten.trunc, when=is_integer)
 def integer_unary(x: Tensor, *, op: OpOverload) -> Tensor:
     """The HTP has these for floats only."""
     if op is aten.neg.default:

@@ -8,7 +8,6 @@ from torch import Tensor
 from ...engine import Call, Decline, builtin
 from ...internals import OpOverload
 from ...ops import CONVOLUTIONS
-from ...precision import activation_bits
 from ..conv_geometry import kernel_spans
 
 _DEPTH = 32  # channels in one of the HTP's tiles
@@ -18,7 +17,7 @@ def bytes_for_each_channel(call: Call) -> int:
     """What one output pixel needs at once: its window of the input, and the weights. Stock warns by the same sum."""
     sides = zip(call.x.shape[2:], call["padding"], kernel_spans(call), strict=True)
     window = math.prod(min(size + 2 * padding, span) for size, padding, span in sides)
-    return (window + call[1][:, 0].numel()) * (1 if activation_bits(call.precision) == 8 else 2)
+    return (window + call[1][:, 0].numel()) * (1 if call.precision.activation_bits == 8 else 2)
 
 
 def _with_piece_width(call: Call) -> tuple[Any, ...] | None:
@@ -34,7 +33,7 @@ def _with_piece_width(call: Call) -> tuple[Any, ...] | None:
     return math.ceil(channels / pieces / unit) * unit, *call.operands.values()
 
 
-@builtin(CONVOLUTIONS, when=_with_piece_width, operands=_with_piece_width, family="conv")
+@builtin(CONVOLUTIONS, when=_with_piece_width, operands=_with_piece_width)
 def dilated_conv_in_pieces(width: int, x: Tensor, weight: Tensor, bias: Any, *args: Any, op: OpOverload) -> Tensor:
     """A dilated convolution that outgrows VTCM compiles in fp16, and stops a phone's DSP: splits its input channels.
 

@@ -92,7 +92,6 @@ def _fraction(turns: Tensor) -> Tensor:
     aten.div.Tensor,
     when=lambda call: _large_angle(call, of_integers=True),
     operands=lambda call: _large_angle(call, of_integers=True),
-    family="transcendental",
 )
 def angle_of_position(
     position: Tensor, shape: Sequence[int], constants: Sequence[tuple[Any, int]], *, out: Tensor, quantized: bool
@@ -128,7 +127,6 @@ def _leading_bits(value: Tensor) -> Tensor:
     aten.div.Tensor,
     when=lambda call: _large_angle(call, of_integers=False),
     operands=lambda call: _large_angle(call, of_integers=False),
-    family="transcendental",
 )
 def fourier_feature(x: Tensor, shape: Sequence[int], constants: Sequence[tuple[Any, int]], *, out: Tensor) -> Tensor:
     """A large angle loses its phase in fp16: splits both factors into halves whose products are exact (Dekker)."""

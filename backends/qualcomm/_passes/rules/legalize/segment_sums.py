@@ -29,7 +29,7 @@ def _segments(call: Call) -> tuple[Any, ...] | None:
     return (total.operand(0), total["dim"], ends, starts) if total and is_one_total else None
 
 
-@builtin(DIFFERENCES, when=_segments, operands=_segments, family="scan")
+@builtin(DIFFERENCES, when=_segments, operands=_segments)
 def segment_sum(x: Tensor, dim: int, ends: Views, starts: Views) -> Tensor:
     """Two large totals cancel in fp16. Those of the whole parts are exact up to 2,048, and the rest stays small."""
 

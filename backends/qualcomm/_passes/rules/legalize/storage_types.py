@@ -28,7 +28,7 @@ def _computes_in_storage_type(call: Call) -> bool:
     return not dtypes.isdisjoint(_COMPUTED_IN) and not any(each.is_complex for each in dtypes)
 
 
-@builtin(when=_computes_in_storage_type, operands=lambda call: (call.node.args, call.node.kwargs), family="dtypes")
+@builtin(when=_computes_in_storage_type, operands=lambda call: (call.node.args, call.node.kwargs))
 def computing_type(args: tuple[Any, ...], kwargs: dict[str, Any], *, op: OpOverload) -> Any:
     """The HTP refuses bytes, 16-bit integers and bfloat16, and makes garbage of float64."""
 
@@ -46,7 +46,7 @@ def _cast_behind(call: Call) -> tuple[Any, ...] | None:
     return (first.operand(0), call.x.dtype) if first and not first.x.is_complex() else None
 
 
-@builtin(CASTS, when=_cast_behind, operands=_cast_behind, family="dtypes")
+@builtin(CASTS, when=_cast_behind, operands=_cast_behind)
 def cast_through_storage_type(x: Tensor, middle: torch.dtype) -> Tensor:
     """Two casts are one. Floats keep the digits that bfloat16 would drop."""
     if middle.is_floating_point:
@@ -65,7 +65,7 @@ def _narrows_at_the_border(call: Call) -> bool:
     return narrows and None in call.consumers and not call.x.is_complex() and "wrapping_cast" not in rules_of(call.node)
 
 
-@builtin(CASTS, when=_narrows_at_the_border, operands=first_operand, family="dtypes")
+@builtin(CASTS, when=_narrows_at_the_border, operands=first_operand)
 def wrapping_cast(x: Tensor, *, out: Tensor) -> Tensor:
     """PyTorch's cast to a narrow integer wraps around, and the HTP's saturates."""
     return _wrapped(x, out.dtype)

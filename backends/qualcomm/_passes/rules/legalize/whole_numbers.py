@@ -59,7 +59,7 @@ def _as_integer(value: Any) -> Any:
     return int(value) if isinstance(value, float) else value
 
 
-@builtin(_CAST, when=_in_integers, operands=_in_integers, family="integers")
+@builtin(_CAST, when=_in_integers, operands=_in_integers)
 def compute_in_integers(before: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Whole numbers that end as integers are computed as integers, one operator at a time."""
     return before(
@@ -80,7 +80,7 @@ def _with_number(call: Call) -> tuple[Any, Any]:
     return call.operand(0), call.operand(1) if number is None else number
 
 
-@builtin(COMPARISONS, when=_compares_large_numbers, operands=_with_number, family="integers")
+@builtin(COMPARISONS, when=_compares_large_numbers, operands=_with_number)
 def compare_as_integers(x: Tensor, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
     """An id is compared exactly, also with a float."""
     compare = op.overloadpacket
@@ -110,7 +110,7 @@ def _fits_int32(size: float) -> bool:
     return size < 2**31 or math.isinf(size)
 
 
-@builtin(aten.mul.Tensor, aten.div.Tensor, when=_shrunk, operands=_shrunk, family="integers")
+@builtin(aten.mul.Tensor, aten.div.Tensor, when=_shrunk, operands=_shrunk)
 def scale_large_integer(x: Tensor, factor: float, *, out: Tensor) -> Tensor:
     """A count or an id above 65,504 comes into range in two halves."""
     x = x.int()
@@ -131,7 +131,7 @@ def _ratio_of_counts(call: Call) -> tuple[Any, ...] | None:
     return (*call.node.args, 2.0 ** math.floor(math.log2(_HIGH / size))) if FP16_MAX < size < 2**28 else None
 
 
-@builtin(aten.div.Tensor, when=_ratio_of_counts, operands=_ratio_of_counts, family="integers")
+@builtin(aten.div.Tensor, when=_ratio_of_counts, operands=_ratio_of_counts)
 def ratio_of_counts(x: Tensor, y: Tensor, factor: float) -> Tensor:
     """Both counts are scaled into fp16's range first."""
     return (x * factor) / (y * factor)
@@ -146,7 +146,7 @@ def _holds_large_count(call: Call) -> bool:
     return any(_counts_past_fp16(call, key) for key in [*keys, *[None] * call.out.is_floating_point()])
 
 
-@builtin(when=_holds_large_count, operands=lambda call: (), family="integers")
+@builtin(when=_holds_large_count, operands=lambda call: ())
 def count_past_fp16() -> None:
     """A float that counts more than 65,504 things stays on the CPU."""
     raise Decline(
@@ -159,7 +159,7 @@ def _is_own_remainder(call: Call) -> bool:
     return bool(divisor and call.x.dtype == call.out.dtype and call.bounds(0).within(0, divisor - 1))
 
 
-@builtin(aten.remainder.Scalar, when=_is_own_remainder, operands=lambda call: (call.operand(0),), family="integers")
+@builtin(aten.remainder.Scalar, when=_is_own_remainder, operands=lambda call: (call.operand(0),))
 def needless_remainder(x: Tensor) -> Tensor:
     """A value that is known to lie under the divisor is its own remainder."""
     return x

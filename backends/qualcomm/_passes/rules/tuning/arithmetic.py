@@ -22,7 +22,7 @@ def _magnitude(call: Call) -> Call | None:
     return call.producer(0, [aten.hypot.default]) if call.get("exponent", 2) == 2 else None
 
 
-@builtin(aten.pow.Tensor_Scalar, aten.square, when=_magnitude, operands=operands_before, family="complex")
+@builtin(aten.pow.Tensor_Scalar, aten.square, when=_magnitude, operands=operands_before)
 def power_spectrum(real: Tensor, imag: Tensor) -> Tensor:
     """A squared magnitude needs no root."""
     return real * real + imag * imag

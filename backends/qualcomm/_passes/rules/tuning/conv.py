@@ -62,7 +62,6 @@ def _with_convolution(call: Call) -> tuple[Any, ...]:
     BATCH_NORMS,
     when=lambda call: uses_running_statistics(call) and _convolution_before(call),
     operands=_with_convolution,
-    family="norm",
 )
 def batch_norm_into_conv(
     conv: OpOverload, groups: int, args: tuple[Any, ...], statistics: tuple[Any, ...], shape: Sequence[int]

@@ -49,7 +49,7 @@ def _scaled_layer(call: Call) -> tuple[Any, ...] | None:
     return None
 
 
-@builtin(aten.mul.Tensor, aten.div.Tensor, when=_scaled_layer, operands=_scaled_layer, family="linear")
+@builtin(aten.mul.Tensor, aten.div.Tensor, when=_scaled_layer, operands=_scaled_layer)
 def scale_into_linear(x: Tensor, weight: Tensor, bias: Any, factor: Any, moves: list[Any], *, op: OpOverload) -> Tensor:
     """A constant factor after a linear layer, as attention's scale or a layer scale, goes into its weights."""
     factor = factor.reshape(-1) if isinstance(factor, Tensor) else factor
@@ -83,7 +83,7 @@ def _shared_heads(call: Call) -> tuple[Any, ...] | None:
     )
 
 
-@builtin(aten.matmul.default, when=_shared_heads, operands=_shared_heads, family="attention")
+@builtin(aten.matmul.default, when=_shared_heads, operands=_shared_heads)
 def grouped_queries(x: Tensor, shared: Tensor, shape: list[int], is_transposed: bool, *, out: Tensor) -> Tensor:
     """Heads that share their keys and values become rows of one product, so that the cache is not copied for each."""
     shared = shared.reshape(shape)

@@ -64,7 +64,6 @@ def _repeats_pixels(call: Call) -> bool:
     when=_repeats_pixels,
     operands=lambda call: (call.operand(0),),
     moves_data=True,
-    family="movement",
 )
 def repeat_pixels(x: Tensor, *, out: Tensor) -> Tensor:
     """Between convolutions a nearest resize does the same with no Transpose."""
@@ -82,7 +81,7 @@ def _normalized_image(call: Call) -> tuple[Any, ...] | None:
     return (found.node,) if found else None
 
 
-@builtin(aten.silu.default, when=_normalized_image, operands=_normalized_image, family="norm")
+@builtin(aten.silu.default, when=_normalized_image, operands=_normalized_image)
 def silu_after_group_norm(image: Tensor, *, out: Tensor) -> Tensor:
     """In fp16 the compiler fuses the two, if no reshape lies between them."""
     return from_image(aten.silu(image), out.shape[0], *out.shape[2:])

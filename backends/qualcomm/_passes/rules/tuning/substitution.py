@@ -93,7 +93,7 @@ def _substituted(call: Call) -> tuple[Any] | None:
     return (step.node,) if step and _is_strictly_lower(step) else None
 
 
-@builtin(aten.select_scatter.default, when=_substituted, operands=_substituted, family="linear")
+@builtin(aten.select_scatter.default, when=_substituted, operands=_substituted)
 def forward_substitution(lower: Tensor) -> Tensor:
     """The loop gives `inverse(I - A) - I`. Blocks of twice the size take two products each, in log n steps."""
     size = lower.shape[-1]

@@ -66,7 +66,7 @@ def silu_in_16_bits(x: Tensor, *, op: OpOverload) -> Tensor:
 
 
 @fault("`log_softmax` is wrong far under the greatest value", "x = randn(4, 8); (x * 120).log_softmax(-1)", FP16)
-@builtin(aten.log_softmax.int, when=lambda call: call.rank, family="attention")
+@builtin(aten.log_softmax.int, when=lambda call: call.rank)
 def wide_log_softmax(x: Tensor, dim: int, dtype: Any) -> Tensor:
     """The HTP takes the logarithm of probabilities that fp16 has lost: subtracts that of their total."""
     shifted, spare = x - x.amax(dim, keepdim=True), max(1, x.shape[dim] // 4096)
@@ -88,7 +88,6 @@ def _floor_under_fp16(call: Call) -> float | None:
     aten.log.default,
     when=lambda call: _floor_under_fp16(call) is not None and "log_of_zero" not in rules_of(call.node),
     operands=lambda call: (call.operand(0), _floor_under_fp16(call)),
-    family="transcendental",
 )
 def log_of_zero(x: Tensor, floor: float) -> Tensor:
     """An epsilon under 6e-8 is zero in fp16, and the HTP's logarithm of that is an ordinary number: selects."""
@@ -100,7 +99,7 @@ _DOMAINS = {aten.exp.default: (-87.0, 88.0), aten.atan.default: (-32000.0, 32000
 
 @fault("`exp` is garbage beyond 88 on either side", "x = tensor([-3000.0, -500, -100, -90, 0]); x.exp()", FP16)
 @fault("`atan` is wrong beyond 32,768", "x = tensor([-4e4, 1, 5e4, 6e4]); x.atan()", FP16)
-@builtin(_DOMAINS, when=lambda call: not call.bounds(0).within(*_DOMAINS[call.op]), family="transcendental")
+@builtin(_DOMAINS, when=lambda call: not call.bounds(0).within(*_DOMAINS[call.op]))
 def within_domain(x: Tensor, *, op: OpOverload) -> Tensor:
     """Clamps the argument to where the HTP's kernel works. The result is the same in fp16."""
     return op(x.clamp(*_DOMAINS[op]))
@@ -128,7 +127,7 @@ def _may_underflow(call: Call) -> bool:
 
 
 @fault("A power under `exp(-88)` is garbage", "x = torch.rand(64); x**100", FP16)
-@builtin(POWERS, when=_may_underflow, family="arithmetic")
+@builtin(POWERS, when=_may_underflow)
 def vanishing_power(x: Tensor, exponent: Any) -> Tensor:
     """The HTP takes a power by way of `exp`: selects zero where that would leave its domain."""
     power = torch.where((x.abs().log() * exponent).clamp(min=-100.0) < -60, 0.0, x.pow(exponent))

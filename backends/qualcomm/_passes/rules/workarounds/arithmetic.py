@@ -94,7 +94,7 @@ def product_of_halves(first: Tensor, second: Tensor) -> Tensor:
 
 
 @fault("A cumulative sum is wrong", "x = randn(2, 600); x.abs().cumsum(-1)", INT8)
-@builtin(aten.cumsum.default, when=lambda call: call.x.is_floating_point() and call.rank, family="scan")
+@builtin(aten.cumsum.default, when=lambda call: call.x.is_floating_point() and call.rank)
 def quantized_cumulative_sum(x: Tensor, dim: int) -> Tensor:
     """An 8-bit CumulativeSum can be wrong: multiplies by a triangle of ones, and a long one in blocks."""
     if (size := x.shape[dim]) > 4 * _BLOCK:
@@ -106,7 +106,6 @@ def quantized_cumulative_sum(x: Tensor, dim: int) -> Tensor:
 @builtin(
     aten.cumsum.default,
     when=lambda call: call.x.is_floating_point() and call.rank and call.x.shape[call["dim"]] > 4 * _BLOCK,
-    family="scan",
 )
 def long_cumulative_sum(x: Tensor, dim: int) -> Tensor:
     """Sums within blocks, and adds the running total of the blocks before, which ReduceSum keeps in a wider type."""

@@ -30,7 +30,7 @@ def _scatter_is_at_risk(call: Call) -> bool:
     "Assignment by index fails or is wrong on many shapes",
     "x = randn(2, 4, 2, 9); i = tensor([3, -1]); y = randn(2, 4, 2, 2); x.index_copy(3, i.abs(), y)",
 )
-@builtin(aten.index_put.default, when=_scatter_is_at_risk, moves_data=True, family="scatter")
+@builtin(aten.index_put.default, when=_scatter_is_at_risk, moves_data=True)
 def put_by_select(x: Tensor, index: Sequence[Any], values: Tensor, accumulate: bool) -> Tensor:
     """Stock's ScatterNd fails or is wrong on many shapes: selects, up to a limit."""
     axis, count = len(index) - 1, len(index[-1])
@@ -55,7 +55,7 @@ def _makes_column_of_plane(call: Call) -> bool:
     "The compiler fails on a reshape from a plane at rank 5 to a column",
     "x = randn(1, 1, 5, 2, 1); x.sigmoid().reshape(10, 1) + randn(10, 1)",
 )
-@builtin(RESHAPES, when=_makes_column_of_plane, operands=lambda call: (call.operand(0),), family="rank")
+@builtin(RESHAPES, when=_makes_column_of_plane, operands=lambda call: (call.operand(0),))
 def column_of_plane(x: Tensor, *, out: Tensor) -> Tensor:
     """The compiler takes this reshape for a Transpose that it cannot create: goes by way of a vector, and a barrier."""
     return barrier(x.flatten()).reshape(out.shape)
@@ -69,7 +69,6 @@ def column_of_plane(x: Tensor, *, out: Tensor) -> Tensor:
     aten.topk.default,
     when=lambda call: call.x.shape[-1:].numel() > _LONGEST_TOPK and call.uses_output(1),
     moves_data=True,
-    family="ordering",
 )
 def long_topk(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tuple[Tensor, Tensor]:
     """TopK counts in 16 bits: takes the best of each piece, and the best of those."""

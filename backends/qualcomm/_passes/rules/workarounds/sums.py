@@ -25,7 +25,7 @@ def _has_many_terms(call: Call) -> bool:
     "x = torch.rand(1, 2, 256, 256) + 1; x.mean((2, 3))",
     INT16,
 )
-@builtin(aten.sum.dim_IntList, aten.mean.dim, when=_has_many_terms, family="reduction")
+@builtin(aten.sum.dim_IntList, aten.mean.dim, when=_has_many_terms)
 def long_sum(x: Tensor, dim: Sequence[int] | None, keepdim: bool, *, op: OpOverload, out: Tensor) -> Tensor:
     """In 16 bits a sum of more than 32,768 values overflows: reduces one axis at a time, and a long one in blocks."""
     for axis in sorted({each % x.dim() for each in dim or range(x.dim())}, reverse=True):
@@ -51,7 +51,7 @@ def _has_large_window(call: Call) -> bool:
     "x = torch.rand(1, 2, 256, 256) + 3; F.avg_pool2d(x, (256, 200))",
     INT16,
 )
-@builtin(aten.avg_pool2d.default, when=_has_large_window, family="pooling")
+@builtin(aten.avg_pool2d.default, when=_has_large_window)
 def large_average(
     x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], *args: Any
 ) -> Tensor:

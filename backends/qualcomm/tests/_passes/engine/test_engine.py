@@ -13,6 +13,8 @@ from torch import nn
 import qnn_passes
 from benchmarks import routes
 from qnn_passes import QnnPassesError, rewrite
+from qnn_passes._passes.engine.driver import Phase, Schedule
+from qnn_passes._passes.engine.rule import Kind, Rule
 from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.phases import select
 from qnn_passes._passes.pipeline import rewrite_program
@@ -181,7 +183,21 @@ def test_each_node_has_its_own_precision():
     assert [(rule, origin.node) for rule, origin in result.journal.fired] == [("quantized_cumulative_sum", "cumsum_1")]
 
 
+@pytest.mark.usefixtures("no_qat_folding")
 def test_optional_rule_that_declines_loses_nothing():
     """Folding a batch norm needs new ranges. Stock is right with the default eps, so it gets the node."""
     program = quantized_by_stock(Fn(lambda x, norm: norm(x.sin()), nn.BatchNorm2d(4)), (1, 4, 8, 8))
     assert qnn_passes.check(program).fully_delegated
+
+
+@pytest.mark.parametrize("kind", [Kind.CANONICAL, Kind.TUNING])
+def test_optional_rule_that_raises_is_reported(kind):
+    broken = Rule("broken", "", kind, lambda x: x.no_such_method(), frozenset([torch.ops.aten.sin.default]))
+    result = rewrite_program(export(torch.sin, (2,)), Schedule([Phase("", [broken])]), Plan(), Hardware())
+    assert ["AttributeError" in reason for reason in result.journal.declined.values()] == [True]
+
+
+@pytest.mark.parametrize(("precisions", "count"), [({}, 1), ({"sin_1": "8a8w"}, 2)])
+def test_repeats_are_shared_only_in_one_precision(precisions, count):
+    program, plan = export(lambda x: x.sin() * 2 + x.sin(), (2,)), Plan(precisions=precisions)
+    assert ops(rewrite_program(program, select(), plan, Hardware()).program).count("sin.default") == count

@@ -3,10 +3,8 @@
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import Fn, assert_right_and_whole, assert_same, export, rewritten
+from helpers import Fn, assert_right_and_whole, assert_same, compiled, export, rewritten
 from torch import nn, tensor
-
-import qnn_passes
 
 
 class Experts(nn.Module):
@@ -69,7 +67,7 @@ def test_mixtral():
     config = transformers.MixtralConfig(
         **sizes, num_hidden_layers=1, num_local_experts=4, vocab_size=32, initializer_range=0.3, use_cache=False
     )
-    lowered = qnn_passes.lower(transformers.MixtralModel(config).eval(), {"input_ids": torch.randint(32, (2, 5))})
+    lowered = compiled(transformers.MixtralModel(config).eval(), {"input_ids": torch.randint(32, (2, 5))})
     assert lowered.report.fully_delegated
     assert lowered.verify(locate_fault=False).ok
     assert "layers.0.mlp.experts, all 4 experts compute every routed row" in lowered.report.notes[0]

@@ -1,4 +1,4 @@
-"""Each fault of docs/faults.md: wrong with its rule off, so that we notice a mend upstream, and right with it on."""
+"""Each fault of docs/faults.md: right with its rule on. `make faults` checks that it shows with the rule off."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from case_table import assign
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer
-from helpers import ROOT, Fn, assert_reproducers_pass, assert_right_and_whole, export, fired, ops, rewritten
+from helpers import ROOT, Fn, assert_reproducers_pass, assert_right_and_whole, compiled, export, fired, ops, rewritten
 from torch import nn, tensor
 
 import qnn_passes
@@ -23,7 +23,7 @@ from qnn_passes._passes.plan import Plan
 from qnn_passes._passes.rules.shapes import barrier
 from qnn_passes.verification.snippets import Reproducer
 
-# What the Quantizer's encodings mend, with no rule of their own.
+# What the Quantizer's encodings avoid, with no rule of their own.
 ENCODING_FAULTS = {
     "16a8w": "x = ramp(2, 8) / 16; (x + 1).log()",
     "8a8w": "x = randn(3, 4, 5); row = randn(3, 5); x.select_scatter(row * 5, 1, 1)",
@@ -31,11 +31,16 @@ ENCODING_FAULTS = {
 
 
 @pytest.mark.parametrize("name", faults.FAULTS)
-def test_fault_shows_with_its_rule_off(name):
+def test_reproducer_meets_its_rule(name):
     rule, fault = faults.FAULTS[name]
     model = Reproducer(fault.reproducer)
     assert rule.name in fired(rewritten(export(model, *model.inputs), fault.precisions[0]))
-    assert faults.shows(name)
+
+
+def test_time_out_does_not_count_as_the_fault_showing(monkeypatch):
+    assert faults.shows("outer_square#0") is True
+    monkeypatch.setattr(faults, "SECONDS", 0.01)
+    assert faults.shows("outer_square#0") is None
 
 
 @pytest.mark.parametrize("precision", ENCODING_FAULTS)
@@ -44,7 +49,7 @@ def test_fault_shows_with_stocks_encodings(precision):
 
 
 @pytest.mark.parametrize("precision", faults.TOLERANCE)
-def test_rules_mend_them(precision):
+def test_rules_avoid_them(precision):
     texts = faults.reproducers_in(precision) + list(ENCODING_FAULTS.values()) * (precision in ENCODING_FAULTS)
     wrong, report = faults.wrong_ones(texts, precision)
     assert not wrong
@@ -95,11 +100,12 @@ def test_workaround_that_declines_leaves_its_node_on_the_cpu():
 
 
 @pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
+@pytest.mark.usefixtures("no_qat_folding")
 def test_graph_that_stock_quantized_gets_the_workaround_or_the_cpu(precision):
     names = "silu_in_16_bits broadcast_before_norm outer_product thin_depthwise quantized_cumulative_sum batch_norm"
     texts = [each.reproducer for name in names.split() for each in REGISTRY[name].faults]
     model = faults.Reproducers([*texts, "x = randn(1, 32, 16); nn.Conv1d(32, 64, 3, dilation=3, groups=32)(x)"])
-    lowered = qnn_passes.lower(routes.quantized(export(model, *model.inputs), model.inputs, precision, QnnQuantizer))
+    lowered = compiled(routes.quantized(export(model, *model.inputs), model.inputs, precision, QnnQuantizer))
     assert lowered.verify(tolerance=0.05, locate_fault=False).ok
     assert {"broadcast_before_norm", "outer_product"} <= set(lowered.report.rewrites)
     assert all("gets this form wrong" in each.reason for each in lowered.report.cpu_ops), str(lowered.report)
@@ -112,8 +118,7 @@ def test_barrier_changes_no_value(precision):
     else:
         x = torch.linspace(-1e5, 3e5, 2**16)
     plain, fenced = (
-        qnn_passes.lower(Fn(lambda x, f=f: f(x * 0.5 * 2)), x, precision=precision).run(x)[0]
-        for f in (torch.clone, barrier)
+        compiled(Fn(lambda x, f=f: f(x * 0.5 * 2)), x, precision=precision).run(x)[0] for f in (torch.clone, barrier)
     )
     assert torch.equal(plain, fenced)
 

@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from helpers import Fn, assert_reproducers_pass, assert_right_and_whole, assert_same, export, rewritten
+from helpers import Fn, assert_reproducers_pass, assert_right_and_whole, assert_same, compiled, export, rewritten
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn, tensor
 
-import qnn_passes
 from benchmarks import faults
 
 IDS = "i = tensor([[1, 2049, 50257], [70001, -4099, 151935]])"
@@ -121,4 +120,4 @@ def test_integers_stay_exact(x, y, limit):
 
 def test_bounds_do_not_come_from_the_example():
     model = Fn(lambda p, rates: ((p[:, None] * rates).sin(), p.float().long()), tensor([1.0, 0.3]))
-    assert qnn_passes.lower(model, torch.arange(4)).verify(tensor([3001, 70001, 5, 123457])).ok
+    assert compiled(model, torch.arange(4)).verify(tensor([3001, 70001, 5, 123457])).ok

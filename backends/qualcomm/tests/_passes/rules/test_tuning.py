@@ -3,12 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, Together, export, fired, rewritten
+from helpers import Fn, Together, compiled, export, fired, rewritten
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-
-from qnn_passes import lower
 
 
 def assert_same(model, inputs, rule, precision="fp16"):
@@ -50,7 +48,7 @@ def test_border_pads_in_rows_eagerly(length, amounts, mode, layer):
 @pytest.mark.parametrize(("amounts", "mode", "length"), [((1, 1), "reflect", 1024), ((2, 0), "replicate", 1000)])
 def test_border_pads_in_rows_are_right_and_cheaper(amounts, mode, length):
     model, x = nn.Sequential(*(codec(128, amounts, mode, 3) for _ in range(2))), torch.randn(1, 128, length)
-    folded, plain = (lower(model, x, precision="16a8w", skip=each) for each in (None, "signals"))
+    folded, plain = (compiled(model, x, precision="16a8w", skip=each) for each in (None, "signals"))
     assert folded.verify(tolerance=0.01, locate_fault=False).ok
     assert folded.estimate().cycles < 0.85 * plain.estimate().cycles
 
@@ -70,7 +68,7 @@ def test_volume_at_border_eagerly(depth, width, before, after):
 def test_volume_at_border_is_right_and_cheaper():
     model = nn.Sequential(nn.Conv3d(24, 16, 3, padding=1), nn.ReLU(), nn.Conv3d(16, 40, 3, padding=1))
     x = torch.randn(1, 24, 3, 18, 29)
-    folded, plain = (lower(model, x, precision="8a8w", skip=each) for each in (None, "volume_at_border"))
+    folded, plain = (compiled(model, x, precision="8a8w", skip=each) for each in (None, "volume_at_border"))
     assert torch.equal(folded(x), plain(x))
     assert folded.estimate().cycles < plain.estimate().cycles
 
@@ -130,7 +128,7 @@ def test_eagerly(rules):
 @pytest.mark.parametrize(("precision", "batch", "tolerance"), [("fp16", 2, 0.01), ("16a8w", 1, 0.02), ("8a8w", 2, 0.1)])
 def test_on_the_simulator(precision, batch, tolerance):
     model = Together(list(forms(batch).values()))
-    lowered = lower(model, model.inputs, precision=precision)
+    lowered = compiled(model, model.inputs, precision=precision)
     verdict = lowered.verify(tolerance=tolerance, locate_fault=False)
     assert lowered.report.fully_delegated and verdict.ok, str(verdict)
 
@@ -138,11 +136,11 @@ def test_on_the_simulator(precision, batch, tolerance):
 def test_profile_finds_the_dear_module_and_tuning_makes_it_cheap(tmp_path):
     model = nn.Sequential(nn.Conv1d(64, 64, 1), nn.Conv1d(64, 256, 7, 2), nn.GELU(), nn.Conv1d(256, 8, 1))
     x = torch.randn(1, 64, 1024)
-    plain = lower(model, x, skip="signals")
+    plain = compiled(model, x, skip="signals")
     profile = plain.estimate(profile=True)
     assert max(profile.parts, key=lambda each: each.floor_cycles).module == "1"
     assert sum(each.cycles for each in profile.parts) == pytest.approx(profile.cycles, abs=10)
-    assert profile.floor_cycles < lower(model, x).estimate().cycles < 0.7 * profile.cycles
+    assert profile.floor_cycles < compiled(model, x).estimate().cycles < 0.7 * profile.cycles
     plain.save_html(tmp_path / "page.html", estimate=profile)
     assert (tmp_path / "page.html").read_text().count('<i class="rewritten" style="width') == len(profile.parts)
 
@@ -150,8 +148,8 @@ def test_profile_finds_the_dear_module_and_tuning_makes_it_cheap(tmp_path):
 def test_tune_overrules_a_default_and_the_plan_replays_it():
     """A wide convolution with a stride is cheaper in rows also where it is too short for the default."""
     model, x = nn.Sequential(nn.Conv1d(512, 512, 3, 2), nn.GELU()), torch.randn(1, 512, 129)
-    plain, tuned = (lower(model, x, tune=each) for each in (False, True))
+    plain, tuned = (compiled(model, x, tune=each) for each in (False, True))
     assert tuned.plan.tuned == {"conv1d": {"conv1d_in_rows": True}}
-    again = lower(model, x, plan=tuned.plan.to_json())
+    again = compiled(model, x, plan=tuned.plan.to_json())
     assert again.estimate().cycles < plain.estimate().cycles
     assert again.verify().ok

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .metrics import SMALLEST_SCALE
+from .metrics import SMALLEST_SCALE, Goal, percent
 from .ties import near_tie
 
 CLOSE = 0.02  # an error of this share of the largest value is right, however it is spread
@@ -19,10 +19,10 @@ _WRONG_ROWS = 0.2
 
 @dataclass(frozen=True)
 class Finding:
-    """`severity` is a figure over its limit, so that `problem` holds above 1."""
+    """`severity` is a figure over its limit, and so fails above 1. `text` has both."""
 
     severity: float
-    problem: str
+    text: str
 
 
 def worst_finding(got: Tensor, want: Tensor, quantized: bool) -> Finding:
@@ -39,7 +39,7 @@ def _findings(got: Tensor, want: Tensor, quantized: bool) -> Iterator[Finding]:
                 got.index_select(axis, positions), want.index_select(axis, positions), _USABLE_DB, 0.3, scale
             )
             where = f"{len(positions)} of the {want.shape[axis]} positions along axis {axis}"
-            yield Finding(found.severity, f"{where} hold small values, and on their own scale {found.problem}")
+            yield Finding(found.severity, f"{where} hold small values, and on their own scale {found.text}")
     if want.dim() in (1, 2, 3) and want.shape[-1] > 1:
         yield from _as_scores(got, want)
 
@@ -50,10 +50,10 @@ def _noise(got: Tensor, want: Tensor, least_db: float, largest: float, scale: fl
         others = errors.topk(len(errors) - strays, largest=False, sorted=False).values
         errors = others if _decibels(want, others) >= CLEAN_DB and errors.max() <= 2 * scale else errors
     error, decibels = float(errors.max()) / scale, _decibels(want, errors)
-    by_noise = Finding(10 ** ((least_db - decibels) / 20), f"the SQNR is {decibels:.1f} dB, under {least_db:g}")
-    by_peak = Finding(error / largest, f"the error is above the tolerance of {largest:g}")
+    by_noise = Finding(10 ** ((least_db - decibels) / 20), f"the SQNR is {decibels:.1f} dB (at least {least_db:g} dB)")
+    by_peak, by_closeness = (Finding(error / limit, Goal(None, limit).describe(error)) for limit in (largest, CLOSE))
     found = max(by_noise, by_peak, key=lambda each: each.severity)
-    return Finding(min(found.severity, error / CLOSE), found.problem)
+    return Finding(min(found.severity, by_closeness.severity), (by_closeness if error <= CLOSE else found).text)
 
 
 def _decibels(signal: Tensor, noise: Tensor) -> float:
@@ -80,13 +80,15 @@ def _as_scores(got: Tensor, want: Tensor) -> Iterator[Finding]:
     regret = want.amax(-1, keepdim=True) - want.gather(-1, got.argmax(-1, keepdim=True))
     share = float((regret > near_tie(want, -1, True) + SMALLEST_SCALE * CLOSE).double().mean())
     if want.shape[-1] > 4:
-        yield Finding(
-            share / _WRONG_ROWS, f"in {share:.0%} of its rows another element is the greatest, with no near tie"
-        )
+        text = f"the top-1 answer differs with no near tie in {percent(share)} of the rows"
+        yield Finding(share / _WRONG_ROWS, f"{text} (limit {percent(_WRONG_ROWS)})")
     signal, noise = (each - each.mean(-1, keepdim=True) for each in (want, got - want))
     decibels, steps = (
         _decibels(signal, noise),
         float(noise.square().mean().sqrt() / want.abs().max().clamp(min=1)) * 255,
     )
     severity = min(10 ** ((_USABLE_DB - decibels) / 20), steps)
-    yield Finding(severity, f"without each row's mean the SQNR is {decibels:.1f} dB, under {_USABLE_DB:g}")
+    text = f"the SQNR is {decibels:.1f} dB (at least {_USABLE_DB:g} dB)"
+    if decibels < _USABLE_DB and steps <= 1:
+        text = f"the noise is {steps:.2g} steps of 8 bits (limit 1)"
+    yield Finding(severity, f"without each row's mean {text}")

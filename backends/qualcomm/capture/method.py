@@ -1,0 +1,91 @@
+"""From one model to an ExportedProgram that records where each node came from."""
+
+import inspect
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+
+from .._passes import origin
+from .._passes.functional import functional_program, inline_wrappers, updates_statistics
+from .._passes.internals import tree_flatten
+from .._passes.program import copy_program, row_major, symbolic_dimensions
+from ..errors import QnnPassesError
+from ..support.host import quietly
+from .export import export_call
+from .inputs import checked_inputs, own_copy, positional_names
+from .state import State
+
+aten = torch.ops.aten
+FORWARD = "forward"
+
+
+@dataclass(frozen=True)
+class Method:
+    """A functional program that shares only weights with the model, and a copy of its flat example inputs.
+
+    Its first `written_inputs` outputs are the new values of the inputs that the model writes to. `structure` is that
+    of the model's result, `positional` has the parameters of its `forward`, and `dropped` the types left out of it.
+    `state` has the buffers as they are when `inputs` arrive, if that is not the first call.
+    """
+
+    exported: ExportedProgram
+    inputs: list[Any]
+    written_inputs: int = 0
+    structure: Any = None
+    positional: Sequence[str] = ()
+    dropped: Sequence[str] = ()
+    name: str = FORWARD
+    state: State = field(default_factory=dict)
+
+
+def capture_method(name: str, model: Any, inputs: Any) -> tuple[Method, dict[str, Hashable]]:
+    """And for each stored tensor a key, which is the same where methods have the same tensor of the model."""
+    if not isinstance(model.__self__ if inspect.ismethod(model) else model, torch.nn.Module | ExportedProgram):
+        raise QnnPassesError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
+    if inputs is None and not (isinstance(model, ExportedProgram) and model.example_inputs):
+        raise QnnPassesError("Example inputs are needed: call lower(model, (x,)).")
+    with quietly():
+        if isinstance(model, ExportedProgram):
+            program, dropped = copy_program(model), list[str]()
+            arguments: Any = model.example_inputs if inputs is None else (inputs, {})
+        else:
+            program, arguments, dropped = export_call(model, own_copy(inputs))
+        if dimensions := symbolic_dimensions(program):
+            raise QnnPassesError(
+                f"The HTP needs static shapes, and these are symbolic: {', '.join(dimensions)}. Name each size that "
+                "you need with shapes=[...], or --shape, and they go into one .pte."
+            )
+        inline_wrappers(program.graph_module, program.graph_signature.replace_all_uses)
+        _record_origins(program)
+        stored = (program.state_dict | program.constants).items()
+        identities: dict[str, Hashable] = {
+            path: (data.data_ptr(), data.shape, data.dtype) for path, data in stored if isinstance(data, torch.Tensor)
+        }
+        program = functional_program(row_major(program))
+        flat, structure = checked_inputs(program, *arguments), program.call_spec.out_spec
+        written = return_written_inputs(program)
+        return Method(program, flat, written, structure, positional_names(model), dropped, name), identities
+
+
+def _record_origins(program: ExportedProgram) -> None:
+    for node in program.graph.nodes:
+        if updates_statistics(node) or (node.target is aten.dropout.default and node.args[2] and node.args[1]):
+            raise QnnPassesError(f"The model is in training mode ({origin.origin_of(node)}). Call model.eval() first.")
+        if node.op == "call_function":
+            origin.stamp(node)
+
+
+def return_written_inputs(program: ExportedProgram) -> int:
+    """The runtime works on its own copy of each input, so writing back would only cost an operator on the CPU."""
+    specs = program.graph_signature.output_specs
+    written = [spec for spec in specs if spec.kind == OutputKind.USER_INPUT_MUTATION]
+    for spec in written:
+        spec.kind, spec.target = OutputKind.USER_OUTPUT, None
+    if written:
+        flat = tuple(range(len(program.graph_signature.user_outputs)))
+        program.module_call_graph[0].signature.out_spec = tree_flatten(flat)[1]
+    return len(written)

@@ -1,0 +1,94 @@
+"""Which calls calibrate a program, and which judge it."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ..capture.calls import Call, checked_calls, checked_method
+from ..capture.evaluate import evaluate
+from ..capture.program import Program, resized
+from ..capture.samples import Samples
+from ..errors import QnnPassesError
+
+_SPREAD, _IN_A_ROW, _HELD_OUT = 3, 16, 16  # calibration samples that judge, at most: stateless, with state, in a search
+
+
+class Dataset:
+    """The user's `calibration` and `samples`. Each sequence of a list starts from the first state."""
+
+    def __init__(self, program: Program, calibration: Any = None, samples: Any = None, method: Any = None) -> None:
+        self._program, self._method = program, method and checked_method(program.methods, method)
+        self.calibration = self._read(calibration, "calibration")
+        self.samples = self._read(samples, "samples")
+
+    def _read(self, given: Any, name: str) -> Samples:
+        return Samples.of(() if given is None else checked_calls(self._program.methods, given, name, self._method))
+
+    def _examples(self, reached: Iterable[str] = ()) -> list[Call]:
+        wanted = {self._method} if self._method else self._program.methods.keys()
+        return [(name, method.inputs) for name, method in self._program.methods.items() if name in wanted - {*reached}]
+
+    @property
+    def can_calibrate(self) -> bool:
+        return bool(self.calibration) and (self._program.by_shape or not self._examples(self.calibration.methods))
+
+    def require_calibration(self) -> None:
+        if not self.can_calibrate:
+            whose = f" for the method {self._examples(self.calibration.methods)[0][0]}" * bool(self.calibration)
+            raise QnnPassesError(
+                f"Integers need `calibration` (--calibration){whose}: a dozen real inputs or more, from which their "
+                "ranges come. With the ranges of one example, other inputs come out wrong."
+            )
+
+    def for_calibration(self, held_out: Iterable[int]) -> Samples:
+        """A shape with no samples has the others, tiled or cut to it. Without any, the examples stand in."""
+        given = self.calibration.without(held_out)
+        if not (lacking := self._examples(given.methods)):
+            return given
+        added = _resized(given, lacking) if given and self._program.by_shape else lacking
+        return Samples.of(itertools.chain(given.calls(), added))
+
+    def to_hold_out(self) -> tuple[int, ...]:
+        """Every fourth of each method. State needs its calls in a row."""
+        positions, methods = list[int](), self.calibration.methods
+        for name in () if self.samples or self._program.has_state else self._program.methods:
+            own = [position for position, method in enumerate(methods) if method == name]
+            count = min(max(len(own) // 4, len(own) > 1), _HELD_OUT)
+            positions += [own[(index + 1) * len(own) // count - 1] for index in range(count)]
+        return tuple(sorted(positions))
+
+    def for_verdict(self, held_out: Iterable[int] = ()) -> list[Samples]:
+        """`samples`, or those held out, or else the examples and some of calibration. Every method is reached."""
+        if chosen := self.samples or self.calibration.at(n for n in held_out if n < len(self.calibration)):
+            return list(filter(None, [chosen, Samples.of(self._examples(chosen.methods))]))
+        examples, calibration = Samples.of(self._examples()), self.calibration
+        if not self._program.has_state:
+            others = (call for call in calibration.spread(_SPREAD).calls() if call[1] not in examples)
+            return [Samples.of(itertools.chain(examples.calls(), others))]
+        if not calibration:
+            return [self._twice(examples)]
+        return [examples, calibration.at(range(min(len(calibration), _IN_A_ROW)))]
+
+    def _twice(self, examples: Samples) -> Samples:
+        """State that is written wrongly shows only in the next call, if the model has room for one."""
+        state: Any = {}
+        with contextlib.suppress(IndexError, RuntimeError):
+            for name, inputs in (calls := [*examples.calls()] * 2):
+                state = evaluate(self._program.methods[name].exported, inputs, state)[1]
+            return Samples.of(calls)
+        return examples
+
+
+def one_or_several(inputs: Any, samples: Any) -> Any:
+    if inputs is not None and samples is not None:
+        raise QnnPassesError("Give either `inputs`, which is one call, or `samples`, which are several.")
+    return samples if inputs is None else [inputs]
+
+
+def _resized(samples: Samples, examples: list[Call]) -> Iterator[Call]:
+    for name, example in examples:
+        shapes = [value.shape for value in example if isinstance(value, Tensor)]
+        yield from ((name, resized(inputs, shapes)) for inputs in samples.spread(_IN_A_ROW))

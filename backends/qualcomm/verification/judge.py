@@ -1,0 +1,188 @@
+"""Runs samples through a program and through the model, and judges the outputs."""
+
+import collections
+import contextlib
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from .._passes.internals import tree_unflatten
+from .._passes.precision import FLOAT, Precision
+from ..capture.method import Method
+from ..capture.program import Program
+from ..capture.samples import Samples
+from ..core.formats import Formats
+from ..errors import QnnPassesError, first_line
+from ..runtime.executable import Executable
+from ..runtime.reference import REFERENCE, Reference
+from ..support import progress
+from .compare import NO_REFERENCE, Comparison, compare
+from .metrics import Goal, own_loss
+from .ties import chosen_by_floats, without_ties
+from .verdict import Verification
+
+_STAND_IN = "This target cannot load the file as it ships. It ran an unshared build of the same graphs."
+Judged = tuple[Verification, Method | None]  # with the worst call
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """One call, judged."""
+
+    index: int
+    call: Method
+    loss: float
+    outputs: list[Comparison]
+    latency_ms: float | None
+    obstacle: str
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return not all(output.ok for output in self.outputs), self.loss
+
+
+@dataclass(frozen=True)
+class Judge:
+    """`precisions` has the narrowest of each method, and `label` names them all. `quantized` is the Q/DQ model.
+
+    After `seconds` it starts no more samples, once every method has had one.
+    """
+
+    program: Program
+    goal: Goal
+    label: str
+    precisions: Mapping[str, Precision]
+    formats: Mapping[str, Formats] = field(default_factory=dict)
+    quantized: Reference | None = None
+    calibration: Samples | None = None
+    seconds: float = math.inf
+
+    def verdict(self, subject: Executable | Reference, sequences: Sequence[Samples]) -> Judged:
+        """The worst of the chips that the target runs."""
+        if isinstance(subject, Reference):
+            return replace(self, quantized=None)._verdict(subject, sequences, REFERENCE, "in PyTorch")
+        results = {}
+        for target in subject.target.for_each_chip(subject.pte):
+            place = f"on {target.name}" + f" for {target.chip}" * bool(target.chip)
+            results[target.chip] = self._verdict(replace(subject, target=target), sequences, target.name, place)
+        soc, (verdict, call) = max(results.items(), key=lambda item: (not item[1][0].ok, item[1][0].loss))
+        socs, notes = list(filter(None, results)), verdict.notes + [_STAND_IN] * subject.is_stand_in
+        return replace(verdict, soc=soc if len(socs) > 1 else None, socs=socs, notes=notes), call
+
+    def _verdict(self, subject: Executable | Reference, sequences: Sequence[Samples], name: str, place: str) -> Judged:
+        """Each method must meet the goal by itself. Only its worst sample stays in memory."""
+        losses, worst, seen = list[tuple[str, float]](), dict[str, _Sample](), 0
+        agreements = collections.defaultdict[tuple[str, str], list[Any]](list)
+        methods, deadline = {method for own in sequences for method in own.methods}, time.monotonic() + self.seconds
+        with (
+            progress.stage(f"Verifying {place}", sum(map(len, sequences)), "sample") as advance,
+            contextlib.closing(self._samples(subject, sequences)) as samples,
+        ):
+            for sample in samples:
+                method = sample.call.name
+                losses.append((method, sample.loss))
+                worst[method] = max(worst.get(method, sample), sample, key=lambda other: other.rank)
+                seen += sample.call.inputs in (self.calibration or ())
+                for output in sample.outputs:
+                    agreements[method, output.name] += [output.top1_agreement] * (output.top1_agreement is not None)
+                if worst.keys() == methods and time.monotonic() > deadline:
+                    break
+                advance()
+        verdicts = []
+        for method, sample in worst.items():
+            loss = self.goal.over_samples([loss for own, loss in losses if own == method])
+            # One sample may exceed what the mean must meet.
+            passes = self.goal.metric and loss <= self.goal.limit and self.goal.htp is None
+            outputs = [
+                replace(
+                    output,
+                    problem="" if passes else output.problem,
+                    top1_agreement=statistics.fmean(shares) if (shares := agreements[method, output.name]) else None,
+                )
+                for output in sample.outputs
+            ]
+            verdict = Verification(
+                name,
+                self.label,
+                self.goal.limit,
+                loss,
+                self._decided_by(loss, outputs),
+                outputs,
+                latency_ms=sample.latency_ms,
+                metric=self.goal.name,
+                losses=[loss for _, loss in losses],
+                worst_sample=sample.index,
+                notes=[_calibration_note(seen, len(losses))] * bool(seen),
+                method=method if len(self.program.methods) > 1 else None,
+                methods=list(worst),
+            )
+            verdicts.append((verdict if verdict.ok else replace(verdict, obstacle=sample.obstacle), sample.call))
+        return max(verdicts, key=lambda pair: (not pair[0].ok, pair[0].loss))
+
+    def _decided_by(self, loss: float, outputs: list[Comparison]) -> str:
+        if not (output := max(outputs, key=lambda output: (not output.ok, output.loss), default=None)):
+            return "it has no outputs"
+        is_of_all = callable(self.goal.metric) or (self.goal.metric and loss != output.loss)
+        if is_of_all and math.isfinite(output.loss) and (output.ok or loss > self.goal.limit):
+            return self.goal.describe(loss)
+        return f"in {output.name} " * (len(outputs) > 1) + (output.problem or output.decided_by or "it is equal")
+
+    def _samples(self, subject: Executable | Reference, sequences: Sequence[Samples]) -> Generator[_Sample]:
+        count = itertools.count()
+        for sequence in sequences:
+            exact, quantized = Reference(self.program.exported), self.quantized and self.quantized.open()
+            with contextlib.closing(subject.run_calls(sequence.calls())) as results:
+                for name, inputs in sequence.calls():
+                    call, index = replace(self.program.methods[name], inputs=inputs, state=exact.state), next(count)
+                    try:
+                        want = exact.run(name, inputs)
+                    except (RuntimeError, IndexError) as error:
+                        raise QnnPassesError(
+                            f"The model itself fails on sample {index} ({first_line(error)})."
+                        ) from error
+                    got, rounded = next(results), quantized.run(name, inputs) if quantized else [None] * len(want)
+                    loss, outputs = self._compare(call, got, want, rounded)
+                    yield _Sample(index, call, loss, outputs, got.latency_ms, self._obstacle(call, want, outputs))
+
+    def _compare(
+        self, call: Method, got: list[Any], want: list[Any], rounded: list[Any]
+    ) -> tuple[float, list[Comparison]]:
+        """A file may return the inputs that it writes to before the model's outputs."""
+        if len(got) < (count := len(want) - call.written_inputs):
+            raise QnnPassesError(f"The model has {count} outputs, and the file {len(got)}. Give the file's own model.")
+        got, want, rounded = (values[len(values) - count :] for values in (got, want, rounded))
+        goal, precision = self.goal, self.precisions[call.name]
+        goal.check_sees(want)
+        if goal.metric in (None, "max_error"):
+            got, rounded = (without_ties(call, values, want, precision != FLOAT) for values in (got, rounded))
+        rows = enumerate(zip(got, want, rounded, chosen_by_floats(call), strict=True))
+        outputs = [compare(f"output {index}", *row[:3], precision, goal, row[3]) for index, row in rows]
+        loss = max((output.loss for output in outputs), default=0.0)
+        if callable(goal.metric) and math.isfinite(loss):
+            loss = own_loss(goal.metric, *(tree_unflatten(values, call.structure) for values in (got, want)))
+        return loss, outputs
+
+    def _obstacle(self, call: Method, want: list[Any], outputs: list[Comparison]) -> str:
+        if any(isinstance(value, Tensor) and value.isnan().any() for value in want[call.written_inputs :]):
+            return NO_REFERENCE
+        if any(not output.ok and (output.htp_error or 0) > (output.quantization_error or 0) for output in outputs):
+            return ""
+        return next(_clipped(self.formats.get(call.name, Formats()), call.inputs, want), "")
+
+
+def _clipped(formats: Formats, inputs: list[Any], outputs: list[Any]) -> Iterator[str]:
+    for side, own, values in (("input", formats.inputs, inputs), ("output", formats.outputs, outputs)):
+        for index, wanted in own.items():
+            if clips := wanted.clips(values[index]):
+                yield f"{side} {index} {clips}. Change `{side}_format`, or give inputs and calibration that it fits"
+
+
+def _calibration_note(seen: int, count: int) -> str:
+    which = "The test inputs are" if seen == count else f"{seen} of the {count} test inputs are"
+    return f"{which} calibration inputs, on which a quantized model does best. Verify on other `samples` too."

@@ -1,0 +1,114 @@
+"""Lowers and runs regions of a method, to find the operator at fault."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from .._passes.plan import Plan
+from .._passes.precision import Precision
+from .._passes.rules.shapes import FP16_MAX
+from ..capture.evaluate import evaluate
+from ..capture.method import FORWARD, Method
+from ..errors import NativeError, QnnPassesError
+from ..pipeline import Evaluator
+from ..runtime.target import Target
+from .compare import Comparison, compare, default_tolerance
+from .locate import Fault, locate
+from .metrics import Goal
+from .regions import Region, Regions
+from .verdict import Verification
+
+_TIES = 0.1  # the share of indices or flags inside a model that rounding may change
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`wrong` has the nodes whose results are, or the whole region after a crash. Without `ran`, nothing is known."""
+
+    ran: bool
+    problem: str = ""
+    wrong: Sequence[Node] = ()
+    on_cpu: int = 0
+
+
+def limits_inside(plan: Plan, goal: Goal) -> Goal:
+    """For a few operators inside the model, of which a task's metric says nothing."""
+    is_own = goal.metric in (None, "max_error") and goal.tolerance is not None
+    return Goal(None, goal.tolerance if is_own else default_tolerance(plan.narrowest), goal.htp)
+
+
+def try_region(
+    whole: Evaluator, regions: Regions, region: Region, plan: Plan, limits: Goal, target: str | Target, timeout: float
+) -> Trial:
+    """`plan` is that of the region's method. It runs for each chip."""
+    part, results = regions.cut(region)
+    evaluator, found = whole.for_part(part, timeout), dict[Node, Comparison]()
+    try:
+        executable = evaluator.executable(plan, target)
+        runs = [chip.run(executable.pte, part.inputs) for chip in executable.target.for_each_chip(executable.pte)]
+    except NativeError as error:
+        return Trial(True, error.summary, region)
+    except QnnPassesError:
+        return Trial(False)
+    want, is_calibrated = evaluate(part.exported, part.inputs, {})[0], evaluator.prepare(plan).is_calibrated
+    rounded = evaluator.reference(plan).run(FORWARD, part.inputs) if is_calibrated else [None] * len(want)
+    for node, *row in (row for got in runs for row in zip(results, got, want, rounded, strict=True)):
+        if not (comparison := _compare_inside(node, row, plan.narrowest, limits)).ok:
+            found.setdefault(node, comparison)
+    on_cpu = sum(bool(place.refusal) for place in evaluator.compile(plan).placements[FORWARD])
+    return Trial(True, next((comparison.problem for comparison in found.values()), ""), list(found), on_cpu)
+
+
+def _compare_inside(node: Node, row: Sequence[Any], precision: Precision, limits: Goal) -> Comparison:
+    """On the way to an output, a mask may saturate and a near tie may fall the other way."""
+    got, want, quantized = row
+    if all(user.op != "output" for user in node.users) and (got.shape, got.dtype) == (want.shape, want.dtype):
+        if want.is_floating_point():
+            fits = want.abs() <= FP16_MAX
+            got, want, quantized = (value if value is None else value.where(fits, 0) for value in row)
+        elif (got != want).double().mean() < _TIES:
+            got, quantized = want, None
+    return compare(node.name, got, want, quantized, precision, limits)
+
+
+def find_fault(
+    evaluator: Evaluator,
+    plan: Plan,
+    verdict: Verification,
+    call: Method | None,
+    goal: Goal | None = None,
+    target: str | Target = "simulator",
+) -> Fault | None:
+    """The first operator that diverges in the verdict's worst call."""
+    if verdict.ok or verdict.obstacle or not call:
+        return None
+    own, regions = plan.of(call.name), Regions(call)
+    limits = limits_inside(own, goal or evaluator.goal)
+
+    def problem_of(region: Region) -> str:
+        return try_region(evaluator, regions, region, own, limits, target, math.inf).problem
+
+    return locate(regions, problem_of, not own.narrowest.is_quantized, adds_up=not verdict.blames_quantization)
+
+
+def name_culprit(
+    error: NativeError, evaluator: Evaluator, plan: Plan, calls: Iterable[Method], target: str | Target | None
+) -> None:
+    """Adds to the error the first operator that fails too: in the compiler, or with a `target` also there."""
+    for call in calls:
+        regions, own = Regions(call), plan.of(call.name)
+
+        def problem_of(region: Region, regions: Regions = regions, own: Plan = own) -> str:
+            part = evaluator.for_part(method := regions.cut(region)[0])
+            try:
+                part.executable(own, target).run(FORWARD, method.inputs) if target else part.compile(own)
+            except QnnPassesError as again:
+                return again.summary if isinstance(again, NativeError) else ""
+            return ""
+
+        if fault := locate(regions, problem_of):
+            error.details += f"\n{fault}"
+            return
