@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# uv installs no bytecode, and without any each new process spends ten seconds compiling torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint table faults fuzz architectures pretrained generation zoo census bench
 

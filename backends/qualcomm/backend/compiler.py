@@ -79,15 +79,14 @@ class Compiled:
 def compile_job(job: Job, dry_run: bool = False) -> Compiled:
     """A dry run stops once every operator has its place."""
     _warm_up()
-    if job.is_large:
-        gc.collect()  # the float graphs of calibration
-    release_memory()
+    _tidy_up(job)  # the float graphs of calibration
 
     def work() -> tuple[Compiled, list[str]]:
-        release_large_blocks_at_once()
+        if job.is_large:
+            release_large_blocks_at_once()
         with stock_warnings() as said:
             compiled = _compile(job, dry_run)
-        _tidy_up()  # before the parent gets its copy of the file
+        _tidy_up(job)  # before the parent gets its copy of the file
         return compiled, said
 
     with progress.stage(f"{'Checking' if dry_run else 'Compiling'} for {job.chips}"):
@@ -141,8 +140,7 @@ def delegate(
             edge = to_edge(own[name], replace(config, preserve_ops=ops)).transform(passes[name])
             own[name] = _never_copied(lift_constant_tensor_pass(edge.exported_program()))
             del edge
-            if job.is_large:
-                _tidy_up()
+            _tidy_up(job)
         return EdgeProgramManager(own, None, config).to_backend(partitioners), partitioners
 
 
@@ -198,7 +196,7 @@ def _compile(job: Job, dry_run: bool) -> Compiled:
     planner = MemoryPlanner(programs, job.overwritten, job.formats.methods)
     if job.formats.precision or any(job.formats.methods.values()):
         edge = EdgeProgramManager(programs, {METHOD: job.formats.to_json()}, qnn_edge_config())
-    _tidy_up()
+    _tidy_up(job)
     try:
         with torch.no_grad():  # state that was traced with a gradient could not be written to
             return replace(placed, buffer=bytes(edge.to_executorch(planner.config()).buffer), copied=planner.copied)
@@ -214,10 +212,11 @@ def _compile(job: Job, dry_run: bool) -> Compiled:
         ) from error
 
 
-def _tidy_up() -> None:
+def _tidy_up(job: Job) -> None:
     """Old graphs are cycles, and hold weights."""
-    gc.collect()
-    release_memory()
+    if job.is_large:
+        gc.collect()
+        release_memory()
 
 
 @functools.cache

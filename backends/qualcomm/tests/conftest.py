@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -23,6 +25,7 @@ def pytest_addoption(parser):
 def warm():
     """Each lowering forks, and a warm parent spares it the first-use costs."""
     sweep.warm_up()
+    gc.set_threshold(50_000)  # tracing makes many small objects, and the default spends a tenth of the time on them
 
 
 @pytest.fixture(autouse=True)
