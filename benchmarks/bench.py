@@ -207,6 +207,17 @@ def time_and_memory():
     }
 
 
+def reuse():
+    works = {(name,): partial(resources.reference_and_cache, name) for name in resources.CLASSIFIERS}
+    rows = [
+        [name, *(f"{result[key]:.1f}" for key in ("float", "reference", "first", "second"))]
+        for (name,), result in run("reuse", "qnn_passes", works, jobs=1).items()
+    ]
+    return {
+        "reuse": pages.table(["Model", "Float, ms", "Reference, ms", "First `lower`, s", "From the cache, s"], rows)
+    }
+
+
 PARTS = {
     "networks": networks.tables,
     "pads": pads,
@@ -214,6 +225,7 @@ PARTS = {
     "stems": stems,
     "models": models,
     "time": time_and_memory,
+    "reuse": reuse,
 }
 
 if __name__ == "__main__":

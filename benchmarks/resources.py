@@ -1,8 +1,11 @@
 """Time and peak memory of a lowering, and of our passes alone."""
 
+import functools
 import os
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import torch
@@ -14,6 +17,7 @@ import qnn_passes
 from .outcome import instantiate
 from .routes import ROUTES
 
+CLASSIFIERS = "resnet18", "mobilenetv2_100", "efficientnet_b0", "vit_small_patch16_224"
 # Sums the proportional set size of a process and its children, so that pages shared after a fork count once.
 # A reading of gigabytes is slow, so the pause grows with it.
 WATCHER = """
@@ -86,3 +90,18 @@ def hundred_pads(route):
 
     module = torch.export.export(Pads(), (torch.randn(1, 4, 4, 8, 8),)).graph_module
     return {"passes": seconds(StockDecomposePad() if route == "stock" else qnn_passes.DecomposePad(), module)}
+
+
+def reference_and_cache(name):
+    """The median time of a call in floats and on the reference target, and of two lowerings with one cache."""
+    import timm
+
+    model, (x, *samples) = timm.create_model(name).eval(), torch.randn(5, 1, 3, 224, 224)
+    with tempfile.TemporaryDirectory() as cache, torch.no_grad():
+        lower = functools.partial(
+            qnn_passes.lower, model, x, precision="8a8w", calibration=samples, verify=False, cache=cache
+        )
+        result = {"first": seconds(lower), "second": seconds(lower)}
+        for key, call in (("float", model), ("reference", functools.partial(lower().run, target="reference"))):
+            result[key] = 1000 * statistics.median(seconds(call, x) for _ in range(21))
+    return result

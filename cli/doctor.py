@@ -29,10 +29,8 @@ def examine() -> list[dict[str, str]]:
 
 def _sdk() -> str:
     found = sdk.require()
-    return (
-        f"{found.version}, from {'the onnxruntime-qnn package' if found.from_wheel else 'QNN_SDK_ROOT'}: "
-        f"{found.libraries}"
-    )
+    source = "the onnxruntime-qnn package" if found.from_wheel else "QNN_SDK_ROOT"
+    return f"{found.version}, from {source}: {found.libraries}"
 
 
 def _round_trip() -> str:

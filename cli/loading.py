@@ -104,11 +104,8 @@ def _from_function(file: str, name: str) -> tuple[Any, Any]:
         result = function()
     if isinstance(result, ExportedProgram):
         return result, None
-    if not (
-        isinstance(result, tuple | list)
-        and len(result) == 2
-        and isinstance(result[0], torch.nn.Module | ExportedProgram | Mapping)
-    ):
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not is_pair or not isinstance(result[0], torch.nn.Module | ExportedProgram | Mapping):
         raise QnnPassesError(f"{file}:{name} must return a module and its inputs, as in `return model, (x,)`.")
     return result[0], result[1]
 
@@ -138,10 +135,8 @@ class TensorReader:
         if isinstance(model, ExportedProgram):
             names, values = list(parameters_of(model)), list(input_values(model).values())
         else:
-            names = [
-                *(keyword_names(model) if callable(model) else ()),
-                *(inputs if isinstance(inputs, Mapping) else ()),
-            ]
+            names = [*keyword_names(model)] if callable(model) else []
+            names += inputs if isinstance(inputs, Mapping) else ()
             values = tree_leaves(own_copy(inputs))
         return cls(names, [value.dtype for value in values if isinstance(value, Tensor)])
 

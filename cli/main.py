@@ -160,16 +160,9 @@ def rules(
 
     from qnn_passes._passes.phases import REGISTRY
 
-    rows = [
-        {
-            "name": each.name,
-            "family": each.family,
-            "kind": str(each.kind),
-            "ops": sorted(map(str, each.ops)),
-            "why": each.summary,
-        }
-        for each in REGISTRY.values()
-    ]
+    fields = "name", "family", "kind", "ops", "why"
+    facts = ((r.name, r.family, str(r.kind), sorted(map(str, r.ops)), r.summary) for r in REGISTRY.values())
+    rows = [dict(zip(fields, values, strict=True)) for values in facts]
     rows = [row for row in rows if word.strip().lower().replace("::", ".") in " ".join(map(str, row.values())).lower()]
     if given["as_json"] or not rows:
         show(given, f"No rule mentions {word!r}. `qnn-passes explain` shows who handles an operator.", rules=rows)

@@ -6,19 +6,7 @@ from pathlib import Path
 from typing import Any
 
 TENSORS = (".npy", ".npz")
-_READ = (
-    "model",
-    "program",
-    "pte",
-    "files",
-    "inputs",
-    "shapes",
-    "calibration",
-    "samples",
-    "plan",
-    "extra_rules",
-    "metric",
-)
+_READ = "model program pte files inputs shapes calibration samples plan extra_rules metric".split()
 _WRITTEN = "output", "html", "save_plan", "reproducer"
 
 

@@ -16,14 +16,6 @@ from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torchao.utils import _assert_and_get_unique_device
 
-__all__ = [
-    "BUILDERS",
-    "SOC_INFO",
-    "SpecViolationError",
-    "deserialize_pte_binary",
-    "get_qnn_pass_manager_cls",
-    "lift_constant_tensor_pass",
-]
 ANY_LAYOUT = LayoutTransform.layout_agnostic_ops  # where an operator of our own is registered, beside its builder
 
 

@@ -163,16 +163,10 @@ class Evaluator:
             wanted = self.formats.of(method)
             formatted[name], formats[name] = with_formats(programs[name], wanted, functools.partial(calibration, name))
         looks_like_fp16 = plan.narrowest != FLOAT and not plan.widest.is_quantized
-        return Job(
-            formatted,
-            self.chips,
-            plan.widest,
-            config.timeout,
-            config.verbose,
-            config.contexts,
-            shares_weights=config.share_weights is not False
-            and self.chips.shares_weights
-            and self.program.shares_weights,
+        shares_weights = self.chips.shares_weights and self.program.shares_weights
+        return replace(
+            Job(formatted, self.chips, plan.widest, config.timeout, config.verbose, config.contexts),
+            shares_weights=shares_weights and config.share_weights is not False,
             overwritten={name: overwritten(program) for name, program in exported.items()},
             input_names={name: input_names(program) for name, program in exported.items()},
             formats=FileFormats(formats, plan.narrowest if looks_like_fp16 else None),
@@ -213,10 +207,8 @@ class Evaluator:
 
     def judge(self, plan: Plan, goal: Goal, seconds: float = math.inf) -> Judge:
         prepared = self.prepare(plan)
-        formats, precisions = (
-            prepared.job.formats.methods,
-            {name: plan.of(name).narrowest for name in prepared.programs},
-        )
+        formats = prepared.job.formats.methods
+        precisions = {name: plan.of(name).narrowest for name in prepared.programs}
         quantized = self.reference(plan) if prepared.is_calibrated or any(formats.values()) else None
         seen = self.calibration(plan) if prepared.is_calibrated else None
         return Judge(self.program, goal, plan.name, precisions, formats, quantized, seen, seconds)

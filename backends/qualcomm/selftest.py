@@ -101,10 +101,8 @@ class Selftest:
             result = each.result
             cycles, time = (f"{result.cycles:,}" if result.cycles else ""), _milliseconds(result.latency_ms)
             yield f"{each.family:<32}{each.precision:<11}{cycles:<18}{time:<14}{result}"
-        seen, skipped = (
-            sum(each.without_rule.outcome in ("wrong", "crashes") for each in self.faults),
-            self._outcomes.count("not run"),
-        )
+        seen = sum(row.without_rule.outcome in ("wrong", "crashes") for row in self.faults)
+        skipped = self._outcomes.count("not run")
         verdict = "All that ran with the rules on is right." if self.ok else "FAILED with the rules on."
         place = f"{self.target}, {self.soc}, QNN {self.qnn_version}"
         yield f"\n{place}: {seen} of {len(self.faults)} faults seen. {verdict}"

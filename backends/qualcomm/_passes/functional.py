@@ -16,17 +16,7 @@ from .program import example_shape, stored_tensors
 aten = torch.ops.aten
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 # Composites that never return a view of an argument, though nothing in their schema says so.
-_FRESH_COMPOSITES = (
-    "conv",
-    "linear",
-    "matmul",
-    "batch_norm",
-    "instance_norm",
-    "group_norm",
-    "layer_norm",
-    "max_pool",
-    "pad",
-)
+_FRESH_COMPOSITES = tuple("conv linear matmul batch_norm instance_norm group_norm layer_norm max_pool pad".split())
 
 
 # Their `inplace=True` saves memory. It is no request to change the caller's tensor, and stock drops some of them too.
@@ -118,11 +108,8 @@ def updates_statistics(node: Node) -> bool:
 
 def _functional_form(op: OpOverload) -> OpOverload | None:
     name, overload = op.__name__.split(".")
-    found = (
-        getattr(getattr(aten, name[:-1], None), overload, None)
-        if op.namespace == "aten" and name.endswith("_")
-        else None
-    )
+    is_in_place = op.namespace == "aten" and name.endswith("_")
+    found = getattr(getattr(aten, name[:-1], None), overload, None) if is_in_place else None
     same = found is not None and [each.name for each in schema(found).arguments] == [
         each.name for each in schema(op).arguments
     ]

@@ -13,19 +13,6 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import register_pytree_node, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-__all__ = [
-    "FakeTensorMode",
-    "OpOverload",
-    "OpOverloadPacket",
-    "TorchDispatchMode",
-    "detect_fake_mode",
-    "tree_flatten",
-    "tree_leaves",
-    "tree_map",
-    "tree_map_only",
-    "tree_unflatten",
-]
-
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 

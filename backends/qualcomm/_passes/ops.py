@@ -79,30 +79,15 @@ COPIES = overloads(
 )
 CASTS = overloads(aten.to, aten.type_as, aten._to_copy)
 RESHAPES = overloads(
-    aten.reshape.default,
-    aten.view.default,
-    aten._unsafe_view.default,
-    aten.squeeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
-    aten.unsqueeze.default,
-    aten.flatten.using_ints,
-    aten.unflatten.int,
+    [op.default for op in (aten.reshape, aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)],
+    [aten.squeeze.dim, aten.squeeze.dims, aten.flatten.using_ints, aten.unflatten.int],
 )
 # The first argument is the data; any other tensor is an index.
 MOVES = RESHAPES | overloads(
-    aten.permute.default,
-    aten.slice.Tensor,
-    aten.flip.default,
-    aten.expand.default,
-    aten.index_select.default,
-    aten.gather.default,
-    aten.pixel_shuffle.default,
-    aten.pixel_unshuffle.default,
-    aten.channel_shuffle.default,
-    aten.reflection_pad1d.default,
-    aten.reflection_pad2d.default,
-    aten.pad.default,
+    [aten.permute.default, aten.slice.Tensor, aten.flip.default, aten.expand.default],
+    [op.default for op in (aten.index_select, aten.gather)],
+    [op.default for op in (aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle)],
+    [op.default for op in (aten.reflection_pad1d, aten.reflection_pad2d, aten.pad)],
 )
 # Data movement from several tensors.
 MERGES = overloads(aten.cat.default, aten.index_put.default, aten.scatter.src)
@@ -112,11 +97,11 @@ ARITHMETIC = overloads(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.d
 EXTREMES = overloads(aten.maximum.default, aten.minimum.default)
 ROUNDINGS = overloads(aten.floor.default, aten.ceil.default, aten.round.default)
 FLOAT_FUNCTIONS = overloads(
+    [op.default for op in (aten.atan, aten.cos, aten.exp, aten.log, aten.rsqrt, aten.sigmoid, aten.sin, aten.sqrt)],
     [
         op.default
-        for op in (aten.atan, aten.cos, aten.exp, aten.log, aten.rsqrt, aten.sigmoid, aten.sin, aten.sqrt, aten.tanh)
+        for op in (aten.elu, aten.gelu, aten.hardsigmoid, aten.hardswish, aten.leaky_relu, aten.silu, aten.tanh)
     ],
-    [op.default for op in (aten.elu, aten.gelu, aten.hardsigmoid, aten.hardswish, aten.leaky_relu, aten.silu)],
 )
 POWERS = overloads(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
 ELEMENTWISE = overloads(
@@ -141,15 +126,8 @@ NATIVE = overloads(
     [op.default for op in (aten.linear, aten.matmul, aten.mm, aten.bmm)],
     [op.default for op in (aten.group_norm, aten.layer_norm, aten.rms_norm, aten.avg_pool2d, aten.max_pool2d)],
     [aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec],
-    [
-        aten.full.default,
-        aten.arange,
-        aten.scalar_tensor.default,
-        aten.rand,
-        aten.randn,
-        aten.rand_like,
-        aten.randn_like,
-    ],
+    [aten.full.default, aten.arange, aten.scalar_tensor.default],
+    [aten.rand, aten.randn, aten.rand_like, aten.randn_like],
 )
 
 MAX_RANK = 5
@@ -158,13 +136,7 @@ STOP_AT_RANK_4 = overloads(
     [LOGIC, EXTREMES, ROUNDINGS, ARG_REDUCTIONS],
     [op.default for op in (aten.atan, aten.cos, aten.log, aten.sin, aten.sqrt, aten.tanh, aten.neg, aten.sign)],
     [op.default for op in (aten.elu, aten.gelu, aten.hardsigmoid, aten.hardswish, aten._to_copy)],
-    [
-        aten.cumsum.default,
-        aten.log_softmax.int,
-        aten.layer_norm.default,
-        aten.rms_norm.default,
-        aten.group_norm.default,
-    ],
+    [aten.log_softmax.int, *(op.default for op in (aten.cumsum, aten.layer_norm, aten.rms_norm, aten.group_norm))],
 )
 
 

@@ -72,11 +72,8 @@ def module_paths(node: Node) -> list[str]:
 
 def origin_of(node: Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    outside_torch = [
-        frame
-        for frame in frames
-        if not frame[0].startswith((_TORCH, sysconfig.get_path("stdlib") + "/contextlib", "<"))
-    ]
+    libraries = _TORCH, sysconfig.get_path("stdlib") + "/contextlib", "<"
+    outside_torch = [frame for frame in frames if not frame[0].startswith(libraries)]
     file, line, code = (outside_torch or [("", 0, "")])[-1]
     found = record(node)
     return Origin(found["node"], found["op"], (module_paths(node) or [""])[-1], file, int(line), code.strip())

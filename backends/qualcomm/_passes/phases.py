@@ -88,17 +88,12 @@ def select(rules: Names = None, skip: Names = None, strategy: str = "auto", extr
             f"extra_rules holds {wrong[0]!r}, which is not a rule. Decorate it with @qnn_passes.rule(...)."
         )
     chosen = (set(REGISTRY) if rules is None else _expand(rules)) - _expand(skip or ())
-    phases = [
-        Phase(
-            name,
-            extra * (name == "as written")
-            + decompose.pad.with_strategy([each for each in listed if each.name in chosen], strategy),
-            repeats=name == "chains",
-            alone=name in ("types", "written out", "signals"),
-            backward=name == "written out",
-        )
-        for name, listed in _PHASES.items()
-    ]
+    phases = []
+    for name, listed in _PHASES.items():
+        own = decompose.pad.with_strategy([rule for rule in listed if rule.name in chosen], strategy)
+        order = {"repeats": name == "chains", "backward": name == "written out"}
+        is_alone = name in ("types", "written out", "signals")
+        phases.append(Phase(name, extra * (name == "as written") + own, alone=is_alone, **order))
     switched_off = [each for each in REGISTRY.values() if each.name not in chosen and not each.kind.is_optional]
     return Schedule(phases, {op for each in switched_off for op in each.ops})
 

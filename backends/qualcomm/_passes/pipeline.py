@@ -90,9 +90,7 @@ def rewrite(
     result = rewrite_program(program, select(rules, skip, strategy, extra_rules), plan, Hardware())
     for node in result.program.graph.nodes:
         if refusal_of(node) == KNOWN_FAULT:
-            warnings.warn(
-                f"{origin.origin_of(node)}: {KNOWN_FAULT.reason}, and no rule could change it. Lower with "
-                "qnn_passes.lower or qnn_passes.Partitioner, which keep it on the CPU.",
-                stacklevel=2,
-            )
+            advice = "Lower with qnn_passes.lower or qnn_passes.Partitioner, which keep it on the CPU."
+            problem = f"{origin.origin_of(node)}: {KNOWN_FAULT.reason}, and no rule could change it."
+            warnings.warn(f"{problem} {advice}", stacklevel=2)
     return result.program if result.journal.fired else copy_program(program)

@@ -99,10 +99,7 @@ class Plan(Document):
                 actions[name].append(repair.action)
         graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
         for node in (node for graph in graphs for node in graph.nodes if node.op == "call_function"):
-            planned = [
-                self.precision_of(node),
-                *(each for each in actions[origin.record(node)["node"]] if each in WIDER),
-            ]
+            planned = [self.precision_of(node), *filter(WIDER.__contains__, actions[origin.record(node)["node"]])]
             origin.stamp(node, precision=encoded_precision(node) if encoded else planned[-1])
             if tuned := self.tuned.get(origin.record(node)["node"]):
                 origin.stamp(node, tuned=dict(tuned))

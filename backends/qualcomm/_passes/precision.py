@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ..errors import unknown_name
 from . import origin
-from .qdq import is_dequantize, is_quantize
+from .qdq import is_dequantize, is_encoding, is_quantize
 
 NAMES = ("fp16", "fp16a8w", "16a16w", "16a8w", "16a4w", "16a4w_block", "16a2w", "8a8w", "8a4w")
 # The HTP picks its kernels by the activations, so each of these names stands for every width of integer weights.
@@ -80,7 +80,7 @@ def read_precision(nodes: Iterable[Node]) -> Precision:
     activations: list[int] = []
     weights: list[int] = []
     for node in nodes:
-        if is_quantize(node) or is_dequantize(node):
+        if is_encoding(node):
             bounds = [each for each in node.args[1:] if isinstance(each, int)][-2:]
             if len(bounds) == 2 and (width := (bounds[1] - bounds[0]).bit_length()) <= 16:
                 stored = is_dequantize(node) and node.all_input_nodes[0].op != "call_function"

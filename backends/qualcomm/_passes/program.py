@@ -65,11 +65,8 @@ def rebuild(
 def stored_tensors(program: ExportedProgram) -> dict[str, Tensor]:
     """The data of parameters, buffers and constants, by the name of their placeholder."""
     stored = program.state_dict | program.constants
-    return {
-        spec.arg.name: stored[spec.target]
-        for spec in program.graph_signature.input_specs
-        if spec.kind in _STORED and spec.target
-    }
+    specs = (spec for spec in program.graph_signature.input_specs if spec.kind in _STORED)
+    return {spec.arg.name: stored[spec.target] for spec in specs if spec.target}
 
 
 def row_major(program: ExportedProgram, inputs_too: bool = True) -> ExportedProgram:

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from .internals import aten_op
 
 Encoding = tuple[Any, ...]  # scale, zero point, least, greatest, dtype
+QUANTIZE: Any = torch.ops.quantized_decomposed.quantize_per_tensor.default
+DEQUANTIZE: Any = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 
 
 def _is_named(node: object, prefix: str) -> bool:
@@ -22,24 +25,24 @@ def is_dequantize(node: object) -> bool:
     return _is_named(node, "dequantize_")
 
 
+def is_encoding(node: object) -> bool:
+    return is_quantize(node) or is_dequantize(node)
+
+
 def has_encodings(graph: Graph) -> bool:
     return any(map(is_dequantize, graph.nodes))
 
 
 def unquantized(node: Node) -> Node:
     """The value behind any Q and DQ nodes."""
-    while is_dequantize(node) or is_quantize(node):
+    while is_encoding(node):
         node = node.all_input_nodes[0]
     return node
 
 
 def real_users(node: Node) -> list[Node]:
     """The users behind any Q and DQ nodes."""
-    return [
-        each
-        for user in node.users
-        for each in (real_users(user) if is_quantize(user) or is_dequantize(user) else [user])
-    ]
+    return [real for user in node.users for real in (real_users(user) if is_encoding(user) else [user])]
 
 
 def encoding_of(node: Node) -> Encoding | None:

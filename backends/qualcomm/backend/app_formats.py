@@ -15,16 +15,12 @@ from torch.fx import Graph, Node
 from .._passes.engine.editor import Context, Editor
 from .._passes.ops import CONVERT, aten
 from .._passes.program import copy_program, finish
-from .._passes.qdq import Encoding, encoding_of, is_dequantize, is_quantize, unquantized
+from .._passes.qdq import DEQUANTIZE, QUANTIZE, Encoding, encoding_of, is_dequantize, is_quantize, unquantized
 from ..core.formats import DTYPES, TO_NCHW, TO_NHWC, Format, Formats
 from ..errors import QnnPassesError
 from ..quantization.observed import Observed
 from ..quantization.observers import ActivationRange
 from ..support.host import quietly
-
-_QUANTIZE, _DEQUANTIZE = (
-    getattr(torch.ops.quantized_decomposed, f"{each}_per_tensor").default for each in ("quantize", "dequantize")
-)
 
 
 def with_formats(
@@ -91,11 +87,6 @@ def _output_places(signature: ExportGraphSignature) -> list[int]:
     return [place for place, spec in enumerate(signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT]
 
 
-def _outputs(graph: Graph, signature: ExportGraphSignature) -> list[Node]:
-    results: Any = graph.output_node().args[0]
-    return [results[place] for place in _output_places(signature)]
-
-
 def _ends(formats: Mapping[int, Format], ends: list[Any]) -> Iterator[tuple[int, Any, Any]]:
     return ((index, ends[index], DTYPES.get(str(each.dtype))) for index, each in formats.items())
 
@@ -128,7 +119,7 @@ def _chain(editor: Editor, node: Node, steps: list[tuple[Any, ...]], before: Nod
 
 
 def _rounded(encoding: Encoding | None) -> list[tuple[Any, ...]]:
-    return [(_QUANTIZE, *encoding), (_DEQUANTIZE, *encoding)] if encoding else []
+    return [(QUANTIZE, *encoding), (DEQUANTIZE, *encoding)] if encoding else []
 
 
 def _enter(editor: Editor, node: Node, wanted: Format, own: Encoding | None) -> None:
@@ -154,8 +145,11 @@ def _leave(editor: Editor, node: Node, wanted: Format, own: Encoding | None) -> 
 
 
 def _integers(formats: Formats, graph: Graph, signature: ExportGraphSignature) -> Iterator[tuple[str, int, Node, Any]]:
-    for noun, own, ends in (("Input", formats.inputs, _inputs), ("Output", formats.outputs, _outputs)):
-        yield from ((noun, *each) for each in (_ends(own, ends(graph, signature)) if own else ()) if each[2])
+    results: Any = graph.output_node().args[0]
+    inputs = _ends(formats.inputs, _inputs(graph, signature) if formats.inputs else [])
+    yield from (("Input", index, node, dtype) for index, node, dtype in inputs if dtype)
+    outputs = _ends(formats.outputs, _output_places(signature))
+    yield from (("Output", index, results[place], dtype) for index, place, dtype in outputs if dtype)
 
 
 def tag_integers(formats: Formats, program: ExportedProgram) -> ExportedProgram:

@@ -122,13 +122,9 @@ def delegate(
     programs, config = job.programs, qnn_edge_config()
     partitioners = {name: RecordingPartitioner(specs, dry_run, job.contexts) for name in programs}
     with QnnManagerContext(dict.fromkeys(programs, specs)), _as_many_delegates(partitioners):
-        passes = {
-            name: [
-                *each.edge_passes(),
-                EdgePass(functools.partial(tag_integers, job.formats.methods.get(name, Formats()))),
-            ]
-            for name, each in partitioners.items()
-        }
+        passes = {name: partitioner.edge_passes() for name, partitioner in partitioners.items()}
+        for name, formats in job.formats.methods.items():
+            passes.get(name, []).append(EdgePass(functools.partial(tag_integers, formats)))
         own = {
             name: run_export_passes(copy_program(programs[name]), each.backend) for name, each in partitioners.items()
         }

@@ -61,11 +61,8 @@ class MemoryPlanner(MemoryPlanningPass):
 def _stored_values(program: ExportedProgram) -> list[tuple[Any, Any]]:
     """ExecuTorch takes a new value that is another buffer, such as a constant, for written already."""
     buffers = program.graph_signature.inputs_to_buffers
-    return [
-        (old.target, new.target)
-        for old, new in state_ends(program).values()
-        if new is not old and new.target in buffers
-    ]
+    ends = state_ends(program).values()
+    return [(old.target, new.target) for old, new in ends if new is not old and new.target in buffers]
 
 
 def _redirect(result: Node, buffer: Node) -> bool:

@@ -94,23 +94,15 @@ class HtpPartitioner(QnnPartitioner):
             if aten_op(node.target) in kept_whole:
                 origin.stamp(node, kept_whole=node.name)
         result = self._run_stock_passes(copy_program(program))
-        candidates = [
-            node
-            for node in result.graph.nodes
-            if aten_op(node.target) in kept_whole and "kept_whole" in origin.record(node)
-        ]
+        stamped = (node for node in result.graph.nodes if "kept_whole" in origin.record(node))
+        candidates = [node for node in stamped if aten_op(node.target) in kept_whole]
         refused = self._refusals(result, candidates) if candidates else {}
         reasons = {origin.record(node)["kept_whole"]: reason for node, reason in refused.items()}
         return self._run_stock_passes(decompose_refused(program, reasons)) if reasons else result
 
     def _run_stock_passes(self, program: ExportedProgram) -> ExportedProgram:
-        return run_edge_passes(
-            program,
-            self.backend,
-            compiler_specs=self.compiler_specs_snapshot,
-            skip_node_id_set=self.skip_node_id_set,
-            skip_node_op_set=self.skip_node_op_set,
-        )
+        skipped = {"skip_node_id_set": self.skip_node_id_set, "skip_node_op_set": self.skip_node_op_set}
+        return run_edge_passes(program, self.backend, compiler_specs=self.compiler_specs_snapshot, **skipped)
 
 
 class Partitioner(HtpPartitioner):

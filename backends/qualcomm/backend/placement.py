@@ -9,7 +9,7 @@ from torch.fx import Node
 from .._passes import origin
 from .._passes.internals import is_edge, tree_leaves
 from .._passes.origin import Origin
-from .._passes.qdq import is_dequantize, is_quantize
+from .._passes.qdq import is_encoding
 from .._passes.refusal import Refusal, refusal_of
 from ..capture.inputs import describe
 
@@ -34,12 +34,7 @@ class Placement:
 
 
 def is_operator(node: Node) -> bool:
-    return (
-        node.op == "call_function"
-        and node.target is not operator.getitem
-        and not is_quantize(node)
-        and not is_dequantize(node)
-    )
+    return node.op == "call_function" and node.target is not operator.getitem and not is_encoding(node)
 
 
 def placement(node: Node, refusal: Refusal | None) -> Placement:
@@ -47,15 +42,9 @@ def placement(node: Node, refusal: Refusal | None) -> Placement:
     if refusal:
         sizes = (size for value in (*inputs, *outputs) for size in getattr(value, "shape", ()))
         refusal = _DYNAMIC if any(isinstance(size, torch.SymInt) for size in sizes) else refusal_of(node) or refusal
-    types = (tuple(map(describe, values)) for values in (inputs, outputs))
-    return Placement(
-        origin.op_name(node),
-        origin.origin_of(node),
-        next(types),
-        next(types),
-        refusal,
-        not refusal or _has_kernel(node),
-    )
+    given, results = (tuple(map(describe, values)) for values in (inputs, outputs))
+    has_kernel = not refusal or _has_kernel(node)
+    return Placement(origin.op_name(node), origin.origin_of(node), given, results, refusal, has_kernel)
 
 
 def _has_kernel(node: Node) -> bool:

@@ -92,11 +92,8 @@ def _kind_of_layer(node: Node) -> str:
 
     def kind(each: Node) -> tuple[Any, ...]:
         source, encoding = unquantized(each), unquantized(each).meta.get(QCOM_QUANT_ATTRS) or {}
-        own = {
-            name: value
-            for name, value in encoding.items()
-            if name not in ("scale", "zero_point") and not isinstance(value, Tensor | Node)
-        }
+        settings = (item for item in encoding.items() if item[0] not in ("scale", "zero_point"))
+        own = {name: value for name, value in settings if not isinstance(value, Tensor | Node)}
         return source.op, describe(source.meta.get("val")), own
 
     is_layer = aten_op(node.target) in (torch.ops.aten.linear.default, torch.ops.aten.convolution.default)

@@ -33,20 +33,13 @@ def decompose_refused(program: ExportedProgram, reasons: dict[str, Refusal]) -> 
         new, result = inline(editor, node, None, traced, inputs, {})
         editor.replace(node, result)
         for piece in new:
-            if (
-                (inner := Call.of(piece, editor))
-                and torch.Tag.core not in inner.op.tags
-                and torch.Tag.view_copy not in inner.op.tags
-            ):
+            if (inner := Call.of(piece, editor)) and {torch.Tag.core, torch.Tag.view_copy}.isdisjoint(inner.op.tags):
                 expand(piece)
 
     for node in [node for node in program.graph.nodes if node.name in reasons]:
         # Nothing calibrated the pieces of a quantized operator, so they run in float on the CPU.
-        origin.stamp(
-            node,
-            refusal=refusal_of(node) or reasons[node.name],
-            cpu=origin.is_kept_on_cpu(node) or bool(qdq.input_encodings(node)),
-        )
+        on_cpu = origin.is_kept_on_cpu(node) or bool(qdq.input_encodings(node))
+        origin.stamp(node, refusal=refusal_of(node) or reasons[node.name], cpu=on_cpu)
         expand(node)
     program = finish(program)
     with_tensors = ScalarToTensorPass()(program.graph_module).graph_module

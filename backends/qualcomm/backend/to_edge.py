@@ -66,11 +66,8 @@ def _is_plain(node: Node) -> bool:
     """Whether ExecuTorch would do no more to it than decompose it."""
     if node.target is operator.getitem or is_quantize(node) or is_dequantize(node):
         return node.target is operator.getitem or "val" in node.meta
-    if (
-        node.target not in _PLAIN
-        or not node.all_input_nodes
-        or not all("val" in each.meta for each in (node, *node.all_input_nodes))
-    ):
+    has_values = all("val" in each.meta for each in (node, *node.all_input_nodes))
+    if node.target not in _PLAIN or not node.all_input_nodes or not has_values:
         return False
     values = tree_leaves([each.meta["val"] for each in (node, *node.all_input_nodes)])
     if not all(
@@ -79,10 +76,8 @@ def _is_plain(node: Node) -> bool:
         return False
     slots = zip(schema(node.target).arguments, node.args, strict=False)
     has_number = any(isinstance(slot.type, torch.TensorType) and not isinstance(each, Node) for slot, each in slots)
-    changes_nothing = (
-        node.target in (aten.slice.Tensor, aten._to_copy.default)
-        and len({(each.shape, each.dtype) for each in values}) == 1
-    )
+    is_alike = len({(value.shape, value.dtype) for value in values}) == 1
+    changes_nothing = is_alike and node.target in (aten.slice.Tensor, aten._to_copy.default)
     return not (has_number or changes_nothing or (node.target in _PROMOTE and len({each.dtype for each in values}) > 1))
 
 

@@ -82,9 +82,6 @@ def export(
         ]
         place = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
         branches = isinstance(error, GuardOnDataDependentSymNode)
-        cause = (
-            "it branches on a tensor's value; use torch.where or torch.cond"
-            if branches
-            else first_line(error).rstrip(".")
-        )
+        advice = "it branches on a tensor's value; use torch.where or torch.cond"
+        cause = advice if branches else first_line(error).rstrip(".")
         raise QnnPassesError(f"torch.export cannot trace the model{place}: {cause}.") from error

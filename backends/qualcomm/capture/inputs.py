@@ -169,8 +169,6 @@ def _fits(value: Tensor, fake: Tensor) -> bool:
 
 def describe(value: Any) -> str:
     """Such as "float32[1, 3, 8, 8]"."""
-    return (
-        f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-        if isinstance(value, Tensor)
-        else type(value).__name__
-    )
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    return type(value).__name__

@@ -10,24 +10,16 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 
-from .._passes.ops import aten
+from .._passes.ops import aten, overloads
 from .._passes.program import copy_program
 
 State = dict[str, Tensor]  # by the name of the buffer
 # Each element of their result is the first operand's at the same place, or does not depend on that operand.
-_OVERWRITES = {
-    aten.copy.default,
-    aten.fill.Scalar,
-    aten.fill.Tensor,
-    aten.index_copy.default,
-    aten.index_fill.int_Scalar,
-    aten.index_put.default,
-    aten.masked_fill.Scalar,
-    aten.scatter.src,
-    aten.scatter.value,
-    aten.select_scatter.default,
-    aten.slice_scatter.default,
-}
+_OVERWRITES = overloads(
+    [op.default for op in (aten.copy, aten.index_copy, aten.index_put, aten.select_scatter, aten.slice_scatter)],
+    [aten.fill.Scalar, aten.fill.Tensor, aten.index_fill.int_Scalar, aten.masked_fill.Scalar],
+    [aten.scatter.src, aten.scatter.value],
+)
 
 
 def written_buffers(program: ExportedProgram) -> State:
@@ -58,11 +50,8 @@ def state_ends(program: ExportedProgram) -> dict[str, tuple[Node, Node]]:
     signature, graph = program.graph_signature, program.graph
     old = dict(zip((spec.target for spec in signature.input_specs), graph.find_nodes(op="placeholder"), strict=True))
     results: Any = graph.output_node().args[0]
-    return {
-        str(spec.target): (old[spec.target], new)
-        for spec, new in zip(signature.output_specs, results, strict=True)
-        if spec.kind == OutputKind.BUFFER_MUTATION
-    }
+    pairs = zip(signature.output_specs, results, strict=True)
+    return {str(spec.target): (old[spec.target], new) for spec, new in pairs if spec.kind == OutputKind.BUFFER_MUTATION}
 
 
 def only_read(program: ExportedProgram) -> set[str]:

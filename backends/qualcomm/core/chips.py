@@ -90,13 +90,8 @@ class Chips:
         backend.htp_options = replace(htp, **{name: type(getattr(htp, name))(each) for name, each in self.htp.items()})
         chips = [QcomChipset[each] for each in sorted(self.names, key=htp_arch)]
         try:
-            (spec,) = generate_qnn_executorch_compiler_spec(
-                chips,
-                [backend] * len(chips),
-                shared_buffer=self.shared_buffer,
-                fcb_reference_weight_sharing=self.pool_weights,
-                **options,
-            )
+            options |= {"shared_buffer": self.shared_buffer, "fcb_reference_weight_sharing": self.pool_weights}
+            (spec,) = generate_qnn_executorch_compiler_spec(chips, [backend] * len(chips), **options)
         except ValueError as error:
             raise QnnPassesError(f"ExecuTorch refuses these chips or options: {error}.") from None
         if self.vtcm_mb:
@@ -119,10 +114,8 @@ def chip_names(socs: Any) -> tuple[str, ...]:
 
 def htp_fields(given: Any) -> dict[str, Any]:
     """As plain data, from stock's options or from a mapping of their fields."""
-    given, usual = (
-        getattr(given, "htp_options", given),
-        dataclasses.asdict(generate_htp_compiler_spec(True).htp_options),
-    )
+    given = getattr(given, "htp_options", given)
+    usual = dataclasses.asdict(generate_htp_compiler_spec(True).htp_options)
     if isinstance(given, QnnExecuTorchHtpBackendOptions):
         given = {name: each for name, each in dataclasses.asdict(given).items() if name not in _OURS}
     if not isinstance(given, Mapping):

@@ -48,10 +48,8 @@ class _Table:
         self.address, self._offset, self._positions = providers[0], offset, positions
 
     def __call__(self, name: str, *args: Any) -> None:
-        types = [
-            type(each) if isinstance(each, c_uint32 | c_uint64 | c_char_p | ctypes.Structure) else c_void_p
-            for each in args
-        ]
+        by_value = c_uint32 | c_uint64 | c_char_p | ctypes.Structure
+        types = [type(argument) if isinstance(argument, by_value) else c_void_p for argument in args]
         function = c_void_p.from_address(self.address + self._offset + 8 * self._positions[name]).value
         if status := ctypes.CFUNCTYPE(c_uint64, *types)(function or 0)(*args):
             sys.exit(f"QNN's {name} returned error {status & 0xFFFF}")
@@ -101,18 +99,8 @@ def finalize(libraries: Path, dlc: Path, soc_id: int, vtcm_mb: int, fp16: bool) 
     htp("profileSetConfig", profile, memory.array(memory.pack("I4xB", 2, 1)))  # optrace
     system("dlcCreateFromFile", None, c_char_p(bytes(dlc)), byref(container))
     interface = Interface.from_address(htp.address)
-    system(
-        "dlcComposeGraphs",
-        container,
-        None,
-        c_uint32(0),
-        backend,
-        context,
-        interface,
-        c_uint32(1),
-        byref(infos),
-        byref(c_uint32()),
-    )
+    graphs = byref(infos), byref(c_uint32())
+    system("dlcComposeGraphs", container, None, c_uint32(0), backend, context, interface, c_uint32(1), *graphs)
     htp("graphRetrieve", context, c_char_p(b"forward"), byref(graph))
     level, vtcm, precision = memory.custom("If", 1, 3, 3.0), memory.custom("I", 3, vtcm_mb), memory.custom("I", 2, 1)
     htp("graphSetConfig", graph, memory.array(level, vtcm, *[precision] * fp16))

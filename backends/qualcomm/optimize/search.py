@@ -111,10 +111,8 @@ class _Search:
         with progress.stage(f"Plan {len(self._tried) + 1} ({name})"):
             prepared, loss = self._evaluator.prepare(plan), None
             if prepared.is_calibrated:
-                judge, model = (
-                    self._evaluator.judge(prepared.plan, self._goal),
-                    self._evaluator.reference(prepared.plan),
-                )
+                judge = self._evaluator.judge(prepared.plan, self._goal)
+                model = self._evaluator.reference(prepared.plan)
                 loss = judge.verdict(model, self._unseen)[0].loss
                 # A few samples may be easy ones. Those of calibration are easier still, and there are more of them.
                 if loss <= self._goal.limit and plan.held_out:
@@ -173,16 +171,10 @@ class _Search:
         """
         if (candidate.verdict is not None and not candidate.verdict.ok) or candidate.loss > self._goal.limit:
             return False
-        uniform = (
-            (each for each in self._tried if not each.is_mixed and each.cpu_loss and self._meets(each))
-            if candidate.is_mixed
-            else None
-        )
-        return (
-            uniform is None
-            or candidate.loss <= self._goal.limit * MARGIN
-            or any((candidate.cpu_loss or 0) <= _AS_ACCURATE * (each.cpu_loss or 0) for each in uniform)
-        )
+        if not candidate.is_mixed or candidate.loss <= self._goal.limit * MARGIN:
+            return True
+        uniform = (other.cpu_loss for other in self._tried if not other.is_mixed and self._meets(other))
+        return any(loss and (candidate.cpu_loss or 0) <= _AS_ACCURATE * loss for loss in uniform)
 
     def _cheapest(self) -> _Candidate | None:
         """A plan that fails on the simulator rules out the noisier mixes, and asks for a wider one."""

@@ -31,11 +31,8 @@ def share_encodings(model: GraphModule) -> None:
         if own is None or not _is_float(node) or origin.is_kept_on_cpu(node):
             continue
         sources = [each for each in node.all_input_nodes if _is_float(each)]
-        if (
-            node.target is aten.log.default
-            and _is_adjustable(own.output_qspec)
-            and own.output_qspec.dtype == torch.int32
-        ):
+        is_log = node.target is aten.log.default and _is_adjustable(own.output_qspec)
+        if is_log and own.output_qspec.dtype == torch.int32:
             made = own.output_qspec.observer_or_fake_quant_ctr.p
             observer = made.func.with_args(**made.keywords | {"eps": _FINEST_LOG_STEP})
             own.output_qspec = dataclasses.replace(own.output_qspec, observer_or_fake_quant_ctr=observer)
@@ -46,7 +43,7 @@ def share_encodings(model: GraphModule) -> None:
         elif (
             node.target in MERGES
             and all(map(_output_spec, sources))
-            and len({roots.get(each, each) for each in sources}) == 1
+            and len(set(map(roots.get, sources, sources))) == 1
         ):
             _follow(node, sources[0], own, roots)
             own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources})
@@ -116,11 +113,8 @@ def _observed_like(spec: QuantizationSpec) -> QuantizationSpec:
 def _resolve(spec: Any) -> QuantizationSpec | None:
     while isinstance(spec, SharedQuantizationSpec):
         other = spec.edge_or_node
-        spec = (
-            _output_spec(other)
-            if isinstance(other, Node)
-            else other[1].meta[Q_ANNOTATION_KEY].input_qspec_map[other[0]]
-        )
+        is_result = isinstance(other, Node)
+        spec = _output_spec(other) if is_result else other[1].meta[Q_ANNOTATION_KEY].input_qspec_map[other[0]]
     return spec if isinstance(spec, QuantizationSpec) else None
 
 

@@ -42,12 +42,8 @@ class Masks:
             size = max(abs(float(each)) for each in data.detach().aminmax()) if is_float(data) and data.numel() else 0
             if size > _FILL or not self._infinite.isdisjoint(sources):
                 self._infinite.add(node)
-            if (
-                size >= Use.HUGE
-                or node.op == "placeholder"
-                or node.target is aten.log.default
-                or not reached.isdisjoint(sources)
-            ):
+            is_origin = size >= Use.HUGE or node.op == "placeholder" or node.target is aten.log.default
+            if is_origin or not reached.isdisjoint(sources):
                 reached.add(node)
         self._may_hold = set[Node]()
         for node in reversed([each for each in nodes if each in reached and is_float(editor.value(each))]):

@@ -80,8 +80,8 @@ class Observed:
             is_layer = node.target in CONVOLUTIONS or node.target is aten.linear.default
             if (
                 is_layer
-                and isinstance(self.observer(weight := node.args[1]), LayerWeights)
-                and weight.args[0].op == "get_attr"
+                and isinstance(self.observer(node.args[1]), LayerWeights)
+                and node.args[1].args[0].op == "get_attr"
             ):
                 yield Call(node, node.target, self.editor)
 

@@ -59,10 +59,8 @@ class Onward:
     def depth(self) -> float:
         """That its operand needs, so that no hidden value comes up among the others."""
         later = self.result.depth if isinstance(self.result, ActivationRange) else _UNOBSERVED
-        ends = [
-            each.ends if isinstance(each, ActivationRange) else (0.0, 1.0 if self.power else _UNOBSERVED)
-            for each in self.others
-        ]
+        unobserved = 0.0, 1.0 if self.power else _UNOBSERVED
+        ends = [other.ends if isinstance(other, ActivationRange) else unobserved for other in self.others]
         if not self.power:
             return later + sum(high - low for low, high in ends)
         return later * math.prod(max(-low, high, 1e-6) ** self.power for low, high in ends)
@@ -115,10 +113,8 @@ class ActivationRange(MinMaxObserver):
             highs.add(float(greatest), is_whole)
         if self.use.in_softmax:
             tops = x.amax(-1)
-            self._least_top.add(
-                -float(tops.where((tops > -Use.HUGE) | (not self.use.sides), math.inf).min().clamp(max=Use.HUGE)),
-                is_whole,
-            )
+            visible = tops.where((tops > -Use.HUGE) | (not self.use.sides), math.inf)
+            self._least_top.add(-float(visible.min().clamp(max=Use.HUGE)), is_whole)
         self.min_val.fill_(-self._all[0].top)
         self.max_val.fill_(self._all[1].top)
         return x_orig

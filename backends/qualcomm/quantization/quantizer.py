@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
-from torch import Tensor
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
@@ -18,7 +17,7 @@ from .._passes.engine.editor import Context
 from .._passes.engine.rule import Rule
 from .._passes.functional import functional_module, updates_statistics
 from .._passes.hardware import Hardware
-from .._passes.ops import CONVERT, LAYERS, aten
+from .._passes.ops import CONVERT, LAYERS, aten, is_float
 from .._passes.phases import Names, select
 from .._passes.pipeline import rewrite_module
 from .._passes.plan import Plan
@@ -101,8 +100,8 @@ class Annotator(QnnQuantizer):
     def _stays_float(self, node: Node) -> bool:
         """With fp16 activations the HTP takes integer weights in few layers, and stock raises on some others."""
         is_fp16 = node.op == "call_function" and module_config(self, node).quant_dtype is QuantDtype.use_fp16a8w
-        is_float = origin.is_kept_on_cpu(node) or planned_precision(node) == "fp16"
-        return is_float or (is_fp16 and not self._as_stock and not _is_pointwise_layer(node))
+        stays = origin.is_kept_on_cpu(node) or planned_precision(node) == "fp16"
+        return stays or (is_fp16 and not self._as_stock and not _is_pointwise_layer(node))
 
 
 class Quantizer(Annotator):
@@ -156,11 +155,8 @@ class Quantizer(Annotator):
 
 def _configuration(node: Node, planned: Precision, arch: int) -> str:
     """The few weights of a norm, a PReLU or a depthwise layer keep 8 bits or more. Only some layers have blocks."""
-    if (
-        node.target is aten.group_norm.default
-        and planned.activation_bits == 16
-        and Hardware(arch=arch).has_16_bit_weights
-    ):
+    has_wide_weights = planned.activation_bits == 16 and Hardware(arch=arch).has_16_bit_weights
+    if node.target is aten.group_norm.default and has_wide_weights:
         return "16a16w"
     if node.target in LAYERS and (not planned.has_blocks or block_shape(node)):
         return planned
@@ -208,16 +204,8 @@ def _detach_infinities(model: GraphModule) -> None:
     """Stock overwrites huge constants in place, and they are the caller's tensors."""
     for node in model.graph.find_nodes(op="get_attr"):
         data = operator.attrgetter(node.target)(model)
-        if (
-            isinstance(data, Tensor)
-            and data.is_floating_point()
-            and data.numel()
-            and max(abs(float(each)) for each in data.detach().aminmax()) >= FP16_MAX
-        ):
+        if is_float(data) and data.numel() and max(abs(float(end)) for end in data.detach().aminmax()) >= FP16_MAX:
             path, _, name = node.target.rpartition(".")
             copy = data.detach().clone()
-            setattr(
-                model.get_submodule(path),
-                name,
-                torch.nn.Parameter(copy) if isinstance(data, torch.nn.Parameter) else copy,
-            )
+            copy = torch.nn.Parameter(copy) if isinstance(data, torch.nn.Parameter) else copy
+            setattr(model.get_submodule(path), name, copy)

@@ -101,12 +101,8 @@ def _use(readers: list[Node], tensors: set[Node]) -> Use:
         for each in readers
     )
     in_softmax = bool(readers) and is_by_rows and all(each.meta["val"].dim() for each in tensors)
-    return Use(
-        min(low for low, _ in ends),
-        max(high for _, high in ends),
-        in_softmax,
-        all(each.op == "output" for each in readers),
-    )
+    is_output = all(reader.op == "output" for reader in readers)
+    return Use(min(low for low, _ in ends), max(high for _, high in ends), in_softmax, is_output)
 
 
 def _needed_by(reader: Node) -> tuple[float, float]:

@@ -48,15 +48,11 @@ def survey(
         offered = [A8W8, A16W8, *[FLOAT] * hardware.has_fp16]
         offered += [A16W16] * (bool(layers) and hardware.has_16_bit_weights)
         offered += _NARROW * (bool(layers) and all((each, 4) in weights for each in layers))
-        found.options[name] = {
-            precision: Figures(
-                sum(operator_cycles(each, _weight(observed, each), precision) for each in pieces),
-                sum(_own_noise(observed, each, precision, noise) for each in pieces),
-            )
-            if name not in fixed
-            else Figures()
-            for precision in ([fixed[name]] if name in fixed else offered)
-        }
+        found.options[name] = {fixed[name]: Figures()} if name in fixed else {}
+        for precision in () if name in fixed else offered:
+            cycles = sum(operator_cycles(piece, _weight(observed, piece), precision) for piece in pieces)
+            own_noise = sum(_own_noise(observed, piece, precision, noise) for piece in pieces)
+            found.options[name][precision] = Figures(cycles, own_noise)
     for reader in nodes:
         for operand in reader.all_input_nodes:
             writer = _writer(observed, operand)

@@ -43,11 +43,8 @@ def _roles(observed: Observed, with_layers: bool) -> Iterator[tuple[Hashable, Ac
 
 def _weights(observed: Observed, node: Node) -> tuple[bytes, ...]:
     stored = [each for each in node.all_input_nodes if observed.observer(each) and each.args[0].op == "get_attr"]  # type: ignore[union-attr]
-    return tuple(
-        fingerprint(data)
-        for each in stored
-        if each.all_input_nodes[0].target not in observed.state and (data := observed.stored(each)).numel() > 1
-    )
+    weights = (observed.stored(node) for node in stored if node.all_input_nodes[0].target not in observed.state)
+    return tuple(fingerprint(data) for data in weights if data.numel() > 1)
 
 
 def _observers(observed: Observed, role: Hashable, nodes: list[Node]) -> Iterator[tuple[Hashable, ActivationRange]]:

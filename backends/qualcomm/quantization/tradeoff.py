@@ -59,10 +59,8 @@ class Tradeoff:
 
     def figures(self, choice: Choice) -> Figures:
         parts = [self.options[name][each] for name, each in choice.items()]
-        parts += [
-            each.figures(choice[each.writer].activation_bits, choice[each.reader].activation_bits)
-            for each in self.links
-        ]
+        bits = {name: precision.activation_bits for name, precision in choice.items()}
+        parts += [link.figures(bits[link.writer], bits[link.reader]) for link in self.links]
         return Figures(sum(each.cycles for each in parts), sum(each.noise for each in parts))
 
     def uniform(self, precision: Precision) -> Choice:

@@ -38,11 +38,8 @@ def roundable(observed: Observed) -> dict[Node, list[Call]]:
     layers = collections.defaultdict(list)
     for call in observed.layers():
         layers[call.operand(1)].append(call)
-    return {
-        node: calls
-        for node, calls in layers.items()
-        if observed.stored(node).dim() > 1 and len({each.get("groups", 1) for each in calls}) == 1
-    }
+    alike = (node for node, calls in layers.items() if len({call.get("groups", 1) for call in calls}) == 1)
+    return {node: layers[node] for node in alike if observed.stored(node).dim() > 1}
 
 
 def rounded_weights(

@@ -55,16 +55,10 @@ def _of_method(method: Method, prepared: Prepared, compiled: Compiled, missing_k
     reasons = {op.origin.node: op.reason for op in cpu_ops}
     precisions = {record(node)["node"]: plan.precision_of(node) for node in nodes}
     precisions |= _narrowest_pieces(prepared.programs[method.name].graph.nodes)
-    operators = [
-        ModelOp(
-            origin,
-            "cpu" if origin.node in reasons else "rewritten" if origin.node in fired else "htp",
-            tuple(fired.get(origin.node, ())),
-            reasons.get(origin.node, ""),
-            precisions[origin.node],
-        )
-        for origin in origins
-    ]
+    operators = []
+    for origin in origins:
+        where = "cpu" if (name := origin.node) in reasons else "rewritten" if name in fired else "htp"
+        operators.append(ModelOp(origin, where, tuple(fired.get(name, ())), reasons.get(name, ""), precisions[name]))
     rewrites = collections.Counter(rule for rules in fired.values() for rule in rules if rule not in ACTIONS)
     return Report(
         str(job.chips),

@@ -54,10 +54,8 @@ class Contents(Document):
         shared = ", with shared weights" * self.shares_weights
         yield f"Size         {self.file_bytes:,} bytes, of which {self.context_bytes:,} for the HTP{shared}"
         for name, each in self.methods.items():
-            state, delegates = (
-                ", keeps state" * each.has_state,
-                f"{each.delegates} delegate{'s' * (each.delegates != 1)}",
-            )
+            state = ", keeps state" * each.has_state
+            delegates = f"{each.delegates} delegate{'s' * (each.delegates != 1)}"
             yield f"\nMethod {name}: {delegates}, {each.memory_bytes:,} bytes of planned memory{state}"
             yield from (f"  input {index}     {end}" for index, end in enumerate(each.inputs))
             yield from (f"  output {index}    {end}" for index, end in enumerate(each.outputs))
@@ -78,14 +76,8 @@ def contents(pte: Pte) -> Contents:
 
 
 def _method(pte: Pte) -> Method:
-    return Method(
-        _ends(pte.inputs, pte.formats.inputs, pte.input_names),
-        _ends(pte.outputs, pte.formats.outputs, []),
-        len(pte.plan.delegates),
-        pte.cpu_kernels,
-        pte.has_state,
-        sum(pte.plan.non_const_buffer_sizes),
-    )
+    ends = _ends(pte.inputs, pte.formats.inputs, pte.input_names), _ends(pte.outputs, pte.formats.outputs, [])
+    return Method(*ends, len(pte.plan.delegates), pte.cpu_kernels, pte.has_state, sum(pte.plan.non_const_buffer_sizes))
 
 
 def _ends(slots: Sequence[Slot | None], formats: Mapping[int, Format], names: Sequence[str]) -> list[End]:

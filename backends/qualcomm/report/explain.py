@@ -49,12 +49,8 @@ class Explanation:
 def explain(spelling: str) -> list[Explanation]:
     ops = _operators(spelling.strip().removesuffix("()").replace("::", "."))
     if not ops:
-        raise unknown_name(
-            "operator",
-            spelling,
-            [f"aten.{name}" for name in aten_names()],
-            "Spell it like aten.elu, F.pad or nn.MaxPool3d.",
-        )
+        known = [f"aten.{name}" for name in aten_names()]
+        raise unknown_name("operator", spelling, known, "Spell it like aten.elu, F.pad or nn.MaxPool3d.")
     pieces = {op: _becomes(op) for op in ops}
     return [Explanation(str(op), [*_ours(op), *_stock(op, pieces[op]), *_pytorch(op)], pieces[op]) for op in ops]
 
@@ -82,11 +78,8 @@ def _called_by(code: Any) -> list[OpOverload]:
     """The operators that a layer or a Python function of torch.nn calls, read from its source."""
     parts = [getattr(code, name) for name in ("forward", "_conv_forward") if hasattr(code, name)] or [code]
     calls = re.findall(r"\b(?:F|_VF|torch|_nn|input)\.(\w+)\(", "".join(map(inspect.getsource, parts)))
-    names = [
-        name
-        for name in dict.fromkeys(calls)
-        if name != getattr(code, "__name__", "") and (name in aten_names() or not inspect.isfunction(code))
-    ]
+    others = (name for name in dict.fromkeys(calls) if name != getattr(code, "__name__", ""))
+    names = [name for name in others if name in aten_names() or not inspect.isfunction(code)]
     return list(dict.fromkeys(op for name in names for op in _operators(name) if overloads(op.overloadpacket)))
 
 
@@ -104,11 +97,8 @@ def _ours(op: OpOverload) -> Iterator[Finding]:
         yield Finding("our rule", f"{each.name}: {each.summary}", place_of(each.function))
     if op not in NATIVE and has_decomposition(op) and not rules:
         fallback = REGISTRY["pytorch_decomposition"]
-        yield Finding(
-            "our rule",
-            f"{fallback.name}: applies PyTorch's decomposition, then the rules for its pieces",
-            place_of(fallback.function),
-        )
+        what = f"{fallback.name}: applies PyTorch's decomposition, then the rules for its pieces"
+        yield Finding("our rule", what, place_of(fallback.function))
     elif not rules:
         yield Finding("our rule", "none", "")
 
@@ -116,11 +106,7 @@ def _ours(op: OpOverload) -> Iterator[Finding]:
 def _stock(op: OpOverload, pieces: list[str]) -> Iterator[Finding]:
     namespace, name, overload = str(op).split(".")
     builder = BUILDERS.get(str(op)) or BUILDERS.get(f"{namespace}.{name}_copy.{overload}")
-    yield (
-        Finding("stock builder", builder.__name__, place_of(builder))
-        if builder
-        else Finding("stock builder", "none", "")
-    )
+    yield Finding("stock builder", builder.__name__ if builder else "none", place_of(builder))
     names = [str(op), *(pieces if len(pieces) == 1 else [])]  # an alias is handled under its other name
     for stock_pass, mentions in _stock_passes().items():
         if lines := [mentions[each] for each in names if each in mentions]:
@@ -138,12 +124,8 @@ def _stock_passes() -> dict[type, dict[str, int]]:
         if each.__name__.startswith(("Decompose", "Convert", "Canonicalize")):
             tree = ast.parse(inspect.getsource(sys.modules[each.__module__]))
             tests = list(filter(_picks_operators, ast.walk(tree)))
-            names = [
-                (re.search(r"aten\.\w+\.\w+$", ast.unparse(node)), node)
-                for test in tests
-                for node in ast.walk(test)
-                if isinstance(node, ast.Attribute)
-            ]
+            attributes = (node for test in tests for node in ast.walk(test) if isinstance(node, ast.Attribute))
+            names = [(re.search(r"aten\.\w+\.\w+$", ast.unparse(node)), node) for node in attributes]
             found[each] = {match[0]: node.lineno for match, node in reversed(names) if match}
             for node in tests:  # some pick their operator by a part of its name
                 if isinstance(node, ast.Compare) and isinstance(node.left, ast.Constant):
@@ -200,14 +182,8 @@ def _made_up(argument: Any, rank: int, length: int) -> Any:
     if kind.startswith("Optional"):
         return None
     if "Tensor" in kind:
-        tensor = torch.ones(
-            [4] * rank,
-            dtype=torch.int64
-            if "ind" in argument.name
-            else torch.bool
-            if argument.name in ("mask", "condition")
-            else torch.float32,
-        )
+        is_index, is_mask = "ind" in argument.name, argument.name in ("mask", "condition")
+        tensor = torch.ones([4] * rank, dtype=torch.int64 if is_index else torch.bool if is_mask else torch.float32)
         return [tensor, tensor] if kind.startswith("List") else tensor
     number = False if "bool" in kind else 3 if argument.name == "steps" else 1
     return [number] * (argument.N or length) if kind.startswith("List") else number

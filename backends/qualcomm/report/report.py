@@ -151,11 +151,8 @@ class Report(Document):
         lines += map(str, self.repairs)
         lines += [_wrap(f"Note: {each}") for each in self.notes]
         if self.rewrites:
-            lines.append(
-                _wrap("Rewrites: " + ", ".join(f"{name}\0x{count}" for name, count in self.rewrites.items())).replace(
-                    "\0", " "
-                )
-            )
+            counts = ", ".join(f"{name}\0x{count}" for name, count in self.rewrites.items())  # no line ends at \0
+            lines.append(_wrap(f"Rewrites: {counts}").replace("\0", " "))
         for (rule, reason), group in grouped(self.declined, lambda each: (each.rule, each.reason)).items():
             lines.append(_wrap(f"Declined: {rule} x{len(group)}, first {group[0].origin}: {reason}"))
         for group in grouped(
@@ -163,13 +160,8 @@ class Report(Document):
         ).values():
             lines += ["", *_describe(group)]
         if self.missing_kernels:
-            lines += [
-                "",
-                _wrap(
-                    "This .pte will not load: ExecuTorch's runtime has no CPU kernel for "
-                    f"{', '.join(self.missing_kernels)}."
-                ),
-            ]
+            kernels = ", ".join(self.missing_kernels)
+            lines += ["", _wrap(f"This .pte will not load: ExecuTorch's runtime has no CPU kernel for {kernels}.")]
         return "\n".join(lines)
 
 
@@ -177,10 +169,8 @@ def _describe(group: list[CpuOp]) -> list[str]:
     first = group[0]
     where, ops = first.origin, list(dict.fromkeys(each.op for each in group))
     modules = list(dict.fromkeys(each.origin.module for each in group if each.origin.module))
-    lines = [
-        f"On the CPU: {where.op} x{len({each.origin for each in group})}"
-        + (f", as {', '.join(ops)}" if ops != [where.op] else "")
-    ]
+    pieces = f", as {', '.join(ops)}" * (ops != [where.op])
+    lines = [f"On the CPU: {where.op} x{len({op.origin for op in group})}{pieces}"]
     lines += [f"  at      {where.file}:{where.line}", f"          {where.code}"] if where.file else []
     lines += [f"  module  {some_of(modules)}"] if modules else []
     shapes = f"  shapes  {', '.join(first.inputs)} -> {', '.join(first.outputs)}"

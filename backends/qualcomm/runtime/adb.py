@@ -147,18 +147,13 @@ def _execute(device: AdbClient, folder: str, libraries: str, pte: Pte, run: str,
         "shared_buffer": str(pte.shared_buffer).lower(),
     }
     paths = [f"{name}={libraries}" for name in ("LD_LIBRARY_PATH", "ADSP_LIBRARY_PATH")]
-    runner = [
-        "env",
-        *paths,
-        f"{libraries}/{android_files.RUNNER}",
-        *(f"--{name}={value}" for name, value in flags.items()),
-    ]
+    runner = ["env", *paths, f"{libraries}/{android_files.RUNNER}"]
+    runner += [f"--{name}={value}" for name, value in flags.items()]
     status, text = device.attempt("shell", f"cd {shlex.quote(folder)} && {shlex.join(runner)}")
     if status:
+        said = last_lines(text) or "it printed nothing"
         raise RunFailed(
-            f"The runner crashed on {device.serial} with status {status}: "
-            f"{last_lines(text) or 'it printed nothing'}. `adb logcat` has more.",
-            text,
+            f"The runner crashed on {device.serial} with status {status}: {said}. `adb logcat` has more.", text
         )
 
 

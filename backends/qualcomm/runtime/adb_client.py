@@ -74,11 +74,8 @@ class AdbClient:
             ) from None
         if done.returncode and "No space left" in done.stdout:
             raise DeviceError(f"Device {self.serial} has no space left. Free some under /data/local/tmp.", done.stdout)
-        if (
-            done.returncode
-            and self.serial
-            and f"{self.serial}\tdevice" not in AdbClient(self.host, self.timeout).call("devices")
-        ):
+        server = AdbClient(self.host, self.timeout)
+        if done.returncode and self.serial and f"{self.serial}\tdevice" not in server.call("devices"):
             raise DeviceError(
                 f"Device {self.serial} was disconnected during the run. Reconnect it and try again.", done.stdout
             )

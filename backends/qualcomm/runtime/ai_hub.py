@@ -94,13 +94,8 @@ class AiHub(Target):
         devices = {each.name.lower(): each for each in self.client.get_devices() if "framework:qnn" in each.attributes}
         if self.device.lower() not in devices:
             names = [each.name for each in devices.values()]
-            raise DeviceError(
-                str(
-                    unknown_name(
-                        "AI Hub device", self.device, names, "`qai-hub list-devices` shows those that run QNN."
-                    )
-                )
-            )
+            hint = "`qai-hub list-devices` shows those that run QNN."
+            raise DeviceError(str(unknown_name("AI Hub device", self.device, names, hint)))
         return devices[self.device.lower()]
 
     def _runtime_version(self, pte: Pte) -> str:

@@ -29,10 +29,8 @@ def find(pte: Pte, soc: str, build_folder: str | Path | None, sdk_root: str | Pa
     if pte.socs:
         arch = htp_arch(soc)
         names = ("libQnnHtp.so", f"libQnnHtpV{arch}Stub.so", "libQnnHtpPrepare.so", "libQnnSystem.so")
-        libraries = [
-            *(sdk / "lib/aarch64-android" / name for name in names),
-            sdk / f"lib/hexagon-v{arch}/unsigned/libQnnHtpV{arch}Skel.so",
-        ]
+        libraries = [sdk / "lib/aarch64-android" / name for name in names]
+        libraries.append(sdk / f"lib/hexagon-v{arch}/unsigned/libQnnHtpV{arch}Skel.so")
     problems = [
         "".join(f"\n  {file}" for file in missing) + f"\n{advice}"
         for files, advice in ((built, _HOW_TO_BUILD), (libraries, _HOW_TO_GET_SDK))

@@ -48,11 +48,8 @@ class Slot:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def from_bytes(self, data: bytes) -> Tensor:
-        return (
-            torch.frombuffer(bytearray(data), dtype=self.dtype).reshape(self.shape)
-            if data
-            else torch.zeros(self.shape, dtype=self.dtype)
-        )
+        flat = torch.frombuffer(bytearray(data), dtype=self.dtype) if data else torch.zeros(0, dtype=self.dtype)
+        return flat.reshape(self.shape)
 
     def __str__(self) -> str:
         return describe(torch.empty(self.shape, dtype=self.dtype, device="meta"))
@@ -80,11 +77,8 @@ class Pte:
         return other
 
     def _select(self, method: str) -> None:
-        self.method, self.index, self.formats = (
-            method,
-            [*self._plans].index(method),
-            self._formats.methods.get(method, Formats()),
-        )
+        self.method, self.index = method, [*self._plans].index(method)
+        self.formats = self._formats.methods.get(method, Formats())
         self.plan = plan = self._plans[method]
         self.inputs, self.outputs = ([self._slot(index) for index in side] for side in (plan.inputs, plan.outputs))
         self.cpu_kernels = [f"{op.name}.{op.overload}".rstrip(".") for op in plan.operators]

@@ -51,10 +51,8 @@ class QnnExporter(HfExporter):
     ) -> tuple[Lowered, ExportMetadata]:
         inputs = dict(sample_inputs)
         options = {"calibration": config.calibration, "repair": config.repair, **config.options}
-        lowered, captured = (
-            lower(model, inputs, config.soc, config.precision, **options),
-            capture(model, inputs).methods[FORWARD],
-        )
+        lowered = lower(model, inputs, config.soc, config.precision, **options)
+        captured = capture(model, inputs).methods[FORWARD]
         metadata = build_export_metadata(model, inputs, captured.exported, self.required_packages)
         values = output_values(captured.exported)[captured.written_inputs :]
         record_output_structure(metadata, tree_unflatten(values, captured.structure))

@@ -83,10 +83,8 @@ def _as_scores(got: Tensor, want: Tensor) -> Iterator[Finding]:
         text = f"the top-1 answer differs with no near tie in {percent(share)} of the rows"
         yield Finding(share / _WRONG_ROWS, f"{text} (limit {percent(_WRONG_ROWS)})")
     signal, noise = (each - each.mean(-1, keepdim=True) for each in (want, got - want))
-    decibels, steps = (
-        _decibels(signal, noise),
-        float(noise.square().mean().sqrt() / want.abs().max().clamp(min=1)) * 255,
-    )
+    decibels = _decibels(signal, noise)
+    steps = float(noise.square().mean().sqrt() / want.abs().max().clamp(min=1)) * 255
     severity = min(10 ** ((_USABLE_DB - decibels) / 20), steps)
     text = f"the SQNR is {decibels:.1f} dB (at least {_USABLE_DB:g} dB)"
     if decibels < _USABLE_DB and steps <= 1:

@@ -72,7 +72,7 @@ class Regions:
         """All the nodes that go with these steps, and the borders where values enter."""
         inside, borders = set(region), set[Node]()
         for node in (trailing := list(region)):
-            trailing += [user for user in node.users if user.target is operator.getitem or _is_encoding(user)]
+            trailing += [user for user in node.users if user.target is operator.getitem or qdq.is_encoding(user)]
         inside.update(trailing)
         stack = [(each, _CHEAP) for node in inside for each in node.all_input_nodes]
         while stack:
@@ -80,7 +80,7 @@ class Regions:
             if node in inside:
                 continue
             is_large = self._sizes.get(node, 0) > _LARGE and spare > 0 and not self._takes_weights(node)
-            can_enter = node in self._variable and _is_plain(node) and not _is_encoding(node)
+            can_enter = node in self._variable and _is_plain(node) and not qdq.is_encoding(node)
             if can_enter and (node.op == "placeholder" or not is_large):
                 borders.add(node)
             else:
@@ -168,7 +168,7 @@ class Regions:
         pairs[node] = other
         if node not in inside:
             return pairs
-        if node.target != other.target or (_settings(node) != _settings(other) and not _is_encoding(node)):
+        if node.target != other.target or (_settings(node) != _settings(other) and not qdq.is_encoding(node)):
             return None
         operands = zip(_operands(node), _operands(other), strict=True)
         return pairs if all(self._match(*each, inside, pairs) for each in operands) else None
@@ -188,10 +188,6 @@ def _settings(node: Node) -> str:
 
 def _types(node: Node) -> list[str]:
     return list(map(describe, tree_leaves(node.meta.get("val"))))
-
-
-def _is_encoding(node: Node) -> bool:
-    return qdq.is_quantize(node) or qdq.is_dequantize(node)
 
 
 def _is_plain(node: Node) -> bool:

@@ -50,18 +50,9 @@ def without_ties(method: Method, got: list[Any], want: list[Any], quantized: boo
             choices[index] = call
     values, wanted = dict[Node, Any](), {each for call in choices.values() for each in call.node.all_input_nodes}
     if choices:
-        watch(
-            program,
-            method.inputs,
-            method.state,
-            lambda node, value: values.setdefault(node, value) if node in wanted else value,
-        )
-    return [
-        want[index].where(_is_tied(choices[index], values, each, want[index], quantized), each)
-        if index in choices
-        else each
-        for index, each in enumerate(got)
-    ]
+        watch(program, method.inputs, method.state, lambda node, v: values.setdefault(node, v) if node in wanted else v)
+    tied = {index: _is_tied(call, values, got[index], want[index], quantized) for index, call in choices.items()}
+    return [want[index].where(tied[index], value) if index in tied else value for index, value in enumerate(got)]
 
 
 def _choice(node: Any, editor: Editor) -> Call | None:

@@ -139,13 +139,10 @@ class _Driver:
 
     def _visit(self, node: Node, depth: int) -> None:
         call = Call.of(node, self._editor) if is_alive(node) else None
-        if (
-            call is None
-            or schema(call.op).is_mutable
-            or origin.is_kept_on_cpu(node)
-            or (call.out is not None and not node.users)
-            or (self._editor.context.training and training.depends_on_mode(call))
-        ):
+        if call is None or schema(call.op).is_mutable or origin.is_kept_on_cpu(node):
+            return
+        is_unused = call.out is not None and not node.users
+        if is_unused or (self._editor.context.training and training.depends_on_mode(call)):
             return
         declined = False
         for rule in self._rules_for(call.op):
@@ -241,19 +238,11 @@ class _Driver:
 
 
 def _endless(rule: Rule | None) -> QnnPassesError:
-    return QnnPassesError(
-        f"Rule {rule and rule.name} keeps matching its own output. Give it a `when` check that its output fails, or "
-        "skip it."
-    )
+    advice = "Give it a `when` check that its output fails, or skip it."
+    return QnnPassesError(f"Rule {rule and rule.name} keeps matching its own output. {advice}")
 
 
 def _absorbed_layer(old: Node, inputs: list[Node]) -> Node | None:
     """A layer into which a rule folds `old`, such as a batch norm. The layer's precision is the one that was meant."""
-    return next(
-        (
-            each
-            for each in old.all_input_nodes
-            if each.target in LAYERS and each not in inputs and set(each.all_input_nodes[:1]) <= set(inputs)
-        ),
-        None,
-    )
+    layers = (node for node in old.all_input_nodes if node.target in LAYERS and node not in inputs)
+    return next((layer for layer in layers if set(layer.all_input_nodes[:1]) <= set(inputs)), None)

@@ -16,7 +16,7 @@ from .. import origin
 from ..hardware import Hardware
 from ..internals import FakeTensorMode, detect_fake_mode, empty_fake, tree_leaves
 from ..origin import Origin
-from ..qdq import is_dequantize, is_quantize, unquantized
+from ..qdq import is_encoding, unquantized
 from .bounds import BoundsCache
 
 
@@ -55,10 +55,8 @@ class Editor:
         self.fake_mode = _fake_mode(module)
         self.modified = False
         self._lifted = lifted
-        self._written = {
-            node.args[0].target
-            for node in self.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-        }
+        writes = self.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        self._written = {node.args[0].target for node in writes}
         self._numbers = itertools.count()
         self._added: set[str] = set()
         self.bounds = BoundsCache(self.value, self.constant)
@@ -101,7 +99,7 @@ class Editor:
 
     def dequantized_constant(self, node: Node) -> Tensor | None:
         """The same, behind any Q and DQ nodes."""
-        if not is_dequantize(node) and not is_quantize(node):
+        if not is_encoding(node):
             return self.constant(node)
         if self.constant(unquantized(node)) is None:
             return None

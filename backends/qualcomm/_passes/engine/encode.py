@@ -1,12 +1,12 @@
 """Rewrites in a graph that is already quantized, where every new value must take an encoding that exists."""
 
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
-from torch import Tensor, ops
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..internals import aten_op, is_edge
 from ..ops import MERGES, MOVES, is_barrier
-from ..qdq import encoding_of, input_encodings, is_dequantize, output_encoding, unquantized
+from ..qdq import DEQUANTIZE, QUANTIZE, encoding_of, input_encodings, is_dequantize, output_encoding, unquantized
 from .call import Call
 from .editor import Editor
 from .rule import Rule
@@ -44,10 +44,7 @@ def insert_encodings(editor: Editor, old: Node, new: list[Node], results: list[N
     A moved value keeps the encoding of its inputs. Any other, or one whose inputs differ, takes the output's.
     """
     output = output_encoding(old)
-    pair = [
-        ops.quantized_decomposed.quantize_per_tensor.default,
-        ops.quantized_decomposed.dequantize_per_tensor.default,
-    ]
+    pair = QUANTIZE, DEQUANTIZE
     quantize, dequantize = map(aten_to_edge, pair) if is_edge(old.target) else pair
     for node in new:
         value = node.meta["val"]

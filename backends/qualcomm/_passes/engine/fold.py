@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 from .. import origin
 from ..internals import aten_op, schema, tree_leaves
-from ..ops import overloads
+from ..ops import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, overloads
 from .call import Call
 from .editor import Editor, is_alive
 
@@ -22,15 +22,7 @@ WORK_LIMIT = 1 << 30  # bytes of one intermediate value
 
 _BROADCASTS = overloads(aten.expand, aten.expand_copy, aten.expand_as, aten.broadcast_to, aten.repeat, aten.tile)
 _UNINITIALIZED = overloads(aten.empty, aten.empty_strided, aten.empty_permuted, aten.empty_like, aten.new_empty)
-_TAKE_WEIGHTS = overloads(
-    aten.convolution,
-    aten.conv1d,
-    aten.conv2d,
-    aten.conv3d,
-    aten.conv_transpose1d,
-    aten.conv_transpose2d,
-    aten.conv_transpose3d,
-)
+_TAKE_WEIGHTS = overloads(aten.convolution, [op.overloadpacket for op in CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS])
 
 
 def fold(editor: Editor, nodes: Iterable[Node], limited: bool) -> list[Node]:
@@ -59,11 +51,8 @@ def fold(editor: Editor, nodes: Iterable[Node], limited: bool) -> list[Node]:
     for node in reversed(needed):
         values[node] = _evaluate(editor, node, values)
         for each in node.all_input_nodes:
-            if (
-                each in values
-                and each not in stored
-                and all(user in values or user not in needed for user in each.users)
-            ):
+            is_read_later = any(user not in values and user in needed for user in each.users)
+            if each in values and each not in stored and not is_read_later:
                 values[each] = None  # no later step reads it
     for node in chosen:
         constants.append(editor.add_constant(values.pop(node), node))
@@ -76,12 +65,8 @@ def _is_pure(editor: Editor, node: Node) -> bool:
         return False
     if node.target is not operator.getitem:
         op = aten_op(node.target)
-        if (
-            op is None
-            or op is not node.target
-            or op.namespace not in ("aten", "prims", "qnn_passes")
-            or schema(op).is_mutable
-        ):
+        is_ours = op is node.target and op is not None and op.namespace in ("aten", "prims", "qnn_passes")
+        if op is None or not is_ours or schema(op).is_mutable:
             return False
         if torch.Tag.nondeterministic_seeded in op.tags and not _is_switched_off(editor, node):
             return False

@@ -26,7 +26,7 @@ class RuleFailed(Decline):
 
 
 class Kind(enum.StrEnum):
-    """Each value but the last two is a folder of rules/."""
+    """Each value but USER is a folder of rules/."""
 
     CANONICAL = "canonical"
     DECOMPOSE = "decompose"
