@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 # uv installs no bytecode, and without any each new process spends ten seconds compiling torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint table faults fuzz architectures pretrained generation zoo census bench
+.PHONY: demo test sweeps lint table faults fuzz architectures pretrained generation zoo census bench
 
 # uv installs the pinned torch in seconds, also where pip is held to an older one.
 $(READY): setup.py
@@ -18,7 +19,14 @@ demo: $(READY)
 	$(BIN)/python examples/qualcomm/hunyuan_video_encoder.py
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(PYTEST) -m 'not rule_off and not sweep' $(ARGS)
+
+sweeps: $(READY)
+	$(PYTEST) -m sweep $(ARGS)
+
+faults: $(READY)
+	$(PYTEST) -m rule_off
+	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 # mypy cannot follow an editable install, so it reads the packages through links with their import names.
 lint: $(READY)
@@ -32,5 +40,5 @@ lint: $(READY)
 table: $(READY)
 	$(BIN)/pytest backends/qualcomm/tests/test_case_table.py --update-table
 
-faults fuzz architectures pretrained generation zoo census bench: $(READY)
+fuzz architectures pretrained generation zoo census bench: $(READY)
 	$(BIN)/python -m benchmarks.$@ $(ARGS)

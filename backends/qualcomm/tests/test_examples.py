@@ -9,7 +9,9 @@ from helpers import compiled
 EXAMPLES = Path(__file__).parents[3] / "examples/qualcomm"
 
 
-@pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
+@pytest.mark.parametrize(
+    "precision", ["fp16", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("16a8w", "8a8w"))]
+)
 def test_hunyuan_video_encoder(precision):
     model, inputs = runpy.run_path(str(EXAMPLES / "hunyuan_video_encoder.py"))["make_model"]()
     lowered = compiled(model, inputs, precision=precision)

@@ -43,6 +43,7 @@ FINDS = {
 
 
 @pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
+@pytest.mark.sweep
 def test_short_run(precision):
     assert fuzz.fuzz_batch(f"test/{precision}", precision) == []
 
@@ -52,6 +53,7 @@ def test_past_finds(precision):
     assert not any(fuzz.problems(FINDS[precision], precision))
 
 
+@pytest.mark.rule_off
 def test_a_fault_is_found_and_cut_down():
     text = "x = randn(2, 8); F.selu(x * 3 + 1).abs()"
     assert fuzz.problems([text], "fp16", rules=[])[0].startswith("error")

@@ -93,12 +93,14 @@ def at_rank_5(op):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "16a8w"])
+@pytest.mark.rule_off
 def test_operators_outside_the_table_take_rank_5(precision):
     rewritten = set() if precision == "fp16" else {aten.pow.Tensor_Tensor}  # into log and exp, at any rank
     ops = sorted(ELEMENTWISE - STOP_AT_RANK_4 - rewritten - {DIVIDE_INTEGERS}, key=str)
     assert_right_and_whole(list(map(at_rank_5, ops)), precision, skip="rank,vanishing_power")
 
 
+@pytest.mark.rule_off
 def test_operators_in_the_table_stop_at_rank_4():
     only_in_the_compiler = {aten.sign.default, aten._to_copy.default}  # the partitioner takes them
     listed = sorted(STOP_AT_RANK_4 - only_in_the_compiler, key=str)

@@ -57,6 +57,7 @@ def test_a_fault_in_every_layer_is_found_once(repaired):
     assert "Repaired: aten.mul.Tensor in 0 at" in str(repaired.report)
 
 
+@pytest.mark.rule_off
 def test_trials_lower_parts_and_not_the_whole(monkeypatch):
     sizes, for_part = [], Evaluator.for_part
 
@@ -131,6 +132,7 @@ def test_script_shows_the_fault_with_none_of_the_weights(repaired, tmp_path):
     ],
     ids=["another form", "a layer's form", "no CPU kernel", "overflow", "compiler crash", "quantized"],
 )
+@pytest.mark.rule_off
 def test_first_remedy_that_is_right(text, options, action):
     model = Reproducer(text)
     lowered = lower(model, model.inputs, calibration=[model.inputs] if "precision" in options else None, **options)

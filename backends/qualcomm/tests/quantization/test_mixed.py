@@ -66,6 +66,7 @@ def test_bad_precision(precision, soc, message):
         compiled(*network(), soc, precision)
 
 
+@pytest.mark.sweep
 def test_chips_without_fp16_are_the_compilers():
     program = torch.export.export(nn.ReLU(), (torch.randn(2),))
 

@@ -88,6 +88,7 @@ def test_training_reaches_every_parameter(make, shape):
     assert not [name for name, _ in prepared.named_buffers() if "_qnn_constant" in name]
 
 
+@pytest.mark.sweep
 def test_trained_model_lowers_whole():
     layers = nn.Conv1d(4, 4, 3, padding=1, padding_mode="circular"), nn.BatchNorm1d(4), nn.ReLU(), nn.Conv1d(4, 2, 1)
     prepared = for_training(nn.Sequential(*layers), x := torch.randn(2, 4, 16))

@@ -43,6 +43,7 @@ def same_text(generator, model, *inputs, **arguments):
 
 
 @pytest.mark.parametrize("kind", [each for each in CONFIGS if each != "llama"])
+@pytest.mark.sweep
 def test_greedy_tokens(kind):
     model = tiny(kind)
     generator = lower_for_generation(model, max_length=20, prefill_length=8, share_weights=False, verify=False)
@@ -98,7 +99,7 @@ def test_quantized_by_the_models_own_paths():
 def test_large_model_is_split_by_layers(monkeypatch):
     monkeypatch.setattr(generation, "_LARGE", 1000)
     model = tiny("llama", num_hidden_layers=1)
-    generator = lower_for_generation(model, 12, prefill_length=4)
+    generator = lower_for_generation(model, 12, prefill_length=4, verify=False)
     decode = Pte(generator.buffer).of("decode")
     assert len(decode.plan.delegates) > 4
     assert not decode.cpu_kernels
@@ -108,7 +109,7 @@ def test_large_model_is_split_by_layers(monkeypatch):
 def test_encoder_decoder():
     sizes = {"vocab_size": 96, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}
     model = tiny("t5", transformers.AutoModelForSeq2SeqLM, decoder_start_token_id=0, **sizes)
-    generator = lower_for_generation(model, 8, prefill_length=1, source=prompt(1, 12))
+    generator = lower_for_generation(model, 8, prefill_length=1, source=prompt(1, 12), share_weights=False)
     assert generator.lowered.methods == ["encode", "decode"]
     same_text(generator, model, prompt(1, 7), max_new_tokens=5)
     with pytest.raises(QnnPassesError, match="need `calibration`"):

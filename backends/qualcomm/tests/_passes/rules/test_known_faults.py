@@ -44,6 +44,7 @@ def test_time_out_does_not_count_as_the_fault_showing(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ENCODING_FAULTS)
+@pytest.mark.rule_off
 def test_fault_shows_with_stocks_encodings(precision):
     assert faults.wrong_ones([ENCODING_FAULTS[precision]], precision, rules=[])[0]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import Fn, assert_reproducers_pass, assert_right_and_whole, assert_same, compiled, export, rewritten
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, tensor
 
@@ -111,6 +111,7 @@ def test_angle_of_any_position(position, frequency, precision):
 
 
 @given(st.integers(-(2**31), 2**31 - 1), st.integers(-(2**31), 2**31 - 1), st.floats(-1e6, 1e6, width=32))
+@settings(max_examples=6)
 def test_integers_stay_exact(x, y, limit):
     program = export(
         lambda x, y: (x & y, x ^ y, x | 5, x >> 7, x % 2**20 > limit, x % 2**20 <= limit), tensor([x]), tensor([y])

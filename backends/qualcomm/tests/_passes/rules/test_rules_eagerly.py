@@ -224,6 +224,7 @@ def opinfo():
 
 @pytest.mark.xdist_group("opinfo")
 @pytest.mark.parametrize("part", range(4))
+@pytest.mark.sweep
 def test_pytorchs_own_samples(part):
     for name, make in list(opinfo().items())[part::4]:
         module, inputs = instantiate(make)

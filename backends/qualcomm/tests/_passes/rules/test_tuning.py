@@ -46,6 +46,7 @@ def test_border_pads_in_rows_eagerly(length, amounts, mode, layer):
 
 
 @pytest.mark.parametrize(("amounts", "mode", "length"), [((1, 1), "reflect", 1024), ((2, 0), "replicate", 1000)])
+@pytest.mark.rule_off
 def test_border_pads_in_rows_are_right_and_cheaper(amounts, mode, length):
     model, x = nn.Sequential(*(codec(128, amounts, mode, 3) for _ in range(2))), torch.randn(1, 128, length)
     folded, plain = (compiled(model, x, precision="16a8w", skip=each) for each in (None, "signals"))
@@ -65,6 +66,7 @@ def test_volume_at_border_eagerly(depth, width, before, after):
     assert assert_same(model, (x,), "volume_at_border", "8a8w") == (max(before, after) >= 16)
 
 
+@pytest.mark.rule_off
 def test_volume_at_border_is_right_and_cheaper():
     model = nn.Sequential(nn.Conv3d(24, 16, 3, padding=1), nn.ReLU(), nn.Conv3d(16, 40, 3, padding=1))
     x = torch.randn(1, 24, 3, 18, 29)
