@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
+# Each lowering forks, and huge pages spare the child a quarter of its page faults.
+PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 # uv installs no bytecode, and without any each new process spends ten seconds compiling torch.
 unexport PYTHONDONTWRITEBYTECODE
 

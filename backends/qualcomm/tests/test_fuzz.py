@@ -49,6 +49,7 @@ def test_short_run(precision):
 
 
 @pytest.mark.parametrize("precision", FINDS)
+@pytest.mark.sweep
 def test_past_finds(precision):
     assert not any(fuzz.problems(FINDS[precision], precision))
 

@@ -155,6 +155,7 @@ def test_every_strategy_on_the_simulator(strategy, precision):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("layer", [nn.ReflectionPad3d, nn.ReplicationPad3d, nn.CircularPad3d, nn.ZeroPad3d])
+@pytest.mark.sweep
 def test_sizes_that_derive_from_a_symbol(layer, strategy):
     shapes = ({3: torch.export.Dim("h", min=5, max=40), 4: 2 * torch.export.Dim("w", min=3, max=20) + 1},)
     model = nn.Sequential(

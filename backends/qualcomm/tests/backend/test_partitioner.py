@@ -38,7 +38,7 @@ def test_to_edge_transform_and_lower(precision):
     assert str(program) == before
 
 
-@pytest.mark.parametrize("precision", OPERATOR_TOLERANCE)
+@pytest.mark.parametrize("precision", ["fp16", *(pytest.param(p, marks=pytest.mark.sweep) for p in ("16a8w", "8a8w"))])
 def test_rewrite_then_stock(precision):
     program = export(block(), VOLUME)
     rewritten = qnn_passes.rewrite(program, for_quantization=precision != "fp16")

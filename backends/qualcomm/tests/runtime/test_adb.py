@@ -91,6 +91,7 @@ def test_samples_methods_and_sessions(phone, tmp_path):
         assert float(session.run(x, method="add")[0][0]) == pytest.approx(1.5, abs=0.01)
 
 
+@pytest.mark.rule_off
 def test_selftest(phone):
     result = selftest(phone.target(iterations=1), only=["short_conv1d"])
     assert [(each.without_rule.outcome, each.with_rule.outcome) for each in result.faults] == [("wrong", "right")] * 2

@@ -91,7 +91,9 @@ def test_past_max_length_is_refused(llama, length, arguments):
 def test_quantized_by_the_models_own_paths():
     model, ids = tiny("llama", num_hidden_layers=1), prompt(1, 10)
     precision = {"": "16a8w", "lm_head": "fp16"}
-    generator = lower_for_generation(model, 16, prefill_length=8, precision=precision, share_weights=False)
+    generator = lower_for_generation(
+        model, 16, prefill_length=8, precision=precision, share_weights=False, repair=False
+    )
     assert generator.report.fully_delegated
     assert generator.lowered.verify(samples=calls_for(ids[0, :9].tolist(), [], 8, 16), metric="kl", tolerance=0.003).ok
 

@@ -20,6 +20,7 @@ class Snake(nn.Module):
         return wave.pow(2)
 
 
+@pytest.mark.rule_off
 def test_fault_of_two_operators_is_placed_and_can_be_kept_on_the_cpu(tmp_path):
     model = nn.Sequential(nn.Hardtanh(-3, 3), nn.LeakyReLU(0.9), nn.ELU(2.0), Snake(), nn.Hardtanh(), nn.Tanh())
     x = torch.randn(1, 8, 256)

@@ -145,6 +145,7 @@ def test_table_before_a_norm_in_any_spelling(precision):
 
 
 @pytest.mark.parametrize("soc", ["SM8450", "SM8650", "SM8850"])
+@pytest.mark.sweep
 def test_integer_division_is_exact_and_short(soc):
     edges = [0, 1, 7, 2047, 2049, 65537, 2**24 + 1, 2**31 - 1]
     x = torch.cat([tensor(edges), -tensor(edges), torch.randint(-(2**31) + 1, 2**31, (4080,))]).view(2, 4, 512)

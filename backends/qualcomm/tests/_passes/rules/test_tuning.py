@@ -135,6 +135,7 @@ def test_on_the_simulator(precision, batch, tolerance):
     assert lowered.report.fully_delegated and verdict.ok, str(verdict)
 
 
+@pytest.mark.rule_off
 def test_profile_finds_the_dear_module_and_tuning_makes_it_cheap(tmp_path):
     model = nn.Sequential(nn.Conv1d(64, 64, 1), nn.Conv1d(64, 256, 7, 2), nn.GELU(), nn.Conv1d(256, 8, 1))
     x = torch.randn(1, 64, 1024)
