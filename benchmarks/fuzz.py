@@ -7,6 +7,7 @@ A graph is the text of a reproducer. A find is cut down by repair, which also sa
 
 import argparse
 import functools
+import itertools
 import math
 import random
 import sys
@@ -18,25 +19,30 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import qnn_passes
 from qnn_passes.capture.program import capture
+from qnn_passes.core.chips import hardware_of
 from qnn_passes.verification.regions import Regions
 from qnn_passes.verification.reproducer import script
 from qnn_passes.verification.snippets import NAMES, Reproducer
 
 from . import fuzz_steps as steps
 from . import routes, sweep
-from .faults import Reproducers
+from .faults import CHIPS, Reproducers
 from .outcome import OPERATOR_TOLERANCE, error_of
 
 GRAPHS_IN_A_BATCH = 5  # a lowering costs a second before its first operator
 LARGEST = 100_000  # elements of one value
 MOST_WORK = 1e8  # floating-point operations of one step
 MOST_WEIGHTS = 2e6
+KINDS = ("blocks", "small", "pads")
+PRECISIONS = ("fp16", "16a8w", "8a8w", "fp16", "16a4w", "8a8w", "fp16a8w")
 KNOWN_LIMIT = "casts the stored integers"  # of a quantized tensor
 
 
-def first_shape(rng, small):
+def first_shape(rng, kind):
     pick, batch = rng.choice, rng.choice((1, 1, 2, 2, 3, 4))
-    if small:
+    if kind == "pads":
+        return (min(batch, 2), pick((1, 3, 8, 16, 32)), *map(pick, steps.PADDED_SIDES[pick((1, 2, 2, 2, 3))]))
+    if kind == "small":
         return (min(batch, 2), *(pick(steps.SIZES) for _ in range(pick((1, 2, 2, 3, 3, 3, 4, 4)))))
     side = pick(steps.SIDES)
     return pick(
@@ -44,8 +50,10 @@ def first_shape(rng, small):
     )
 
 
-def random_step(rng, shape, kept, small):
-    chance = rng.random()
+def random_step(rng, shape, kept, kind):
+    chance, small = rng.random(), kind == "small"
+    if kind == "pads":
+        return (steps.pad_step if chance < (0.25 if len(kept) % 2 else 0.85) else steps.window_step)(rng, shape)
     if kept and shape and chance < 0.25:
         return steps.joining_step(rng, shape, kept)
     if small or chance < 0.4 or len(shape) not in (3, 4):
@@ -100,21 +108,21 @@ def is_fair(text):
 
 
 @torch.no_grad()
-def random_graph(rng, small=None):
-    """One in four is of small and odd sizes, where other faults live."""
-    small = rng.random() < 0.25 if small is None else small
+def random_graph(rng, kind=None):
+    """Of real models' blocks, of small and odd sizes, or of pads and what reads them. Each has faults of its own."""
+    kind = kind or rng.choice(KINDS)
     while True:
-        if math.prod(shape := first_shape(rng, small)) > (LARGEST // 5 if small else LARGEST):
+        if math.prod(shape := first_shape(rng, kind)) > (LARGEST if kind == "blocks" else LARGEST // 5):
             continue
         inputs = f"x = randn{shape}"
-        if len(shape) == 3 and not small:
+        if len(shape) == 3 and kind == "blocks":
             lengths = [[rng.randint(1, shape[1])] for _ in range(shape[0])]
             inputs += f"; m = (torch.arange({shape[1]}) < tensor({lengths})).long()"
         values, lines, length = {}, [], rng.randint(3, 6)
         exec(inputs, dict(NAMES), values)
         for _ in range(60):
             kept = [name for name in values if name.startswith("v")]
-            text = random_step(rng, tuple(values["x"].shape), kept, small)
+            text = random_step(rng, tuple(values["x"].shape), kept, kind)
             if ("m[" not in text or "m" in values) and (result := _result(text, values)) is not None:
                 name = f"v{len(lines)}"
                 values[name], values["x"] = values["x"], result
@@ -128,8 +136,11 @@ def random_graph(rng, small=None):
             return text
 
 
-def _blames_the_htp(output):
-    return output.problem and not output.problem.endswith("quantization causes most of it")
+def _blames_the_htp(output, precision):
+    """A quantized graph is judged against its Q/DQ model, from which the HTP drifts as far as that is off itself."""
+    if output.htp_error is None:
+        return not output.ok
+    return output.htp_error > max(0.05 if precision == "8a8w" else 0.02, 2 * output.quantization_error)
 
 
 def problems(texts, precision, **options):
@@ -140,7 +151,7 @@ def problems(texts, precision, **options):
         if left := [each for each in lowered.report.cpu_ops if KNOWN_LIMIT not in each.reason]:
             return [f"on the CPU: {left[0]}"] * len(texts)
         return [
-            f"error {each.error:.3g}: {each.problem}" if _blames_the_htp(each) else ""
+            f"error {each.error:.3g}: {each.problem}" if _blames_the_htp(each, precision) else ""
             for each in lowered.verify(locate_fault=False).outputs
         ]
     except qnn_passes.QnnPassesError as error:
@@ -165,13 +176,16 @@ def minimised(text, precision, **options):
     return "\n    ".join([f"repaired by {getattr(found, 'action', 'nothing')}", *filter(None, lines)])
 
 
-def fuzz_batch(seed, precision):
+def fuzz_batch(seed, precision, soc="SM8650", kind=None, cuts_down=True):
     """The failures among one batch of graphs."""
     rng = random.Random(seed)
-    texts = [random_graph(rng) for _ in range(GRAPHS_IN_A_BATCH)]
-    together = problems(texts, precision)
-    alone = [(text, problems([text], precision)[0]) for text, problem in zip(texts, together, strict=True) if problem]
-    finds = [f"{text}\n    {problem}\n    {minimised(text, precision)}" for text, problem in alone if problem]
+    texts = [random_graph(rng, kind) for _ in range(GRAPHS_IN_A_BATCH)]
+    together, finds = problems(texts, precision, soc=soc), []
+    for text in (text for text, problem in zip(texts, together, strict=True) if problem):
+        if problem := problems([text], precision, soc=soc)[0]:
+            finds.append(
+                f"{text}\n    {problem}" + (f"\n    {minimised(text, precision, soc=soc)}" if cuts_down else "")
+            )
     return finds or [f"{texts}\n    only together: {together}"] * any(together)
 
 
@@ -180,21 +194,28 @@ def main():
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--precision", choices=OPERATOR_TOLERANCE, nargs="+", default=["fp16", "fp16", "16a8w", "8a8w"])
+    parser.add_argument("--precision", choices=sorted({*PRECISIONS}), nargs="+", default=PRECISIONS)
+    parser.add_argument("--soc", nargs="+", default=list(CHIPS.values()), help="by default one of each architecture")
+    parser.add_argument("--kind", choices=KINDS)
+    parser.add_argument("--graphs", type=float, default=math.inf, help="stop when so many in a row are right")
+    parser.add_argument("--whole", action="store_true", help="do not cut a find down")
     args = parser.parse_args()
 
     def batches():
-        deadline, number = time.monotonic() + 60 * args.minutes, 0
-        while time.monotonic() < deadline:
-            precision, number = args.precision[number % len(args.precision)], number + 1
-            yield precision, functools.partial(fuzz_batch, f"{args.seed}/{number}", precision)
+        deadline = time.monotonic() + 60 * args.minutes
+        for number, (precision, soc) in enumerate(zip(itertools.cycle(args.precision), itertools.cycle(args.soc))):
+            if time.monotonic() > deadline or clean >= args.graphs:
+                return
+            if hardware_of(soc).has_fp16 or not precision.startswith("fp16"):
+                work = functools.partial(fuzz_batch, f"{args.seed}/{number}", precision, soc, args.kind, not args.whole)
+                yield f"{soc} {precision}", work
 
     graphs = finds = clean = 0
-    for precision, found in sweep.results_of(batches(), args.jobs, seconds=400):
+    for place, found in sweep.results_of(batches(), args.jobs, seconds=400):
         found = found if isinstance(found, list) else [f"the batch itself failed: {found}"]
         graphs, finds, clean = graphs + GRAPHS_IN_A_BATCH, finds + len(found), 0 if found else clean + GRAPHS_IN_A_BATCH
         for each in found:
-            print(f"{precision} {each}", flush=True)
+            print(f"{place} {each}", flush=True)
         print(f"{graphs} graphs, {finds} finds, none in the last {clean}", file=sys.stderr, flush=True)
     return bool(finds)
 

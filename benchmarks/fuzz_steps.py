@@ -9,6 +9,11 @@ TOKENS = (1, 4, 7, 8, 16, 16, 17, 32, 49, 50, 64, 77, 128, 197)
 SIDES = (1, 4, 7, 7, 8, 14, 16, 28, 32, 56)
 ACTIVATIONS = "F.gelu F.silu F.relu F.relu6 F.hardswish F.leaky_relu torch.tanh torch.sigmoid F.mish F.elu".split()
 SIZES = (1, 1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 12, 16, 32, 64, 512)
+PADDED_SIDES = {
+    1: [(40, 200, 512, 1000)],
+    2: [(8, 9, 14, 16, 28, 33), (8, 14, 16, 28, 40)],
+    3: [(3, 5), (7, 8, 14), (8, 14, 16)],
+}
 UNARY = """x.sin() x.cos() x.tanh() x.sigmoid() x.relu() x.abs() -x x.atan() x.erf() x.asinh() x.pow(2) x.pow(3)
 x.square() F.gelu(x) F.silu(x) F.elu(x) F.selu(x) F.mish(x) F.softplus(x) F.hardswish(x) F.hardsigmoid(x)
 F.leaky_relu(x) F.relu6(x) x.abs().sqrt() (x.abs()+1).log() (x*x+1).rsqrt() x.clamp(-0.5,0.8)
@@ -173,4 +178,28 @@ def joining_step(rng, shape, kept):
         f"x {pick('+*')} {name}.mean({axis}, keepdim=True)",
         f"x + {name}[:1]",
         f"x @ {name}.mT * {shape[-1] ** -0.5:.3f}",
+    ])  # fmt: skip
+
+
+def pad_step(rng, shape):
+    """Any mode, with even, one-sided, uneven or negative amounts. A constant pad may reach the channels."""
+    pick = rng.choice
+    mode, style = pick(("reflect", "replicate", "circular", "constant", "constant")), rng.randrange(5)
+    amounts = []
+    for _ in range(rng.randint(1, len(shape) - 1) if mode == "constant" else len(shape) - 2):
+        a, b = rng.randint(0, 3), rng.randint(0, 3)
+        amounts += ((a, a), (0, b), (a, 0), (a, b), (a - 1, b - pick((0, 1))))[style]
+    return f"F.pad(x, {tuple(amounts)}, {mode!r}{pick(('', ', 1.5', ', -2.0')) * (mode == 'constant')})"
+
+
+def window_step(rng, shape):
+    """What reads a pad: a convolution or a pool, and now and then something between the two."""
+    pick, n, channels = rng.choice, len(shape) - 2, shape[1]
+    window = f"{pick((1, 2, 3, 3, 3, 4, 5, 7)[: 5 if n == 3 else 8])}, {pick((1, 1, 2))}, {pick((0, 0, 1))}"
+    return pick([
+        *[f"nn.Conv{n}d({channels}, {pick((3, 8, 16, 32))}, {window}, {pick((1, 1, 1, 2))})(x)"] * 5,
+        *[f"nn.Conv{n}d({channels}, {channels}, {window}, {pick((1, 1, 1, 2))}, {channels})(x)"] * 2,
+        *[f"nn.{kind}Pool{n}d({pick((2, 3))}, {pick((1, 2))}, {pick((0, 0, 1))})(x)" for kind in ("Max", "Avg")],
+        pick((f"x.permute({[0, *rng.sample(range(1, n + 2), n + 1)]})", "x.relu()", f"x + randn{(channels, *[1] * n)}", "x[..., 1:]")),
+        f"nn.ConvTranspose{n}d({channels}, {pick((3, 8))}, {pick((2, 3))}, {pick((1, 2))}, {pick((0, 1))})(x)",
     ])  # fmt: skip

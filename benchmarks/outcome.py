@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from qnn_passes.verification.snippets import error_of
 
+from . import routes
+
 OPERATOR_TOLERANCE = {"fp16": 0.02, "16a8w": 0.02, "8a8w": 0.05}
 MODEL_TOLERANCE = {"fp16": 0.05, "16a8w": 0.1, "8a8w": 0.3}
 
@@ -43,3 +45,22 @@ def measure(make, route, precision, tolerance):
     error = error_of(list(outputs)[-len(expected) :], expected)
     whole = result["delegates"] <= 1 and not result["cpu"]
     return {"outcome": "wrong" if error > tolerance else "ok" if whole else "cpu", "error": round(error, 4)} | result
+
+
+def measure_quantized(make, precision, soc="SM8650"):
+    """Against the Q/DQ model in PyTorch. Two roundings of one deep network drift apart by about as much as either is
+    off, so the HTP may differ from that model by twice the model's own error.
+    """
+    try:
+        module, inputs = instantiate(make)
+        with torch.no_grad():
+            expected = tree_leaves(module(*(x.clone() for x in inputs)))
+        program = torch.export.export(module, inputs)
+    except Exception as error:
+        return {"outcome": "unexportable", "why": type(error).__name__}
+    lowered = routes.compiled(program, inputs, precision, soc=soc, locate_fault=False)
+    rounded = lowered.run(*inputs, target="reference")
+    own, added = error_of(rounded, expected), error_of(lowered.run(*inputs), rounded)
+    is_wrong = added > max(OPERATOR_TOLERANCE[precision], 2 * own)
+    outcome = "wrong" if is_wrong else "ok" if lowered.report.fully_delegated else "cpu"
+    return {"outcome": outcome, "error": round(added, 4), "quantization": round(own, 4)}

@@ -115,7 +115,9 @@ class Evaluator:
         """`plan` is that method's. The result is still in floats."""
         exported = self.program.methods[method].exported
         with progress.stage("Rewriting"), quietly():
-            result = rewrite_program(exported, self.schedule, plan, self.chips.hardware)
+            result = rewrite_program(
+                exported, self.schedule, plan, self.chips.hardware, self.dataset.for_ranges(method)
+            )
         hold_state(result.program, only_read(exported))
         self.program.share_weights(result.program)
         return result
@@ -211,7 +213,7 @@ class Evaluator:
         precisions = {name: plan.of(name).narrowest for name in prepared.programs}
         quantized = self.reference(plan) if prepared.is_calibrated or any(formats.values()) else None
         seen = self.calibration(plan) if prepared.is_calibrated else None
-        return Judge(self.program, goal, plan.name, precisions, formats, quantized, seen, seconds)
+        return Judge(self.program, goal, plan.name, precisions, formats, quantized, seen, seconds, prepared.programs)
 
     @_once
     def verdict(self, plan: Plan) -> Judged:

@@ -77,6 +77,8 @@ def _changes_no_value(node: Node) -> bool:
 def functional_program(program: ExportedProgram) -> ExportedProgram:
     """`program` must be the caller's own copy."""
     clean = _make_simple_writes_functional(program.graph_module, list(program.graph.nodes), stored_tensors(program))
+    inner = (node for name, body in program.graph_module.named_modules() if name for node in _nodes_of(body))
+    clean = clean and not any((op := aten_op(node.target)) and schema(op).is_mutable for node in inner)
     return program if clean else program.run_decompositions({})
 
 
@@ -133,3 +135,7 @@ def _owns_its_target(node: Node) -> bool:
         getattr(each.meta.get("val"), "dtype", None) == target.meta["val"].dtype for each in node.all_input_nodes
     )
     return same_type and (not is_composite(op) or op.__name__.startswith(_FRESH_COMPOSITES))
+
+
+def _nodes_of(module: torch.nn.Module) -> Any:
+    return module.graph.nodes if isinstance(module, GraphModule) else ()

@@ -9,12 +9,16 @@ WITHOUT_FP16 = ("QCM6490", "SAR2230P", "SM7675", "SM8635", "SSG2115P", "SSG2125P
 
 @dataclass(frozen=True)
 class Hardware:
-    """A chip, its HTP architecture and the version of QNN's compiler. None stands for any."""
+    """A chip, its HTP architecture and the version of QNN's compiler. None stands for any.
+
+    A file for several chips is rewritten for the oldest, and for the faults of the `newer` architectures too.
+    """
 
     soc: str | None = None
     arch: int | None = None
     qnn_version: str | None = None
     vtcm_mb: int = 8  # the fast memory beside the vector units
+    newer: frozenset[int] = frozenset()
 
     @property
     def has_fp16(self) -> bool:
@@ -28,4 +32,4 @@ class Hardware:
     @property
     def is_known(self) -> bool:
         """Whether we know which faults it has."""
-        return self.arch in ARCHITECTURES and self.qnn_version in KNOWN_QNN_VERSIONS
+        return {self.arch, *self.newer} <= set(ARCHITECTURES) and self.qnn_version in KNOWN_QNN_VERSIONS

@@ -1,10 +1,12 @@
-"""Where a node came from in the user's model. The record lives in `meta["custom"]`, which survives retracing."""
+"""What is known of a node: where it came from in the user's model, and what the stages have decided for it."""
 
 import re
 import sysconfig
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -37,12 +39,38 @@ def op_name(node: Node) -> str:
     return str(op) if op else getattr(node.target, "__name__", str(node.target))
 
 
-def record(node: Node) -> dict[str, Any]:
-    return node.meta.get("custom", {}).get(_KEY) or {"node": node.name, "op": op_name(node)}
+class NodeRecord(NamedTuple):
+    """It lives in `meta["custom"]`, which survives retracing, as plain data, which `torch.export.save` can write."""
+
+    node: str  # the name of the user's operator that it stands for
+    op: str
+    rules: Sequence[str] = ()  # that made it
+    precision: str = ""
+    repairs: Sequence[str] = ()  # the actions that the plan names for it
+    tuned: Mapping[str, bool] = MappingProxyType({})  # whether to apply a tuning rule, where the plan says so
+    cpu: bool = False
+    refusal: Sequence[str] = ()  # the reason for the CPU, and the advice
+    searched: bool = False  # for patterns, which must not meet the pieces that rules make
+    rewritten_for: int | str | None = None  # an HTP architecture, or "any", once the Quantizer has applied all rules
+    kept_whole: str = ""  # its name in edge dialect, if ExecuTorch did not decompose it
+    widens_index: bool = False
+    delegated: bool = False
+
+
+def record(node: Node) -> NodeRecord:
+    stored = node.meta.get("custom", {}).get(_KEY)
+    return NodeRecord(**stored) if stored else NodeRecord(node.name, op_name(node))
 
 
 def stamp(node: Node, /, **changes: Any) -> None:
-    node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: record(node) | changes}
+    """Changes fields of the node's record."""
+    _store(node, record(node)._replace(**changes))
+
+
+def _store(node: Node, own: NodeRecord) -> None:
+    defaults = NodeRecord._field_defaults
+    fields = {name: value for name, value in own._asdict().items() if name not in defaults or value != defaults[name]}
+    node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: fields}
 
 
 def inherit(node: Node, old: Node, rule: str | None = None) -> None:
@@ -53,16 +81,16 @@ def inherit(node: Node, old: Node, rule: str | None = None) -> None:
     node.meta.update(
         {key: old.meta[key] for key in ("stack_trace", "nn_module_stack", "debug_handle", "custom") if key in old.meta}
     )
-    rules = list(dict.fromkeys([*rules_of(old), *([rule] if rule else [])]))
-    stamp(node, **record(old) | {"rules": rules})
+    own = record(old)
+    _store(node, own._replace(rules=[*own.rules, rule]) if rule and rule not in own.rules else own)
 
 
-def rules_of(node: Node) -> list[str]:
-    return record(node).get("rules", [])
+def rules_of(node: Node) -> Sequence[str]:
+    return record(node).rules
 
 
 def is_kept_on_cpu(node: Node) -> bool:
-    return bool(record(node).get("cpu"))
+    return record(node).cpu
 
 
 def module_paths(node: Node) -> list[str]:
@@ -76,4 +104,4 @@ def origin_of(node: Node) -> Origin:
     outside_torch = [frame for frame in frames if not frame[0].startswith(libraries)]
     file, line, code = (outside_torch or [("", 0, "")])[-1]
     found = record(node)
-    return Origin(found["node"], found["op"], (module_paths(node) or [""])[-1], file, int(line), code.strip())
+    return Origin(found.node, found.op, (module_paths(node) or [""])[-1], file, int(line), code.strip())

@@ -13,7 +13,10 @@ from .rules import canonical, decompose, legalize, tuning, workarounds
 
 # fmt: off
 _ORDER: dict[str, list[Rule | ModuleType]] = {
-    "constants": [legalize.routing, legalize.constants.fold_constants],
+    "constants": [
+        legalize.control_flow, legalize.routing, legalize.constants.fold_constants,
+        legalize.float_islands.input_test_in_fp16,
+    ],
     # These see the graph as it was written. The user's rules go before them.
     "as written": [
         legalize.constants.empty_result,
@@ -22,12 +25,15 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     ],
     # These two keep their rules to themselves. The second goes from the outputs up, to meet whole patterns.
     "types": [legalize.storage_types],
-    "written out": [canonical.written_out, canonical.activation, tuning.substitution, legalize.segment_sums],
+    "written out": [
+        canonical.written_out, canonical.activation, tuning.substitution, legalize.segment_sums, legalize.running_phase,
+    ],
     # This one keeps its rules too, so that a signal stays folded until the next phase.
     "signals": [tuning.signals, tuning.conv_padding.border_pad_into_conv1d],
     # One operator at a time. Tuning precedes the general rule that it beats, and work-arounds see canonical forms.
     "operators": [
-        legalize.dtypes.memory_format, legalize.axes.conv_in_full, decompose.pad,
+        legalize.wide_integers, legalize.dtypes.memory_format, legalize.axes.conv_in_full,
+        workarounds.pad.border_of_border, decompose.pad,
         canonical.canonical, canonical.conv, canonical.arithmetic, canonical.logic,
         tuning.arithmetic, tuning.conv.batch_norm_into_conv,
         tuning.rank.repeat_pixels, tuning.rank.silu_after_group_norm,
@@ -38,7 +44,8 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         decompose.depthwise, workarounds.depthwise,
         decompose.transposed, workarounds.transposed, canonical.conv.dilated_transposed,
         decompose.pooling, decompose.resize, decompose.sampling, decompose.norm, decompose.linear, decompose.attention,
-        decompose.experts, decompose.reduction, decompose.scan, decompose.ordering, decompose.arithmetic,
+        decompose.experts, decompose.bags, decompose.non_finite,
+        decompose.reduction, decompose.scan, decompose.ordering, decompose.arithmetic,
         canonical.arithmetic.power_of_constant, decompose.logic, decompose.bits, decompose.activation,
         decompose.transcendental, decompose.spectral, canonical.layers, workarounds.linear, legalize.axes,
         workarounds.dtypes, workarounds.pad, workarounds.movement, workarounds.norm, workarounds.arithmetic,
@@ -47,10 +54,12 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     ],
     # These see chains of reshapes and permutes merged, and longer patterns taken. It repeats until nothing changes.
     "chains": [
+        legalize.wide_integers.integer_past_int32,
         canonical.canonical.constant_pad_nd, legalize.dtypes.move_bools_as_integers, legalize.attention,
         legalize.periodic, legalize.whole_numbers.count_past_fp16,
         decompose.reduction.vector_norm, decompose.arithmetic.hypot,
         legalize.axes.broadcast_ranks, workarounds.conv_padding.flat_kernel_after_cat,
+        workarounds.windows, workarounds.pad.pad_after_pad,
         workarounds.linear.product_between_reshapes, workarounds.linear.product_before_rank_5,
         workarounds.arithmetic.outer_product, workarounds.arithmetic.product_of_halves,
         tuning.products, tuning.layout, tuning.conv, tuning.rank, legalize.rank,
@@ -58,6 +67,11 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.activation.activation_between_reshapes, workarounds.arithmetic.outer_square,
         workarounds.activation.activation_after_layer, workarounds.arithmetic.long_cumulative_sum,
         workarounds.arithmetic.affine_after_reshape, legalize.blocks,
+    ],
+    # These need the values of the final operators. What they add is swept by all the rules above.
+    "ranges": [legalize.fills.finite_fills, legalize.scaling],
+    "ends of the range": [
+        legalize.fills, legalize.dtypes.factor_outside_fp16, legalize.attention.order_sentinels, workarounds.infinity,
     ],
     "whole graph": [
         legalize.constants.fold_constants, legalize.state, legalize.integers, canonical.cleanup.share_repeats,
@@ -91,7 +105,7 @@ def select(rules: Names = None, skip: Names = None, strategy: str = "auto", extr
     phases = []
     for name, listed in _PHASES.items():
         own = decompose.pad.with_strategy([rule for rule in listed if rule.name in chosen], strategy)
-        order = {"repeats": name == "chains", "backward": name == "written out"}
+        order = {"repeats": name in ("chains", "ranges", "ends of the range"), "backward": name == "written out"}
         is_alone = name in ("types", "written out", "signals")
         phases.append(Phase(name, extra * (name == "as written") + own, alone=is_alone, **order))
     switched_off = [each for each in REGISTRY.values() if each.name not in chosen and not each.kind.is_optional]

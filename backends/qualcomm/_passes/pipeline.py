@@ -1,8 +1,10 @@
 """The rewrite stage, which `lower`, `check`, `rewrite`, `Partitioner` and `Quantizer` share."""
 
+import itertools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -16,11 +18,11 @@ from .engine.editor import Context, Journal
 from .engine.rule import Kind, Rule
 from .functional import functional_program
 from .hardware import Hardware
-from .internals import is_edge
+from .internals import is_edge, tree_leaves
 from .phases import REGISTRY, Names, select
 from .plan import Plan
 from .precision import ANY_QUANTIZED, FLOAT
-from .program import copy_program, finish, lifted_constants, row_major
+from .program import copy_program, finish, graph_arguments, lifted_constants, row_major
 from .qdq import has_encodings
 from .refusal import KNOWN_FAULT, refusal_of
 from .repairs import with_repairs
@@ -32,10 +34,22 @@ class Rewritten:
     journal: Journal
 
 
-def rewrite_program(program: ExportedProgram, schedule: Schedule, plan: Plan, hardware: Hardware) -> Rewritten:
-    """A rewritten copy, which shares the weights."""
+def rewrite_program(
+    program: ExportedProgram,
+    schedule: Schedule,
+    plan: Plan,
+    hardware: Hardware,
+    samples: Sequence[Iterable[list[Any]]] = (),
+) -> Rewritten:
+    """A rewritten copy, which shares the weights. `samples` has sets of flat inputs, and by default the example."""
+
+    def arguments() -> Iterator[list[Any]]:
+        return (graph_arguments(program, inputs, {}) for inputs in itertools.chain(*samples or [example]))
+
     with TORCH_LOCK:
-        program, context = copy_program(program), Context(hardware, masks_saturate=plan.precision != ANY_QUANTIZED)
+        example = [tree_leaves(program.example_inputs)] if program.example_inputs else []
+        program = copy_program(program)
+        context = Context(hardware, masks_saturate=plan.precision != ANY_QUANTIZED, samples=arguments)
         if any(is_edge(node.target) for node in program.graph.nodes):
             schedule = schedule.only(each for each in schedule.rules if each.family in ("pad", "user"))
         elif schedule.rules:
@@ -53,7 +67,7 @@ def rewrite_module(
 ) -> bool:
     """The same in place, on a functional graph. Returns whether it changed."""
     graph, scope = module.graph, context.hardware.arch or "any"
-    if has_encodings(graph) and any(origin.record(node).get("rewritten_for") in ("any", scope) for node in graph.nodes):
+    if has_encodings(graph) and any(origin.record(node).rewritten_for in ("any", scope) for node in graph.nodes):
         # Our Quantizer has been here.
         schedule = schedule.only(each for each in schedule.rules if each.kind is Kind.USER)
     plan.apply(module)

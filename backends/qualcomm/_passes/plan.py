@@ -88,7 +88,7 @@ class Plan(Document):
 
     def precision_of(self, node: Node) -> Precision:
         innermost = next((path for path in reversed(modules_around(node)) if path in self.modules), "")
-        return self.precisions.get(origin.record(node)["node"]) or self.modules.get(innermost, self.precision)
+        return self.precisions.get(origin.record(node).node) or self.modules.get(innermost, self.precision)
 
     def apply(self, module: GraphModule) -> None:
         """Writes itself on the nodes, which hand it on to those that replace them. Q and DQ nodes overrule it."""
@@ -99,13 +99,13 @@ class Plan(Document):
                 actions[name].append(repair.action)
         graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
         for node in (node for graph in graphs for node in graph.nodes if node.op == "call_function"):
-            planned = [self.precision_of(node), *filter(WIDER.__contains__, actions[origin.record(node)["node"]])]
+            planned = [self.precision_of(node), *filter(WIDER.__contains__, actions[origin.record(node).node])]
             origin.stamp(node, precision=encoded_precision(node) if encoded else planned[-1])
-            if tuned := self.tuned.get(origin.record(node)["node"]):
+            if tuned := self.tuned.get(origin.record(node).node):
                 origin.stamp(node, tuned=dict(tuned))
             if self.keep_on_cpu and node.graph is module.graph and not _spellings(node).isdisjoint(self.keep_on_cpu):
                 origin.stamp(node, cpu=True)
-            elif node.graph is module.graph and (own := actions.get(origin.record(node)["node"])):
+            elif node.graph is module.graph and (own := actions.get(origin.record(node).node)):
                 origin.stamp(node, repairs=own, **{"cpu": True, "refusal": REPAIRED} if ON_CPU in own else {})
 
 
@@ -113,7 +113,7 @@ def fingerprint(graph: Graph) -> str:
     """Of the operators, their arguments and their shapes. Other weights leave it the same."""
     calls = {node: index for index, node in enumerate(node for node in graph.nodes if node.op == "call_function")}
     rows = [
-        (origin.record(node)["node"], origin.op_name(node), map_arg((node.args, node.kwargs), calls.get), _shapes(node))
+        (origin.record(node).node, origin.op_name(node), map_arg((node.args, node.kwargs), calls.get), _shapes(node))
         for node in calls
     ]
     return hashlib.sha256(repr(rows).encode()).hexdigest()[:16]
@@ -154,8 +154,8 @@ def make_plan(
 
 def _spellings(node: Node) -> set[str]:
     record = origin.record(node)
-    parts = record["op"].split(".")
-    return {f"node:{record['node']}", record["op"], ".".join(parts[:2]), *parts[1:2], *modules_around(node)}
+    parts = record.op.split(".")
+    return {f"node:{record.node}", record.op, ".".join(parts[:2]), *parts[1:2], *modules_around(node)}
 
 
 def modules_around(node: Node) -> list[str]:

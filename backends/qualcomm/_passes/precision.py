@@ -99,4 +99,4 @@ def encoded_precision(node: Node) -> Precision:
 def planned_precision(node: Node) -> Precision:
     """Empty where no plan has been applied."""
     owner = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return Precision(origin.record(owner).get("precision", ""))
+    return Precision(origin.record(owner).precision)

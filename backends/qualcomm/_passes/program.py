@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -67,6 +67,14 @@ def stored_tensors(program: ExportedProgram) -> dict[str, Tensor]:
     stored = program.state_dict | program.constants
     specs = (spec for spec in program.graph_signature.input_specs if spec.kind in _STORED)
     return {spec.arg.name: stored[spec.target] for spec in specs if spec.target}
+
+
+def graph_arguments(program: ExportedProgram, inputs: list[Any], state: Mapping[str, Tensor]) -> list[Any]:
+    stored, supply = stored_tensors(program), iter(inputs)
+    return [
+        next(supply) if spec.kind == InputKind.USER_INPUT else state.get(str(spec.target), stored[spec.arg.name])
+        for spec in program.graph_signature.input_specs
+    ]
 
 
 def row_major(program: ExportedProgram, inputs_too: bool = True) -> ExportedProgram:

@@ -24,4 +24,4 @@ REPAIRED = Refusal(
 
 def refusal_of(node: Node) -> Refusal | None:
     """The one that an earlier stage wrote on the node. A saved program holds it as a list."""
-    return Refusal(*fields) if (fields := origin.record(node).get("refusal")) else None
+    return Refusal(*fields) if (fields := origin.record(node).refusal) else None

@@ -33,7 +33,7 @@ class DivideIntegers(_Divide):
         super().__init__(external_ids, program, *args)
         # The backend builds from a copy of the delegate's program, and shows that copy to builders alone.
         calls = [node for node in program.graph.nodes if node.op == "call_function"]
-        if any(origin.record(node).get("delegated") for node in calls):
+        if any(origin.record(node).delegated for node in calls):
             index_signature(program)
 
 

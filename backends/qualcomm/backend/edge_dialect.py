@@ -35,7 +35,7 @@ def narrow_indices(program: ExportedProgram) -> None:
 
 
 def _widens_index(node: Node) -> bool:
-    return bool(origin.record(node).get("widens_index")) and not any(map(origin.is_kept_on_cpu, node.users))
+    return origin.record(node).widens_index and not any(map(origin.is_kept_on_cpu, node.users))
 
 
 def unchecked_verifier() -> type:

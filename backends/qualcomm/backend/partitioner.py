@@ -94,10 +94,10 @@ class HtpPartitioner(QnnPartitioner):
             if aten_op(node.target) in kept_whole:
                 origin.stamp(node, kept_whole=node.name)
         result = self._run_stock_passes(copy_program(program))
-        stamped = (node for node in result.graph.nodes if "kept_whole" in origin.record(node))
+        stamped = (node for node in result.graph.nodes if origin.record(node).kept_whole)
         candidates = [node for node in stamped if aten_op(node.target) in kept_whole]
         refused = self._refusals(result, candidates) if candidates else {}
-        reasons = {origin.record(node)["kept_whole"]: reason for node, reason in refused.items()}
+        reasons = {origin.record(node).kept_whole: reason for node, reason in refused.items()}
         return self._run_stock_passes(decompose_refused(program, reasons)) if reasons else result
 
     def _run_stock_passes(self, program: ExportedProgram) -> ExportedProgram:

@@ -9,16 +9,31 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
+from .._passes.origin import origin_of
 from .._passes.qdq import is_dequantize
+from .._passes.refusal import Refusal, refusal_of
+from ..errors import QnnPassesError
 from ..internals import get_qnn_pass_manager_cls, index_signature, lazy_module, make_lazy
 from ..support.host import deep_recursion, quietly
+from .barriers import floor_barriers
 from .borders import cast_below_rank_5
 
 
 def run_export_passes(program: ExportedProgram, backend: Any) -> ExportedProgram:
-    """In place."""
+    """`program` must be the caller's own copy."""
+    _refuse_subgraphs(program)
     with quietly():
+        program = floor_barriers(program)
         return get_qnn_pass_manager_cls(backend)().transform_for_export_pipeline(index_signature(make_lazy(program)))
+
+
+def _refuse_subgraphs(program: ExportedProgram) -> None:
+    """Stock's passes fail on any, so control flow cannot run on the CPU beside a delegate either."""
+    for body in program.graph.find_nodes(op="get_attr"):
+        if isinstance(getattr(program.graph_module, str(body.target), None), GraphModule) and body.users:
+            node = next(iter(body.users))
+            reason, advice = refusal_of(node) or Refusal("it was not inlined", "Select with torch.where.")
+            raise QnnPassesError(f"{origin_of(node)} cannot be lowered: {reason}. {advice}")
 
 
 def run_edge_passes(program: ExportedProgram, backend: Any, **options: Any) -> ExportedProgram:

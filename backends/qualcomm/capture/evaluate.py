@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Interpreter, Node
 from torch.overrides import TorchFunctionMode
 
-from .._passes.program import stored_tensors
+from .._passes.program import graph_arguments
 from ..support.host import TORCH_LOCK
 from .state import State
 
@@ -44,14 +44,6 @@ def watch_module(
             return see(node, super().run_node(node))
 
     return Watch(module).run(*arguments, enable_io_processing=False)
-
-
-def graph_arguments(program: ExportedProgram, inputs: list[Any], state: Mapping[str, Tensor]) -> list[Any]:
-    stored, supply = stored_tensors(program), iter(inputs)
-    return [
-        next(supply) if spec.kind == InputKind.USER_INPUT else state.get(str(spec.target), stored[spec.arg.name])
-        for spec in program.graph_signature.input_specs
-    ]
 
 
 class _StableSorts(TorchFunctionMode):

@@ -74,7 +74,9 @@ class Chips:
     @property
     def hardware(self) -> Hardware:
         arch, memory = min(map(htp_arch, self.names)), self.vtcm_mb or min(map(vtcm_mb, self.names))
-        return replace(hardware_of(self.weakest), arch=arch, vtcm_mb=memory)
+        return replace(
+            hardware_of(self.weakest), arch=arch, vtcm_mb=memory, newer=frozenset(map(htp_arch, self.names)) - {arch}
+        )
 
     @property
     def oldest(self) -> str:

@@ -14,6 +14,7 @@ from ..capture.samples import Samples
 from ..errors import QnnPassesError
 
 _SPREAD, _IN_A_ROW, _HELD_OUT = 3, 16, 16  # calibration samples that judge, at most: stateless, with state, in a search
+_OBSERVED = 8  # of calibration and of samples
 
 
 class Dataset:
@@ -50,6 +51,11 @@ class Dataset:
             return given
         added = _resized(given, lacking) if given and self._program.by_shape else lacking
         return Samples.of(itertools.chain(given.calls(), added))
+
+    def for_ranges(self, method: str) -> list[Iterable[list[Any]]]:
+        """The inputs from which the rules learn how large a method's values get."""
+        given = (samples.of_method(method).spread(_OBSERVED) for samples in (self.calibration, self.samples))
+        return [[self._program.methods[method].inputs], *given]
 
     def to_hold_out(self) -> tuple[int, ...]:
         """Every fourth of each method. State needs its calls in a row."""

@@ -82,16 +82,14 @@ def first_plan(program: Program, config: Config, stored: Plan | None) -> Plan:
 
 def _outside(stored: Plan, graph: Graph, modules: Mapping[str, str]) -> dict[str, Precision]:
     """The stored precisions of single nodes, except in the modules that the call names."""
-    inside = {
-        origin.record(node)["node"] for node in graph.nodes if not modules.keys().isdisjoint(modules_around(node))
-    }
+    inside = {origin.record(node).node for node in graph.nodes if not modules.keys().isdisjoint(modules_around(node))}
     return {name: precision for name, precision in stored.precisions.items() if name not in inside}
 
 
 def _check_plan(plan: Plan, graph: Graph) -> None:
     if plan.model != fingerprint(graph):
         raise QnnPassesError("The plan was made for another model, or for other input shapes. Leave it out.")
-    nodes = {origin.record(node)["node"] for node in graph.nodes}
+    nodes = {origin.record(node).node for node in graph.nodes}
     for repair in plan.repairs:
         if repair.action not in ACTIONS:
             raise unknown_name("action in the plan", repair.action, ACTIONS)

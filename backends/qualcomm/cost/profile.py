@@ -67,7 +67,7 @@ def _kind(steps: list[Node]) -> str:
     places = {node: index for index, node in enumerate(steps)}
     rows = [(each.target, describe(each.meta.get("val")), map_arg(each.args, places.get)) for each in steps]
     inputs = [describe(operand.meta.get("val")) for each in steps for operand in each.all_input_nodes]
-    return repr((rows, inputs, [origin.record(each).get("precision") for each in steps]))
+    return repr((rows, inputs, [origin.record(each).precision for each in steps]))
 
 
 def _groups(steps: list[Node]) -> list[tuple[str, list[Node]]]:

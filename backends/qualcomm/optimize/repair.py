@@ -7,8 +7,6 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from torch.export import ExportedProgram
-
 from .._passes import origin
 from .._passes.pipeline import rewrite_program
 from .._passes.plan import ON_CPU, WIDER, Plan, Repair, fingerprint
@@ -136,12 +134,12 @@ class _Repairer:
         """Each gives a graph that none before it did, which spares a compile where an action does not apply."""
         inside = tuple(node for node in self._regions.nodes_of(region)[0] if is_operator(node))
         groups = [*((node,) for node in region[::-1][:_NEAR_THE_END]), tuple(region)]
-        program = self._regions.cut(region)[0].exported
-        seen = {self._rewritten(program, plan)}
+        part = self._regions.cut(region)[0]
+        seen = {self._rewritten(part, plan)}
         for action in (each for each in ACTIONS if each not in WIDER or self._may_widen(Precision(each), plan)):
             for nodes in dict.fromkeys([*groups, inside] if action in (ALL_RULES, ON_CPU, *WIDER) else groups):
                 candidate = plan.with_repair(Repair(action, tuple(map(name_of, nodes))))
-                if (graph := self._rewritten(program, candidate)) not in seen:
+                if (graph := self._rewritten(part, candidate)) not in seen:
                     seen.add(graph)
                     yield action, nodes
 
@@ -152,11 +150,10 @@ class _Repairer:
         for_range = precision == A16W16 and self._evaluator.dataset.can_calibrate
         return exists and (for_range or precision.width > plan.narrowest.width)
 
-    def _rewritten(self, program: ExportedProgram, plan: Plan) -> str:
+    def _rewritten(self, part: Method, plan: Plan) -> str:
+        schedule, hardware = self._evaluator.schedule, self._evaluator.chips.hardware
         with quietly():
-            graph = rewrite_program(
-                program, self._evaluator.schedule, plan, self._evaluator.chips.hardware
-            ).program.graph
+            graph = rewrite_program(part.exported, schedule, plan, hardware, [[part.inputs]]).program.graph
         return fingerprint(graph) + str(
             [(origin.is_kept_on_cpu(each), planned_precision(each)) for each in graph.nodes]
         )

@@ -129,9 +129,7 @@ class Quantizer(Annotator):
         with TORCH_LOCK:
             if self._schedule.rules:
                 model = functional_module(model)
-                plan = Plan(
-                    precisions={origin.record(node)["node"]: self._precision(node) for node in model.graph.nodes}
-                )
+                plan = Plan(precisions={origin.record(node).node: self._precision(node) for node in model.graph.nodes})
                 is_ours = not self.recipe and all(each.act_observer is ActivationRange for each in self._configs)
                 context = Context(self._hardware, self._is_for_training(model), masks_saturate=is_ours)
                 rewrite_module(model, self._schedule, plan, context)

@@ -64,7 +64,7 @@ def survey(
 
 
 def _name(node: Node) -> str:
-    return origin.record(node if node.target is not operator.getitem else node.all_input_nodes[0])["node"]
+    return origin.record(node if node.target is not operator.getitem else node.all_input_nodes[0]).node
 
 
 def _writer(observed: Observed, operand: Node) -> Node:

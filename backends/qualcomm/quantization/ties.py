@@ -34,7 +34,7 @@ def _roles(observed: Observed, with_layers: bool) -> Iterator[tuple[Hashable, Ac
         elif node.target is aten.copy_.default and (name := observed.source(node.args[0]).target) in observed.state:
             yield from _observers(observed, ("state", name), node.all_input_nodes)
         elif with_layers and node.op == "call_function" and (weights := _weights(observed, node)):
-            role = node.target, origin.record(node)["op"], weights
+            role = node.target, origin.record(node).op, weights
         if role:
             counts[role] += 1
             yield from _observers(observed, (role, counts[role], "in"), node.all_input_nodes[:1])

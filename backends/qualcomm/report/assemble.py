@@ -53,7 +53,7 @@ def _of_method(method: Method, prepared: Prepared, compiled: Compiled, missing_k
             reason, advice = place.refusal
             cpu_ops.append(CpuOp(place.op, origin, place.inputs, place.outputs, reason + rules, advice))
     reasons = {op.origin.node: op.reason for op in cpu_ops}
-    precisions = {record(node)["node"]: plan.precision_of(node) for node in nodes}
+    precisions = {record(node).node: plan.precision_of(node) for node in nodes}
     precisions |= _narrowest_pieces(prepared.programs[method.name].graph.nodes)
     operators = []
     for origin in origins:
@@ -84,7 +84,7 @@ def _of_method(method: Method, prepared: Prepared, compiled: Compiled, missing_k
 def _narrowest_pieces(nodes: list[Node]) -> dict[str, Any]:
     pieces = [node for node in nodes if is_operator(node) and node.target is not CONVERT and planned_precision(node)]
     pieces.sort(key=lambda node: by_width(planned_precision(node)), reverse=True)
-    return {record(node)["node"]: planned_precision(node) for node in pieces}
+    return {record(node).node: planned_precision(node) for node in pieces}
 
 
 def _notes(method: Method, prepared: Prepared, compiled: Compiled) -> Iterator[str]:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 import qnn_passes
 from benchmarks import faults
 from benchmarks.outcome import OPERATOR_TOLERANCE, error_of
+from qnn_passes._passes.engine.driver import ENDLESS
 from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.phases import select
 from qnn_passes._passes.pipeline import rewrite_program
@@ -74,8 +75,10 @@ def export(function, *inputs, **options):
 
 
 def rewritten(program, precision="fp16", hardware=None, **choice):
-    """The rewrite stage's program and journal."""
-    return rewrite_program(program, select(**choice), Plan(precision), hardware or Hardware())
+    """The rewrite stage's program and journal. Only here is it a failure if a rule does not converge."""
+    result = rewrite_program(program, select(**choice), Plan(precision), hardware or Hardware())
+    assert not [rule for (rule, _), reason in result.journal.declined.items() if reason == ENDLESS]
+    return result
 
 
 def fired(result):
@@ -109,7 +112,7 @@ def assert_right_and_whole(forms, precision="fp16", tolerance=None, **options):
 
 def assert_reproducers_pass(texts, precision, **options):
     wrong, report = faults.wrong_ones(texts, precision, **options)
-    assert not wrong
+    assert not wrong, wrong
     assert report.fully_delegated, str(report)
     return report
 

@@ -47,12 +47,28 @@ def test_each_method_needs_calibration_and_a_shape_borrows_it():
 
 
 def test_each_architecture_in_the_file_is_judged():
-    """HTP v81 reads a value past fp16's range otherwise than v75 does."""
-    model, x = Fn(lambda x: (x * 300 * 300).clamp(max=7) + 1), torch.tensor([0.0, 1.0])
-    assert lower(model, x, "SM8650", repair=False).verdict.socs == ["SM8650"]
+    """Infinity passes through a clamp on HTP v81, and not on v75."""
+    model, x = Fn(lambda x: x.clamp(max=7) + 1), torch.tensor([0.0, torch.inf])
+    options = {"repair": False, "locate_fault": False, "skip": "infinite_operand"}
+    assert lower(model, x, "SM8650", **options).verdict.socs == ["SM8650"]
     with pytest.raises(QnnPassesError, match="WRONG") as raised:
-        lower(model, x, ["SM8650", "SM8850"], repair=False, locate_fault=False)
+        lower(model, x, ["SM8650", "SM8850"], **options)
     assert (raised.value.nearest.verdict.soc, raised.value.nearest.verdict.socs) == ("SM8850", ["SM8650", "SM8850"])
+    assert lower(model, x, ["SM8650", "SM8850"], repair=False).verdict.ok
+
+
+@pytest.mark.parametrize("function", [lambda x: (x * x).clamp(max=7), lambda x: 1 / (x * x) + 1])
+def test_overflow_that_the_simulator_hides_is_wrong(function):
+    model, x = Fn(function), torch.tensor([1.0, 300])
+    with pytest.raises(QnnPassesError, match=r"(?s)fp16 overflow in aten.mul.Tensor.*reaches 9e.04") as raised:
+        lower(model, x, skip="scale_into_range", repair=False, locate_fault=False)
+    torch.testing.assert_close(raised.value.nearest(x), model(x), atol=0.01, rtol=0)
+    assert lower(model, x, repair=False).verdict.ok
+
+
+def test_overflow_that_a_select_drops_is_harmless():
+    model = Fn(lambda x: torch.where(x < 9, x * x, x))
+    assert lower(model, torch.tensor([1.0, 300]), skip="scale_into_range", repair=False).verdict.ok
 
 
 def test_format_that_clips_the_example_is_named():

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from .._passes.engine.observe import INFINITE
 from .._passes.ops import is_float
 from .._passes.precision import FLOAT, Precision
 from .._passes.rules.shapes import FP16_MAX
 from ..capture.inputs import describe
 from ..support.documents import Real
 from .default_checks import CLEAN_DB, CLOSE, Finding, worst_finding
-from .metrics import MASK, SMALLEST_SCALE, Goal, named_loss, percent, real
+from .metrics import SMALLEST_SCALE, Goal, named_loss, percent, real
 
 NO_REFERENCE = "PyTorch itself gives NaN for these inputs, so nothing can be compared there"
 # The share of integers that may differ, near ties apart: quantized, and in fp16 where they are chosen by floats.
@@ -86,7 +87,7 @@ def _judge(got: Tensor, want: Tensor, error: float, precision: Precision, goal: 
     if goal.tolerance is not None or not error:
         loss = named_loss(goal.metric, got, want) if goal.metric and error else error
         return Finding(loss, (goal if goal.tolerance is not None else Goal(None, CLOSE)).describe(loss))
-    finite = real(want).abs() < MASK
+    finite = real(want).abs() < INFINITE
     return worst_finding(real(got).where(finite, 0), real(want).where(finite, 0), precision != FLOAT)
 
 
@@ -113,7 +114,7 @@ def _htp_allowance(precision: Precision, quantization_error: float, sqnr_db: flo
 def _measure(got: Tensor, other: Tensor, want: Tensor) -> tuple[float, float, float]:
     """The gap between the first two: relative to `want`, absolute and as SQNR, where `want` is finite."""
     exact = not want.is_floating_point() and not want.is_complex()
-    finite = real(want).abs() < MASK
+    finite = real(want).abs() < INFINITE
     signal, noise = real(want)[finite], (real(got) - real(other))[finite].abs().nan_to_num(math.inf, math.inf)
     if not noise.any():
         return 0.0, 0.0, math.inf
@@ -127,17 +128,16 @@ def _unusual_values(got: Tensor, want: Tensor, precision: Precision) -> str:
     size, is_fp16 = want.abs(), not precision.is_quantized
     if want.isnan().any():
         return NO_REFERENCE
-    if is_fp16 and ((size > FP16_MAX) & (size < MASK)).any():
-        return (
-            f"fp16 overflow: PyTorch's values reach {float(size[size < MASK].max()):.3g}, and fp16 ends at {FP16_MAX:g}"
-        )
+    if is_fp16 and ((size > FP16_MAX) & (size < INFINITE)).any():
+        largest = float(size[size < INFINITE].max())
+        return f"fp16 overflow: PyTorch's values reach {largest:.3g}, and fp16 ends at {FP16_MAX:g}"
     if got.isnan().any():
         return "it holds NaN"
-    huge = got.abs() > (FP16_MAX if is_fp16 else MASK)
-    if (huge & (size < MASK)).any():
+    huge = got.abs() > (FP16_MAX if is_fp16 else INFINITE)
+    if (huge & (size < INFINITE)).any():
         return "it holds infinity" + (", from an fp16 overflow on the way" if is_fp16 else "")
-    ordinary = want.where(size < MASK, 0)
+    ordinary = want.where(size < INFINITE, 0)
     beyond = got.abs() >= FP16_MAX if precision == FLOAT else (got < ordinary.min()) | (got > ordinary.max())
-    if ((size >= MASK) & ~(beyond & (got.sign() == want.sign()))).any():
+    if ((size >= INFINITE) & ~(beyond & (got.sign() == want.sign()))).any():
         return "PyTorch gives infinity where it holds an ordinary number"
     return ""

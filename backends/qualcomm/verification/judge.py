@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
+from torch.export import ExportedProgram
 
 from .._passes.internals import tree_unflatten
 from .._passes.precision import FLOAT, Precision
@@ -24,6 +25,7 @@ from ..runtime.reference import REFERENCE, Reference
 from ..support import progress
 from .compare import NO_REFERENCE, Comparison, compare
 from .metrics import Goal, own_loss
+from .overflow import overflow_in
 from .ties import chosen_by_floats, without_ties
 from .verdict import Verification
 
@@ -51,7 +53,8 @@ class _Sample:
 class Judge:
     """`precisions` has the narrowest of each method, and `label` names them all. `quantized` is the Q/DQ model.
 
-    After `seconds` it starts no more samples, once every method has had one.
+    `rewritten` has the graphs that went to the compiler. After `seconds` it starts no more samples, once every method
+    has had one.
     """
 
     program: Program
@@ -62,11 +65,12 @@ class Judge:
     quantized: Reference | None = None
     calibration: Samples | None = None
     seconds: float = math.inf
+    rewritten: Mapping[str, ExportedProgram] = field(default_factory=dict)
 
     def verdict(self, subject: Executable | Reference, sequences: Sequence[Samples]) -> Judged:
         """The worst of the chips that the target runs."""
         if isinstance(subject, Reference):
-            return replace(self, quantized=None)._verdict(subject, sequences, REFERENCE, "in PyTorch")
+            return replace(self, quantized=None, rewritten={})._verdict(subject, sequences, REFERENCE, "in PyTorch")
         results = {}
         for target in subject.target.for_each_chip(subject.pte):
             place = f"on {target.name}" + f" for {target.chip}" * bool(target.chip)
@@ -148,7 +152,10 @@ class Judge:
                         ) from error
                     got, rounded = next(results), quantized.run(name, inputs) if quantized else [None] * len(want)
                     loss, outputs = self._compare(call, got, want, rounded)
-                    yield _Sample(index, call, loss, outputs, got.latency_ms, self._obstacle(call, want, outputs))
+                    obstacle = self._obstacle(call, want, outputs)
+                    if name in self.rewritten and (overflow := overflow_in(self.rewritten[name], inputs, call.state)):
+                        loss, outputs = math.inf, [replace(own, problem=overflow, loss=math.inf) for own in outputs]
+                    yield _Sample(index, call, loss, outputs, got.latency_ms, obstacle)
 
     def _compare(
         self, call: Method, got: list[Any], want: list[Any], rounded: list[Any]

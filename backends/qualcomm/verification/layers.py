@@ -55,7 +55,7 @@ def _results(program: ExportedProgram, inputs: list[Any]) -> dict[str, tuple[Nod
         if is_operator(source) and is_float(value) and value.numel() > 0:
             flat = value.flatten()
             kept = flat if len(flat) <= _KEPT else flat[:: len(flat) // _KEPT | 1]
-            found[origin.record(source)["node"]] = source, value.shape, kept.double()
+            found[origin.record(source).node] = source, value.shape, kept.double()
         return value
 
     watch(program, inputs, {}, see)

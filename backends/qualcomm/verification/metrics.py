@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._passes.engine.observe import INFINITE
 from .._passes.ops import is_float
 from ..capture.inputs import describe
 from ..errors import QnnPassesError, first_line, unknown_name
 
 Metric = str | Callable[[Any, Any], Any]
 SMALLEST_SCALE = 1e-3  # an output that is all but zero is not held to a finer error than fp16 gives
-MASK = 1e30  # beyond this a value stands for infinity, as torch.finfo().min does in an attention mask
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ def named_loss(metric: str, got: Tensor, want: Tensor) -> float:
         return float(share > 0) if metric == "max_error" else share
     got, want = real(got), real(want)
     if metric in ("max_error", "cosine"):
-        got, want = (each.where(want.abs() < MASK, 0) for each in (got, want))
+        got, want = (each.where(want.abs() < INFINITE, 0) for each in (got, want))
     return _ordered(METRICS[metric].loss(got, want))
 
 

@@ -175,7 +175,7 @@ class Regions:
 
 
 def name_of(node: Node) -> str:
-    return origin.record(node)["node"]
+    return origin.record(node).node
 
 
 def _operands(node: Node) -> list[Node]:

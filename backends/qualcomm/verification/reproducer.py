@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .._passes.internals import aten_op
-from ..capture.evaluate import graph_arguments
+from .._passes.program import graph_arguments
 from ..capture.method import Method
 from ..errors import QnnPassesError
 

@@ -18,6 +18,7 @@ from ..runtime.target import Target
 from .compare import Comparison, compare, default_tolerance
 from .locate import Fault, locate
 from .metrics import Goal
+from .overflow import overflow_in
 from .regions import Region, Regions
 from .verdict import Verification
 
@@ -59,6 +60,8 @@ def try_region(
         if not (comparison := _compare_inside(node, row, plan.narrowest, limits)).ok:
             found.setdefault(node, comparison)
     on_cpu = sum(bool(place.refusal) for place in evaluator.compile(plan).placements[FORWARD])
+    if not found and (overflow := overflow_in(evaluator.prepare(plan).programs[FORWARD], part.inputs, {})):
+        return Trial(True, overflow, results, on_cpu)
     return Trial(True, next((comparison.problem for comparison in found.values()), ""), list(found), on_cpu)
 
 

@@ -1,4 +1,4 @@
-"""What a value can hold, from its dtype, the shapes and the graph's constants. Example inputs play no part."""
+"""What a value can hold, from its dtype, the shapes and the graph's constants."""
 
 import enum
 import math
@@ -26,7 +26,8 @@ class Wholeness(enum.IntEnum):
 class Bounds:
     """`sentinel` is the size of the largest constant that may arrive here, as a mask's fill does.
 
-    `counted` bounds come from a shape: those of a sum or an index.
+    `counted` bounds come from a shape: those of a sum or an index. `depth` is the longest chain of operators that they
+    were computed through.
     """
 
     low: float = -math.inf
@@ -34,6 +35,7 @@ class Bounds:
     whole: Wholeness = Wholeness.NONE
     sentinel: float = 0.0
     counted: bool = False
+    depth: int = 0
 
     @property
     def size(self) -> float:
@@ -82,6 +84,14 @@ def _clamped(x: Bounds, low: Bounds | None = None, high: Bounds | None = None) -
     return replace(found, sentinel=x.sentinel)
 
 
+def _rising(function: Callable[[Tensor], Tensor]) -> Callable[[Bounds], Bounds]:
+    def transfer(x: Bounds) -> Bounds:
+        low, high = function(torch.tensor([x.low, x.high], dtype=torch.float64)).tolist()
+        return Bounds(low, high)
+
+    return transfer
+
+
 def _rounded(x: Bounds) -> Bounds:
     low, high = torch.tensor([x.low, x.high], dtype=torch.float64)
     return Bounds(float(low.floor()), float(high.ceil()), max(x.whole, Wholeness.ROUNDED), counted=x.counted)
@@ -91,7 +101,7 @@ _ZERO = Bounds(0, 0, Wholeness.EXACT)
 # For each operator, the positions of the arguments that its values come from, and how they combine.
 _TRANSFER: dict[Any, tuple[slice, Callable[..., Bounds]]] = {
     **dict.fromkeys(MOVES - {aten.pad.default}, (slice(1), _either)),
-    **dict.fromkeys([aten.cat.default, aten.amax.default, aten.amin.default], (slice(1), _either)),
+    **dict.fromkeys([aten.cat.default, aten.amax.default, aten.amin.default, aten.mean.dim], (slice(1), _either)),
     **dict.fromkeys([aten._to_copy.default, aten.to.dtype, aten.embedding.default], (slice(1), _either)),
     **dict.fromkeys(ROUNDINGS, (slice(1), _rounded)),
     **dict.fromkeys([aten.sum.dim_IntList, aten.cumsum.default], (slice(1), lambda x: _either(x, _ZERO))),
@@ -107,6 +117,8 @@ _TRANSFER: dict[Any, tuple[slice, Callable[..., Bounds]]] = {
     aten.sign.default: (slice(1), lambda x: Bounds(-1, 1, max(x.whole, Wholeness.ROUNDED))),
     aten.maximum.default: (slice(2), _extreme(max)),
     aten.minimum.default: (slice(2), _extreme(min)),
+    aten.exp.default: (slice(1), _rising(torch.exp)),
+    aten.sqrt.default: (slice(1), _rising(lambda ends: ends.clamp(min=0).sqrt())),
     aten.relu.default: (slice(1), lambda x: _clamped(x, _ZERO)),
     **dict.fromkeys([aten.clamp.default, aten.hardtanh.default], (slice(3), _clamped)),
     **dict.fromkeys([aten.sigmoid.default, aten.softmax.int], (slice(0), lambda: Bounds(0, 1))),
@@ -131,7 +143,10 @@ class BoundsCache:
             if unknown := [each for each in sources or () if isinstance(each, Node) and each not in self._known]:
                 stack += unknown
             elif (node := stack.pop()) not in self._known:
-                self._known[node] = self._for_dtype(node, self._computed(node, sources))
+                depth = max(
+                    (self._known[each].depth + 1 for each in sources or () if isinstance(each, Node)), default=0
+                )
+                self._known[node] = replace(self._for_dtype(node, self._computed(node, sources)), depth=depth)
         return self._known[operand]
 
     def _sources(self, node: Node) -> list[Any] | None:
@@ -151,6 +166,10 @@ class BoundsCache:
         if sources is None:
             return Bounds()
         found = _TRANSFER[op][1](*(None if each is None else self(each) for each in sources))
+        if op is aten.mean.dim:
+            return replace(found, whole=Wholeness.NONE)
+        if op is aten.mul.Tensor and sources[0] is sources[1]:
+            return replace(found, low=max(found.low, 0))
         if op in (aten.sum.dim_IntList, aten.cumsum.default):
             x, out = self._value(node.all_input_nodes[0]), self._value(node)
             terms = x.shape[node.args[1]] if op is aten.cumsum.default and x.dim() else x.numel() // max(out.numel(), 1)

@@ -18,6 +18,7 @@ from ..precision import Precision, encoded_precision, planned_precision
 from ..qdq import real_users, unquantized
 from .bounds import Bounds
 from .editor import Editor
+from .observe import Observed
 
 
 class Call:
@@ -103,7 +104,7 @@ class Call:
 
     def pays(self, rule: str, usually: object = True) -> bool:
         """Whether to take a form that is cheaper only at some shapes: as the plan says, or else as `usually`."""
-        taken = origin.record(self.node).get("tuned", {}).get(rule, bool(usually))
+        taken = origin.record(self.node).tuned.get(rule, bool(usually))
         self._editor.context.journal.choices[rule, origin.origin_of(self.node)] = taken
         return taken
 
@@ -133,9 +134,16 @@ class Call:
         value = data.item() if data is not None and data.numel() == 1 else operand
         return float(value) if isinstance(value, int | float) else None
 
-    def bounds(self, key: int | str | None = None) -> Bounds:
-        """Of an argument, or of the result."""
-        return self._editor.bounds(self.node if key is None else self.operand(key))
+    def bounds(self, key: int | str | Node | None = None) -> Bounds:
+        """What any input may put in an argument, in a node, or in the result."""
+        return self._editor.bounds(self._subject(key))
+
+    def observed(self, key: int | str | Node | None = None) -> Observed:
+        """What the samples put there."""
+        return self._editor.observed(self._subject(key))
+
+    def _subject(self, key: int | str | Node | None) -> Any:
+        return self.node if key is None else key if isinstance(key, Node) else self.operand(key)
 
     def value_of(self, node: Node) -> Any:
         return self._editor.value(node)

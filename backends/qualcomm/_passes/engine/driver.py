@@ -1,4 +1,8 @@
-"""Applies phases of rules to a graph."""
+"""Applies phases of rules to a graph.
+
+The loop ends by construction. Each node knows, for every rule among those that made it, the measure that it had then.
+A rule applies again only at a smaller one, so a node is always replaced by nodes that are nearer to the end.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
@@ -7,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from ...errors import QnnPassesError
 from .. import origin
 from ..internals import OpOverload, is_edge, schema, tree_leaves
 from ..ops import LAYERS
@@ -22,8 +25,8 @@ from .rule import Decline, Kind, Rule, RuleFailed
 from .trace import Tracer
 
 aten = torch.ops.aten
-MAX_DEPTH = 48  # of rules applied to the output of rules
-MAX_SWEEPS = 16
+REVISITS = 8  # a rule that states no measure counts down from here
+ENDLESS = "it keeps matching its own output: give it a `when` check that its output fails"
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class Phase:
     """One sweep with these rules and those of the phases before, or with `repeats` as many as change something.
 
     A phase that is `alone` shares no rules with the others. One that goes `backward` meets the longest pattern first,
-    and looks neither at its own results nor at a graph that has been through it.
+    and looks neither at its own results nor at a graph that has been through it. Rules for the whole graph come after
+    the sweeps; with `repeats`, what they make is swept too.
     """
 
     name: str
@@ -79,7 +83,7 @@ def apply_rules(
         if isinstance(child, GraphModule) and child.graph.find_nodes(op="placeholder"):
             # A subgraph cannot own tensors, so its constants stay as the operators that compute them.
             on_calls = schedule.only(each for each in schedule.rules if not each.whole_graph)
-            if apply_rules(child, on_calls, context, folds=False):
+            if apply_rules(child, on_calls, replace(context, samples=tuple), folds=False):
                 editor.modified = True
                 child.recompile()
     return editor.modified
@@ -95,8 +99,7 @@ class _Driver:
         self._sizes: dict[str, Node] = {}
         self._restrided: set[Node] = set()
         self._refusals: dict[Node, Refusal] = {}
-        self._last_fired: Rule | None = None
-        self._revisits = True
+        self._measures: dict[Node, Mapping[Rule, int]] = {}
 
     def run(self) -> None:
         shared: list[Rule] = []
@@ -105,45 +108,58 @@ class _Driver:
             self._active = [each for each in phase.rules if not each.whole_graph] if phase.alone else shared
             self._waiting = [each for each in self._waiting if each not in phase.rules]
             self._by_op.clear()
-            self._revisits = not phase.backward
-            if phase.repeats or not all(each.whole_graph for each in phase.rules):
+            if not all(each.whole_graph for each in phase.rules):
                 self._sweep(phase)
-            for rule in phase.rules:
-                is_off = rule.kind is Kind.WORKAROUND and not any(
-                    each.is_on(self._editor.context.hardware) for each in rule.faults
-                )
-                if rule.whole_graph and not is_off:
-                    rule(self._editor)
+            if self._apply_graph_rules(phase) and phase.repeats:
+                self._sweep(phase)
         self._relax_views()
         if any(phase.backward and phase.rules for phase in self._schedule.phases):
             for node in (node for node in self._editor.graph.nodes if node.op == "call_function"):
                 origin.stamp(node, searched=True)
 
+    def _apply_graph_rules(self, phase: Phase) -> bool:
+        """Returns whether they changed anything."""
+        editor = self._editor
+        before, editor.modified = editor.modified, False
+        for rule in phase.rules:
+            is_off = rule.kind is Kind.WORKAROUND and not any(
+                fault.is_on(editor.context.hardware) for fault in rule.faults
+            )
+            if rule.whole_graph and not is_off:
+                rule(editor)
+        changed, editor.modified = editor.modified, editor.modified or before
+        return changed
+
     def _sweep(self, phase: Phase) -> None:
-        for _ in range(MAX_SWEEPS):
-            self._sizes.clear()
-            self._refusals.clear()
-            self._last_fired = None
-            for node in list(self._editor.graph.nodes)[:: -1 if phase.backward else 1]:
-                if isinstance(value := node.meta.get("val"), torch.SymInt) and is_alive(node):
-                    self._sizes.setdefault(str(value), node)
-                if not (phase.backward and origin.record(node).get("searched")):
-                    self._visit(node, 0)
-            if not phase.repeats or self._last_fired is None:
-                break
-        else:
-            raise _endless(self._last_fired)
+        while self._sweep_once(phase) and phase.repeats:
+            pass
         if not self._waiting and not phase.alone:  # until then, a later rule may still take the node
             for node, reason in self._refusals.items():
                 origin.stamp(node, cpu=True, refusal=reason)
 
-    def _visit(self, node: Node, depth: int) -> None:
+    def _sweep_once(self, phase: Phase) -> bool:
+        """What a rule makes is visited at once. Returns whether any rule fired."""
+        self._sizes.clear()
+        self._refusals.clear()
+        fired = False
+        for node in list(self._editor.graph.nodes)[:: -1 if phase.backward else 1]:
+            if isinstance(value := node.meta.get("val"), torch.SymInt) and is_alive(node):
+                self._sizes.setdefault(str(value), node)
+            waiting = [] if phase.backward and origin.record(node).searched else [node]
+            while waiting:
+                if (new := self._visit(waiting.pop())) is not None:
+                    fired = True
+                    waiting += [] if phase.backward else new[::-1]
+        return fired
+
+    def _visit(self, node: Node) -> list[Node] | None:
+        """The nodes that replace it, if a rule applies."""
         call = Call.of(node, self._editor) if is_alive(node) else None
         if call is None or schema(call.op).is_mutable or origin.is_kept_on_cpu(node):
-            return
+            return None
         is_unused = call.out is not None and not node.users
         if is_unused or (self._editor.context.training and training.depends_on_mode(call)):
-            return
+            return None
         declined = False
         for rule in self._rules_for(call.op):
             if rule.last_resort and declined:
@@ -153,18 +169,27 @@ class _Driver:
             try:
                 if not self._applies(rule, seen):
                     continue
+                measures = self._descend(rule, seen)
                 traced, inputs = self._trace(rule, seen)
             except Decline as reason:
                 declined |= self._decline(rule, seen, reason)
                 continue
-            if depth == MAX_DEPTH:
-                raise _endless(rule)
             if rule.cost:
                 self._editor.context.journal.costs[origin.origin_of(node)] = rule.cost(seen)
             new = self._splice(rule, node, traced, inputs)
-            for each in new if self._revisits else ():
-                self._visit(each, depth + 1)
-            return
+            self._measures.update(dict.fromkeys(new, measures))
+            return new
+        return None
+
+    def _descend(self, rule: Rule, call: Call) -> Mapping[Rule, int]:
+        """The measures of the nodes that the rule would make."""
+        measures = self._measures.get(call.node, {})
+        last = measures.get(rule)
+        now = rule.measure(call) if rule.measure else REVISITS if last is None else last - 1
+        if last is not None and not 0 <= now < last:
+            raise RuleFailed(ENDLESS)
+        # Where a stated measure falls, the others may count down anew.
+        return {other: own for other, own in measures.items() if other.measure or not rule.measure} | {rule: now}
 
     def _rules_for(self, op: OpOverload) -> list[Rule]:
         if op not in self._by_op:
@@ -181,6 +206,8 @@ class _Driver:
                 raise _Unfit("it needs static shapes")
             return False
         if rule.kind is Kind.WORKAROUND and not any(each.affects(call) for each in rule.faults):
+            return False
+        if rule.once and rule.name in origin.rules_of(call.node):
             return False
         return rule.when is None or bool(rule.when(call))
 
@@ -220,7 +247,6 @@ class _Driver:
             encode.insert_encodings(editor, old, new, results)
         if reported:
             editor.fired(rule.name, old)
-        self._last_fired = rule
         on_constants = all(editor.constant(each) is not None for each in inputs)
         editor.replace(old, result)
         self._restrided.update(results)
@@ -235,11 +261,6 @@ class _Driver:
                 self._restrided.add(node)
                 if node.target in (aten.view.default, aten._unsafe_view.default):
                     node.target = aten.reshape.default
-
-
-def _endless(rule: Rule | None) -> QnnPassesError:
-    advice = "Give it a `when` check that its output fails, or skip it."
-    return QnnPassesError(f"Rule {rule and rule.name} keeps matching its own output. {advice}")
 
 
 def _absorbed_layer(old: Node, inputs: list[Node]) -> Node | None:

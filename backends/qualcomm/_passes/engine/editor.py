@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..internals import FakeTensorMode, detect_fake_mode, empty_fake, tree_leave
 from ..origin import Origin
 from ..qdq import is_encoding, unquantized
 from .bounds import BoundsCache
+from .observe import Observations
 
 
 @dataclass
@@ -38,13 +39,15 @@ class Journal:
 class Context:
     """What holds for a whole graph. In `training`, parameters are no constants.
 
-    With `masks_saturate`, the quantizer to come keeps a mask's fill out of every range.
+    With `masks_saturate`, the quantizer to come keeps a mask's fill out of every range. `samples` gives the values of
+    all placeholders, for each call that the model is known to get.
     """
 
     hardware: Hardware = field(default_factory=Hardware)
     training: bool = False
     masks_saturate: bool = False
     journal: Journal = field(default_factory=Journal)
+    samples: Callable[[], Iterable[list[Any]]] = tuple
 
 
 class Editor:
@@ -60,6 +63,7 @@ class Editor:
         self._numbers = itertools.count()
         self._added: set[str] = set()
         self.bounds = BoundsCache(self.value, self.constant)
+        self.observed = Observations(module, context.samples)
         reserve_node_names(module)
 
     def value(self, node: Node) -> Any:
@@ -148,9 +152,11 @@ class Editor:
         if isinstance(results, list | tuple):
             for user in list(node.users):
                 if user.users:
+                    self.observed.hand_on(user, results[user.args[1]])  # type: ignore[index]
                     user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
                 self.graph.erase_node(user)
         elif results is not None:
+            self.observed.hand_on(node, results)
             node.replace_all_uses_with(results)
         self.erase_unused([node])
         self.modified = True
@@ -166,6 +172,11 @@ class Editor:
             self.graph.erase_node(node)
             if node.op == "get_attr" and node.target in self._added:
                 delattr(self.module, str(node.target))
+
+    def forget_ranges(self) -> None:
+        """After an edit that changes what a node holds."""
+        self.bounds = BoundsCache(self.value, self.constant)
+        self.observed.forget()
 
     def fired(self, rule: str, node: Node) -> None:
         self.modified = True

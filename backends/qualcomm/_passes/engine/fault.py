@@ -23,7 +23,8 @@ class Fault:
     when: Callable[[Call], object] | None = None
 
     def is_on(self, hardware: Hardware) -> bool:
-        listed = hardware.arch in self.architectures and hardware.qnn_version in self.qnn_versions
+        on_chip = not {hardware.arch, *hardware.newer}.isdisjoint(self.architectures)
+        listed = on_chip and hardware.qnn_version in self.qnn_versions
         return listed or not hardware.is_known
 
     def affects(self, call: Call) -> bool:

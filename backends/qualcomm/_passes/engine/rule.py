@@ -57,6 +57,8 @@ class Rule:
     symbolic: bool = False
     faults: Sequence[Fault] = ()
     cost: Callable[[Call], str] | None = None
+    once: bool = False
+    measure: Callable[[Call], int] | None = None
     last_resort: bool = False
     whole_graph: bool = False
 

@@ -12,6 +12,8 @@ from ..ops import BARRIER, aten
 
 FP16_MAX = 65504.0
 FP16_TINY = 2.0**-14  # the least normal number
+FILL = 24576.0  # the depth of a mask's fill in fp16, of which two still add up
+HIDDEN = FILL / 2  # a score that a fill was added to lies deeper than this
 FP16_EXACT = 2048  # every integer up to here is exact
 EXPANSION_LIMIT = 1 << 24  # elements of a table or an intermediate that grows faster than its operator
 
@@ -83,6 +85,13 @@ def barrier(x: Tensor) -> Tensor:
     It drops `x * 1`, and in quantized graphs a clamp. A clamp would also change infinity.
     """
     return BARRIER(x, x)
+
+
+def saturated(x: Tensor) -> Tensor:
+    """With infinity at the end of fp16's range, on every chip. On the HTP it is unequal to itself, and a quarter of it
+    is an ordinary number.
+    """
+    return torch.where(x == x, x.clamp(-FP16_MAX, FP16_MAX), (x * 0.25).sign() * FP16_MAX)
 
 
 def indicator(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

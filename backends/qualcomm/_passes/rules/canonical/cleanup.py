@@ -1,5 +1,6 @@
 """Removes what other rules leave behind."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from ...internals import OpOverload
 from ...ops import ELEMENTWISE, NATIVE, RESHAPES, aten
 from ..checks import broadcasts_both
 from ..legalize.complex import made_of
-from ..shapes import at_rank
+from ..shapes import at_rank, part
 
 _PERMUTE = [aten.permute.default]
 
@@ -98,3 +99,49 @@ def complex_parts(real: Tensor, imag: Tensor, *, op: OpOverload, out: Tensor) ->
 def expand_rank(x: Tensor, size: Sequence[int], *, out: Tensor) -> Tensor:
     """Gives an expand's input the rank of its output."""
     return at_rank(x, out.dim()).expand(out.shape)
+
+
+def _pieces_kept(call: Call) -> tuple[Any, ...] | None:
+    """The parts of an assignment's pieces that a slice keeps."""
+    joined = call.producer(0, [aten.cat.default])
+    if not joined or "slice_assignment" not in origin.rules_of(joined.node) or call["step"] != 1:
+        return None
+    axis = call["dim"] % call.rank
+    if joined["dim"] % call.rank != axis or not call.out.numel():
+        return None
+    start, stop, _ = slice(call["start"], call["end"]).indices(call.x.shape[axis])
+    pieces, offset = [], 0
+    for piece in joined.operand(0):
+        size = call.value_of(piece).shape[axis] if call.value_of(piece).numel() else 0
+        if max(start - offset, 0) < min(stop - offset, size):
+            pieces.append((piece, max(start - offset, 0), min(stop - offset, size)))
+        offset += size
+    return pieces, axis
+
+
+@builtin(
+    aten.slice.Tensor,
+    when=_pieces_kept,
+    operands=_pieces_kept,
+    moves_data=True,
+    measure=lambda call: call.bounds(0).depth,
+)
+def slice_of_assignment(pieces: Sequence[tuple[Tensor, int, int]], axis: int) -> Tensor:
+    """Reads a slice from the values that were assigned, so that several assignments are one cat."""
+    parts = [part(piece, axis, start, stop) for piece, start, stop in pieces]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+def _both_pads(call: Call) -> tuple[Any, ...] | None:
+    first = call.producer(0, [aten.pad.default])
+    if not first or first.symbolic or not first["mode"] == call["mode"] == "constant":
+        return None
+    if (first["value"] or 0) != (call["value"] or 0) or min(*first[1], *call[1]) < 0:
+        return None
+    return first.operand(0), list(map(sum, itertools.zip_longest(first[1], call[1], fillvalue=0))), call["value"]
+
+
+@builtin(aten.pad.default, when=_both_pads, operands=_both_pads, moves_data=True)
+def merge_pads(x: Tensor, amounts: list[int], value: float | None) -> Tensor:
+    """Two pads with one fill are one."""
+    return aten.pad(x, amounts, "constant", value)

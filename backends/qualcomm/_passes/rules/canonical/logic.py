@@ -46,3 +46,19 @@ def clamp(x: Tensor, *bounds: Any, op: OpOverload) -> Tensor:
 def extreme_of_two(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
     """Spells the binary max and min as maximum and minimum."""
     return torch.maximum(x, y) if op is aten.max.other else torch.minimum(x, y)
+
+
+def _decided(call: Call) -> tuple[Any] | None:
+    """The operand that is the result, where the other is all true or all false."""
+    for index in (0, 1):
+        data = call.constant(index)
+        if data is not None and call.out.dtype == data.dtype == torch.bool and (data.all() or not data.any()):
+            is_neutral = bool(data.any()) == (call.op is aten.bitwise_and.Tensor)
+            return (call.operand(1 - index if is_neutral else index),)
+    return None
+
+
+@builtin(aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, when=_decided, operands=_decided)
+def constant_logic(x: Tensor, *, out: Tensor) -> Tensor:
+    """`x & true` is `x`, and `x & false` is false."""
+    return x.expand(out.shape)

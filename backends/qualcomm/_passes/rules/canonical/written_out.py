@@ -133,6 +133,35 @@ def written_size(
     return (size if scale == 1 else size * scale).reshape(out.shape)
 
 
+def _moments(call: Call) -> tuple[Any, ...] | None:
+    found = squares(call, call.node)
+    return (found.x, found.axes) if found and found.is_centred else None
+
+
+@builtin(algebra.DIFFERENCES, when=_moments, operands=_moments)
+def variance_by_moments(x: Tensor, axes: Sequence[int], *, out: Tensor) -> Tensor:
+    """`mean(x ** 2) - mean(x) ** 2` centres first, as the two moments cancel."""
+    return x.to(out.dtype).var(list(axes), correction=0).reshape(out.shape)
+
+
+def _odds(call: Call) -> tuple[Any, ...] | None:
+    quotient = seen(call, bare(call, call.operand(0)))
+    if not quotient or quotient.op not in algebra.QUOTIENTS or not all(isinstance(quotient[n], Tensor) for n in (0, 1)):
+        return None
+    rest, share = seen(call, quotient.operand(1)), seen(call, quotient.operand(0))
+    is_rest = rest and rest.op is aten.rsub.Scalar and rest[1] == 1 and rest.operand(0) is quotient.operand(0)
+    if not is_rest or not share or share.op not in (aten.clamp.default, aten.clip.default):
+        return None
+    low, high = share["min"], share["max"]
+    return (share.operand(0), low) if low and high and 0 < low < high and math.isclose(low + high, 1) else None
+
+
+@builtin(aten.log.default, when=_odds, operands=_odds)
+def written_logit(x: Tensor, eps: float) -> Tensor:
+    """`log(p / (1 - p))` of a clamped `p` is a logit, whose upper bound fp16 need not hold."""
+    return x.logit(eps)
+
+
 def _mean(call: Call) -> tuple[Any, ...] | None:
     def is_total(node: Node) -> bool:
         return bool((found := seen(call, node)) and found.op in algebra.TOTALS and found.has_one_consumer)

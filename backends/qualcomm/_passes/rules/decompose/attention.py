@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...engine import Call, Decline, builtin
 from ...ops import aten
-from ..shapes import FP16_MAX, scalar
+from ..shapes import HIDDEN, scalar
 
 MARGIN = 16.0  # a masked score lies this far under the least one, so its weight is under 1.2e-7
 
@@ -57,5 +57,5 @@ def scaled_dot_product_attention(
     result = scores.softmax(-1) @ value
     if mask is None or not hides_rows:
         return result
-    visible = mask if mask.dtype == torch.bool else mask.clamp(min=-FP16_MAX) > -FP16_MAX
+    visible = mask if mask.dtype == torch.bool else mask > -HIDDEN
     return torch.where(visible.any(-1, keepdim=True), result, scalar(0, result))

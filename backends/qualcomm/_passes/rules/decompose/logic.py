@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine import Call, builtin
+from ...engine import Call, Decline, builtin
 from ...internals import OpOverload
 from ...ops import aten
 from ..checks import is_integer
-from ..shapes import as_tensor, indicator, scalar
+from ..shapes import as_tensor, indicator
 
 
 def _clamps_oddly(call: Call) -> bool:
@@ -35,53 +35,29 @@ def clamp_by_tensors(x: Tensor, low: Any, high: Any, *, out: Tensor) -> Tensor:
     return x if high is None else torch.minimum(x, as_tensor(high, out))
 
 
-@builtin(aten.isnan.default, aten.isinf.default, aten.isfinite.default)
-def classify(x: Tensor, *, op: OpOverload, quantized: bool) -> Tensor:
-    """By comparisons, as the compiler fails on IsInf. The HTP has one value for NaN and infinity, which both tests
-    find.
-
-    Integers and quantized values are all finite.
-    """
-    if quantized or not x.is_floating_point():
-        return torch.full(x.shape, op is aten.isfinite.default)
-    if op is aten.isnan.default:
-        return x != x
-    # That value is unequal to all and fails every other comparison, also a negated one. A quarter of it is ordinary.
-    unusual, quarter = (x != x) | (x.abs() == math.inf), x * 0.25
-    return unusual & (quarter == quarter) if op is aten.isinf.default else ~unusual
-
-
-@builtin(aten.nan_to_num.default)
-def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None, *, quantized: bool) -> Tensor:
-    """The HTP has one value for NaN and +inf. It becomes `posinf` if that is given, and else `nan`."""
-    if quantized or not x.is_floating_point():
-        return x
-    limits, unusual, signed = torch.finfo(x.dtype), ~x.isfinite(), x.clamp(-1.0, 1.0)
-    result = torch.where(x.isnan(), scalar(nan or 0, x), torch.where(unusual, scalar(limits.max, x), x))
-    result = result if high is None else torch.where(unusual & (signed > 0), scalar(high, x), result)
-    return torch.where(unusual & (signed < 0), scalar(limits.min if low is None else low, x), result)
-
-
-@builtin(aten.isposinf, aten.isneginf)
-def infinity_with_sign(x: Tensor, *, op: OpOverload) -> Tensor:
-    """Infinity fails every comparison on the HTP, but keeps its sign through a clamp."""
-    signed = x.clamp(-1, 1)
-    return x.isinf() & (signed > 0 if op is aten.isposinf.default else signed < 0)
-
-
 @builtin(aten.fmax, aten.fmin)
 def extreme_ignoring_nan(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
     """The HTP has no such operator."""
     return torch.where((x >= y if op is aten.fmax.default else x <= y) | y.isnan(), x, y)
 
 
-@builtin(aten.signbit)
+def _has_no_negative_zero(call: Call) -> bool:
+    if call.observed(int(call.op is aten.copysign.Tensor)).has_negative_zero:
+        raise Decline("the samples hold -0.0, whose sign the HTP cannot read")
+    return True
+
+
+@builtin(aten.signbit, when=_has_no_negative_zero)
 def signbit(x: Tensor) -> Tensor:
     """The HTP cannot read a sign bit, so -0.0 counts as positive."""
     return x < 0
 
 
-@builtin(aten.copysign.Tensor, aten.copysign.Scalar)
+@builtin(
+    aten.copysign.Tensor,
+    aten.copysign.Scalar,
+    when=lambda call: call.op is aten.copysign.Scalar or _has_no_negative_zero(call),
+)
 def copysign(x: Tensor, sign: Any, *, out: Tensor) -> Tensor:
     """The HTP cannot read a sign bit, so -0.0 counts as positive."""
     size = x.to(out.dtype).abs()

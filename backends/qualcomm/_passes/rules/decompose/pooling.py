@@ -153,14 +153,22 @@ def adaptive_max_pool(x: Tensor, size: Sizes, values_only: bool) -> Any:
 
 
 def _box_filter(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes) -> Tensor:
-    """In place of an average pool after a pad, which the compiler would fuse back into the faulty form."""
+    """In place of an average pool with overlapping windows, or after a pad that the compiler would fuse into it."""
     weight = torch.full((x.shape[1], 1, *kernel), 1 / math.prod(kernel), dtype=x.dtype)
     return aten.conv2d(x, weight, None, stride, padding, [1, 1], x.shape[1])
 
 
 def _averages_oddly(call: Call) -> bool:
-    pad = call.producer(0, [aten.pad.default])
-    return not _is_native(call) or any(call["padding"]) or pad is not None or len(call.node.args) > 6
+    return not _is_native(call) or any(call["padding"]) or _needs_filter(call) or len(call.node.args) > 6
+
+
+def _overlaps(call: Call) -> bool:
+    _, kernel, stride, _, size = _window(call)
+    return any(step < length and count > 1 for length, step, count in zip(kernel, stride, size, strict=True))
+
+
+def _needs_filter(call: Call) -> bool:
+    return call.producer(0, [aten.pad.default]) is not None or _overlaps(call)
 
 
 @fault(
@@ -178,6 +186,7 @@ def _averages_oddly(call: Call) -> bool:
     "x = randn(1, 3, 2, 2); F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 2, 1)",
     when=lambda call: call.producer(0, [aten.pad.default]),
 )
+@fault("The same where its windows overlap", "x = randn(2, 1, 16, 8); F.avg_pool2d(x, 2, 1)", when=_overlaps)
 @builtin(
     *_AVERAGE.values(),
     when=_averages_oddly,
@@ -185,7 +194,7 @@ def _averages_oddly(call: Call) -> bool:
         *_window(call),
         call["count_include_pad"],
         call.get("divisor_override"),
-        call.producer(0, [aten.pad.default]) is not None,
+        _needs_filter(call),
     ),
 )
 def average_pool(
@@ -196,7 +205,7 @@ def average_pool(
     size: Sizes,
     counts_pad: bool,
     divisor: int | None,
-    padded: bool,
+    filters: bool,
 ) -> Tensor:
     """The HTP's average pool is wrong with many paddings, and stock's with ceil_mode or a divisor: pads, filters
     and rescales.
@@ -204,7 +213,7 @@ def average_pool(
     overhangs, lengths = _overhangs(x, kernel, stride, padding, size), x.shape[-len(size) :]
     amounts = _pads(padding, overhangs)
     means = _separably(
-        F.pad(x, amounts), _box_filter if padded or any(amounts) else aten.avg_pool2d, kernel, stride, [0] * len(size)
+        F.pad(x, amounts), _box_filter if filters or any(amounts) else aten.avg_pool2d, kernel, stride, [0] * len(size)
     )
     if divisor is None and all(
         max(before, after) <= before * counts_pad for before, after in zip(padding, overhangs, strict=True)

@@ -117,3 +117,12 @@ def erf(x: Tensor, *, op: OpOverload) -> Tensor:
     square = t * t
     inner = t * (1.128143 + square * (0.104353 + square * -0.001899))
     return inner.tanh() if op is aten.erf.default else 2 / ((inner * 2).clamp(max=11.0).exp() + 1)
+
+
+@builtin(aten.logit.default)
+def logit(x: Tensor, eps: float | None) -> Tensor:
+    """In fp16 `1 - eps` is 1, and the odds overflow: bounds each side by itself, and subtracts their logarithms."""
+    if eps is None or eps < 0:
+        return x.log() - (1 - x).log()
+    low, high = min(eps, 1 - eps), 1 - eps
+    return x.clamp(low, high).log() - (1 - x).clamp(eps, 1 - low).log()

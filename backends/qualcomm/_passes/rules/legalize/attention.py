@@ -10,7 +10,7 @@ from ...internals import OpOverload
 from ...ops import ARG_REDUCTIONS, COMPARISONS, RESHAPES, aten
 from ...origin import rules_of
 from ..decompose.attention import MARGIN, hide
-from ..shapes import FP16_MAX
+from ..shapes import FP16_MAX, HIDDEN
 
 MASKED = -1e4  # a score at or below this is meant to vanish
 ABSORBING = 2.0**26  # in float32, a term this large leaves nothing of a score
@@ -50,7 +50,7 @@ def quantized_masked_fill(hidden: Tensor, fill: Tensor, scores: Tensor) -> Tenso
 
 def _mask_of_whole_rows(call: Call) -> tuple[Any, ...] | None:
     """The scores, the mask and the size of its fill, if it may hide a whole row."""
-    if call.quantized or not call.out.is_floating_point() or "fully_masked_row" in rules_of(call.node):
+    if call.quantized or not call.out.is_floating_point():
         return None
     if not _ends_in_softmax(call) or not all(isinstance(call[index], Tensor) for index in (0, 1)):
         return None
@@ -62,23 +62,26 @@ def _mask_of_whole_rows(call: Call) -> tuple[Any, ...] | None:
     return call.operand(1 - index), call.operand(index), fill
 
 
-@builtin(aten.add.Tensor, when=_mask_of_whole_rows, operands=_mask_of_whole_rows)
+@builtin(aten.add.Tensor, when=_mask_of_whole_rows, operands=_mask_of_whole_rows, once=True)
 def fully_masked_row(scores: Tensor, mask: Tensor, fill: float) -> Tensor:
     """Where a mask hides a whole row, PyTorch weights it evenly, or under a small fill as if there were no mask."""
     if fill >= ABSORBING:
-        return (scores + mask).clamp(min=-FP16_MAX)
+        return (scores + mask).clamp(min=-HIDDEN)
     return scores + (mask - mask.amax(-1, keepdim=True))
 
 
 def _orders_sentinels(call: Call) -> bool:
-    if call.quantized or not call.x.is_floating_point() or "order_sentinels" in rules_of(call.node):
+    if call.quantized or not call.x.is_floating_point():
         return False
-    if {"classify", "nan_to_num"} & set(rules_of(call.node)) or (call.op is aten.topk.default and call.uses_output(0)):
+    is_test_for_infinity = call.op in COMPARISONS and (
+        call.operand(0) is call.operand(1) or {"classify", "nan_to_num"} & set(rules_of(call.node))
+    )
+    if is_test_for_infinity or (call.op is aten.topk.default and call.uses_output(0)):
         return False
     return any(call.bounds(key).sentinel > FP16_MAX for key in range(2 if call.op in COMPARISONS else 1))
 
 
-@builtin(COMPARISONS, ARG_REDUCTIONS, aten.sign, aten.topk.default, when=_orders_sentinels)
+@builtin(COMPARISONS, ARG_REDUCTIONS, aten.sign, aten.topk.default, when=_orders_sentinels, once=True)
 def order_sentinels(x: Tensor, *args: Any, op: OpOverload) -> Any:
     """On the HTP a fill beyond fp16's range fails every comparison: brings it to the end of that range."""
 

@@ -109,9 +109,12 @@ def _has_factor_outside_fp16(call: Call) -> bool:
 
 @builtin(aten.mul.Tensor, aten.div.Tensor, when=_has_factor_outside_fp16)
 def factor_outside_fp16(x: Tensor, factor: float, *, op: OpOverload) -> Tensor:
-    """A factor that fp16 rounds to zero or infinity is applied as two square roots."""
-    root = min(max(math.sqrt(abs(factor)), FP16_TINY), FP16_MAX)
-    return op(op(x, root), math.copysign(root, factor))
+    """A factor that fp16 rounds to zero or infinity is applied in several equal steps."""
+    steps = math.ceil(abs(math.log(abs(factor)) / math.log(FP16_TINY)))
+    root = abs(factor) ** (1 / steps)
+    for _ in range(steps - 1):
+        x = op(x, root)
+    return op(x, math.copysign(root, factor))
 
 
 @builtin(aten.neg, aten.sign, aten.relu, ROUNDINGS, aten.trunc, when=is_integer)

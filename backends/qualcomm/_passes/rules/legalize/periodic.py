@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, Wholeness, builtin, fault
+from ...internals import OpOverload
 from ...ops import DIVIDE_INTEGERS, MOVES, RESHAPES, aten
 from ...precision import FP16
-from ..shapes import scalar
+from ..shapes import FP16_MAX, scalar
 
 HIGH_FREQUENCY = 16.0
 _SMALL_ANGLE = 16.0  # up to here fp16 is within 0.004 of it
@@ -18,17 +19,17 @@ _TURN = 1 << 21  # a whole turn in integers: four products with a byte then fit 
 _STEPS = 1 << 11  # angles in a turn, which fp16 holds exactly
 
 
-def _only_turns(call: Call, depth: int = 8) -> bool:
+def only_turns(call: Call, depth: int = 8) -> bool:
     """Whether every use of the value is a sine or cosine of it, perhaps after moving it or adding a phase."""
 
     def passes_on(user: Call) -> bool:
         moves = user.op in MOVES or user.op in (aten.cat.default, aten.neg.default, aten.add.Tensor, aten.sub.Tensor)
-        return moves and depth > 0 and _only_turns(user, depth - 1)
+        return moves and depth > 0 and only_turns(user, depth - 1)
 
     return all(user and (user.op in (aten.sin.default, aten.cos.default) or passes_on(user)) for user in call.consumers)
 
 
-def _split(call: Call | None) -> tuple[int, Any, int] | None:
+def split_constant(call: Call | None) -> tuple[int, Any, int] | None:
     """Of a product with a constant: the position of the other operand, the constant and its exponent."""
     if call is None or call.op not in (aten.mul.Tensor, aten.div.Tensor) or not call.out.is_floating_point():
         return None
@@ -40,14 +41,14 @@ def _split(call: Call | None) -> tuple[int, Any, int] | None:
 
 def _angle(call: Call) -> tuple[Call, int, Sequence[int], list[tuple[Any, int]]] | None:
     """Where the variable enters a chain of products with constants, the shape that it takes, and the constants."""
-    if not (found := _split(call)) or not _only_turns(call):
+    if not (found := split_constant(call)) or not only_turns(call):
         return None
     constants, shape = [found[1:]], call[found[0]].shape
     while True:
         before, reshaped = call.producer(found[0]), False
         while before and before.op in RESHAPES:
             before, reshaped = before.producer(), True
-        earlier = _split(before)
+        earlier = split_constant(before)
         if not before or not earlier:
             return call, found[0], list(shape), constants
         if call.number(earlier[1]) is None:
@@ -58,7 +59,7 @@ def _angle(call: Call) -> tuple[Call, int, Sequence[int], list[tuple[Any, int]]]
         constants.append(found[1:])
 
 
-def _turns(constants: Sequence[tuple[Any, int]]) -> Tensor:
+def turns_of(constants: Sequence[tuple[Any, int]]) -> Tensor:
     result = torch.full((), 1 / math.tau, dtype=torch.float64)
     for each, exponent in constants:
         each = each.double() if isinstance(each, Tensor) else each
@@ -73,7 +74,7 @@ def _large_angle(call: Call, of_integers: bool) -> tuple[Any, ...] | None:
     if (first.bounds(index).whole is Wholeness.EXACT) != of_integers:
         return None
     data = [(each if (stored := call.data_of(each)) is None else stored, exponent) for each, exponent in constants]
-    fastest = float(_turns(data).abs().max()) * math.tau
+    fastest = float(turns_of(data).abs().max()) * math.tau
     is_table = math.prod(shape) < call.out.numel()
     needed = of_integers or (not call.quantized and (is_table or fastest >= HIGH_FREQUENCY))
     return (first.operand(index), shape, constants) if needed and fastest < math.inf else None
@@ -97,7 +98,7 @@ def angle_of_position(
     position: Tensor, shape: Sequence[int], constants: Sequence[tuple[Any, int]], *, out: Tensor, quantized: bool
 ) -> Tensor:
     """An integer times a frequency, as in a rotary embedding: adds up the phase of each byte, in integers."""
-    rest, turns = position.int().reshape(shape), _turns(constants)
+    rest, turns = position.int().reshape(shape), turns_of(constants)
     phase = scalar(_TURN // _STEPS // 2, rest)  # rounds to the nearest step
     for place in range(4):
         higher = _over(rest, 256)
@@ -130,7 +131,7 @@ def _leading_bits(value: Tensor) -> Tensor:
 )
 def fourier_feature(x: Tensor, shape: Sequence[int], constants: Sequence[tuple[Any, int]], *, out: Tensor) -> Tensor:
     """A large angle loses its phase in fp16: splits both factors into halves whose products are exact (Dekker)."""
-    x, turns = x.reshape(shape), _turns(constants)
+    x, turns = x.reshape(shape), turns_of(constants)
     first = _leading_bits(turns)
     second = _leading_bits(turns - first)
     first, second, third = (each.to(out.dtype) for each in (first, second, turns - first - second))
@@ -139,3 +140,15 @@ def fourier_feature(x: Tensor, shape: Sequence[int], constants: Sequence[tuple[A
     low = x - high
     total = _fraction(high * first) + _fraction(low * first) + _fraction(high * second) + (low * second + x * third)
     return (_fraction(total) * math.tau).expand(out.shape)
+
+
+@builtin(aten.sin.default, aten.cos.default, when=lambda call: _is_large_angle(call), once=True)
+def large_angle(x: Tensor, *, op: OpOverload, out: Tensor) -> Tensor:
+    """The HTP's sine loses the phase of a large angle, wherever that comes from: drops its whole turns first."""
+    return op(fourier_feature(x, x.shape, [], out=out))
+
+
+def _is_large_angle(call: Call) -> bool:
+    if call.quantized or not call.x.is_floating_point():
+        return False
+    return call.bounds(0).size > _SMALL_ANGLE and _SMALL_ANGLE < call.observed(0).size < FP16_MAX / 2

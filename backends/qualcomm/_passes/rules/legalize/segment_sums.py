@@ -12,7 +12,7 @@ _VIEWS = RESHAPES | {aten.slice.Tensor, aten.select.int, aten.expand.default, at
 Views = list[tuple[Any, tuple[Any, ...]]]
 
 
-def _viewed(call: Call, key: int) -> tuple[Call | None, Views]:
+def viewed(call: Call, key: int) -> tuple[Call | None, Views]:
     """The call behind an operand's views, and those views in their order."""
     found, views = seen(call, bare(call, call.operand(key))), Views()
     while found and found.op in _VIEWS:
@@ -24,7 +24,7 @@ def _viewed(call: Call, key: int) -> tuple[Call | None, Views]:
 def _segments(call: Call) -> tuple[Any, ...] | None:
     if call.quantized or not seen(call, call.node):
         return None
-    (total, ends), (same, starts) = _viewed(call, 0), _viewed(call, 1)
+    (total, ends), (same, starts) = viewed(call, 0), viewed(call, 1)
     is_one_total = total and same and total.node is same.node and total.op is aten.cumsum.default
     return (total.operand(0), total["dim"], ends, starts) if total and is_one_total else None
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from ...engine import Call, builtin
 from ...internals import OpOverload, tree_map
 from ...ops import CASTS, aten
-from ...origin import rules_of
 from ..checks import first_operand
 
 _COMPUTED_IN = {
@@ -62,10 +61,10 @@ def _wrapped(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _narrows_at_the_border(call: Call) -> bool:
     narrows = _COMPUTED_IN.get(call.out.dtype) == torch.int32 and call.x.dtype not in (call.out.dtype, torch.bool)
-    return narrows and None in call.consumers and not call.x.is_complex() and "wrapping_cast" not in rules_of(call.node)
+    return narrows and None in call.consumers and not call.x.is_complex()
 
 
-@builtin(CASTS, when=_narrows_at_the_border, operands=first_operand)
+@builtin(CASTS, when=_narrows_at_the_border, operands=first_operand, once=True)
 def wrapping_cast(x: Tensor, *, out: Tensor) -> Tensor:
     """PyTorch's cast to a narrow integer wraps around, and the HTP's saturates."""
     return _wrapped(x, out.dtype)

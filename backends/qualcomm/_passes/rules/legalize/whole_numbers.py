@@ -18,6 +18,8 @@ _KEEP_WHOLE = overloads(
     [aten.mul.Tensor, aten.sum.dim_IntList, aten.cumsum.default],
     [op.default for op in (aten.neg, aten.abs, aten.relu, aten.clamp, aten.amax, aten.amin)],
 )
+_ROUNDED_AS = {aten.floor.default: "floor", aten.trunc.default: "trunc"}
+_WITH_MODE = (aten.div.Tensor_mode, aten.div.Scalar_mode)
 _HIGH = 1 << 15  # the unit of the upper half of an int32
 
 
@@ -59,7 +61,7 @@ def _as_integer(value: Any) -> Any:
     return int(value) if isinstance(value, float) else value
 
 
-@builtin(_CAST, when=_in_integers, operands=_in_integers)
+@builtin(_CAST, when=_in_integers, operands=_in_integers, measure=lambda call: call.bounds(0).depth)
 def compute_in_integers(before: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Whole numbers that end as integers are computed as integers, one operator at a time."""
     return before(
@@ -67,12 +69,84 @@ def compute_in_integers(before: OpOverload, args: tuple[Any, ...], kwargs: dict[
     )
 
 
+def _loses_units(call: Call, size: float) -> bool:
+    """Whether two neighbouring whole numbers of that size may become one."""
+    return size > (FP16_EXACT if not call.quantized else 2 ** (call.precision.activation_bits or 8) / 16)
+
+
+def _integer_division(call: Call) -> tuple[Any, ...] | None:
+    quotient = call.producer(0, [aten.div.Tensor]) if call.op in _ROUNDED_AS else call
+    if quotient is None or not call.out.is_floating_point() or not (_is_exact(quotient, 0) and _is_exact(quotient, 1)):
+        return None
+    dividend, divisor, mode = (
+        quotient.bounds(0),
+        quotient.bounds(1),
+        _ROUNDED_AS.get(call.op) or call.get("rounding_mode"),
+    )
+    if divisor.low <= 0 <= divisor.high or not _fits_int32(dividend.size) or (call.op in _WITH_MODE and not mode):
+        return None
+    if not call.quantized and not _loses_units(call, dividend.size):
+        return None
+    return (
+        (aten.div if mode else call.op.overloadpacket),
+        quotient.node.args[:2],
+        {"rounding_mode": mode} if mode else {},
+    )
+
+
+@builtin(
+    [aten.remainder, aten.fmod, aten.floor_divide, _WITH_MODE, _ROUNDED_AS],
+    when=_integer_division,
+    operands=_integer_division,
+)
+def divide_as_integers(divide: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """An index that passes through floats is taken apart exactly, as into its row and column."""
+    return divide(*map(_as_integer, args), **kwargs)
+
+
+def _cancels_large_numbers(call: Call) -> bool:
+    if not call.out.is_floating_point() or call["alpha"] != 1 or not (_is_exact(call, 0) and _is_exact(call, 1)):
+        return False
+    bounds = [call.bounds(key) for key in (0, 1)]
+    if max(own.sentinel for own in bounds) > 2**24 or not all(_fits_int32(own.size) for own in bounds):
+        return False
+    is_known = _loses_units(call, max(call.observed(key).size for key in (0, 1)))
+    may_be = call.op is aten.sub.Tensor and not call.quantized and _loses_units(call, min(own.size for own in bounds))
+    return may_be or (is_known and call.observed().size < max(call.observed(key).size for key in (0, 1)) / 2)
+
+
+@builtin(aten.sub.Tensor, aten.add.Tensor, when=_cancels_large_numbers)
+def subtract_as_integers(x: Any, y: Any, *, op: OpOverload) -> Tensor:
+    """The difference of two ids or times is exact, however large they are."""
+    return op(_as_integer(x), _as_integer(y))
+
+
+def _whole_and_number(call: Call) -> tuple[Any, ...] | None:
+    """Zero is exact in every encoding."""
+    number = call.number(call.operand(1))
+    if not call.quantized or not call.x.is_floating_point() or not number or number % 1:
+        return None
+    observed = call.observed(0)
+    is_whole = call.bounds(0).whole or (observed.is_whole and observed.low < observed.high)
+    has_steps = observed.high - observed.low < 2 ** (call.precision.activation_bits or 8) * 0.6
+    return (call.operand(0), number) if is_whole and has_steps else None
+
+
+@builtin(COMPARISONS, when=_whole_and_number, operands=_whole_and_number, once=True)
+def compare_between_whole_numbers(x: Tensor, number: float, *, op: OpOverload, out: Tensor) -> Tensor:
+    """A quantized label lies near its value, not on it: compares with the halves on either side."""
+    reaches, stays = x > number - 0.5, x < number + 0.5
+    answers = {aten.ge: reaches, aten.le: stays, aten.lt: ~reaches, aten.gt: ~stays, aten.eq: reaches & stays}
+    return answers.get(op.overloadpacket, ~(reaches & stays)).reshape(out.shape)
+
+
 def _compares_large_numbers(call: Call) -> bool:
     if not torch.result_type(call[0], call[1]).is_floating_point or not _is_exact(call, 0):
         return False
     number = call.number(call.operand(1))
     comparable = _is_exact(call, 1) if number is None else abs(number) < 2**31 - 1
-    return comparable and max(call.bounds(0).size, call.bounds(1).size) > FP16_EXACT
+    size = max(call.bounds(0).size, call.bounds(1).size)
+    return comparable and (size > FP16_EXACT or (call.quantized and _loses_units(call, size)))
 
 
 def _with_number(call: Call) -> tuple[Any, Any]:
@@ -93,7 +167,8 @@ def compare_as_integers(x: Tensor, y: Any, *, op: OpOverload, out: Tensor) -> Te
 
 def _shrunk(call: Call) -> tuple[Any, ...] | None:
     """With no bound, a small factor is the sign of large numbers."""
-    if call.quantized or not call.out.is_floating_point():
+    is_rounded_next = _divides_integers(call) and all(user and user.op in _ROUNDED_AS for user in call.consumers)
+    if call.quantized or not call.out.is_floating_point() or is_rounded_next:
         return None
     for index in (0, 1) if call.op is aten.mul.Tensor else (0,):
         number, bounds = call.number(call.operand(1 - index)), call.bounds(index)

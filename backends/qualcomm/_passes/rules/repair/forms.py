@@ -23,7 +23,7 @@ _PRODUCTS = overloads(aten.matmul.default, aten.mm.default, aten.bmm.default)
 
 
 def asks_for(call: Call, action: str) -> bool:
-    return action in origin.record(call.node).get("repairs", ())
+    return action in origin.record(call.node).repairs
 
 
 def _repair(*ops: Any, when: Callable[[Call], object], **options: Any) -> Callable[[Callable[..., Any]], Rule]:
@@ -31,9 +31,9 @@ def _repair(*ops: Any, when: Callable[[Call], object], **options: Any) -> Callab
         name = function.__name__
 
         def is_due(call: Call) -> object:
-            return asks_for(call, name) and name not in origin.rules_of(call.node) and when(call)
+            return asks_for(call, name) and when(call)
 
-        return Rule(name, "repair", Kind.REPAIR, function, overloads(ops), is_due, **options)
+        return Rule(name, "repair", Kind.REPAIR, function, overloads(ops), is_due, once=True, **options)
 
     return make
 

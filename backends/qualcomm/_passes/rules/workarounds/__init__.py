@@ -7,10 +7,12 @@ from . import (
     conv_padding,
     depthwise,
     dtypes,
+    infinity,
     linear,
     movement,
     norm,
     pad,
     sums,
     transposed,
+    windows,
 )

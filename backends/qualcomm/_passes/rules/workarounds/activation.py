@@ -10,7 +10,6 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import POWERS, RESHAPES, aten
-from ...origin import rules_of
 from ...precision import FP16, INT16
 from ..checks import LAYOUT_SENSITIVE, shapes_after, shapes_before
 from ..shapes import along, barrier
@@ -76,18 +75,19 @@ def wide_log_softmax(x: Tensor, dim: int, dtype: Any) -> Tensor:
 
 
 def _floor_under_fp16(call: Call) -> float | None:
-    """What PyTorch has where the HTP has zero: an epsilon that fp16 cannot hold, or the zero of a mask."""
+    """What PyTorch has where the HTP has zero: an epsilon that fp16 cannot hold, or zero. None if it has none."""
     before, bounds = call.producer(0, [aten.add.Tensor]), call.bounds(0)
     terms = [before.number(before.operand(index)) for index in (0, 1)] if before else []
     floors = [each for each in (*terms, bounds.low) if each is not None and 0 < each < 2**-24]
-    return floors[0] if floors else 0.0 if bounds.whole else None
+    return floors[0] if floors else None if bounds.low > 0 else 0.0
 
 
 @fault("The logarithm of zero is -7.6", "x = tensor([0.0, 0.5, 1]); x.clamp(min=1e-10).log()", FP16)
 @builtin(
     aten.log.default,
-    when=lambda call: _floor_under_fp16(call) is not None and "log_of_zero" not in rules_of(call.node),
+    when=lambda call: _floor_under_fp16(call) is not None,
     operands=lambda call: (call.operand(0), _floor_under_fp16(call)),
+    once=True,
 )
 def log_of_zero(x: Tensor, floor: float) -> Tensor:
     """An epsilon under 6e-8 is zero in fp16, and the HTP's logarithm of that is an ordinary number: selects."""
@@ -122,12 +122,11 @@ def activation_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor
 
 def _may_underflow(call: Call) -> bool:
     exponent = call.number(call.operand(1))
-    is_new = call.out.is_floating_point() and "vanishing_power" not in rules_of(call.node)
-    return is_new and (exponent is None or abs(exponent) > 5)
+    return call.out.is_floating_point() and (exponent is None or abs(exponent) > 5)
 
 
 @fault("A power under `exp(-88)` is garbage", "x = torch.rand(64); x**100", FP16)
-@builtin(POWERS, when=_may_underflow)
+@builtin(POWERS, when=_may_underflow, once=True)
 def vanishing_power(x: Tensor, exponent: Any) -> Tensor:
     """The HTP takes a power by way of `exp`: selects zero where that would leave its domain."""
     power = torch.where((x.abs().log() * exponent).clamp(min=-100.0) < -60, 0.0, x.pow(exponent))

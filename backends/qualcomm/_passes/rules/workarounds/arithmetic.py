@@ -135,3 +135,14 @@ def _scales_and_shifts_after_reshape(call: Call) -> bool:
 def affine_after_reshape(x: Tensor, scale: Any) -> Tensor:
     """In 8 bits the compiler loses the shift when it moves the two across the reshape: puts a barrier there."""
     return barrier(x) * scale
+
+
+@fault(
+    "The compiler fails on a padded tensor that is added to itself",
+    "x = randn(1, 16, 12, 16); nn.Conv2d(16, 16, 1)((lambda y: y + y)(F.pad(x, (3, 3))))",
+    INT8,
+)
+@builtin(aten.add.Tensor, when=lambda call: call.source(0) is call.source(1) and call.x.is_floating_point())
+def sum_with_itself(x: Tensor, same: Tensor) -> Tensor:
+    """In 8 bits one tensor as both operands can fail: doubles it."""
+    return x * 2

@@ -35,10 +35,7 @@ def cast_to_bool(x: Tensor) -> Tensor:
 
 
 @fault("Bytes that are cast to float are read as booleans", "x = tensor([0, 7, 255]).byte(); x.float()")
-@builtin(
-    aten._to_copy,
-    when=lambda call: call.x.dtype == torch.uint8 and "bytes_as_numbers" not in origin.rules_of(call.node),
-)
+@builtin(aten._to_copy, when=lambda call: call.x.dtype == torch.uint8, once=True)
 def bytes_as_numbers(x: Tensor) -> Tensor:
     """The HTP's cast from bytes is right only to int32: goes by way of that, with a barrier to keep the two apart."""
     return barrier(aten._to_copy(x, dtype=torch.int32))

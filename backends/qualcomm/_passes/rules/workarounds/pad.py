@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...ops import RESHAPES, aten
+from ...origin import rules_of
 from ...precision import FP16, INT8, INT16
 from ..checks import LAYOUT_SENSITIVE
 from ..decompose.pad import fill_value, pad_amounts, pad_mode
-from ..shapes import around, resized
+from ..shapes import around, barrier, resized
 
 
 def _may_be_innermost(call: Call, axis: int) -> bool:
@@ -82,3 +83,37 @@ def _ends_in_fill(call: Call) -> bool:
 def innermost_end_fill(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
     """The compiler takes a cat that ends in a uniform constant for such a pad."""
     return torch.cat([_off_innermost(each, dim) for each in tensors if each.numel()], -2).reshape(out.shape)
+
+
+def _follows_a_pad(call: Call) -> bool:
+    before = call.producer()
+    while before and before.op in (aten.slice.Tensor, aten.permute.default):
+        before = before.producer()
+    return before is not None and before.op is aten.pad.default and call.rank <= 4 and call.x.is_floating_point()
+
+
+@fault(
+    "A constant pad after another is misplaced",
+    "x = randn(1, 32, 9, 40); nn.Conv2d(32, 4, 1)(F.pad(F.pad(x, (1, 0), value=1.5), (2, 2), value=-2.0))",
+)
+@builtin(aten.pad.default, when=_follows_a_pad, moves_data=True)
+def pad_after_pad(x: Tensor, *args: Any) -> Tensor:
+    """The compiler merges the two, and loses the offset of the first: puts a barrier between them."""
+    return aten.pad(barrier(x), *args)
+
+
+def _copies_a_border(call: Call) -> bool:
+    before = call.producer(0, [aten.cat.default, aten.slice.Tensor])
+    return pad_mode(call) != "constant" and before is not None and "border_pad" in rules_of(before.node)
+
+
+@fault(
+    "A circular pad after a reflect pad reads the wrong border",
+    "x = randn(1, 16, 7, 18, 27); F.pad(F.pad(x + randn(1, 16, 1, 1, 1), (0, 0, 0, 0, 0, 1), 'reflect'), "
+    "(0, 0, 0, 0, 3, 0), 'circular')",
+    INT8,
+)
+@builtin(aten.pad.default, when=_copies_a_border, moves_data=True)
+def border_of_border(x: Tensor, *args: Any) -> Tensor:
+    """The compiler loses track of a slice of a cat of slices: puts a barrier between the two pads."""
+    return aten.pad(barrier(x), *args)

@@ -13,7 +13,7 @@ from torch import nn
 import qnn_passes
 from benchmarks import routes
 from qnn_passes import QnnPassesError, rewrite
-from qnn_passes._passes.engine.driver import Phase, Schedule
+from qnn_passes._passes.engine.driver import ENDLESS, Phase, Schedule
 from qnn_passes._passes.engine.rule import Kind, Rule
 from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.phases import select
@@ -58,16 +58,16 @@ def test_rewritten_program_can_be_saved():
     assert_same(rewritten, torch.export.load(io.BytesIO(file.getvalue())))
 
 
-def test_control_flow_subgraphs():
+def test_branches_that_stay_are_rewritten_too():
     def branches(x):
         return torch.cond(
             x.sum() > 0, lambda x: F.pad(x, [1] * 6, "reflect"), lambda x: F.pad(x, [1] * 6, "replicate"), (x,)
         )
 
     program = export(branches, VOLUME)
-    rewritten = rewrite(program)
+    rewritten = rewrite(program, skip="control_flow")
     assert "pad.default" in ops(program.graph_module.true_graph_0)
-    assert not any("pad.default" in ops(each) for each in rewritten.graph_module.children())
+    assert ["pad.default" in ops(body) for body in rewritten.graph_module.children()] == [False, False]
     for sign in (1, -1):
         assert_same(program, rewritten, sign * torch.rand(VOLUME))
 
@@ -150,13 +150,18 @@ def test_own_rule_with_two_outputs_and_a_tensor_constant():
     assert "halves.default" in ops(rewrite(program)), "the rule was for one call"
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [(lambda x: x[0], r"returns shape \(2,\), not \(3, 2\)"), (lambda x: x.sin() + 0, "its own output")],
-)
-def test_faulty_own_rule_is_a_clear_error(function, message):
-    with pytest.raises(QnnPassesError, match=message):
-        rewrite(export(torch.sin, (3, 2)), extra_rules=[qnn_passes.rule(aten.sin)(function)])
+def test_own_rule_of_the_wrong_shape_is_a_clear_error():
+    with pytest.raises(QnnPassesError, match=r"returns shape \(2,\), not \(3, 2\)"):
+        rewrite(export(torch.sin, (3, 2)), extra_rules=[qnn_passes.rule(aten.sin)(lambda x: x[0])])
+
+
+def test_rules_that_undo_each_other_end_and_are_named():
+    sine = qnn_passes.rule(aten.sin)(lambda x: (x - torch.pi / 2).cos())
+    cosine = qnn_passes.rule(aten.cos)(lambda x: (x + torch.pi / 2).sin())
+    program = export(torch.sin, (3, 2))
+    result = rewrite_program(program, select(extra=[sine, cosine]), Plan(), Hardware())
+    assert ENDLESS in result.journal.declined.values()
+    assert_same(program, result.program)
 
 
 def test_rule_past_its_size_limit_declines_at_once():

@@ -84,7 +84,7 @@ def test_late_positions_when_quantized():
     ("text", "reason"),
     [
         ("x = randn(2, 8).double(); x.sin() * 2", "no float64"),
-        ("x = torch.ones(300, 300); (x > 0).float().sum().sqrt()", "may count past 65,504"),
+        ("x = torch.eye(300); (x > 0).float().sum().sqrt()", "may count past 65,504"),
         ("x = torch.randperm(70000)[None].int(); x.sort()[1]", "more than 65,536 together"),
     ],
 )

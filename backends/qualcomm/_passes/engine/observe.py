@@ -1,0 +1,127 @@
+"""What the samples put in each tensor, from running the graph on them.
+
+Other inputs may differ. So a rule takes from here only the reason to apply, and gives a form that holds for any input.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from ..internals import aten_op
+from ..ops import aten, overloads
+
+INFINITE = 1e30  # beyond this a value stands for infinity, as torch.finfo().min does in an attention mask
+_GLANCE = 64  # elements, in which most tensors show a fraction
+_LOOK_NEAR_ZERO = overloads(aten.div, aten.true_divide, aten.divide, aten.reciprocal, aten.copysign, aten.signbit)
+
+
+@dataclass(frozen=True)
+class Observed:
+    """`low` and `high` are of the finite values. It is false where no sample reached the tensor.
+
+    `tiniest` is the least size other than zero. It and `has_negative_zero` are known only where a reader cares.
+    """
+
+    low: float = math.inf
+    high: float = -math.inf
+    is_whole: bool = True
+    has_nan: bool = False
+    has_infinity: bool = False
+    has_plus_infinity: bool = False
+    tiniest: float = math.inf
+    has_negative_zero: bool = False
+
+    @property
+    def size(self) -> float:
+        return max(-self.low, self.high, 0.0)
+
+    def __bool__(self) -> bool:
+        return self.low <= self.high
+
+    def __or__(self, other: "Observed") -> "Observed":
+        return Observed(
+            min(self.low, other.low),
+            max(self.high, other.high),
+            self.is_whole and other.is_whole,
+            self.has_nan or other.has_nan,
+            self.has_infinity or other.has_infinity,
+            self.has_plus_infinity or other.has_plus_infinity,
+            min(self.tiniest, other.tiniest),
+            self.has_negative_zero or other.has_negative_zero,
+        )
+
+
+class Observations:
+    """The graph runs when a rule first asks. A rewrite keeps a node's values, and hands on what is known of them."""
+
+    def __init__(self, module: GraphModule, samples: Callable[[], Iterable[list[Any]]]) -> None:
+        self._module, self._samples = module, samples
+        self._known: dict[Node, Observed] | None = None
+
+    def __call__(self, operand: Any) -> Observed:
+        if not isinstance(operand, Node):
+            return _of_tensor(torch.tensor(operand, dtype=torch.float64), near_zero=True)
+        if self._known is None:
+            self._known = self._run()
+        return self._known.get(operand, Observed())
+
+    def hand_on(self, old: Node, new: Node) -> None:
+        if self._known is not None and old in self._known:
+            self._known[new] = self._known[old] | self._known.get(new, Observed())
+
+    def forget(self) -> None:
+        """So that the next question also covers the nodes that rules have made since."""
+        self._known = None
+
+    def _run(self) -> dict[Node, Observed]:
+        watcher = _Watcher(self._module)
+        for arguments in self._samples():
+            # A sample that the model refuses, or an operator with no CPU kernel, is for the verdict to report.
+            with torch.no_grad(), torch.random.fork_rng(devices=[]), contextlib.suppress(Exception):
+                watcher.run(*arguments, enable_io_processing=False)
+        return watcher.known
+
+
+class _Watcher(Interpreter):
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self.known: dict[Node, Observed] = {}
+        self.extra_traceback = False
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        # A rule may have changed the strides that a view was traced with.
+        is_view = target in (aten.view.default, aten._unsafe_view.default)
+        return super().call_function(aten.reshape.default if is_view else target, args, kwargs)
+
+    def run_node(self, node: Node) -> Any:
+        value = super().run_node(node)
+        is_known_weight = isinstance(value, torch.nn.Parameter) and node in self.known
+        if isinstance(value, Tensor) and value.numel() and not value.is_complex() and not is_known_weight:
+            near_zero = any(aten_op(user.target) in _LOOK_NEAR_ZERO for user in node.users)
+            self.known[node] = self.known.get(node, Observed()) | _of_tensor(value, near_zero)
+        return value
+
+
+def _of_tensor(x: Tensor, near_zero: bool) -> Observed:
+    if not x.is_floating_point():
+        low, high = map(float, x.long().aminmax())
+        return Observed(low, high)
+    low, high = map(float, x.aminmax())
+    if not -INFINITE < low <= high < INFINITE:
+        sizes = x.abs()
+        nan, infinity, plus = (bool(flags.any()) for flags in (x.isnan(), sizes >= INFINITE, x >= INFINITE))
+        unusual = Observed(has_nan=nan, has_infinity=infinity, has_plus_infinity=plus)
+        return unusual | _of_tensor(finite, near_zero) if (finite := x[sizes < INFINITE]).numel() else unusual
+    corner = x[(0,) * (x.dim() - 1)][:_GLANCE] if x.dim() else x
+    is_whole = not (low % 1 or high % 1 or corner.frac().any() or x.frac().any())
+    if not near_zero:
+        return Observed(low, high, is_whole)
+    is_zero = x == 0
+    tiniest = float(x.abs().masked_fill(is_zero, math.inf).min())
+    return Observed(low, high, is_whole, tiniest=tiniest, has_negative_zero=bool((is_zero & x.signbit()).any()))
