@@ -1,14 +1,17 @@
-"""Lowers architectures of transformers and timm in fp16, with no repair, and runs them on the simulator. It resumes.
+"""Lowers architectures of transformers and timm with no repair, and runs them on the simulator. It resumes.
 
-python -m benchmarks.architectures [first] [second] [timm]
+python -m benchmarks.architectures [first] [second] [timm] [16a8w] [8a8w]
+
+With a precision they are judged against the Q/DQ model, and the table is only printed.
 """
 
 import functools
+import itertools
 import sys
 
 from . import pages, sweep, timm_models, transformers_models
 from .census import NEVER, summary
-from .outcome import OPERATOR_TOLERANCE, measure
+from .outcome import OPERATOR_TOLERANCE, measure, measure_quantized
 from .routes import ROUTES
 
 SUITES = {
@@ -31,6 +34,12 @@ def run(suite, route):
     return sweep.run(works, sweep.journal(f"architectures-{suite}", route), seconds=SECONDS)
 
 
+def run_quantized(suite, precision):
+    make, names = SUITES[suite]
+    works = {name: functools.partial(measure_quantized, functools.partial(make, name), precision) for name in names}
+    return sweep.run(works, sweep.journal(f"architectures-{suite}-{precision}", "qnn_passes"), seconds=SECONDS)
+
+
 def counted(results):
     """What torch.export itself refuses is not counted."""
     return summary(each["outcome"] for each in results.values() if each["outcome"] != "unexportable")
@@ -43,8 +52,13 @@ def names_by_outcome(results):
 
 
 def main():
-    failed = False
-    for suite in sys.argv[1:] or IN_THE_DOCS:
+    failed, precisions = False, [word for word in sys.argv[1:] if word not in SUITES]
+    suites = [word for word in sys.argv[1:] if word in SUITES] or IN_THE_DOCS
+    for suite, precision in itertools.product(suites, precisions):
+        results = run_quantized(suite, precision)
+        print(f"{suite}, {precision}: {counted(results)}. {names_by_outcome(results)}")
+        failed |= any(result["outcome"] in NEVER for result in results.values())
+    for suite in () if precisions else suites:
         ours = run(suite, "qnn_passes")
         rows = [["qnn_passes", counted(ours), names_by_outcome(ours)]]
         if suite in BESIDE_STOCK:

@@ -77,6 +77,7 @@ def is_barrier(node: torch.fx.Node) -> bool:
 COPIES = overloads(
     aten.clone, aten.alias, aten.detach, aten.contiguous, aten.lift_fresh_copy, aten.resolve_conj, aten.resolve_neg
 )
+READ_A_NUMBER = (aten.item.default, aten._local_scalar_dense.default)
 CASTS = overloads(aten.to, aten.type_as, aten._to_copy)
 RESHAPES = overloads(
     [op.default for op in (aten.reshape, aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)],

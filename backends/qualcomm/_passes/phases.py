@@ -14,7 +14,8 @@ from .rules import canonical, decompose, legalize, tuning, workarounds
 # fmt: off
 _ORDER: dict[str, list[Rule | ModuleType]] = {
     "constants": [
-        legalize.control_flow, legalize.routing, legalize.constants.fold_constants,
+        legalize.control_flow, legalize.routing, legalize.counted_groups,
+        legalize.constants.fold_constants,
         legalize.float_islands.input_test_in_fp16,
     ],
     # These see the graph as it was written. The user's rules go before them.
@@ -33,7 +34,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     # One operator at a time. Tuning precedes the general rule that it beats, and work-arounds see canonical forms.
     "operators": [
         legalize.wide_integers, legalize.dtypes.memory_format, legalize.axes.conv_in_full,
-        workarounds.pad.border_of_border, decompose.pad,
+        canonical.cleanup.merge_pads, workarounds.pad.pad_after_pad, workarounds.pad.border_of_border, decompose.pad,
         canonical.canonical, canonical.conv, canonical.arithmetic, canonical.logic,
         tuning.arithmetic, tuning.conv.batch_norm_into_conv,
         tuning.rank.repeat_pixels, tuning.rank.silu_after_group_norm,
@@ -59,8 +60,9 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         legalize.periodic, legalize.whole_numbers.count_past_fp16,
         decompose.reduction.vector_norm, decompose.arithmetic.hypot,
         legalize.axes.broadcast_ranks, workarounds.conv_padding.flat_kernel_after_cat,
-        workarounds.windows, workarounds.pad.pad_after_pad,
+        workarounds.windows,
         workarounds.linear.product_between_reshapes, workarounds.linear.product_before_rank_5,
+        workarounds.linear.linear_before_rank_5,
         workarounds.arithmetic.outer_product, workarounds.arithmetic.product_of_halves,
         tuning.products, tuning.layout, tuning.conv, tuning.rank, legalize.rank,
         workarounds.movement.column_of_plane, workarounds.norm.broadcast_before_norm,

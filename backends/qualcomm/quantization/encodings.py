@@ -16,6 +16,9 @@ from .observers import ActivationRange
 aten = torch.ops.aten
 # Their result is a choice among the input's values.
 _KEEP_ENCODING = MOVES | {aten.max_pool2d.default, aten.amax.default, aten.amin.default, aten.upsample_nearest2d.vec}
+_WEIGHT_POSITIONS = {aten.matmul.default: 1, aten.bmm.default: 1, aten.mm.default: 1, aten.layer_norm.default: 2}
+_SIGNED_BYTE = {"dtype": torch.int8, "quant_min": -127, "quant_max": 127}
+_UNSIGNED_BYTE = {"dtype": torch.uint8, "quant_min": 0, "quant_max": 255, "qscheme": torch.per_tensor_affine}
 # Log needs its own step, below. An 8-bit Softmax ignores the zero point of its output.
 _OWN_RANGE = (aten.log.default, aten.softmax.int)
 # A 16-bit Log returns a constant when its output's step is under about 2 ** -14.
@@ -49,6 +52,16 @@ def share_encodings(model: GraphModule) -> None:
             own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources})
         elif node.target in MERGES:
             _merge(node, sources, own)
+
+
+def narrow_second_operands(model: GraphModule) -> None:
+    """Before HTP v73 the second operand of a 16-bit matrix product, and a layer norm's weight, must have 8 bits."""
+    for node in model.graph.nodes:
+        if (own := _annotation(node)) and node.target in _WEIGHT_POSITIONS:
+            operand = node.args[_WEIGHT_POSITIONS[node.target]]
+            if getattr(spec := own.input_qspec_map.get(operand), "dtype", None) == torch.int16:
+                bits = _UNSIGNED_BYTE if node.target is aten.layer_norm.default else _SIGNED_BYTE
+                own.input_qspec_map[operand] = dataclasses.replace(spec, **bits)
 
 
 def _give_one_encoding(node: Node) -> None:

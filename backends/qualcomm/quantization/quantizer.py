@@ -27,7 +27,7 @@ from ..core.chips import hardware_of
 from ..internals import module_config, recipe_is_for_training
 from ..support.host import TORCH_LOCK, root_logger_kept
 from .borders import insert_borders
-from .encodings import share_encodings
+from .encodings import narrow_second_operands, share_encodings
 from .masks import Masks
 from .observers import ActivationRange
 from .ranges import Observers, refine
@@ -91,6 +91,8 @@ class Annotator(QnnQuantizer):
             model = super().annotate(model)
         if not self._as_stock:
             share_encodings(model)
+            if not Hardware(arch=self.soc_info.htp_info.htp_arch).has_16_bit_weights:
+                narrow_second_operands(model)
         return model
 
     def prepare_obs_or_fq_callback(self, model: GraphModule, edge_or_node_to_obs_or_fq: Observers) -> None:
@@ -101,7 +103,7 @@ class Annotator(QnnQuantizer):
         """With fp16 activations the HTP takes integer weights in few layers, and stock raises on some others."""
         is_fp16 = node.op == "call_function" and module_config(self, node).quant_dtype is QuantDtype.use_fp16a8w
         stays = origin.is_kept_on_cpu(node) or planned_precision(node) == "fp16"
-        return stays or (is_fp16 and not self._as_stock and not _is_pointwise_layer(node))
+        return stays or (is_fp16 and not self._as_stock and not _takes_integer_weights_in_fp16(node))
 
 
 class Quantizer(Annotator):
@@ -152,14 +154,14 @@ class Quantizer(Annotator):
 
 
 def _configuration(node: Node, planned: Precision, arch: int) -> str:
-    """The few weights of a norm, a PReLU or a depthwise layer keep 8 bits or more. Only some layers have blocks."""
+    """Norms, PReLU, depthwise and 3-D transposed layers keep 8 bits or more. Only some layers have blocks."""
     has_wide_weights = planned.activation_bits == 16 and Hardware(arch=arch).has_16_bit_weights
     if node.target is aten.group_norm.default and has_wide_weights:
         return "16a16w"
-    if node.target in LAYERS and (not planned.has_blocks or block_shape(node)):
-        return planned
-    is_dense = node.target in LAYERS and node.all_input_nodes[1].meta["val"].shape[1:2] != (1,)
-    return planned.removesuffix("_block") if is_dense else re.sub(r"a[24]w(_block)?$", "a8w", planned)
+    has_narrow_kernel = node.target in LAYERS and node.target is not aten.conv_transpose3d.input
+    if not has_narrow_kernel or node.all_input_nodes[1].meta["val"].shape[1:2] == (1,):
+        return re.sub(r"a[24]w(_block)?$", "a8w", planned)
+    return planned if block_shape(node) else planned.removesuffix("_block")
 
 
 def _is_narrow_table(node: Node) -> bool:
@@ -191,11 +193,17 @@ def block_shape(layer: Node) -> tuple[int, ...] | None:
     return (1, size, *weight.shape[2:]) if size else None
 
 
+def _takes_integer_weights_in_fp16(node: Node) -> bool:
+    """With other numbers of inputs a convolution is refused, and a linear layer can be wrong."""
+    return _is_pointwise_layer(node) and node.all_input_nodes[1].meta["val"].shape[1] % 4 == 0
+
+
 def _is_pointwise_layer(node: Node) -> bool:
     if node.target not in (aten.conv1d.default, aten.conv2d.default):
         return node.target is aten.linear.default
     x, weight = (each.meta["val"] for each in node.all_input_nodes[:2])
-    return weight.shape[1] == x.shape[1] and weight.shape[2:].numel() == 1
+    is_strided = any(step > 1 for stride in node.args[3:4] for step in stride)  # type: ignore[operator, union-attr]
+    return weight.shape[1] == x.shape[1] and weight.shape[2:].numel() == 1 and not is_strided
 
 
 def _detach_infinities(model: GraphModule) -> None:

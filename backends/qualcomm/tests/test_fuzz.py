@@ -30,7 +30,14 @@ FINDS = {
         "x = randn(2, 8, 5, 8, 6); x.index_select(-5, torch.tensor([1, 1, 0]))",
         "x = randn(1, 4, 16, 4); F.silu((lambda f: f(f(x).tanh()))(nn.Conv2d(4, 4, 1)))",
     ],
+    "fp16a8w": ["x = randn(2, 5, 43); nn.Linear(43, 172)(x)", "x = randn(1, 32, 45); nn.Conv1d(32, 32, 1, 2)(x)"],
+    "16a4w": [
+        "x = randn(1, 40, 1, 1); F.gelu(nn.Conv2d(40, 40, 1, groups=40)(x))",
+        "x = randn(1, 4, 3, 5, 9); nn.ConvTranspose3d(4, 8, 3)(x)",
+    ],
     "8a8w": [
+        "x = randn(1, 16, 12, 16); nn.Conv2d(16, 16, 1)((lambda y: torch.maximum(y, y))(x[..., 3:]))",
+        "x = randn(2, 1, 64, 14); nn.Conv2d(1, 3, 5)(F.pad(x, (-1, 1, 1, 3), 'reflect'))",
         "x = randn(1, 1, 8, 3, 35); nn.Conv3d(1, 3, (3, 3, 1), 1, 3)(x.softmax(3))",
         "x = randn(1, 4, 8, 1, 1); (lambda x: x.amax()-x)(x.reshape([4, 1, 1, 1, 8]))",
         "x = randn(1, 4, 3); (lambda f: f(f(F.pad(nn.Conv1d(4, 8, 2, 3, 2, groups=4)(x), (2, 1, 0, 1))).tanh()))(nn.Conv1d(9, 9, 1))",

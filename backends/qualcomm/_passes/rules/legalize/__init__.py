@@ -7,6 +7,7 @@ from . import (
     complex,
     constants,
     control_flow,
+    counted_groups,
     dtypes,
     fast_memory,
     fills,

@@ -12,14 +12,13 @@ from ... import origin
 from ...engine import Decline, Editor, graph_rule
 from ...engine.fold import fold
 from ...internals import aten_op, tree_leaves, tree_map_only
-from ...ops import aten, is_float, overloads
+from ...ops import READ_A_NUMBER, aten, is_float, overloads
 from ...precision import FLOAT, planned_precision
 from ...refusal import Refusal
 from ..shapes import scalar
 
 MOST_UNROLLED = 20_000  # operators of one loop
 _DIVISIONS = overloads(aten.floor_divide, aten.remainder, aten.fmod, aten.div.Tensor_mode)
-_READ_A_NUMBER = (aten.item.default, aten._local_scalar_dense.default)
 _ADVICE = "Keep shapes static, loop a fixed number of times, and keep finished values with torch.where."
 
 
@@ -60,7 +59,7 @@ def _kind(node: Node) -> str:
 def _has_symbolic_predicate(editor: Editor, node: Node) -> bool:
     """As `cond(flag.item(), ...)` has, with all else static."""
     symbolic = [operand for operand in node.all_input_nodes if editor.has_symbols(operand)]
-    return _kind(node) == "cond" and symbolic == [node.args[0]] and symbolic[0].target in _READ_A_NUMBER
+    return _kind(node) == "cond" and symbolic == [node.args[0]] and symbolic[0].target in READ_A_NUMBER
 
 
 class _Inliner:
@@ -75,7 +74,7 @@ class _Inliner:
 
     def add(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """A number that depends on no input is evaluated at once, so that a counter stays known."""
-        if op in _READ_A_NUMBER and (data := self.editor.constant(args[0])) is not None:
+        if op in READ_A_NUMBER and (data := self.editor.constant(args[0])) is not None:
             return data.item()
         if not any(isinstance(leaf, Node) for leaf in tree_leaves((args, kwargs))) and not aten_op(op):
             return op(*args, **kwargs)  # arithmetic on such numbers
@@ -130,7 +129,7 @@ class _Inliner:
     def cond(self, predicate: Any, if_true: Node, if_false: Node, operands: Sequence[Any]) -> list[Any]:
         if (known := self.known(predicate)) is not None:
             return self.call(if_true if known else if_false, operands)
-        predicate = predicate.args[0] if predicate.target in _READ_A_NUMBER else predicate
+        predicate = predicate.args[0] if predicate.target in READ_A_NUMBER else predicate
         observed = self.editor.observed(predicate)
         flag = self.add(aten.reshape.default, self.add(aten._to_copy.default, predicate, dtype=torch.bool), [])
         branches = [

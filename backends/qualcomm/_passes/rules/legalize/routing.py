@@ -33,6 +33,7 @@ COST = "every expert computes all rows, and those that were not routed to it are
 @graph_rule
 def dense_routing(editor: Editor) -> None:
     """The HTP has no shapes that depend on data. If each picked row is computed by itself, computes them all."""
+    _spell_masks_alike(editor)
     starts: dict[Node, list[Call]] = {}
     for node in editor.graph.nodes:
         if (
@@ -52,6 +53,41 @@ def dense_routing(editor: Editor) -> None:
             editor.fired("dense_routing", first.node)
             editor.context.journal.costs[origin.origin_of(first.node)] = COST
             _make_dense(editor, picked, mask)
+
+
+def _spell_masks_alike(editor: Editor) -> None:
+    """`~mask` is one node however often it is written, and `masked_scatter` of picked rows is an assignment."""
+    negations: dict[Node, Node] = {}
+    counted: dict[Node, str] = {}  # for a mask, the symbol of its number of rows
+    for node in list(editor.graph.nodes):
+        if not (call := Call.of(node, editor)):
+            continue
+        if call.op in (aten.bitwise_not.default, aten.logical_not.default) and call.x.dtype == torch.bool:
+            if (first := negations.setdefault(call.operand(0), node)) is not node:
+                editor.replace(node, first)
+        elif call.op is aten.masked_scatter.default and _row_axis(call[2]) == 0 and (mask := _mask_of_rows(call)):
+            rows = str(call[2].shape[0])
+            if found := next((own for own in counted if counted[own] == rows and _same_mask(own, mask)), None):
+                write = editor.add_call(
+                    aten.index_put.default, (call.operand(0), [found], call.operand(2)), {}, node, node
+                )
+                editor.replace(node, write)
+        elif call.op is aten.index.Tensor and call.operand(1)[0] is not None and _mask_of(call):
+            counted[call.operand(1)[0]] = str(call.out.shape[0])
+
+
+def _mask_of_rows(call: Call) -> tuple[Node, bool] | None:
+    """The mask behind a `masked_scatter` of whole rows, and whether it is negated."""
+    mask, is_negated = call.operand(1), False
+    if call[1].shape[:-1] != call.x.shape[:-1] or call[1].shape[-1] != 1 or call[2].shape[1:] != call.x.shape[-1:]:
+        return None
+    while mask.target in (aten.unsqueeze.default, aten.bitwise_not.default):
+        mask, is_negated = mask.args[0], is_negated ^ (mask.target is aten.bitwise_not.default)
+    return (mask, is_negated) if call.value_of(mask).shape == call.x.shape[:-1] else None
+
+
+def _same_mask(node: Node, mask: tuple[Node, bool]) -> bool:
+    return mask == ((node.args[0], True) if node.target is aten.bitwise_not.default else (node, False))
 
 
 def _mask_of(call: Call) -> Node | None:

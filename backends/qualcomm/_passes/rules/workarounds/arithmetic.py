@@ -133,8 +133,8 @@ def _scales_and_shifts_after_reshape(call: Call) -> bool:
 )
 @builtin(aten.mul.Tensor, when=_scales_and_shifts_after_reshape)
 def affine_after_reshape(x: Tensor, scale: Any) -> Tensor:
-    """In 8 bits the compiler loses the shift when it moves the two across the reshape: puts a barrier there."""
-    return barrier(x) * scale
+    """In 8 bits the compiler loses the shift when it moves the two across the reshape: puts a barrier between them."""
+    return barrier(x * scale)
 
 
 @fault(

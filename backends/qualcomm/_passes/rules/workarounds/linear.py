@@ -88,3 +88,19 @@ def _is_cut_into_a_volume(call: Call) -> bool:
 def product_before_rank_5(left: Tensor, right: Tensor, *, op: OpOverload) -> Tensor:
     """In fp16 a reshape to rank 5 that cuts the rows of a product can give garbage: puts a barrier before it."""
     return barrier(op(left, right))
+
+
+def _becomes_a_cube(call: Call) -> bool:
+    shapes = shapes_after(call) if call.out.is_floating_point() else []
+    return any(len(shape) == 5 and 1 < shape[-1] in shape[1:-1] for shape in shapes)
+
+
+@fault(
+    "A linear layer that is reshaped to rank 5 is transposed if its width equals another of those sizes",
+    "x = randn(1, 4, 5, 5, 7); nn.Linear(7, 5)(x)",
+    QUANTIZED + FP16,
+)
+@builtin(aten.linear.default, when=_becomes_a_cube, operands=lambda call: call.node.args)
+def linear_before_rank_5(*args: Tensor) -> Tensor:
+    """The compiler takes the reshape for a change of layout: puts a barrier before it."""
+    return barrier(aten.linear(*args))

@@ -9,8 +9,9 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import ELEMENTWISE, RESHAPES, aten, is_barrier
-from ...precision import FP16, INT16, QUANTIZED
-from ..shapes import axes_of, barrier, part
+from ...precision import FP16, INT8, INT16, QUANTIZED
+from ..decompose.norm import affine
+from ..shapes import along, axes_of, barrier, channels_first, channels_last, part
 
 
 @fault("RMSNorm over 32 values or fewer is wrong above rank 2", "x = randn(2, 32, 8); nn.RMSNorm(8, 1e-5)(x)")
@@ -62,3 +63,28 @@ def _reaches_a_norm(call: Call) -> bool:
 def broadcast_before_norm(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
     """A norm regroups its rows, and with them those of a sum or product before it, whose broadcast is then lost."""
     return barrier(op(x, y))
+
+
+_DEPTH = 32  # channels of a tile
+
+
+def _has_deep_groups(call: Call) -> bool:
+    return call.rank == 4 and call.x.shape[1] // call["num_groups"] > _DEPTH
+
+
+@fault(
+    "Group norm with more than 32 channels in a group can take garbage into its mean",
+    "x = randn(1, 96, 8, 8); nn.GroupNorm(2, 96)(x * randn(96, 1, 1) + x)",
+    INT8 + INT16,
+)
+@builtin(aten.group_norm.default, when=_has_deep_groups)
+def deep_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unused: Any) -> Tensor:
+    """Folds the channels of a group into its pixels, down to the depth of one tile."""
+    (batch, channels, height, width), per_group = x.shape, x.shape[1] // groups
+    depth = max(size for size in range(1, _DEPTH + 1) if per_group % size == 0)
+    if groups == 1:  # channels-last, this needs no Transpose
+        result = aten.group_norm(channels_first(channels_last(x).reshape(batch, height, -1, depth)), 1, None, None, eps)
+        result = channels_first(channels_last(result).reshape(batch, height, width, channels))
+    else:
+        result = aten.group_norm(x.reshape(batch, groups * depth, -1, width), groups, None, None, eps).reshape(x.shape)
+    return affine(result, *(vector if vector is None else along(vector, 1, 4) for vector in (weight, bias)))

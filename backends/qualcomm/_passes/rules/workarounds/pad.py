@@ -89,7 +89,10 @@ def _follows_a_pad(call: Call) -> bool:
     before = call.producer()
     while before and before.op in (aten.slice.Tensor, aten.permute.default):
         before = before.producer()
-    return before is not None and before.op is aten.pad.default and call.rank <= 4 and call.x.is_floating_point()
+    if before is None or call["mode"] != "constant" or call.rank > 4 or not call.x.is_floating_point():
+        return False
+    is_filled = before.op is aten.cat.default and "constant_pad" in rules_of(before.node)
+    return is_filled or before.op in (aten.pad.default, aten.constant_pad_nd.default)
 
 
 @fault(

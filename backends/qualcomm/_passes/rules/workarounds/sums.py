@@ -9,7 +9,7 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import aten
-from ...precision import INT16
+from ...precision import INT8, INT16
 from ..shapes import barrier, pad_axis
 
 _MOST_TERMS = 2**15  # of 16 bits each, in 31
@@ -43,19 +43,32 @@ def long_sum(x: Tensor, dim: Sequence[int] | None, keepdim: bool, *, op: OpOverl
 
 def _has_large_window(call: Call) -> bool:
     kernel = call["kernel_size"]
-    return kernel[0] * kernel[-1] > _MOST_TERMS and min(kernel) > 1 and call["divisor_override"] is None
+    return kernel[0] * kernel[-1] > _MOST_TERMS and min(kernel) > 1
+
+
+def _is_pooled_in_stages(call: Call) -> bool:
+    kernel = call["kernel_size"]
+    is_global = call.out.shape[-2:].numel() == 1 and list(call.x.shape[-2:]) == [kernel[0], kernel[-1]]
+    return min(kernel) >= 4 and kernel[0] % 2 == kernel[-1] % 2 == 0 and not is_global
 
 
 @fault(
     "An average over a window of more than 32,768 values overflows",
     "x = torch.rand(1, 2, 256, 256) + 3; F.avg_pool2d(x, (256, 200))",
     INT16,
+    when=_has_large_window,
 )
-@builtin(aten.avg_pool2d.default, when=_has_large_window)
+@fault(
+    "An average over an even window of 4 x 4 or more clips its partial means to the range of the result",
+    "x = randn(1, 24, 16, 16); F.avg_pool2d(x, 8)",
+    INT16 + INT8,
+    when=_is_pooled_in_stages,
+)
+@builtin(aten.avg_pool2d.default, when=lambda call: call["divisor_override"] is None)
 def large_average(
     x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], *args: Any
 ) -> Tensor:
-    """In 16 bits an average of more than 32,768 values overflows: pools the columns, and then the rows."""
+    """A quantized average over a large window overflows or clips: pools the columns, and then the rows."""
     stride = stride or kernel
     x = barrier(aten.avg_pool2d(x, [kernel[0], 1], [stride[0], 1], [padding[0], 0], *args))
     return aten.avg_pool2d(x, [1, kernel[-1]], [1, stride[-1]], [0, padding[-1]], *args)

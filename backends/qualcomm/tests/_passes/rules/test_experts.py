@@ -71,3 +71,23 @@ def test_mixtral():
     assert lowered.report.fully_delegated
     assert lowered.verify(locate_fault=False).ok
     assert "layers.0.mlp.experts, all 4 experts compute every routed row" in lowered.report.notes[0]
+
+
+def test_split_by_counts():
+    def experts(x, choice, weights):
+        counts = (choice[:, None] == torch.arange(3)).sum(0).tolist()
+        rows = x[choice.sort()[1]].split(counts)
+        return torch.cat([nn.functional.linear(own, weights[index]) for index, own in enumerate(rows)]).tanh()
+
+    assert_right_and_whole([(Fn(experts, torch.randn(3, 5, 4)), (6, 4), torch.tensor([2, 0, 2, 2, 0, 2]))])
+
+
+def test_rows_that_are_picked_by_a_mask_and_its_negation():
+    def two_kinds(x, is_audio, audio, text):
+        x = x.masked_scatter(is_audio.unsqueeze(-1), audio(x[is_audio]))
+        x = x.masked_scatter(~is_audio.unsqueeze(-1), text(x[~is_audio]))
+        x[~is_audio] += text(x[~is_audio])
+        return x
+
+    model = Fn(two_kinds, nn.Linear(4, 4), nn.Linear(4, 4))
+    assert_right_and_whole([(model, (2, 3, 4), torch.tensor([[True, False, True], [False, False, True]]))])

@@ -236,3 +236,8 @@ def test_end_pad_beside_a_permute_in_a_batch_of_one(precision):
     ]
     forms = [(each, shape) for each in functions for shape in ((1, 8, 6, 11), (1, 1, 1, 11))]
     assert_right_and_whole(forms, precision=precision, tolerance=0.02)
+
+
+def test_16_bit_attention_before_v73():
+    texts = ["x = randn(2, 4, 8, 16); nn.LayerNorm(16)(F.scaled_dot_product_attention(x, x.tanh(), x.sin()))"]
+    assert_reproducers_pass(texts, "16a8w", soc="SM8350")
