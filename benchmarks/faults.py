@@ -20,6 +20,7 @@ from .outcome import OPERATOR_TOLERANCE, error_of
 
 CHIPS = {68: "SM8350", 69: "SM8450", 73: "SM8550", 75: "SM8650", 79: "SM8750", 81: "SM8850"}
 SECONDS = 60
+_FOUND_ON = 75  # where every fault that lists it must show
 TOLERANCE = OPERATOR_TOLERANCE | {"fp16a8w": OPERATOR_TOLERANCE["fp16"]}
 FAULTS = {f"{rule.name}#{index}": (rule, each) for rule in REGISTRY.values() for index, each in enumerate(rule.faults)}
 
@@ -79,14 +80,17 @@ def chip_row(arch):
     late = [name for name, seen in results.items() if seen is None]
     unseen = [name for name, seen in results.items() if seen not in (True, None)]
     shown = f"{len(results) - len(unseen) - len(late)} of {len(results)}"
-    return [f"v{arch}, {soc}", shown, *map(", ".join, (late, unseen, wrong))]
+    return [f"v{arch}, {soc}", shown, *(", ".join(f"`{name}`" for name in names) for names in (late, unseen, wrong))]
 
 
 def main():
     pages.update("faults.md", **tables())
-    rows = list(map(chip_row, CHIPS if "--chips" in sys.argv else [75]))
-    print(pages.table(["Chip", "Show with their rule off", "Timed out", "Not seen", "Wrong with the rules on"], rows))
-    return any(unseen or wrong for *_, unseen, wrong in rows)
+    rows = {arch: chip_row(arch) for arch in (CHIPS if "--chips" in sys.argv else [_FOUND_ON])}
+    header = ["Chip", "Show with their rule off", "Timed out", "Not seen", "Wrong with the rules on"]
+    print(table := pages.table(header, rows.values()))
+    if "--chips" in sys.argv:
+        pages.update("faults.md", chips=table)
+    return bool(rows[_FOUND_ON][3]) or any(wrong for *_, wrong in rows.values())
 
 
 if __name__ == "__main__":

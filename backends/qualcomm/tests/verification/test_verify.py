@@ -48,7 +48,9 @@ def test_module_kept_on_the_cpu(precision):
 
 
 def test_overflow_inside_the_model_is_named_and_placed():
-    verdict = compiled(Fn(lambda x: (x * 300).exp().log()), torch.tensor([[0.01, 0.05]])).verify()
+    verdict = compiled(
+        Fn(lambda x: (x * 300).exp().log()), torch.tensor([[0.01, 0.05]]), skip="scale_into_range"
+    ).verify()
     assert (verdict.ok, verdict.fault.origin.op) == (False, "aten.exp.default")
     assert "fp16 overflow" in str(verdict)
 

@@ -64,7 +64,12 @@ def _is_wide(call: Call, node: Node) -> bool:
 
 
 def _refuse_wide(call: Call) -> None:
-    if wide := [node for node in (call.node, *call.node.all_input_nodes) if _is_wide(call, node)]:
+    """Where such a value begins. One that is cast from a float stands for infinity, as in T5, and is dropped later."""
+    operands = [node for node in call.node.all_input_nodes if _is_wide(call, node)]
+    wide = [node for node in operands if node.op == "placeholder"]
+    if not operands and not any(value.is_floating_point() for value in call.inputs) and _is_wide(call, call.node):
+        wide = [call.node]
+    if wide:
         raise QnnPassesError(
             f"{origin_of(call.node)}: the samples take an integer to {call.observed(wide[0]).size:.3g}, past the 32 "
             "bits that the backend computes in, also on the CPU. Compute that line in the app, and pass its result in."

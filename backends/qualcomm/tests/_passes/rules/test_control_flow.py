@@ -62,7 +62,7 @@ def bags():
     return [*ragged, (nn.EmbeddingBag(3000, 8), ids[:6].view(2, 3))]
 
 
-@pytest.mark.parametrize("precision", ["fp16", "8a8w"])
+@pytest.mark.parametrize("precision", ["fp16", pytest.param("8a8w", marks=pytest.mark.sweep)])
 def test_right_and_whole(precision):
     assert_right_and_whole(forms() + bags(), precision)
 

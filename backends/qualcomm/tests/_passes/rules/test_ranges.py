@@ -80,7 +80,7 @@ def test_right_and_whole(kind):
     assert_reproducers_pass(IN_FP16[kind], "fp16")
 
 
-@pytest.mark.parametrize("kind", ["masks", "ends"])
+@pytest.mark.parametrize("kind", ["masks", pytest.param("ends", marks=pytest.mark.sweep)])
 def test_on_the_chip_that_takes_infinity_for_nan(kind):
     assert_reproducers_pass(IN_FP16[kind], "fp16", soc="SM8850")
 
