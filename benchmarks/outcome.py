@@ -22,13 +22,17 @@ def instantiate(make):
     return module, tuple((x.half().to(x.dtype) if x.is_floating_point() else x).contiguous() for x in inputs)
 
 
+def _exported(make):
+    module, inputs = instantiate(make)
+    with torch.no_grad():
+        expected = tree_leaves(module(*(x.clone() for x in inputs)))
+    return torch.export.export(module, inputs), inputs, expected
+
+
 def measure(make, route, precision, tolerance):
     """The outcome is ok (one delegate, nothing on the CPU, right numbers), cpu, wrong or unexportable."""
     try:
-        module, inputs = instantiate(make)
-        with torch.no_grad():
-            expected = tree_leaves(module(*(x.clone() for x in inputs)))
-        program = torch.export.export(module, inputs)
+        program, inputs, expected = _exported(make)
     except Exception as error:
         return {"outcome": "unexportable", "why": type(error).__name__}
     start = time.perf_counter()
@@ -52,10 +56,7 @@ def measure_quantized(make, precision, soc="SM8650"):
     off, so the HTP may differ from that model by twice the model's own error.
     """
     try:
-        module, inputs = instantiate(make)
-        with torch.no_grad():
-            expected = tree_leaves(module(*(x.clone() for x in inputs)))
-        program = torch.export.export(module, inputs)
+        program, inputs, expected = _exported(make)
     except Exception as error:
         return {"outcome": "unexportable", "why": type(error).__name__}
     lowered = routes.compiled(program, inputs, precision, soc=soc, locate_fault=False)

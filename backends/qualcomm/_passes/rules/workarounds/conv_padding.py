@@ -5,12 +5,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine import Call, Decline, builtin, fault
+from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import CONVOLUTIONS, ELEMENTWISE, aten, is_barrier
 from ...precision import FP16, INT8, INT16
 from ..conv_geometry import Sizes, kernel_arguments, kernel_spans, with_bias, zero_padding
-from ..shapes import barrier
+from ..shapes import barrier, part
 
 
 def _with_short_row(call: Call) -> tuple[Any, ...] | None:
@@ -74,8 +74,10 @@ def padding_beyond_kernel(
     for size, count, before, span, step in zip(x.shape[2:], out.shape[2:], befores, spans, stride, strict=True):
         sides = before, (count - 1) * step + span - before - size
         empty = [max(0, (side - span) // step + 1) for side in sides]
-        if sum(empty) >= count:
-            raise Decline("every window lies in the padding, so the result is only the bias")
+        if sum(empty) >= count:  # only the bias is left, and a delegate needs an input
+            return with_bias(
+                (part(x.flatten(1), 1, 0, 1) * 0).reshape(-1, *[1] * (x.dim() - 1)).expand(out.shape), bias
+            )
         inner, outer = (
             [side - windows * step for side, windows in zip(sides, empty, strict=True)] + inner,
             empty + outer,
