@@ -34,7 +34,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     # One operator at a time. Tuning precedes the general rule that it beats, and work-arounds see canonical forms.
     "operators": [
         legalize.wide_integers, legalize.dtypes.memory_format, legalize.axes.conv_in_full,
-        canonical.cleanup.merge_pads, workarounds.pad.pad_after_pad, workarounds.pad.border_of_border, decompose.pad,
+        canonical.cleanup.merge_pads, workarounds.pad.pad_after_pad, decompose.pad,
         canonical.canonical, canonical.conv, canonical.arithmetic, canonical.logic,
         tuning.arithmetic, tuning.conv.batch_norm_into_conv,
         tuning.rank.repeat_pixels, tuning.rank.silu_after_group_norm,
@@ -68,7 +68,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.movement.column_of_plane, workarounds.norm.broadcast_before_norm,
         workarounds.activation.activation_between_reshapes, workarounds.arithmetic.outer_square,
         workarounds.activation.activation_after_layer, workarounds.arithmetic.long_cumulative_sum,
-        workarounds.arithmetic.affine_after_reshape, legalize.blocks,
+        workarounds.arithmetic.affine_after_reshape, workarounds.arithmetic.constant_before_cat, legalize.blocks,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.
     "ranges": [legalize.fills.finite_fills, legalize.scaling],

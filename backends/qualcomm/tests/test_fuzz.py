@@ -36,6 +36,7 @@ FINDS = {
         "x = randn(1, 4, 3, 5, 9); nn.ConvTranspose3d(4, 8, 3)(x)",
     ],
     "8a8w": [
+        "x = randn(1, 16, 9, 14, 25); nn.Conv3d(32, 16, 2)(F.pad(nn.Conv3d(16, 32, 1, 2, 1)(x), (0, 1), value=-2.0))",
         "x = randn(2, 42, 58, 1); nn.Conv2d(42, 3, 1, 2, 1)(x)",
         "x = randn(1, 16, 12, 16); nn.Conv2d(16, 16, 1)((lambda y: torch.maximum(y, y))(x[..., 3:]))",
         "x = randn(2, 1, 64, 14); nn.Conv2d(1, 3, 5)(F.pad(x, (-1, 1, 1, 3), 'reflect'))",

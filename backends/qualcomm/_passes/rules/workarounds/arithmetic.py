@@ -146,3 +146,20 @@ def affine_after_reshape(x: Tensor, scale: Any) -> Tensor:
 def sum_with_itself(x: Tensor, same: Tensor) -> Tensor:
     """In 8 bits one tensor as both operands can fail: doubles it."""
     return x * 2
+
+
+def _is_joined_at_rank_5(call: Call) -> bool:
+    is_joined = any(user and user.op is aten.cat.default for user in call.consumers)
+    return is_joined and call.rank == 5 and call.out.is_floating_point() and (call.is_static(0) or call.is_static(1))
+
+
+@fault(
+    "A `cat` of a sum with a constant at rank 5 is wrong, or crashes the compiler",
+    "x = randn(1, 16, 7, 18, 27); F.pad(F.pad(x + randn(1, 16, 1, 1, 1), (0, 0, 0, 0, 0, 1), 'reflect'), "
+    "(0, 0, 0, 0, 3, 0), 'circular')",
+    INT8,
+)
+@builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_is_joined_at_rank_5)
+def constant_before_cat(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
+    """In 8 bits the compiler fails to write such a result into a cat: computes it at rank 4."""
+    return in_frames(op, (x, y), out)

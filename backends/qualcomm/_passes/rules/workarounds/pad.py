@@ -103,20 +103,3 @@ def _follows_a_pad(call: Call) -> bool:
 def pad_after_pad(x: Tensor, *args: Any) -> Tensor:
     """The compiler merges the two, and loses the offset of the first: puts a barrier between them."""
     return aten.pad(barrier(x), *args)
-
-
-def _copies_a_border(call: Call) -> bool:
-    before = call.producer(0, [aten.cat.default, aten.slice.Tensor])
-    return pad_mode(call) != "constant" and before is not None and "border_pad" in rules_of(before.node)
-
-
-@fault(
-    "A circular pad after a reflect pad reads the wrong border",
-    "x = randn(1, 16, 7, 18, 27); F.pad(F.pad(x + randn(1, 16, 1, 1, 1), (0, 0, 0, 0, 0, 1), 'reflect'), "
-    "(0, 0, 0, 0, 3, 0), 'circular')",
-    INT8,
-)
-@builtin(aten.pad.default, when=_copies_a_border, moves_data=True)
-def border_of_border(x: Tensor, *args: Any) -> Tensor:
-    """The compiler loses track of a slice of a cat of slices: puts a barrier between the two pads."""
-    return aten.pad(barrier(x), *args)
