@@ -14,8 +14,7 @@ from .rules import canonical, decompose, legalize, tuning, workarounds
 # fmt: off
 _ORDER: dict[str, list[Rule | ModuleType]] = {
     "constants": [
-        legalize.control_flow, legalize.routing, legalize.counted_groups,
-        legalize.constants.fold_constants,
+        legalize.control_flow, legalize.routing, legalize.counted_groups, legalize.constants.fold_constants,
         legalize.float_islands.input_test_in_fp16,
     ],
     # These see the graph as it was written. The user's rules go before them.
@@ -45,8 +44,8 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         decompose.depthwise, workarounds.depthwise,
         decompose.transposed, workarounds.transposed, canonical.conv.dilated_transposed,
         decompose.pooling, decompose.resize, decompose.sampling, decompose.norm, decompose.linear, decompose.attention,
-        decompose.experts, decompose.bags, decompose.non_finite,
-        decompose.reduction, decompose.scan, decompose.ordering, decompose.arithmetic,
+        decompose.experts, decompose.bags, decompose.non_finite, decompose.reduction,
+        decompose.scan, decompose.ordering, decompose.arithmetic,
         canonical.arithmetic.power_of_constant, decompose.logic, decompose.bits, decompose.activation,
         decompose.transcendental, decompose.spectral, canonical.layers, workarounds.linear, legalize.axes,
         workarounds.dtypes, workarounds.pad, workarounds.movement, workarounds.norm, workarounds.arithmetic,
@@ -59,8 +58,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         canonical.canonical.constant_pad_nd, legalize.dtypes.move_bools_as_integers, legalize.attention,
         legalize.periodic, legalize.whole_numbers.count_past_fp16,
         decompose.reduction.vector_norm, decompose.arithmetic.hypot,
-        legalize.axes.broadcast_ranks, workarounds.conv_padding.flat_kernel_after_cat,
-        workarounds.windows,
+        legalize.axes.broadcast_ranks, workarounds.conv_padding.flat_kernel_after_cat, workarounds.windows,
         workarounds.linear.product_between_reshapes, workarounds.linear.product_before_rank_5,
         workarounds.linear.linear_before_rank_5,
         workarounds.arithmetic.outer_product, workarounds.arithmetic.product_of_halves,

@@ -18,7 +18,7 @@ from ..precision import Precision, encoded_precision, planned_precision
 from ..qdq import real_users, unquantized
 from .bounds import Bounds
 from .editor import Editor
-from .observe import Observed
+from .observe import Observation
 
 
 class Call:
@@ -138,7 +138,7 @@ class Call:
         """What any input may put in an argument, in a node, or in the result."""
         return self._editor.bounds(self._subject(key))
 
-    def observed(self, key: int | str | Node | None = None) -> Observed:
+    def observed(self, key: int | str | Node | None = None) -> Observation:
         """What the samples put there."""
         return self._editor.observed(self._subject(key))
 

@@ -22,7 +22,7 @@ _LOOK_NEAR_ZERO = overloads(aten.div, aten.true_divide, aten.divide, aten.recipr
 
 
 @dataclass(frozen=True)
-class Observed:
+class Observation:
     """`low` and `high` are of the finite values. It is false where no sample reached the tensor.
 
     `tiniest` is the least size other than zero. It and `has_negative_zero` are known only where a reader cares.
@@ -44,8 +44,8 @@ class Observed:
     def __bool__(self) -> bool:
         return self.low <= self.high
 
-    def __or__(self, other: "Observed") -> "Observed":
-        return Observed(
+    def __or__(self, other: "Observation") -> "Observation":
+        return Observation(
             min(self.low, other.low),
             max(self.high, other.high),
             self.is_whole and other.is_whole,
@@ -62,24 +62,24 @@ class Observations:
 
     def __init__(self, module: GraphModule, samples: Callable[[], Iterable[list[Any]]]) -> None:
         self._module, self._samples = module, samples
-        self._known: dict[Node, Observed] | None = None
+        self._known: dict[Node, Observation] | None = None
 
-    def __call__(self, operand: Any) -> Observed:
+    def __call__(self, operand: Any) -> Observation:
         if not isinstance(operand, Node):
             return _of_tensor(torch.tensor(operand, dtype=torch.float64), near_zero=True)
         if self._known is None:
             self._known = self._run()
-        return self._known.get(operand, Observed())
+        return self._known.get(operand, Observation())
 
     def hand_on(self, old: Node, new: Node) -> None:
         if self._known is not None and old in self._known:
-            self._known[new] = self._known[old] | self._known.get(new, Observed())
+            self._known[new] = self._known[old] | self._known.get(new, Observation())
 
     def forget(self) -> None:
         """So that the next question also covers the nodes that rules have made since."""
         self._known = None
 
-    def _run(self) -> dict[Node, Observed]:
+    def _run(self) -> dict[Node, Observation]:
         watcher = _Watcher(self._module)
         for arguments in self._samples():
             # A sample that the model refuses, or an operator with no CPU kernel, is for the verdict to report.
@@ -91,7 +91,7 @@ class Observations:
 class _Watcher(Interpreter):
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
-        self.known: dict[Node, Observed] = {}
+        self.known: dict[Node, Observation] = {}
         self.extra_traceback = False
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -104,24 +104,24 @@ class _Watcher(Interpreter):
         is_known_weight = isinstance(value, torch.nn.Parameter) and node in self.known
         if isinstance(value, Tensor) and value.numel() and not value.is_complex() and not is_known_weight:
             near_zero = any(aten_op(user.target) in _LOOK_NEAR_ZERO for user in node.users)
-            self.known[node] = self.known.get(node, Observed()) | _of_tensor(value, near_zero)
+            self.known[node] = self.known.get(node, Observation()) | _of_tensor(value, near_zero)
         return value
 
 
-def _of_tensor(x: Tensor, near_zero: bool) -> Observed:
+def _of_tensor(x: Tensor, near_zero: bool) -> Observation:
     if not x.is_floating_point():
         low, high = map(float, x.long().aminmax())
-        return Observed(low, high)
+        return Observation(low, high)
     low, high = map(float, x.aminmax())
     if not -INFINITE < low <= high < INFINITE:
         sizes = x.abs()
         nan, infinity, plus = (bool(flags.any()) for flags in (x.isnan(), sizes >= INFINITE, x >= INFINITE))
-        unusual = Observed(has_nan=nan, has_infinity=infinity, has_plus_infinity=plus)
+        unusual = Observation(has_nan=nan, has_infinity=infinity, has_plus_infinity=plus)
         return unusual | _of_tensor(finite, near_zero) if (finite := x[sizes < INFINITE]).numel() else unusual
     corner = x[(0,) * (x.dim() - 1)][:_GLANCE] if x.dim() else x
     is_whole = not (low % 1 or high % 1 or corner.frac().any() or x.frac().any())
     if not near_zero:
-        return Observed(low, high, is_whole)
+        return Observation(low, high, is_whole)
     is_zero = x == 0
     tiniest = float(x.abs().masked_fill(is_zero, math.inf).min())
-    return Observed(low, high, is_whole, tiniest=tiniest, has_negative_zero=bool((is_zero & x.signbit()).any()))
+    return Observation(low, high, is_whole, tiniest=tiniest, has_negative_zero=bool((is_zero & x.signbit()).any()))

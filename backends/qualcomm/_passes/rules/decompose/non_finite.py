@@ -44,7 +44,7 @@ def _is_infinite(x: Tensor) -> Tensor:
     return _is_unusual(x) & (quarter == quarter)
 
 
-@builtin(TESTS, when=lambda call: [_cause(call)], operands=lambda call: (call.operand(0), _cause(call)))
+@builtin(TESTS, operands=lambda call: (call.operand(0), _cause(call)))
 def classify(x: Tensor, cause: Cause | None, *, op: OpOverload, quantized: bool) -> Tensor:
     """By comparisons, as the compiler fails on IsInf: of the operands that cause such a value, or else of itself."""
     if cause or quantized or not x.is_floating_point():
@@ -73,7 +73,6 @@ def unequal_to_itself(x: Tensor, same: Tensor, *, op: OpOverload) -> Tensor:
 
 @builtin(
     aten.nan_to_num.default,
-    when=lambda call: [_cause(call)],
     operands=lambda call: (*call.operands.values(), _cause(call)),
 )
 def nan_to_num(x: Tensor, nan: Any, high: Any, low: Any, cause: Cause | None, *, quantized: bool) -> Tensor:

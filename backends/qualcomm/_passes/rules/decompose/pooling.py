@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...ops import aten, overloads
+from ...precision import FP16
 from ..checks import only_first_output
 from ..shapes import apply_matrix, at_rank, batched, in_depth, in_planes, indices, per_axis, take_windows, within_limit
 
@@ -186,7 +187,7 @@ def _needs_filter(call: Call) -> bool:
     "x = randn(1, 3, 2, 2); F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 2, 1)",
     when=lambda call: call.producer(0, [aten.pad.default]),
 )
-@fault("The same where its windows overlap", "x = randn(2, 1, 16, 8); F.avg_pool2d(x, 2, 1)", when=_overlaps)
+@fault("The same where its windows overlap", "x = randn(2, 1, 16, 8); F.avg_pool2d(x, 2, 1)", FP16, when=_overlaps)
 @builtin(
     *_AVERAGE.values(),
     when=_averages_oddly,

@@ -142,13 +142,13 @@ def fourier_feature(x: Tensor, shape: Sequence[int], constants: Sequence[tuple[A
     return (_fraction(total) * math.tau).expand(out.shape)
 
 
-@builtin(aten.sin.default, aten.cos.default, when=lambda call: _is_large_angle(call), once=True)
-def large_angle(x: Tensor, *, op: OpOverload, out: Tensor) -> Tensor:
-    """The HTP's sine loses the phase of a large angle, wherever that comes from: drops its whole turns first."""
-    return op(fourier_feature(x, x.shape, [], out=out))
-
-
 def _is_large_angle(call: Call) -> bool:
     if call.quantized or not call.x.is_floating_point():
         return False
     return call.bounds(0).size > _SMALL_ANGLE and _SMALL_ANGLE < call.observed(0).size < FP16_MAX / 2
+
+
+@builtin(aten.sin.default, aten.cos.default, when=_is_large_angle, once=True)
+def large_angle(x: Tensor, *, op: OpOverload, out: Tensor) -> Tensor:
+    """The HTP's sine loses the phase of a large angle, wherever that comes from: drops its whole turns first."""
+    return op(fourier_feature(x, x.shape, [], out=out))

@@ -11,6 +11,7 @@ from ...ops import ARG_REDUCTIONS, EXTREMES, aten, is_barrier, is_float, overloa
 from ...precision import FP16
 from ..shapes import FP16_MAX, saturated, scalar
 
+_SMALL = 2.0**-10
 _ORDERING = overloads(
     [EXTREMES, ARG_REDUCTIONS, aten.softmax.int],
     [op.default for op in (aten.clamp, aten.hardtanh, aten.relu, aten.amax, aten.amin, aten.max_pool2d, aten.topk)],
@@ -43,9 +44,6 @@ def infinite_operand(keys: list[int], *args: Any, op: OpOverload) -> Any:
 
 def _has_tiny_divisor(call: Call) -> bool:
     return is_float(call[1]) and call.observed(1).tiniest < _SMALL and is_float(call[0])
-
-
-_SMALL = 2.0**-10
 
 
 @fault(
