@@ -87,9 +87,7 @@ def main():
     pages.update("faults.md", **tables())
     rows = {arch: chip_row(arch) for arch in (CHIPS if "--chips" in sys.argv else [_FOUND_ON])}
     header = ["Chip", "Show with their rule off", "Timed out", "Not seen", "Wrong with the rules on"]
-    print(table := pages.table(header, rows.values()))
-    if "--chips" in sys.argv:
-        pages.update("faults.md", chips=table)
+    print(pages.table(header, rows.values()))
     return bool(rows[_FOUND_ON][3]) or any(wrong for *_, wrong in rows.values())
 
 

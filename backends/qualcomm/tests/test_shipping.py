@@ -152,6 +152,7 @@ def test_pieces_are_right_and_stocks_warning_is_in_the_report():
     assert "stops the DSP" in note
 
 
+@pytest.mark.sweep
 def test_older_qnn_from_pip_builds_for_an_older_runtime(tmp_path):
     if not (older := ROOT / ".venv/older-qnn").is_dir():
         pytest.skip("`make test` installs it")

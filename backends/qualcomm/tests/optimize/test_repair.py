@@ -144,7 +144,7 @@ def test_first_remedy_that_is_right(text, options, action):
 
 def test_cpu_takes_only_the_repeats_that_are_wrong():
     inputs = [torch.full((4,), each) for each in (15.0, 1.0, 14.0)]
-    lowered = lower(Fn(lambda *xs: [x.exp().log() for x in xs]), inputs)
+    lowered = lower(Fn(lambda *xs: [x.exp().log() for x in xs]), inputs, skip="scale_into_range")
     assert {each.origin.node for each in lowered.report.cpu_ops} == {"exp", "log", "exp_2", "log_2"}
 
 

@@ -83,6 +83,7 @@ def test_named_modules_stay_and_a_chip_without_fp16_gets_none():
     assert not any("fp16" in each.shares for each in lowered.report.tried)
 
 
+@pytest.mark.sweep
 def test_goal_that_nothing_meets_names_the_nearest_and_the_layers():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.randn(4, 8)
     with pytest.raises(QnnPassesError, match=r"The nearest is .* comes from [01] \(") as raised:

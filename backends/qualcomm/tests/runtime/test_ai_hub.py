@@ -74,6 +74,7 @@ def test_what_hub_cannot_run_is_refused(hub, model, x, message):
     assert not hub.files
 
 
+@pytest.mark.sweep
 def test_selftest(hub):
     result = selftest(hub.target(), only=["indexing"])
     assert [(each.result.outcome, each.result.latency_ms) for each in result.operators] == [("right", 2.5)] * 2

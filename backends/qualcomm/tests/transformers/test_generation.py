@@ -98,6 +98,7 @@ def test_quantized_by_the_models_own_paths():
     assert generator.lowered.verify(samples=calls_for(ids[0, :9].tolist(), [], 8, 16), metric="kl", tolerance=0.003).ok
 
 
+@pytest.mark.sweep
 def test_large_model_is_split_by_layers(monkeypatch):
     monkeypatch.setattr(generation, "_LARGE", 1000)
     model = tiny("llama", num_hidden_layers=1)

@@ -64,12 +64,9 @@ def _is_wide(call: Call, node: Node) -> bool:
 
 
 def _refuse_wide(call: Call) -> None:
-    """Where such a value begins. One that is cast from a float stands for infinity, as in T5, and is dropped later."""
-    operands = [node for node in call.node.all_input_nodes if _is_wide(call, node)]
-    wide = [node for node in operands if node.op == "placeholder"]
-    if not operands and not any(value.is_floating_point() for value in call.inputs) and _is_wide(call, call.node):
-        wide = [call.node]
-    if wide:
+    """A cast of infinity is at the very end of int64. As in T5, a select drops that later."""
+    wide = [node for node in (call.node, *call.node.all_input_nodes) if _is_wide(call, node)]
+    if wide and (call.op is aten.mul.Tensor or call.observed(wide[0]).size < 2**62 or wide[-1].op == "placeholder"):
         raise QnnPassesError(
             f"{origin_of(call.node)}: the samples take an integer to {call.observed(wide[0]).size:.3g}, past the 32 "
             "bits that the backend computes in, also on the CPU. Compute that line in the app, and pass its result in."

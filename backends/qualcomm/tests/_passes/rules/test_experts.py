@@ -1,5 +1,6 @@
 """Mixtures of experts run whole, and the report says what that costs."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
@@ -62,6 +63,7 @@ def test_grouped_product_with_an_idle_expert():
     assert_right_and_whole([(layer, (16, 8), tensor([3, 3, 9, 16]).int())])
 
 
+@pytest.mark.sweep
 def test_mixtral():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.MixtralConfig(

@@ -49,7 +49,9 @@ def test_fault_shows_with_stocks_encodings(precision):
     assert faults.wrong_ones([ENCODING_FAULTS[precision]], precision, rules=[])[0]
 
 
-@pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w", pytest.param("fp16a8w", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    "precision", ["fp16", "8a8w", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("16a8w", "fp16a8w"))]
+)
 def test_rules_avoid_them(precision):
     texts = faults.reproducers_in(precision) + list(ENCODING_FAULTS.values()) * (precision in ENCODING_FAULTS)
     wrong, report = faults.wrong_ones(texts, precision)

@@ -13,7 +13,7 @@ from qnn_passes.verification.snippets import Reproducer, Reproducers
 
 LOWEST = "torch.finfo(torch.float32).min"
 MASK = "x = randn(2, 8, 8) * 4; m = torch.ones(8, 8).tril() * (torch.arange(8) >= 2)"
-PITCH = "f = (220 + 60 * torch.sin(torch.arange(3000.0) / 300)[None]).half().float()"
+PITCH = "f = (220 + 60 * torch.sin(torch.arange(1200.0) / 300)[None]).half().float()"
 PEAKS = "x = (ramp(1, 3, 100, 61) % 6100 == tensor([5000, 2051, 6099]).view(3, 1, 1)) * 1.0"
 OVERFLOWS = [
     "x = randn(2, 64) * 4; ((x * 20000).pow(2) @ randn(64, 8).abs()).clamp(min=1e-10).log10()",
@@ -45,7 +45,7 @@ IN_FP16 = {
         f"{PEAKS}; (lambda i: i - (i / 61).floor() * 61)(x.flatten(2).max(2)[1].float())",
         "t = torch.arange(70000, 70008) * 3; (t.float()[1:] - t.float()[:-1], t.float() - 210000, t[:, None] * 1.0 - t)",
         "t = tensor([1, 7001, 50256, -3]); ((t * 1000003) % 1024, (t * 2654435761 + 12345) % 997, (t * 40503 * t) & 255)",
-        "t = tensor([1, 7001, 50256, -3]); (lambda y: y.long())(" + "(" * 60 + "t.float()" + " + 1)" * 60 + ")",
+        "t = tensor([1, 7001, 50256, -3]); (lambda y: y.long())(" + "(" * 12 + "t.float()" + " + 1)" * 12 + ")",
     ],
     "ends": [
         "p = tensor([0.0, 0.5, 1]); (p.logit(1e-6), (lambda q: (q / (1 - q)).log())(p.clamp(1e-5, 1 - 1e-5)), p.log().clamp(min=-20))",

@@ -197,6 +197,7 @@ def test_stft_and_back(size, hop, center, normalized):
 
 @settings(max_examples=40)
 @given(st.randoms(use_true_random=True), st.booleans())
+@pytest.mark.sweep
 def test_random_graphs(rng, quantized):
     model = Reproducer(fuzz.random_graph(rng))
     check(export(model, *model.inputs), quantized, atol=2e-3, rtol=2e-3)
