@@ -118,7 +118,7 @@ def test_script_shows_the_fault_with_none_of_the_weights(repaired, tmp_path):
         ("x = randn(2, 8); F.selu(x * 4).abs()", {"skip": "scaled_elu"}, "formula"),
         ("x = randn(1, 8, 64); nn.Conv1d(8, 8, 7, padding=9, dilation=3)(x)", {"skip": "short_conv1d"}, "halves"),
         ("x = randn(1, 2, 4, 4, 4); F.max_pool3d(x, 2)", {"rules": []}, "rules"),
-        ("x = tensor([[0.01, 0.05]]); (x * 300).exp().log() + 1", {}, "cpu"),
+        ("x = tensor([[0.01, 0.2]]); (x * 300).exp().log() + 1", {}, "cpu"),
         (
             "x = randn(2, 8, 4, 8, 8); x.flatten(0, 1).sigmoid().reshape(2, 8, 4, 8, 8)",
             {"skip": "activation_between_reshapes"},
@@ -143,8 +143,8 @@ def test_first_remedy_that_is_right(text, options, action):
 
 
 def test_cpu_takes_only_the_repeats_that_are_wrong():
-    inputs = [torch.full((4,), each) for each in (15.0, 1.0, 14.0)]
-    lowered = lower(Fn(lambda *xs: [x.exp().log() for x in xs]), inputs, skip="scale_into_range")
+    inputs = [torch.tensor([largest, 1.0]) for largest in (60.0, 2.0, 50.0)]  # no one scale holds both exponentials
+    lowered = lower(Fn(lambda *xs: [x.exp().log() for x in xs]), inputs)
     assert {each.origin.node for each in lowered.report.cpu_ops} == {"exp", "log", "exp_2", "log_2"}
 
 
