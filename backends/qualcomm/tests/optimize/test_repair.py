@@ -136,7 +136,7 @@ def test_script_shows_the_fault_with_none_of_the_weights(repaired, tmp_path):
 def test_first_remedy_that_is_right(text, options, action):
     model = Reproducer(text)
     lowered = lower(model, model.inputs, calibration=[model.inputs] if "precision" in options else None, **options)
-    assert [each.action for each in lowered.report.repairs] == [action]
+    assert [each.action for each in lowered.report.repairs] == [action] * (1 + (action == "cpu"))  # exp, then log
     assert lowered.verify(model.inputs).ok
     assert lowered.report.fully_delegated == (action != "cpu")
     assert all("repair moved it" in each.reason for each in lowered.report.cpu_ops)
