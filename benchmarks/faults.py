@@ -38,7 +38,8 @@ def shows(name, soc="SM8650", precision=None):
     """Whether a fault is there with its rule off. A time-out says nothing, as a busy machine gives one too."""
     rule, fault = FAULTS[name]
     try:
-        options = {"skip": rule.name, "soc": soc, "timeout": SECONDS}
+        # The barriers before windows also hide some faults of other families.
+        options = {"skip": [rule.name, *["windows"] * (rule.family != "windows")], "soc": soc, "timeout": SECONDS}
         return bool(wrong_ones([fault.reproducer], precision or fault.precisions[0], **options)[0])
     except TimedOut:
         return None
