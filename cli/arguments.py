@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import qnn_passes
 from qnn_passes import QnnPassesError
 from qnn_passes.config import Config
-from qnn_passes.errors import GoalMissed
 from qnn_passes.runtime import Adb, is_reference, resolve
 
 from .loading import TensorReader, load_metric, load_model, load_rules
@@ -56,14 +54,6 @@ def model_arguments(given: dict[str, Any]) -> dict[str, Any]:
         ]
     arguments |= {name: reader.samples(given[name]) for name in ("calibration", "samples") if given.get(name)}
     return arguments | {"model": model, "inputs": inputs}
-
-
-def lowered(arguments: dict[str, Any]) -> qnn_passes.Lowered:
-    """Where no build is right it is the nearest, whose report has `gave_up`."""
-    try:
-        return qnn_passes.lower(**arguments)
-    except GoalMissed as error:
-        return error.nearest
 
 
 def written(path: Path, result: Any) -> str:

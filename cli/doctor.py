@@ -1,30 +1,29 @@
 """What this machine has for lowering and running."""
 
 import importlib.metadata
-from collections.abc import Callable
+from typing import Any
 
 import torch
 
 import qnn_passes
 from qnn_passes import sdk
 
+from .options import show
 
-def examine() -> list[dict[str, str]]:
-    """Rows of check, status and detail. The status is "ok", "failed" or, for what only devices need, "absent"."""
+
+def doctor(given: dict[str, Any]) -> bool:
+    """A row's status is "ok", "failed" or, for what only devices need, "absent"."""
     packages = ("executorch-qnn-passes", "executorch", "torch")
     rows = [{"check": name, "status": "ok", "detail": importlib.metadata.version(name)} for name in packages]
-    checks: list[tuple[str, Callable[[], str], str]] = [
-        ("QNN", _sdk, "failed"),
-        ("compile and run", _round_trip, "failed"),
-        ("adb", _adb, "absent"),
-        ("AI Hub", _ai_hub, "absent"),
-    ]
-    for name, check, otherwise in checks:
+    for name, check in {"QNN": _sdk, "compile and run": _round_trip, "adb": _adb, "AI Hub": _ai_hub}.items():
         try:
-            rows.append({"check": name, "status": "ok", "detail": check()})
+            sdk.require()
+            status, detail = "ok", check()
         except qnn_passes.QnnPassesError as error:
-            rows.append({"check": name, "status": otherwise, "detail": str(error)})
-    return rows
+            status, detail = "absent" if check in (_adb, _ai_hub) else "failed", str(error)
+        rows.append({"check": name, "status": status, "detail": detail})
+    show(given, "\n".join(f"{row['check']:<22} {row['status']:<7} {row['detail']}" for row in rows), checks=rows)
+    return any(row["status"] == "failed" for row in rows)
 
 
 def _sdk() -> str:
@@ -41,14 +40,12 @@ def _round_trip() -> str:
 
 
 def _adb() -> str:
-    sdk.require()
     from qnn_passes.runtime.adb_client import AdbClient
 
     return ", ".join(f"{serial} ({state})" for serial, state in AdbClient(None, 20).devices().items())
 
 
 def _ai_hub() -> str:
-    sdk.require()
     from qnn_passes.runtime.ai_hub import require_configuration
 
     require_configuration()

@@ -51,18 +51,13 @@ def load_model(name: str) -> tuple[Any, Any]:
     except zipfile.BadZipFile:
         raise QnnPassesError(f"{name} is truncated or is no .pt2 file. {_MODEL_FORMS}") from None
     if "data.pkl" in members:
-        raise QnnPassesError(
-            f"{name} comes from torch.save or TorchScript, and holds no exported graph. {_MODEL_FORMS}"
-        )
+        raise QnnPassesError(f"{name} is from torch.save or TorchScript, and holds no exported graph. {_MODEL_FORMS}")
     try:
         with quietly(), path.open("rb") as data:
-            program = torch.export.load(data)
+            return torch.export.load(data), None
     except Exception:
-        raise QnnPassesError(
-            f"torch {torch.__version__} cannot load {name}: it is damaged, foreign or from another "
-            f"version. {_MODEL_FORMS}"
-        ) from None
-    return program, None
+        problem = f"torch {torch.__version__} cannot load {name}: it is damaged, foreign or from another version"
+        raise QnnPassesError(f"{problem}. {_MODEL_FORMS}") from None
 
 
 def _run_file(name: str) -> dict[str, Any]:
@@ -79,9 +74,8 @@ def _user_code(name: str) -> Any:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except SystemExit as error:
-        raise QnnPassesError(
-            f"{name} called sys.exit({error.code}). Put that under `if __name__ == '__main__':`."
-        ) from None
+        way_out = "Put that under `if __name__ == '__main__':`."
+        raise QnnPassesError(f"{name} called sys.exit({error.code}). {way_out}") from None
     except Exception as error:
         raise QnnPassesError(f"{name} raised {first_line(error).rstrip('.')}.") from error
 
@@ -175,9 +169,8 @@ class TensorReader:
             native = ((key, array.astype(array.dtype.newbyteorder("="), order="C")) for key, array in arrays)
             return [(key, self._as_wanted(torch.from_numpy(array))) for key, array in native]
         except Exception:
-            raise QnnPassesError(
-                f"{file} is not a whole .npy or .npz file of numbers. Write it with numpy.save or numpy.savez."
-            ) from None
+            way_out = "Write it with numpy.save or numpy.savez."
+            raise QnnPassesError(f"{file} is not a whole .npy or .npz file of numbers. {way_out}") from None
 
     def _as_wanted(self, tensor: Tensor) -> Tensor:
         """NumPy makes float64 by default, and on Windows int32. Integers must keep their values."""

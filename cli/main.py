@@ -1,16 +1,15 @@
-"""The commands."""
+"""The commands and what each takes. Their work is in modules that are loaded only when one runs."""
 
-import dataclasses
+import importlib
 import importlib.metadata
+import logging
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
-from . import programs
-from .options import BUILD, ERROR, FAILED, FILE, FLAGS, MODEL, TARGET, Model, show, takes
-from .start import start
+from .options import BUILD, ERROR, FAILED, FILE, FLAGS, GENERATE, MODEL, TARGET, signature
+from .paths import problem_with_outputs
 
 app = typer.Typer(
     help="Put a whole PyTorch model on the Snapdragon NPU (HTP), or learn which line is in the way.",
@@ -28,186 +27,58 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _common(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+def _common(version: bool = typer.Option(False, "--version", callback=_show_version, help="Show the version.")) -> None:
     pass
 
 
-@app.command()
-@takes()
-def doctor(**given: Any) -> None:
-    """Check the installation, with a one-operator compile and run."""
-    from .doctor import examine
+def _command(path: str, text: str, *options: str, needs_qnn: bool = True) -> None:
+    """`path` names a function that takes the options by name, and returns whether a check failed."""
+    module, name = path.split(".")
 
-    rows = examine()
-    show(given, "\n".join(f"{row['check']:<22} {row['status']:<7} {row['detail']}" for row in rows), checks=rows)
-    raise typer.Exit(FAILED * any(row["status"] == "failed" for row in rows))
+    def run(**given: Any) -> None:
+        if needs_qnn:
+            _start(given)
+        raise typer.Exit(FAILED * bool(getattr(importlib.import_module(f".{module}", __package__), name)(given)))
 
-
-@app.command()
-@takes(*MODEL, *FILE, "require_full")
-def check(model: Model, **given: Any) -> None:
-    """List all that keeps a model off the HTP, without the final compile."""
-    start(given := given | {"model": model})
-    import qnn_passes
-    from qnn_passes.report.page import render
-    from qnn_passes.support.files import write_atomically
-
-    from .arguments import model_arguments
-
-    report = qnn_passes.check(**model_arguments(given))
-    show(given, report, **report.to_dict())
-    if given["html"]:
-        write_atomically(given["html"], render(report).encode())
-    raise typer.Exit(FAILED * bool(given["require_full"] and not report.fully_delegated))
+    run.__signature__ = signature(name, options)  # type: ignore[attr-defined]
+    app.command(name, help=text)(run)
 
 
-@app.command()
-@takes(*MODEL, *BUILD, *FLAGS, "samples", "require_full", "reproducer")
-def lower(
-    model: Model,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .pte to write.")],
-    save_plan: Annotated[Path | None, typer.Option(help="Also write the plan, with its repairs, as JSON.")] = None,
-    **given: Any,
-) -> None:
-    """Compile a model to a .pte, and repair what is wrong. The file is written only if it verifies."""
-    start(given := given | {"model": model, "output": output, "save_plan": save_plan})
-    from qnn_passes.support.files import write_atomically
-
-    from .arguments import lowered, model_arguments, written
-
-    result = lowered(model_arguments(given))
-    report, verdict = result.report, result.verdict
-    if is_good := not report.gave_up and (report.fully_delegated or not given["require_full"]):
-        result.save(output)
-    if save_plan:
-        write_atomically(save_plan, result.plan.to_json().encode())
-    ending = written(output, result) if is_good else f"{output} was not written."
-    text = "\n\n".join(str(part) for part in (report, verdict, ending) if part is not None)
-    judged = None if verdict is None else verdict.to_dict()
-    show(given, text, written=is_good, report=report.to_dict(), verification=judged)
-    _write_findings(given, result, verdict)
-    raise typer.Exit(FAILED * (not is_good))
+def _start(given: dict[str, Any]) -> None:
+    """Refuses a bad output path before the long work. Where no terminal can show a spinner, progress is lines."""
+    if problem := problem_with_outputs(given):
+        print(f"error: {problem}", file=sys.stderr)
+        raise typer.Exit(ERROR)
+    if "qnn_passes" not in sys.modules:
+        print("Loading PyTorch and QNN", file=sys.stderr)
+    importlib.import_module("qnn_passes.sdk").require()
+    if not sys.stderr.isatty():
+        logger = logging.getLogger("qnn_passes")
+        logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
+        logger.setLevel(logging.DEBUG)
 
 
-@app.command()
-@takes(*MODEL, *BUILD, *TARGET, "samples", "reproducer")
-def verify(
-    model: Model,
-    pte: Annotated[Path | None, typer.Option(help="Judge this file, also one of stock's, and compile none.")] = None,
-    **given: Any,
-) -> None:
-    """Compile a model, run it and compare it with PyTorch. If it differs, find the operator at fault."""
-    start(given := given | {"model": model, "pte": pte})
-    import qnn_passes
-
-    from .arguments import lowered, model_arguments, target_of
-
-    arguments = model_arguments(given)
-    asked = {"samples": arguments.pop("samples", None), "method": given["method"], "target": target_of(given)}
-    if pte and (given["html"] or given["reproducer"]):
-        raise qnn_passes.QnnPassesError("A .pte holds no report. Leave out --pte, or --html and --reproducer.")
-    if pte:
-        goal: dict[str, Any] = {name: arguments.get(name) for name in ("metric", "tolerance")}
-        result, verdict = None, qnn_passes.verify(pte, arguments["model"], arguments["inputs"], **asked, **goal)
-    else:
-        result = lowered(arguments | {"verify": False})
-        verdict = result.verify(**asked, locate_fault=given["locate_fault"] is not False)
-    show(given, verdict, **verdict.to_dict())
-    _write_findings(given, result, verdict)
-    raise typer.Exit(FAILED * (not verdict.ok))
-
-
-@app.command()
-@takes(*MODEL, *BUILD)
-def estimate(
-    model: Model,
-    profile: Annotated[bool, typer.Option(help="Also by module, which takes a few times as long.")] = True,
-    **given: Any,
-) -> None:
-    """The compiler's estimate of cycles and memory traffic."""
-    start(given := given | {"model": model})
-    from qnn_passes.api import FROM_EXAMPLES, lower
-
-    from .arguments import model_arguments
-
-    result = lower(**{"calibration": FROM_EXAMPLES, "verify": False, **model_arguments(given)})
-    names = [given["method"]] if given["method"] else result.methods
-    figures = [result.estimate(method=name, profile=profile) for name in names]
-    methods = {own.method: own.to_dict() for own in figures if own.method}
-    show(given, "\n\n".join(map(str, figures)), **figures[0].to_dict(), methods=methods)
-    if given["html"]:
-        result.save_html(given["html"], estimate=figures[0])
-
-
-for command in (programs.run, programs.inspect, programs.generate, programs.selftest):
-    app.command()(command)
-
-
-@app.command()
-@takes()
-def rules(
-    word: Annotated[str, typer.Argument(help="Part of a name, a family, a kind, an operator or a description.")] = "",
-    **given: Any,
-) -> None:
-    """List or search the rules."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    from qnn_passes._passes.phases import REGISTRY
-
-    fields = "name", "family", "kind", "ops", "why"
-    facts = ((r.name, r.family, str(r.kind), sorted(map(str, r.ops)), r.summary) for r in REGISTRY.values())
-    rows = [dict(zip(fields, values, strict=True)) for values in facts]
-    rows = [row for row in rows if word.strip().lower().replace("::", ".") in " ".join(map(str, row.values())).lower()]
-    if given["as_json"] or not rows:
-        show(given, f"No rule mentions {word!r}. `qnn-passes explain` shows who handles an operator.", rules=rows)
-        raise typer.Exit(FAILED * (not rows))
-    table = Table("Rule", "Family", "Kind", "Why", box=None, pad_edge=False)
-    for column in table.columns[:3]:
-        column.no_wrap = True
-    for row in rows:
-        table.add_row(*(Text(str(row[key])) for key in ("name", "family", "kind", "why")))
-    Console().print(table)
-
-
-@app.command()
-@takes()
-def explain(
-    op: Annotated[
-        str, typer.Argument(help="Such as aten.linspace.Tensor_Tensor, aten::reflection_pad3d, F.pad or nn.MaxPool3d.")
-    ],
-    **given: Any,
-) -> None:
-    """Show who handles an operator, with file and line: our rules, the stock backend and PyTorch."""
-    start(given)
-    from qnn_passes.report.explain import explain
-
-    found = explain(op)
-    show(given, "\n\n".join(map(str, found)), operators=list(map(dataclasses.asdict, found)))
-
-
-def _write_findings(given: dict[str, Any], result: Any, verdict: Any) -> None:
-    path, fault = given["reproducer"], None if verdict is None else verdict.fault
-    if given["html"]:
-        result.save_html(given["html"], verdict)
-    if path and (fault or result.report.repairs):
-        result.save_reproducer(path, fault)
-    elif path:
-        print(f"{path} was not written: no operator was found at fault.", file=sys.stderr)
+_LOWER = *MODEL, "output", "save_plan", *BUILD, *FLAGS, "samples", "require_full", "reproducer"
+_VERIFY = *MODEL, "pte", *BUILD, *TARGET, "samples", "reproducer"
+_RUN = "program", "files", "output", "method", "timeout", *TARGET
+_command("doctor.doctor", "Check the installation, with a one-operator compile and run.", needs_qnn=False)
+_command("models.check", "List all that keeps a model off the HTP, without compiling.", *MODEL, *FILE, "require_full")
+_command("models.lower", "Compile a model to a .pte and repair what is wrong. Write it only if it verifies.", *_LOWER)
+_command("models.verify", "Compile a model, compare it with PyTorch, and find the operator at fault.", *_VERIFY)
+_command("models.estimate", "The compiler's estimate of cycles and memory traffic.", *MODEL, "profile", *BUILD)
+_command("programs.run", "Run a .pte on the simulator or a device.", *_RUN)
+_command("programs.inspect", "Show the chips, runtime, methods and CPU kernels that a .pte needs.", "program")
+_command("writing.generate", "Compile a language model of transformers, and let it write.", *GENERATE, *TARGET)
+_command("programs.selftest", "Try the known faults and their work-arounds.", "soc", "only", "output", *TARGET)
+_command("rules.rules", "List or search the rules.", "word", needs_qnn=False)
+_command("programs.explain", "Show who handles an operator, with file and line: our rules, stock and PyTorch.", "op")
 
 
 def main() -> None:
     try:
         app()
     except Exception as error:
-        from qnn_passes import QnnPassesError
-
-        if not isinstance(error, QnnPassesError):
+        if not isinstance(error, importlib.import_module("qnn_passes").QnnPassesError):
             raise
         print(f"error: {error}", file=sys.stderr)
         sys.exit(ERROR if error.nearest is None else FAILED)

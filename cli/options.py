@@ -1,10 +1,10 @@
-"""The options that several commands share. Those of `lower` come from the fields of Config."""
+"""The arguments and options of the commands. Those of `lower` come from the fields of Config."""
 
 import importlib.util
 import inspect
 import json
 import runpy
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,48 +16,71 @@ _package: Any = importlib.util.find_spec("qnn_passes")
 _config = runpy.run_path(str(Path(_package.origin).with_name("config.py")))  # an import would load torch
 FLAGS = {name: field.metadata[-1] for name, field in _config["Config"].model_fields.items()}
 
-Model = Annotated[
-    str, Argument(help="A .pt2 file, or file.py:function that returns a module and its inputs. Both run code.")
-]
-Pte = Annotated[Path, Argument(metavar="PTE", help="A .pte file.")]
-_Files = list[Path]
-_OWN = {
-    "inputs": (_Files, "A .npy for each input, or one .npz by name or in order. Default: the model's.", "--input -i"),
-    "shapes": (list[str], "One more shape to compile, as 1x3x8x8, or a .npy or .npz with inputs.", "--shape"),
-    "method": (str, "One of the program's methods: the one to run, or that --input is for.", ""),
-    "calibration": (_Files, "A .npy or .npz for each sample, or a folder of them. Quantizing needs it.", ""),
-    "samples": (_Files, "The same, to verify on. Default: the inputs, and some of calibration.", ""),
-    "plan": (Path, "A file from --save-plan: builds the same again, with no search.", ""),
-    "require_full": (bool, "Exit with 1 unless everything is on the HTP.", "--require-full"),
-    "reproducer": (Path, "Write the operators at fault as a script with random weights.", ""),
-    "html": (Path, "Also write the report as one HTML page.", ""),
-    "target": (str, "simulator (the default), reference, adb, adb:SERIAL or aihub:DEVICE.", ""),
-    "adb_host": (str, "A remote adb server, as HOST or HOST:PORT.", ""),
-    "build_folder": (Path, "For adb: ExecuTorch's build-android folder.", ""),
-    "device_sdk": (Path, "For adb: a QNN SDK with the Android libraries. Default: QNN_SDK_ROOT.", ""),
-    "as_json": (bool, "Print the result as JSON.", "--json"),
-}
-_SHARED = _OWN | {name: (flag.kind, flag.help, flag.name) for name, flag in FLAGS.items()}
+_Files, _REQUIRED = list[Path], inspect.Parameter.empty
 
-MODEL = "inputs", "shapes", "method", "html"
+
+def _option(kind: Any, text: str, spellings: str = "", default: Any = None, **limits: Any) -> tuple[Any, Any]:
+    return Annotated[kind | None, Option(*spellings.split(), help=text, **limits)], default
+
+
+def _argument(kind: Any, text: str, metavar: str | None = None, default: Any = _REQUIRED) -> tuple[Any, Any]:
+    return Annotated[kind, Argument(metavar=metavar, help=text)], default
+
+
+# By name, or by command and name where one command reads it in its own way.
+_PARAMETERS = {name: _option(flag.kind, flag.help, flag.name) for name, flag in FLAGS.items()} | {
+    "model": _argument(str, "A .pt2 file, or file.py:function that returns a module and its inputs. Both run code."),
+    "program": _argument(Path, "A .pte file.", "PTE"),
+    "files": _argument(_Files | None, "A .npy for each, or one .npz.", "[INPUTS]...", None),
+    "word": _argument(str, "Part of a name, a family, a kind, an operator or a description.", default=""),
+    "op": _argument(str, "Such as aten.linspace.Tensor_Tensor, aten::reflection_pad3d, F.pad or nn.MaxPool3d."),
+    "inputs": _option(_Files, "A .npy for each input, or one .npz by name or in order.", "--input -i"),
+    "shapes": _option(list[str], "One more shape to compile, as 1x3x8x8, or a .npy or .npz with inputs.", "--shape"),
+    "method": _option(str, "One of the program's methods: the one to run, or that --input is for."),
+    "calibration": _option(_Files, "A .npy or .npz for each sample, or a folder of them. Quantizing needs it."),
+    "samples": _option(_Files, "The same, to verify on. Default: the inputs, and some of calibration."),
+    "plan": _option(Path, "A file from --save-plan: builds the same again, with no search."),
+    "save_plan": _option(Path, "Also write the plan, with its repairs, as JSON."),
+    "pte": _option(Path, "Judge this file, also one of stock's, and compile none."),
+    "profile": _option(bool, "Also by module, which takes a few times as long.", default=True),
+    "require_full": _option(bool, "Exit with 1 unless everything is on the HTP.", "--require-full"),
+    "reproducer": _option(Path, "Write the operators at fault as a script with random weights."),
+    "html": _option(Path, "Also write the report as one HTML page."),
+    "target": _option(str, "simulator (the default), reference, adb, adb:SERIAL or aihub:DEVICE."),
+    "adb_host": _option(str, "A remote adb server, as HOST or HOST:PORT."),
+    "build_folder": _option(Path, "For adb: ExecuTorch's build-android folder."),
+    "device_sdk": _option(Path, "For adb: a QNN SDK with the Android libraries. Default: QNN_SDK_ROOT."),
+    "as_json": _option(bool, "Print the result as JSON.", "--json"),
+    "prompt": _argument(str, "The text to answer or to continue."),
+    "max_new_tokens": _option(int, "How many of the likeliest tokens to write.", default=32, min=1),
+    "max_length": _option(int, "Tokens in the cache: the prompt and the new ones.", default=128),
+    "prefill_length": _option(int, "Tokens in one call of prefill.", default=32),
+    "chat": _option(bool, "Use the tokenizer's chat template, if it has one.", default=True),
+    "only": _option(list[str], "Only these work-arounds or families of operators."),
+    "lower.output": _option(Path, "The .pte to write.", "--output -o", _REQUIRED),
+    "run.output": _option(Path, "A .npz for the outputs, or a .npy for one.", "--output -o"),
+    "generate.output": _option(Path, "Also write the .pte.", "--output -o"),
+    "generate.model": _argument(str, "A causal language model: its name on Hugging Face, or its folder."),
+    "generate.calibration": _option(Path, "A UTF-8 file with a text on each line. Default: what the model writes."),
+    "selftest.output": _option(Path, "Also write the result as JSON.", "--output -o"),
+    "selftest.soc": _option(str, "The chip. Default: the target's, or SM8650."),
+}
+
+MODEL = "model", "inputs", "shapes", "method", "html"
 FILE = "precision", "keep_on_cpu", "extra_rules", "timeout", "verbose", *_config["FileOptions"].model_fields
 BUILD = *(name for name in FLAGS if name not in ("verify", "repair", "repair_timeout")), "calibration", "plan"
 TARGET = "target", "adb_host", "build_folder", "device_sdk", "verbose"
+_TEXT = "model", "prompt", "max_new_tokens", "max_length", "prefill_length", "chat", "output", "calibration"
+GENERATE = *_TEXT, *(name for name in FLAGS if not name.endswith("_format"))
 
 
-def takes(*names: str) -> Callable[[Any], Any]:
-    """Gives a command these options, and --json, in its `**given`. One that the user leaves out is None."""
-
-    def extend(command: Any) -> Any:
-        *own, _ = inspect.signature(command).parameters.values()
-        for name in dict.fromkeys([*names, "as_json"]):
-            kind, text, spellings = _SHARED[name]
-            annotation = Annotated[kind | None, Option(*spellings.split(), help=text)]  # type: ignore[valid-type]
-            own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
-        command.__signature__ = inspect.Signature(own)
-        return command
-
-    return extend
+def signature(command: str, names: Iterable[str]) -> inspect.Signature:
+    """For Typer, with --json. An option that the user leaves out is None, unless it has a default."""
+    parameters = []
+    for name in dict.fromkeys([*names, "as_json"]):
+        annotation, default = _PARAMETERS.get(f"{command}.{name}") or _PARAMETERS[name]
+        parameters += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)]
+    return inspect.Signature(parameters)
 
 
 def document(**data: Any) -> str:

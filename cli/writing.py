@@ -4,18 +4,20 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from qnn_passes import QnnPassesError
 from qnn_passes.errors import first_line
 from qnn_passes.transformers import lower_for_generation
 
 from .arguments import options_of, target_of, written
 from .loading import existing
+from .options import document
 
 
-def write(given: dict[str, Any]) -> dict[str, Any]:
+def generate(given: dict[str, Any]) -> None:
     """Streams the text to standard output, unless JSON is wanted."""
-    import torch
-    import transformers
+    import transformers  # after the import that says how to install it
 
     name = str(folder) if (folder := Path(given["model"]).expanduser()).is_dir() else given["model"].strip()
     try:
@@ -44,7 +46,8 @@ def write(given: dict[str, Any]) -> dict[str, Any]:
     streamer = None if given["as_json"] else transformers.TextStreamer(tokenizer, True, skip_special_tokens=True)
     arguments = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": new, "do_sample": False, "num_beams": 1}
     ids = generator.generate(prompt, streamer=streamer, target=target_of(given), **arguments)[0, prompt.shape[1] :]
-    return {"text": tokenizer.decode(ids, skip_special_tokens=True), "tokens": ids.tolist()}
+    if given["as_json"]:
+        print(document(text=tokenizer.decode(ids, skip_special_tokens=True), tokens=ids.tolist()))
 
 
 def _lines(file: Path) -> list[str]:

@@ -32,20 +32,5 @@ if not _has_sdk and not TYPE_CHECKING:
 
     Adb = AiHub = Lowered = Partitioner = Quantizer = check = load = lower = verify = _NeedsSdk
 
-__all__ = [
-    "Adb",
-    "AiHub",
-    "Decline",
-    "DecomposePad",
-    "Lowered",
-    "Partitioner",
-    "QnnPassesError",
-    "Quantizer",
-    "capture_logs",
-    "check",
-    "load",
-    "lower",
-    "rewrite",
-    "rule",
-    "verify",
-]
+__all__ = ["Decline", "DecomposePad", "QnnPassesError", "capture_logs", "rewrite", "rule"]
+__all__ += ["Adb", "AiHub", "Lowered", "Partitioner", "Quantizer", "check", "load", "lower", "verify"]  # need QNN

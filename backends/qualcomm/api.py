@@ -21,7 +21,7 @@ from .capture.program import Program, capture, resized
 from .config import Config
 from .core.chips import Chips, chip_names, htp_fields
 from .core.dataset import Dataset
-from .core.plans import StoredPlan, first_plan, precision_map, read_plan
+from .core.plans import StoredPlan, first_plan, is_auto, read_plan
 from .errors import GoalMissed, NativeError, QnnPassesError, unknown_name
 from .lowered import Lowered
 from .optimize.repair import confirm, repair
@@ -30,7 +30,7 @@ from .optimize.tune import tune
 from .pipeline import Evaluator
 from .report.assemble import make_report
 from .report.report import Report
-from .result import CacheEntry, Result
+from .result import Result, cached
 from .runtime.executable import Executable
 from .runtime.pte import Pte
 from .runtime.session import read_pte
@@ -43,6 +43,8 @@ from .verification.verdict import Verification
 
 Model = torch.nn.Module | ExportedProgram | Mapping[str, Any]
 Soc = str | Sequence[str] | Target | None
+Typed = str | Mapping[str, str] | None  # one precision, or one for each module path
+Many = Iterable[Any] | None
 F = TypeVar("F", bound=Callable[..., Any])
 FROM_EXAMPLES: Any = object()  # as `calibration`, where only the cost is wanted and not the numbers
 
@@ -62,11 +64,11 @@ def lower(
     model: Model,
     inputs: Any = None,
     soc: Soc = None,
-    precision: str | Mapping[str, str] | None = None,
+    precision: Typed = None,
     *,
-    shapes: Iterable[Any] | None = None,
-    calibration: Iterable[Any] | None = None,
-    samples: Iterable[Any] | None = None,
+    shapes: Many = None,
+    calibration: Many = None,
+    samples: Many = None,
     plan: StoredPlan | None = None,
     **options: Any,
 ) -> Lowered:
@@ -82,16 +84,13 @@ def lower(
     evaluator, first = Evaluator(program, config, dataset), first_plan(program, config, stored)
     if (evaluator.needs_calibration(first) or evaluator.formats.needs_calibration) and calibration is not FROM_EXAMPLES:
         dataset.require_calibration()
-    cached = CacheEntry(evaluator, first)
-    if not (result := cached.load()):
-        cached.store(result := _optimize(evaluator, first))
-    return Lowered(evaluator, result)
+    return Lowered(evaluator, cached(_optimize, evaluator, first))
 
 
 def _optimize(evaluator: Evaluator, plan: Plan) -> Result:
     config = evaluator.config
     try:
-        if _is_auto(config) and not evaluator.program.is_quantized:
+        if is_auto(config) and not evaluator.program.is_quantized:
             plan = search(evaluator, plan)
         if config.tune:
             plan = tune(evaluator, plan)
@@ -111,23 +110,16 @@ def _with_nearest(evaluator: Evaluator, missed: GoalMissed) -> GoalMissed:
     verdict = replace(verdict, fault=missed.fault)
     reason = f"Gave up: {missed}. " * (str(missed) != verdict.obstacle)
     error = GoalMissed(f"{verdict}\n{reason}The error's `nearest` is this program, and verify=False only compiles.")
-    error.nearest = Lowered(
-        evaluator, replace(result, verdict=verdict, report=replace(result.report, gave_up=str(missed)))
-    )
+    report = replace(result.report, gave_up=str(missed))
+    error.nearest = Lowered(evaluator, replace(result, verdict=verdict, report=report))
     return error
 
 
 def check(
-    model: Model,
-    inputs: Any = None,
-    soc: Soc = None,
-    precision: str | Mapping[str, str] | None = None,
-    *,
-    shapes: Iterable[Any] | None = None,
-    **options: Any,
+    model: Model, inputs: Any = None, soc: Soc = None, precision: Typed = None, *, shapes: Many = None, **options: Any
 ) -> Report:
     """The report that `lower` would give, without the final compile. It takes the options that shape the file."""
-    if _is_auto(config := _configure(None, soc=soc, precision=precision, **options)):
+    if is_auto(config := _configure(None, soc=soc, precision=precision, **options)):
         raise QnnPassesError("precision='auto' needs the final compile. Use `lower`, or name a precision.")
     program = capture(model, inputs, shapes)
     evaluator = Evaluator(program, config, Dataset(program))
@@ -140,7 +132,7 @@ def verify(
     model: Model,
     inputs: Any = None,
     *,
-    samples: Iterable[Any] | None = None,
+    samples: Many = None,
     method: str | None = None,
     metric: Metric | None = None,
     target: str | Target = "simulator",
@@ -160,10 +152,8 @@ def verify(
     program = _capture_like(pte, model, inputs, method)
     if samples is None and inputs is not None and len(program.methods) > 1 and program.by_shape:
         samples = [inputs]
-    methods = {name: pte.of(name) for name in program.methods}
-    precisions, formats = (
-        {name: getattr(own, key) for name, own in methods.items()} for key in ("precision", "formats")
-    )
+    precisions = {name: pte.of(name).precision for name in program.methods}
+    formats = {name: pte.of(name).formats for name in program.methods}
     judge = Judge(program, goal, next(iter(precisions.values())), precisions, formats)
     return judge.verdict(Executable(place, pte), Dataset(program, None, samples, method).for_verdict())[0]
 
@@ -196,10 +186,6 @@ def _configure(stored: Plan | None, **given: Any) -> Config:
     except ValidationError as error:
         raise QnnPassesError(f"Bad argument {first_problem(error)}.") from None
     # These raise now what they would raise after the export, which may take minutes.
-    precision_map(config.precision), Chips.of(config), make_goal(config.metric, config.tolerance)
+    is_auto(config), Chips.of(config), make_goal(config.metric, config.tolerance)
     select(config.rules, config.skip, config.strategy, config.extra_rules)
     return config
-
-
-def _is_auto(config: Config) -> bool:
-    return precision_map(config.precision)[0] is None

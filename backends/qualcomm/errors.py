@@ -54,9 +54,8 @@ def unknown_name(kind: str, name: object, known: Iterable[str], hint: str = "") 
     by_lowercase = {each.lower(): each for each in known}
     nearest = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.4)
     guess = f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
-    return QnnPassesError(
-        f"Unknown {kind} {name!r}.{guess} {hint or 'Choose from: ' + ', '.join(by_lowercase.values()) + '.'}"
-    )
+    hint = hint or f"Choose from: {', '.join(by_lowercase.values())}."
+    return QnnPassesError(f"Unknown {kind} {name!r}.{guess} {hint}")
 
 
 def first_line(error: BaseException) -> str:

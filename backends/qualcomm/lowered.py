@@ -13,7 +13,7 @@ from ._passes.precision import by_width
 from .capture.calls import Call, checked_call, checked_method
 from .capture.inputs import parameters_of
 from .capture.method import Method
-from .core.dataset import Dataset, one_or_several
+from .core.dataset import Dataset
 from .cost.estimate import Estimate
 from .cost.profile import profiled
 from .errors import NativeError, QnnPassesError
@@ -79,8 +79,7 @@ class Lowered:
         """Loads the program once, and keeps its state from run to run."""
 
         def bind(method: Any, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Call, int]:
-            call = self._call(method, inputs, keywords)
-            return call, self._methods[call[0]].written_inputs
+            return (call := self._call(method, inputs, keywords)), self._methods[call[0]].written_inputs
 
         return Session(self.methods, self._on(target).open(), bind, self.session)
 
@@ -101,21 +100,22 @@ class Lowered:
         The goal is that of `lower` unless you name a `metric`. When the outputs are wrong, it finds the first operator
         that diverges, by lowering parts of the model.
         """
+        if inputs is not None and samples is not None:
+            raise QnnPassesError("Give either `inputs`, which is one call, or `samples`, which are several.")
         evaluator, is_usual = self._evaluator, inputs is None and samples is None and method is None
         if metric is None:
             metric, tolerance = evaluator.goal.metric, evaluator.goal.tolerance if tolerance is None else tolerance
         goal = make_goal(metric, tolerance, htp_tolerance)
         if is_usual and self.verdict is not None and (goal, target) == (evaluator.goal, "simulator"):
             return self.verdict
-        dataset = (
-            evaluator.dataset if is_usual else Dataset(evaluator.program, None, one_or_several(inputs, samples), method)
-        )
+        given = samples if inputs is None else [inputs]
+        dataset = evaluator.dataset if is_usual else Dataset(evaluator.program, None, given, method)
         sequences = dataset.for_verdict(self.plan.held_out * is_usual)[: None if inputs is None else 1]
         with self._naming_the_culprit(self._methods.values() if locate_fault else (), target):
             verdict, call = evaluator.judge(self.plan, goal).verdict(self._on(target), sequences)
         if not locate_fault or runtime.is_reference(target):
             return verdict
-        return replace(verdict, fault=find_fault(evaluator, self.plan, verdict, call, goal, target))
+        return replace(verdict, fault=find_fault(evaluator, self.plan, (verdict, call), goal, target))
 
     def save_reproducer(self, path: str | os.PathLike[str], fault: Fault | Repair | Repaired | None = None) -> None:
         """A small script with the operators of a fault and random weights, for a bug report.
@@ -151,9 +151,8 @@ class Lowered:
         return checked_call(self._methods, method, inputs, keywords, as_model)
 
     def _on(self, target: str | Target) -> Executable | Reference:
-        if runtime.is_reference(target):
-            return self._evaluator.reference(self.plan)
-        return self._evaluator.executable(self.plan, target)
+        evaluator, plan = self._evaluator, self.plan
+        return evaluator.reference(plan) if runtime.is_reference(target) else evaluator.executable(plan, target)
 
     def _run(self, method: str, inputs: list[Any], target: str | Target) -> Outputs:
         with self._naming_the_culprit([replace(self._methods[method], inputs=inputs)], target):

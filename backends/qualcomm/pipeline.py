@@ -113,11 +113,9 @@ class Evaluator:
     @_once
     def rewrite(self, plan: Plan, method: str) -> Rewritten:
         """`plan` is that method's. The result is still in floats."""
-        exported = self.program.methods[method].exported
+        exported, samples = self.program.methods[method].exported, self.dataset.for_ranges(method)
         with progress.stage("Rewriting"), quietly():
-            result = rewrite_program(
-                exported, self.schedule, plan, self.chips.hardware, self.dataset.for_ranges(method)
-            )
+            result = rewrite_program(exported, self.schedule, plan, self.chips.hardware, samples)
         hold_state(result.program, only_read(exported))
         self.program.share_weights(result.program)
         return result
@@ -221,9 +219,8 @@ class Evaluator:
         if missing := [kernel for name in self.program.methods for kernel in self.pte(plan).of(name).missing_kernels]:
             cause = f"it needs CPU kernels that this runtime lacks: {', '.join(dict.fromkeys(missing))}"
             return Verification("simulator", plan.name, self.goal.limit, math.inf, cause, obstacle=cause), None
-        judge = self.judge(
-            plan, self.goal, math.inf if self.dataset.samples else _SAMPLING * self.config.search_timeout
-        )
+        seconds = math.inf if self.dataset.samples else _SAMPLING * self.config.search_timeout
+        judge = self.judge(plan, self.goal, seconds)
         return judge.verdict(self.executable(plan, "simulator"), self.dataset.for_verdict(plan.held_out))
 
     @_once

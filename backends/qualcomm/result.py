@@ -1,6 +1,7 @@
 """What a lowering comes to, and its entry in the cache."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch.fx import GraphModule
@@ -39,27 +40,20 @@ class Result:
         return cls(plan, report, verdict, compiled.log)
 
 
-class CacheEntry:
-    """Of one call of `lower`. A rule or a metric of the user's own may read anything, so it turns the cache off."""
-
-    def __init__(self, evaluator: Evaluator, plan: Plan) -> None:
-        config, self._evaluator = evaluator.config, evaluator
-        folder = os.environ.get("QNN_PASSES_CACHE") if config.cache is None else config.cache
-        has_code = config.extra_rules or callable(config.metric)
-        self._cache = Cache(folder, config.cache_mb) if folder and not has_code else None
-        self._key = _key(evaluator, plan) if self._cache else ""
-
-    def load(self) -> Result | None:
-        if not self._cache or (parts := self._cache.load(self._key)).keys() != {".json", ".pte"}:
-            return None
+def cached(optimize: Callable[[Evaluator, Plan], Result], evaluator: Evaluator, plan: Plan) -> Result:
+    """A rule or a metric of the user's own may read anything, so it turns the cache off."""
+    config = evaluator.config
+    folder = os.environ.get("QNN_PASSES_CACHE") if config.cache is None else config.cache
+    if not folder or config.extra_rules or callable(config.metric):
+        return optimize(evaluator, plan)
+    cache, key = Cache(folder, config.cache_mb), _key(evaluator, plan)
+    if (parts := cache.load(key)).keys() == {".json", ".pte"}:
         result = adapter(Result).validate_json(parts[".json"])
-        self._evaluator.restore(result.plan, Compiled(parts[".pte"], result.log))
-        return result
-
-    def store(self, result: Result) -> None:
-        if self._cache:
-            text, file = adapter(Result).dump_json(result, round_trip=True), self._evaluator.compile(result.plan).buffer
-            self._cache.store(self._key, {".json": text, ".pte": file})
+        evaluator.restore(result.plan, Compiled(parts[".pte"], result.log))
+    else:
+        text = adapter(Result).dump_json(result := optimize(evaluator, plan), round_trip=True)
+        cache.store(key, {".json": text, ".pte": evaluator.compile(result.plan).buffer})
+    return result
 
 
 def _key(evaluator: Evaluator, plan: Plan) -> str:

@@ -16,6 +16,7 @@ import platformdirs
 from .errors import QnnPassesError, first_line
 
 HOST_LIBRARIES = Path("lib", "x86_64-linux-clang")
+_scratch = functools.cache(lambda: tempfile.TemporaryDirectory(prefix="qnn_passes-"))
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,12 @@ class Sdk:
         from executorch.backends.qualcomm.utils.check_qnn_version import get_sdk_build_id
 
         build = get_sdk_build_id()
-        found = re.search(r"\d+\.\d+\.\d+", build)
-        return found[0] if found else build
+        return found[0] if (found := re.search(r"\d+\.\d+\.\d+", build)) else build
 
 
 def require() -> Sdk:
     """The SDK in use, or an error that says what is missing."""
-    found = activate()
-    if isinstance(found, str):
+    if isinstance(found := activate(), str):
         raise QnnPassesError(found)
     return found
 
@@ -60,10 +59,8 @@ def activate() -> Sdk | str:
     root = Path(os.environ["QNN_SDK_ROOT"]).absolute()
     sdk = Sdk(root, from_wheel=(root / HOST_LIBRARIES).resolve() == wheel)
     if not (sdk.libraries / "libQnnHtp.so").is_file():
-        return (
-            f"QNN_SDK_ROOT is {root}, which has no {HOST_LIBRARIES}/libQnnHtp.so. Correct it, or unset it to "
-            "use the pip package."
-        )
+        way_out = "Correct it, or unset it to use the pip package."
+        return f"QNN_SDK_ROOT is {root}, which has no {HOST_LIBRARIES}/libQnnHtp.so. {way_out}"
     try:
         # The order matters: loading QNN before torch and ExecuTorch crashes the process.
         importlib.import_module("executorch.backends.qualcomm.utils.utils")
@@ -73,9 +70,7 @@ def activate() -> Sdk | str:
     except ImportError as error:
         return f"This ExecuTorch has no Qualcomm backend ({first_line(error)}). Its Linux x86-64 wheel has one."
     except OSError as error:
-        return (
-            f"The QNN libraries do not load ({error}). They need glibc 2.35 or later and the system package libatomic1."
-        )
+        return f"The QNN libraries do not load ({error}). They need glibc 2.35 or later and the package libatomic1."
     return sdk
 
 
@@ -91,11 +86,6 @@ def _root_for(libraries: Path) -> Path:
         return _link(platformdirs.user_cache_path("qnn_passes") / name, libraries)
     except OSError:  # a read-only home, as in many containers
         return _link(Path(_scratch().name), libraries)
-
-
-@functools.cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="qnn_passes-")
 
 
 def _link(root: Path, libraries: Path) -> Path:

@@ -99,7 +99,8 @@ class Selftest:
         yield f"\n{'Operators':<32}{'Precision':<11}{'Estimated cycles':<18}{'Measured, ms':<14}Result"
         for each in self.operators:
             result = each.result
-            cycles, time = (f"{result.cycles:,}" if result.cycles else ""), _milliseconds(result.latency_ms)
+            cycles = f"{result.cycles:,}" if result.cycles else ""
+            time = f"{result.latency_ms:.3g}" if result.latency_ms else ""
             yield f"{each.family:<32}{each.precision:<11}{cycles:<18}{time:<14}{result}"
         seen = sum(row.without_rule.outcome in ("wrong", "crashes") for row in self.faults)
         skipped = self._outcomes.count("not run")
@@ -127,13 +128,10 @@ def selftest(target: Target, soc: str | None = None, only: Sequence[str] | None 
         faults, operators, together = [], [], dict[str, Result]()
         for rule, fault, precision in usable:
             if precision not in together:
-                together[precision] = attempt(
-                    [each.reproducer for _, each, own in usable if own == precision], precision
-                )
-            with_rule = (
-                Result("right") if together[precision].outcome == "right" else attempt([fault.reproducer], precision)
-            )
-            without = attempt([fault.reproducer], precision, skip=rule.name, timeout=HANG)
+                together[precision] = attempt([row[1].reproducer for row in usable if row[2] == precision], precision)
+            alone = functools.partial(attempt, [fault.reproducer], precision)
+            with_rule = Result("right") if together[precision].outcome == "right" else alone()
+            without = alone(skip=rule.name, timeout=HANG)
             faults.append(FaultRow(rule.name, fault.description, precision, without, with_rule))
             advance()
         for family in families:
@@ -153,19 +151,10 @@ def _attempt(target: Target, soc: str, texts: list[str], precision: str, timed: 
     try:
         with lowered.session(target) as session:
             outputs = session.run(*model.inputs)
-    except (NativeError, RunFailed) as error:
-        return Result("timed out" if isinstance(error, TimedOut) else "crashes", _first_line(error))
     except QnnPassesError as error:
-        return Result("not run", _first_line(error))
+        outcome = "crashes" if isinstance(error, NativeError | RunFailed) else "not run"
+        return Result("timed out" if isinstance(error, TimedOut) else outcome, error.args[0].splitlines()[0][:160])
     with torch.no_grad():
         is_right = error_of(outputs, tree_leaves(model(*model.inputs))) <= TOLERANCE.get(precision, 0.02)
     figures = (outputs.latency_ms, lowered.estimate().cycles) if timed else ()
     return Result("right" if is_right else "wrong", "", *figures)
-
-
-def _milliseconds(latency: float | None) -> str:
-    return f"{latency:.3g}" if latency else ""
-
-
-def _first_line(error: Exception) -> str:
-    return (error.summary if isinstance(error, NativeError) else str(error).splitlines()[0])[:160]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule, Node
 
 from .internals import OpOverload, aten_op, input_spec, is_composite, schema, tree_unflatten
@@ -17,12 +17,8 @@ aten = torch.ops.aten
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 # Composites that never return a view of an argument, though nothing in their schema says so.
 _FRESH_COMPOSITES = tuple("conv linear matmul batch_norm instance_norm group_norm layer_norm max_pool pad".split())
-
-
 # Their `inplace=True` saves memory. It is no request to change the caller's tensor, and stock drops some of them too.
-_ACTIVATIONS = (
-    "celu_ elu_ hardsigmoid_ hardswish_ hardtanh_ leaky_relu_ mish_ relu_ relu6_ selu_ silu_ threshold_".split()
-)
+_ACTIVATIONS = "celu elu hardsigmoid hardswish hardtanh leaky_relu mish relu relu6 selu silu threshold".split()
 
 
 def _make_simple_writes_functional(module: GraphModule, nodes: list[Node], stored: Container[str] = ()) -> bool:
@@ -54,10 +50,9 @@ def inline_wrappers(module: GraphModule, renamed: Callable[[str, str], None] = l
         inline_wrappers(body)  # type: ignore[arg-type]
         inner: Any = body.graph
         if not inner.find_nodes(op="get_attr"):
+            given = dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
             with graph.inserting_before(wrapper):
-                results: Any = graph.graph_copy(
-                    inner, dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
-                )
+                results: Any = graph.graph_copy(inner, given)
             for item in list(wrapper.users):
                 renamed(item.name, results[item.args[1]].name)
                 item.replace_all_uses_with(results[item.args[1]])
@@ -77,7 +72,8 @@ def _changes_no_value(node: Node) -> bool:
 def functional_program(program: ExportedProgram) -> ExportedProgram:
     """`program` must be the caller's own copy."""
     clean = _make_simple_writes_functional(program.graph_module, list(program.graph.nodes), stored_tensors(program))
-    inner = (node for name, body in program.graph_module.named_modules() if name for node in _nodes_of(body))
+    bodies = [body for body in program.graph_module.modules() if isinstance(body, GraphModule)][1:]
+    inner = (node for body in bodies for node in body.graph.nodes)
     clean = clean and not any((op := aten_op(node.target)) and schema(op).is_mutable for node in inner)
     return program if clean else program.run_decompositions({})
 
@@ -89,16 +85,11 @@ def functional_module(module: GraphModule) -> GraphModule:
         nodes.pop()
     if _make_simple_writes_functional(module, nodes) or any(map(updates_statistics, module.graph.nodes)):
         return module
-    values = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    examples = [
-        torch.zeros(example_shape(each), dtype=each.dtype) if isinstance(each, Tensor) else each for each in values
-    ]
-    shapes = torch.export.ShapesCollection()
-    for example, value in zip(examples, values, strict=True):
+    examples, shapes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")], ShapesCollection()
+    for index, value in enumerate(examples):
         if isinstance(value, Tensor):
-            shapes[example] = {
-                axis: Dim.AUTO for axis, size in enumerate(value.shape) if isinstance(size, torch.SymInt)
-            }
+            examples[index] = zeros = torch.zeros(example_shape(value), dtype=value.dtype)
+            shapes[zeros] = {axis: Dim.AUTO for axis, size in enumerate(value.shape) if isinstance(size, torch.SymInt)}
     args, kwargs = tree_unflatten(examples, input_spec(module))
     return torch.export.export(module, args, kwargs, dynamic_shapes=shapes).run_decompositions({}).module()
 
@@ -112,16 +103,14 @@ def _functional_form(op: OpOverload) -> OpOverload | None:
     name, overload = op.__name__.split(".")
     is_in_place = op.namespace == "aten" and name.endswith("_")
     found = getattr(getattr(aten, name[:-1], None), overload, None) if is_in_place else None
-    same = found is not None and [each.name for each in schema(found).arguments] == [
-        each.name for each in schema(op).arguments
-    ]
-    return found if same else None
+    names = [[argument.name for argument in schema(form).arguments] for form in (op, found) if form is not None]
+    return found if names[0] == names[-1] else None
 
 
 def _activates_input(node: Node, stored: Container[str]) -> bool:
     target = node.all_input_nodes[0]
     is_input = target.op == "placeholder" and target.name not in stored
-    return is_input and len(target.users) == 1 and str(node.target).split(".")[1] in _ACTIVATIONS
+    return is_input and len(target.users) == 1 and str(node.target).split(".")[1].removesuffix("_") in _ACTIVATIONS
 
 
 def _owns_its_target(node: Node) -> bool:
@@ -131,11 +120,5 @@ def _owns_its_target(node: Node) -> bool:
     op = aten_op(target.target) if isinstance(target, Node) else None
     if op is None or not isinstance(target, Node) or op.is_view or schema(op).is_mutable or len(target.users) > 1:
         return False
-    same_type = all(
-        getattr(each.meta.get("val"), "dtype", None) == target.meta["val"].dtype for each in node.all_input_nodes
-    )
-    return same_type and (not is_composite(op) or op.__name__.startswith(_FRESH_COMPOSITES))
-
-
-def _nodes_of(module: torch.nn.Module) -> Any:
-    return module.graph.nodes if isinstance(module, GraphModule) else ()
+    dtypes = {getattr(operand.meta.get("val"), "dtype", None) for operand in node.all_input_nodes}
+    return dtypes == {target.meta["val"].dtype} and (not is_composite(op) or op.__name__.startswith(_FRESH_COMPOSITES))

@@ -30,6 +30,10 @@ class Hardware:
         return (self.arch or 0) >= 73
 
     @property
+    def architectures(self) -> frozenset[int]:
+        return frozenset(ARCHITECTURES) if self.arch is None else self.newer | {self.arch}
+
+    @property
     def is_known(self) -> bool:
         """Whether we know which faults it has."""
-        return {self.arch, *self.newer} <= set(ARCHITECTURES) and self.qnn_version in KNOWN_QNN_VERSIONS
+        return self.architectures <= set(ARCHITECTURES) and self.qnn_version in KNOWN_QNN_VERSIONS

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import register_pytree_node, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_core_decompositions = functools.cache(core_aten_decompositions)
 
 
 def empty_fake(mode: FakeTensorMode, like: torch.Tensor) -> torch.Tensor:
@@ -61,32 +62,20 @@ def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def python_decompositions(op: OpOverload) -> list[Callable[..., Any]]:
-    found = [_core_decompositions().get(op), op.py_kernels.get(_COMPOSITE), decomposition_table.get(op)]
-    return [each for each in dict.fromkeys(found) if each is not None and each is not _composite_marker(op)]
-
-
-def _composite_marker(op: OpOverload) -> object:
-    """The export table wraps C++ composites in a partial; those are not Python decompositions."""
-    entry = _core_decompositions().get(op)
-    return entry if isinstance(entry, functools.partial) else None
-
-
-@functools.cache
-def _core_decompositions() -> Any:
-    return core_aten_decompositions()
+    """The export table wraps C++ composites in a partial, and those are none."""
+    core = None if isinstance(entry := _core_decompositions().get(op), functools.partial) else entry
+    return list(dict.fromkeys(filter(None, [core, op.py_kernels.get(_COMPOSITE), decomposition_table.get(op)])))
 
 
 def is_cpp_composite(op: OpOverload) -> bool:
-    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        op.name(), _COMPOSITE
-    )
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
 
 
 @functools.cache
 def aten_names() -> frozenset[str]:
-    return frozenset(
-        name[6:].split(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")
-    )
+    names = torch._C._dispatch_get_all_op_names()
+    return frozenset(name.removeprefix("aten::").split(".")[0] for name in names if name.startswith("aten::"))
 
 
 def register_list_type(cls: type) -> None:

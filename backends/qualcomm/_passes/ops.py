@@ -1,12 +1,12 @@
 """The operators that rules aim for: the stock backend builds them, and its quantizer annotates them."""
 
 from collections.abc import Iterable
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 
 from ..errors import QnnPassesError
-from .internals import OpOverload, OpOverloadPacket, aten_op, schema
+from .internals import OpOverload, OpOverloadPacket, aten_op, schema, tree_leaves
 from .qdq import unquantized
 
 aten = torch.ops.aten
@@ -35,7 +35,7 @@ def _is_functional(op: OpOverload) -> bool:
 
 @torch.library.custom_op("qnn_passes::divide_integers", mutates_args=())
 def _divide_integers(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """The HTP's exact int32 division, which stock does not reach. lowering/builders.py builds it.
+    """The HTP's exact int32 division, which stock does not reach. backend/builders.py builds it.
 
     It truncates, but floors if the divisor is a constant power of two. Its callers are right either way.
     """
@@ -69,9 +69,12 @@ BARRIER = aten.maximum.default  # of a value with itself
 
 
 def is_barrier(node: torch.fx.Node) -> bool:
-    return aten_op(node.target) is BARRIER and unquantized(node.all_input_nodes[0]) is unquantized(
-        node.all_input_nodes[-1]
-    )
+    return aten_op(node.target) is BARRIER and len(set(map(unquantized, node.all_input_nodes))) == 1
+
+
+def for_any_strides(target: Any) -> Any:
+    """A view insists on the strides that it was traced with, which a rewrite may change."""
+    return aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target
 
 
 COPIES = overloads(
@@ -99,10 +102,8 @@ EXTREMES = overloads(aten.maximum.default, aten.minimum.default)
 ROUNDINGS = overloads(aten.floor.default, aten.ceil.default, aten.round.default)
 FLOAT_FUNCTIONS = overloads(
     [op.default for op in (aten.atan, aten.cos, aten.exp, aten.log, aten.rsqrt, aten.sigmoid, aten.sin, aten.sqrt)],
-    [
-        op.default
-        for op in (aten.elu, aten.gelu, aten.hardsigmoid, aten.hardswish, aten.leaky_relu, aten.silu, aten.tanh)
-    ],
+    [op.default for op in (aten.elu, aten.gelu, aten.hardsigmoid, aten.hardswish, aten.leaky_relu, aten.silu)],
+    aten.tanh.default,
 )
 POWERS = overloads(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
 ELEMENTWISE = overloads(
@@ -113,19 +114,14 @@ REDUCTIONS = overloads(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, a
 ARG_REDUCTIONS = overloads(aten.argmax.default, aten.argmin.default)
 SOFTMAXES = overloads(aten.softmax.int, aten.log_softmax.int)
 CONVOLUTIONS = overloads(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
-TRANSPOSED_CONVOLUTIONS = overloads(
-    aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input
-)
+TRANSPOSED_CONVOLUTIONS = overloads(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 LAYERS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {aten.linear.default}
-TAKE_STORED_WEIGHTS = overloads(
-    [CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS],
-    [op.default for op in (aten.linear, aten.prelu, aten.group_norm, aten.layer_norm, aten.rms_norm)],
-)
+PRODUCTS = overloads(aten.matmul.default, aten.mm.default, aten.bmm.default)
+TAKE_STORED_WEIGHTS = LAYERS | {op.default for op in (aten.prelu, aten.group_norm, aten.layer_norm, aten.rms_norm)}
 NATIVE = overloads(
-    [MOVES, MERGES, ELEMENTWISE, REDUCTIONS, ARG_REDUCTIONS, SOFTMAXES, CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS],
-    [op.default for op in (aten.cumsum, aten.topk, aten.embedding, aten.prelu, aten.grid_sampler)],
-    [op.default for op in (aten.linear, aten.matmul, aten.mm, aten.bmm)],
-    [op.default for op in (aten.group_norm, aten.layer_norm, aten.rms_norm, aten.avg_pool2d, aten.max_pool2d)],
+    [MOVES, MERGES, ELEMENTWISE, REDUCTIONS, ARG_REDUCTIONS, SOFTMAXES, TAKE_STORED_WEIGHTS, PRODUCTS],
+    [op.default for op in (aten.cumsum, aten.topk, aten.embedding, aten.grid_sampler)],
+    [aten.avg_pool2d.default, aten.max_pool2d.default],
     [aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec, aten.upsample_bicubic2d.vec],
     [aten.full.default, aten.arange, aten.scalar_tensor.default],
     [aten.rand, aten.randn, aten.rand_like, aten.randn_like],
@@ -148,3 +144,12 @@ def rank_limit(op: object, tensors: Iterable[torch.Tensor] = ()) -> int:
 
 def is_float(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def has_static_shape(value: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in value.shape)
+
+
+def values_at(node: torch.fx.Node) -> list[Any]:
+    """The fake values of its results, and then of its inputs."""
+    return tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])

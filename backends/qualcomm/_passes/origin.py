@@ -15,6 +15,7 @@ from .internals import aten_op
 
 _KEY = "qnn_passes"
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n(?!\s*File ")[ \t]*(.*))?')
+_PROVENANCE = "stack_trace", "nn_module_stack", "debug_handle", "custom"
 _TORCH = str(Path(torch.__file__).parent)
 
 
@@ -51,7 +52,7 @@ class NodeRecord(NamedTuple):
     cpu: bool = False
     refusal: Sequence[str] = ()  # the reason for the CPU, and the advice
     searched: bool = False  # for patterns, which must not meet the pieces that rules make
-    rewritten_for: int | str | None = None  # an HTP architecture, or "any", once the Quantizer has applied all rules
+    rewritten_for: Sequence[int] = ()  # HTP architectures, once the Quantizer has applied all rules
     kept_whole: str = ""  # its name in edge dialect, if ExecuTorch did not decompose it
     widens_index: bool = False
     delegated: bool = False
@@ -78,9 +79,7 @@ def inherit(node: Node, old: Node, rule: str | None = None) -> None:
 
     `source_fn_stack` is left behind: stock passes would take the pieces for the operator that they came from.
     """
-    node.meta.update(
-        {key: old.meta[key] for key in ("stack_trace", "nn_module_stack", "debug_handle", "custom") if key in old.meta}
-    )
+    node.meta.update({key: old.meta[key] for key in _PROVENANCE if key in old.meta})
     own = record(old)
     _store(node, own._replace(rules=[*own.rules, rule]) if rule and rule not in own.rules else own)
 

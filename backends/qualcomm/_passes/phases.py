@@ -98,9 +98,7 @@ def select(rules: Names = None, skip: Names = None, strategy: str = "auto", extr
     """The rules that `rules` and `skip` choose by name, family or kind, after the caller's own."""
     extra = list(extra)
     if wrong := [each for each in extra if not isinstance(each, Rule)]:
-        raise QnnPassesError(
-            f"extra_rules holds {wrong[0]!r}, which is not a rule. Decorate it with @qnn_passes.rule(...)."
-        )
+        raise QnnPassesError(f"{wrong[0]!r} in extra_rules is not a rule. Decorate it with @qnn_passes.rule(...).")
     chosen = (set(REGISTRY) if rules is None else _expand(rules)) - _expand(skip or ())
     phases = []
     for name, listed in _PHASES.items():

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
@@ -14,7 +13,7 @@ from ..errors import QnnPassesError
 from ..support.host import TORCH_LOCK
 from . import origin
 from .engine.driver import Schedule, apply_rules
-from .engine.editor import Context, Journal
+from .engine.editor import Context, Journal, Lifted
 from .engine.rule import Kind, Rule
 from .functional import functional_program
 from .hardware import Hardware
@@ -35,11 +34,7 @@ class Rewritten:
 
 
 def rewrite_program(
-    program: ExportedProgram,
-    schedule: Schedule,
-    plan: Plan,
-    hardware: Hardware,
-    samples: Sequence[Iterable[list[Any]]] = (),
+    program: ExportedProgram, schedule: Schedule, plan: Plan, hardware: Hardware, samples: Sequence[Iterable[Any]] = ()
 ) -> Rewritten:
     """A rewritten copy, which shares the weights. `samples` has sets of flat inputs, and by default the example."""
 
@@ -59,15 +54,11 @@ def rewrite_program(
 
 
 def rewrite_module(
-    module: GraphModule,
-    schedule: Schedule,
-    plan: Plan,
-    context: Context,
-    lifted: dict[str, Tensor | None] | None = None,
+    module: GraphModule, schedule: Schedule, plan: Plan, context: Context, lifted: Lifted | None = None
 ) -> bool:
     """The same in place, on a functional graph. Returns whether it changed."""
-    graph, scope = module.graph, context.hardware.arch or "any"
-    if has_encodings(graph) and any(origin.record(node).rewritten_for in ("any", scope) for node in graph.nodes):
+    graph, scope = module.graph, context.hardware.architectures
+    if has_encodings(graph) and any(scope.issubset(origin.record(node).rewritten_for) for node in graph.nodes):
         # Our Quantizer has been here.
         schedule = schedule.only(each for each in schedule.rules if each.kind is Kind.USER)
     plan.apply(module)
@@ -78,7 +69,7 @@ def rewrite_module(
     is_complete = not context.training and {each.name for each in schedule.rules} >= set(REGISTRY)
     for node in graph.nodes:
         if node.op == "call_function":  # a module with no lifted weights comes from the Quantizer
-            origin.stamp(node, rewritten_for=scope if is_complete and lifted is None else None)
+            origin.stamp(node, rewritten_for=sorted(scope) if is_complete and lifted is None else ())
     return modified
 
 
@@ -97,9 +88,8 @@ def rewrite(
     built: "auto", "index_select", "slice" or "aligned". Set `for_quantization` if you quantize the result.
     """
     if not isinstance(program, ExportedProgram):
-        raise QnnPassesError(
-            f"rewrite takes an ExportedProgram, not {type(program).__name__}. Call torch.export.export first."
-        )
+        given = type(program).__name__
+        raise QnnPassesError(f"rewrite takes an ExportedProgram, not {given}. Call torch.export.export first.")
     plan = Plan(ANY_QUANTIZED if for_quantization else FLOAT)
     result = rewrite_program(program, select(rules, skip, strategy, extra_rules), plan, Hardware())
     for node in result.program.graph.nodes:

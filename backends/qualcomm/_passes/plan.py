@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from ..errors import unknown_name
 from ..support.documents import Document
 from . import origin
-from .internals import tree_leaves
+from .ops import values_at
 from .precision import A16W8, A16W16, FLOAT, Precision, by_width, encoded_precision, read_precision
 from .qdq import has_encodings
 from .refusal import REPAIRED
@@ -62,6 +62,9 @@ class Plan(Document):
         if method in self.methods:
             return replace(self, methods={**self.methods, method: own})
         return replace(own, methods=self.methods, options=self.options, held_out=self.held_out)
+
+    def everywhere(self, **changes: Any) -> "Plan":
+        return replace(self, **changes, methods={name: replace(own, **changes) for name, own in self.methods.items()})
 
     def with_repair(self, repair: Repair) -> "Plan":
         return replace(self, repairs=(*self.repairs, repair))
@@ -120,16 +123,12 @@ def fingerprint(graph: Graph) -> str:
 
 
 def _shapes(node: Node) -> list[Any]:
-    values = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
-    return [[size if isinstance(size, int) else None for size in getattr(each, "shape", ())] for each in values]
+    shapes = (getattr(value, "shape", ()) for value in values_at(node))
+    return [[size if isinstance(size, int) else None for size in shape] for shape in shapes]
 
 
 def make_plan(
-    graph: Graph,
-    precision: Precision,
-    modules: Mapping[str, Precision],
-    keep_on_cpu: Iterable[str],
-    others: Iterable[Node],
+    graph: Graph, precision: Precision, modules: Mapping[str, Precision], on_cpu: Iterable[str], others: Iterable[Node]
 ) -> Plan:
     """From what the user typed. A graph that is already quantized has its own precision.
 
@@ -141,9 +140,7 @@ def make_plan(
         nearest = ", ".join(map(repr, difflib.get_close_matches(strangers[0], sorted(paths), 5, 0)))
         hint = f"The nearest of those that run: {nearest}." if paths else "This model has no modules inside it."
         raise unknown_name("module in `precision`", strangers[0], paths, hint)
-    names = []
-    for typed in keep_on_cpu:
-        names.append(str(typed).strip().removeprefix("torch.ops.").replace("::", "."))
+    names = [str(typed).strip().removeprefix("torch.ops.").replace("::", ".") for typed in on_cpu]
     known = {name for node in calls if names for name in _spellings(node)}
     if unknown := [name for name in names if name not in known]:
         hint = "keep_on_cpu takes a module path, an operator or a node of this model."

@@ -77,14 +77,12 @@ def block_of(inputs: int) -> int | None:
 
 def read_precision(nodes: Iterable[Node]) -> Precision:
     """From the ranges of the Q and DQ nodes among `nodes`."""
-    activations: list[int] = []
-    weights: list[int] = []
-    for node in nodes:
-        if is_encoding(node):
-            bounds = [each for each in node.args[1:] if isinstance(each, int)][-2:]
-            if len(bounds) == 2 and (width := (bounds[1] - bounds[0]).bit_length()) <= 16:
-                stored = is_dequantize(node) and node.all_input_nodes[0].op != "call_function"
-                (weights if stored else activations).append(width)
+    activations, weights = list[int](), list[int]()
+    for node in filter(is_encoding, nodes):
+        bounds = [each for each in node.args[1:] if isinstance(each, int)][-2:]
+        if len(bounds) == 2 and (width := (bounds[1] - bounds[0]).bit_length()) <= 16:
+            stored = is_dequantize(node) and node.all_input_nodes[0].op != "call_function"
+            (weights if stored else activations).append(width)
     if not activations and not weights:
         return FLOAT
     width_name = (16 if max(activations) > 8 else 8) if activations else "fp16"

@@ -1,17 +1,18 @@
-"""Copies of an ExportedProgram that share its weights, and its constants."""
+"""Reads, runs and rebuilds an ExportedProgram. A copy shares its weights."""
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputKind, TensorArgument
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from .internals import row_major_fake
+from .ops import for_any_strides
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -33,25 +34,19 @@ def _own_subgraphs(module: GraphModule) -> None:
 
 def copy_program(program: ExportedProgram, verifier: Any = None) -> ExportedProgram:
     """With graphs of its own, the same node names and the same tensors."""
-    result = rebuild(
-        program, program.graph_module, copy.deepcopy(program.graph_signature), {}, _copy_graph(program.graph), verifier
-    )
+    signature, graph = copy.deepcopy(program.graph_signature), _copy_graph(program.graph)
+    result = _rebuilt(program, program.graph_module, graph, signature, {}, verifier)
     _own_subgraphs(result.graph_module)
     return result
 
 
-def rebuild(
-    program: ExportedProgram,
-    module: GraphModule,
-    signature: ExportGraphSignature,
-    added: dict[str, Tensor],
-    graph: Graph | None = None,
-    verifier: Any = None,
+def _rebuilt(
+    program: ExportedProgram, module: GraphModule, graph: Graph, signature: Any, added: Any, verifier: Any = None
 ) -> ExportedProgram:
     targets = {spec.target for spec in signature.input_specs}
     return ExportedProgram(
         root=module,
-        graph=graph or module.graph,
+        graph=graph,
         graph_signature=signature,
         state_dict={name: data for name, data in (program.state_dict | added).items() if name in targets},
         range_constraints=dict(program.range_constraints),
@@ -60,6 +55,44 @@ def rebuild(
         constants={name: data for name, data in program.constants.items() if name in targets},
         verifiers=[verifier] if verifier else program.verifiers,
     )
+
+
+def assemble(
+    like: ExportedProgram, graph: Graph, stored: Mapping[Node, tuple[str, Tensor]], outputs: list[Any], call: Any
+) -> ExportedProgram:
+    """From a new graph. Each placeholder is an input, unless `stored` has the name and the data of its buffer."""
+    inputs = [_input_spec(node, *stored.get(node, ())[:1]) for node in graph.find_nodes(op="placeholder")]
+    parts = graph, ExportGraphSignature(inputs, outputs), dict(stored.values()), dict(like.range_constraints), [call]
+    return ExportedProgram(like.graph_module, *parts, verifiers=like.verifiers)
+
+
+def _input_spec(node: Node, buffer: str | None = None) -> InputSpec:
+    kind = InputKind.BUFFER if buffer else InputKind.USER_INPUT
+    return InputSpec(kind, TensorArgument(node.name), buffer, persistent=True if buffer else None)
+
+
+def placeholders(program: ExportedProgram) -> dict[Node, InputSpec]:
+    return dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
+
+
+def results_of(graph: Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def run_watched(module: GraphModule, arguments: Any, see: Callable[[Node, Any], Any], observers: bool = True) -> Any:
+    """Node by node. `see` returns the value to go on with. Without `observers`, each hands its input on unseen."""
+
+    class Watch(Interpreter):
+        def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+            return for_any_strides(target)(*args, **kwargs)
+
+        def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+            return super().call_module(target, args, kwargs) if observers else args[0]
+
+        def run_node(self, node: Node) -> Any:
+            return see(node, super().run_node(node))
+
+    return Watch(module).run(*arguments, enable_io_processing=False)
 
 
 def stored_tensors(program: ExportedProgram) -> dict[str, Tensor]:
@@ -80,7 +113,7 @@ def graph_arguments(program: ExportedProgram, inputs: list[Any], state: Mapping[
 def row_major(program: ExportedProgram, inputs_too: bool = True) -> ExportedProgram:
     """A delegate reads all memory in row-major order, also channels_last weights. `program` must be a copy."""
     changed = False
-    for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
+    for node, spec in placeholders(program).items():
         value = node.meta.get("val")
         if not isinstance(value, Tensor) or not (inputs_too or spec.kind in _STORED):
             continue
@@ -91,9 +124,9 @@ def row_major(program: ExportedProgram, inputs_too: bool = True) -> ExportedProg
                     data = table[spec.target].detach().clone(memory_format=torch.contiguous_format)
                     is_parameter = isinstance(table[spec.target], torch.nn.Parameter)
                     table[spec.target] = torch.nn.Parameter(data, data.is_floating_point()) if is_parameter else data
-    if changed:  # a view insists on the strides that it was traced with
-        for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-            node.target = torch.ops.aten.reshape.default
+    if changed:
+        for node in program.graph.nodes:
+            node.target = for_any_strides(node.target)
         program.graph_module.recompile()
     return program
 
@@ -107,9 +140,7 @@ def lifted_constants(program: ExportedProgram) -> dict[str, Tensor | None]:
 
 
 def finish(program: ExportedProgram, module: GraphModule | None = None) -> ExportedProgram:
-    """After its graph was edited, or replaced by `module`: lifts new constants to inputs, drops unused ones and
-    renames the outputs.
-    """
+    """After an edit, or with a new `module`: lifts new constants to inputs, drops unused ones, renames the outputs."""
     module = module or program.graph_module
     graph, signature = module.graph, program.graph_signature
     unused = {name for name, data in lifted_constants(program).items() if data is not None}
@@ -119,41 +150,33 @@ def finish(program: ExportedProgram, module: GraphModule | None = None) -> Expor
             graph.erase_node(node)
         else:
             specs[node] = spec
-    later = (
-        node for node in graph.nodes if node not in specs or specs[node].kind not in (InputKind.TOKEN, *_STORED[:2])
-    )
-    anchor, added = next(later), {}
-    names = _fresh_names([*(node.name for node in graph.nodes), *program.state_dict, *program.constants])
+    leading = {node for node, spec in specs.items() if spec.kind in (InputKind.TOKEN, *_STORED[:2])}
+    anchor, added = next(node for node in graph.nodes if node not in leading), {}
+    taken = {*(node.name for node in graph.nodes), *program.state_dict, *program.constants}
+    names = (name for number in itertools.count() if (name := f"b_qnn_constant{number}") not in taken)
     for node in graph.find_nodes(op="get_attr"):
         if isinstance(data := getattr(module, str(node.target), None), Tensor):
             with graph.inserting_before(anchor):
                 lifted = graph.placeholder(next(names))
             lifted.meta["val"], added[lifted.name] = node.meta["val"], data
-            specs[lifted] = InputSpec(InputKind.BUFFER, TensorArgument(lifted.name), lifted.name, persistent=True)
+            specs[lifted] = _input_spec(lifted, lifted.name)
             node.replace_all_uses_with(lifted)
             anchor = anchor.next if anchor is node else anchor
             graph.erase_node(node)
     outputs = copy.deepcopy(signature.output_specs)
-    for spec, result in zip(outputs, graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
+    for spec, result in zip(outputs, results_of(graph), strict=True):
         if isinstance(result, Node):
             spec.arg.name = result.name
     inputs = [specs[node] for node in graph.nodes if node.op == "placeholder"]
-    return rebuild(program, module, ExportGraphSignature(inputs, outputs), added)
-
-
-def _fresh_names(taken: Iterable[str]) -> Iterator[str]:
-    used = set(taken)
-    return (name for number in itertools.count() if (name := f"b_qnn_constant{number}") not in used)
+    return _rebuilt(program, module, graph, ExportGraphSignature(inputs, outputs), added)
 
 
 def symbolic_dimensions(program: ExportedProgram) -> list[str]:
     """Such as "dimension 3 of input x"."""
-    values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
     return [
-        f"dimension {axis} of input {name}"
-        for name, value in values.items()
-        if isinstance(value, Tensor)
-        for axis, size in enumerate(value.shape)
+        f"dimension {axis} of input {node.name}"
+        for node in placeholders(program)
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ()))
         if isinstance(size, torch.SymInt) and not size.node.expr.is_number
     ]
 

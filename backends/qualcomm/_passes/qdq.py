@@ -12,7 +12,7 @@ QUANTIZE: Any = torch.ops.quantized_decomposed.quantize_per_tensor.default
 DEQUANTIZE: Any = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 
 
-def _is_named(node: object, prefix: str) -> bool:
+def _is_named(node: object, prefix: str | tuple[str, ...]) -> bool:
     op = aten_op(node.target) if isinstance(node, Node) else None
     return op is not None and op.namespace in ("quantized_decomposed", "torchao") and op.__name__.startswith(prefix)
 
@@ -26,7 +26,7 @@ def is_dequantize(node: object) -> bool:
 
 
 def is_encoding(node: object) -> bool:
-    return is_quantize(node) or is_dequantize(node)
+    return _is_named(node, ("quantize_", "dequantize_"))
 
 
 def has_encodings(graph: Graph) -> bool:
@@ -47,8 +47,7 @@ def real_users(node: Node) -> list[Node]:
 
 def encoding_of(node: Node) -> Encoding | None:
     """The arguments of a per-tensor Q or DQ node."""
-    per_tensor = _is_named(node, "quantize_per_tensor.default") or _is_named(node, "dequantize_per_tensor.default")
-    return tuple(node.args[1:6]) if per_tensor else None
+    return tuple(node.args[1:6]) if aten_op(node.target) in (QUANTIZE, DEQUANTIZE) else None
 
 
 def input_encodings(node: Node) -> list[Encoding | None]:

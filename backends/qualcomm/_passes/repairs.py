@@ -24,10 +24,8 @@ def with_repairs(schedule: Schedule, plan: Plan) -> Schedule:
     """Forms go before the rules, which then legalize their pieces. Barriers go last, where nothing moves them."""
     if any(each.action == ALL_RULES for each in plan.repairs):
         schedule = _with_all_rules(schedule)
-    phases = [
-        replace(phase, rules=[*FORMS, *phase.rules]) if phase.name == "operators" else phase
-        for phase in schedule.phases
-    ]
+    forms = {"operators": FORMS}
+    phases = [replace(phase, rules=[*forms.get(phase.name, ()), *phase.rules]) for phase in schedule.phases]
     return replace(schedule, phases=[*phases, Phase("barriers", [barrier], alone=True)])
 
 
@@ -41,7 +39,6 @@ def _with_all_rules(schedule: Schedule) -> Schedule:
     for own, whole in zip(schedule.phases, select().phases, strict=True):
         chosen = {each.name: each for each in own.rules if each.kind is not Kind.USER}
         users = [each for each in own.rules if each.kind is Kind.USER]
-        phases.append(
-            replace(own, rules=[*users, *(chosen.get(each.name) or on_request(each) for each in whole.rules)])
-        )
+        ours = [chosen.get(rule.name) or on_request(rule) for rule in whole.rules]
+        phases.append(replace(own, rules=users + ours))
     return Schedule(phases, schedule.left_to_stock if any(each.last_resort for each in schedule.rules) else frozenset())

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +12,9 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
-from .._passes.engine.editor import Context, Editor
+from .._passes.engine.editor import Editor
 from .._passes.ops import CONVERT, aten
-from .._passes.program import copy_program, finish
+from .._passes.program import copy_program, finish, results_of
 from .._passes.qdq import DEQUANTIZE, QUANTIZE, Encoding, encoding_of, is_dequantize, is_quantize, unquantized
 from ..core.formats import DTYPES, TO_NCHW, TO_NHWC, Format, Formats
 from ..errors import QnnPassesError
@@ -33,23 +33,22 @@ def with_formats(
     if not formats:
         return program, formats
     program, inputs, outputs = copy_program(program), {}, {}
-    editor, graph = Editor(program.graph_module, {}, Context()), program.graph
+    editor, graph = Editor(program.graph_module), program.graph
 
     def ranges(side: int, index: int) -> Iterator[Any]:
         yield from (sample[side][index].aminmax() for sample in calibration())
 
     with quietly():
-        for index, node, _ in _ends(formats.inputs, _inputs(graph, program.graph_signature)):
+        for index, wanted in formats.inputs.items():
+            node = _inputs(graph, program.graph_signature)[index]
             present = {encoding_of(user) if is_quantize(user) else None for user in node.users}
             own = present.pop() if len(present) == 1 else None
-            inputs[index] = _settled(formats.inputs[index], own, ranges(0, index))
+            inputs[index] = _settled(wanted, own, ranges(0, index))
             _enter(editor, node, inputs[index], own)
-        places = _output_places(program.graph_signature)
-        for index, place, _ in _ends(formats.outputs, places):
-            results: Any = graph.output_node().args[0]
-            results = list(results)
+        for index, wanted in formats.outputs.items():
+            results, place = results_of(graph), _output_places(program.graph_signature)[index]
             own = encoding_of(results[place]) if is_dequantize(results[place]) else None
-            outputs[index] = _settled(formats.outputs[index], own, ranges(1, index))
+            outputs[index] = _settled(wanted, own, ranges(1, index))
             results[place] = _leave(editor, results[place], outputs[index], own)
             graph.output_node().args = (tuple(results),)
         return finish(program), Formats(inputs, outputs)
@@ -58,21 +57,20 @@ def with_formats(
 def with_int32_inputs(program: ExportedProgram) -> ExportedProgram:
     """A copy that takes int32 in place of int64, which the HTP narrows to that anyway."""
     program = copy_program(program)
-    editor = Editor(program.graph_module, {}, Context())
+    editor = Editor(program.graph_module)
     for node in _inputs(program.graph, program.graph_signature):
         if isinstance(value := node.meta.get("val"), torch.Tensor) and value.dtype == torch.int64:
             node.meta["val"], users = editor.fake_like(value.to(torch.int32)), list(node.users)
             if users:
                 wide = editor.add_call(aten._to_copy.default, (node,), {"dtype": torch.int64}, min(users), min(users))
-                for user in users:
-                    user.replace_input_with(node, wide)
+                editor.reroute(node, users, wide)
     return finish(program)
 
 
 def pin_inputs(observed: Observed, formats: Formats) -> None:
     """After calibration. An input with a named encoding keeps it, which spares a conversion, if its values fit."""
-    for index, node, _ in _ends(formats.inputs, list(observed.module.graph.find_nodes(op="placeholder"))):
-        wanted = formats.inputs[index]
+    for index, wanted in formats.inputs.items():
+        node = observed.module.graph.find_nodes(op="placeholder")[index]
         for own in map(observed.observer, node.users) if wanted.scale else ():
             if isinstance(own, ActivationRange) and (own.quant_min, own.quant_max) == (0, wanted.greatest):
                 own.pin(wanted.scale or 1, wanted.zero_point)
@@ -85,10 +83,6 @@ def _inputs(graph: Graph, signature: ExportGraphSignature) -> list[Node]:
 
 def _output_places(signature: ExportGraphSignature) -> list[int]:
     return [place for place, spec in enumerate(signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT]
-
-
-def _ends(formats: Mapping[int, Format], ends: list[Any]) -> Iterator[tuple[int, Any, Any]]:
-    return ((index, ends[index], DTYPES.get(str(each.dtype))) for index, each in formats.items())
 
 
 def _settled(wanted: Format, own: Encoding | None, ranges: Iterator[Any]) -> Format:
@@ -111,13 +105,6 @@ def _encoding(wanted: Format) -> Encoding:
     return wanted.scale, wanted.zero_point, 0, wanted.greatest, torch.uint8 if wanted.dtype == "uint8" else torch.int32
 
 
-def _chain(editor: Editor, node: Node, steps: list[tuple[Any, ...]], before: Node, like: Node) -> list[Node]:
-    made = [node]
-    for op, *arguments in steps:
-        made.append(editor.add_call(op, (made[-1], *arguments), {}, before, like))
-    return made
-
-
 def _rounded(encoding: Encoding | None) -> list[tuple[Any, ...]]:
     return [(QUANTIZE, *encoding), (DEQUANTIZE, *encoding)] if encoding else []
 
@@ -130,26 +117,24 @@ def _enter(editor: Editor, node: Node, wanted: Format, own: Encoding | None) -> 
     if wanted.nhwc:
         node.meta["val"] = editor.fake_like(node.meta["val"].permute(TO_NHWC))
     if users:
-        last = _chain(editor, node, steps, min(users), min(users))[-1]
-        for user in users:
-            user.replace_input_with(node, last)
+        editor.reroute(node, users, editor.chain(node, steps, min(users), min(users)))
 
 
 def _leave(editor: Editor, node: Node, wanted: Format, own: Encoding | None) -> Node:
     encoding = _encoding(wanted) if wanted.dtype else own
     steps = [(CONVERT,), *_rounded(encoding)] * (encoding != own)
     steps += [(aten.permute.default, TO_NHWC), *_rounded(encoding)] * wanted.nhwc
-    last = _chain(editor, node, steps, editor.graph.output_node(), unquantized(node))[-1]
+    last = editor.chain(node, steps, editor.graph.output_node(), unquantized(node))
     last.meta["val"] = editor.fake_like(last.meta["val"])
     return last
 
 
 def _integers(formats: Formats, graph: Graph, signature: ExportGraphSignature) -> Iterator[tuple[str, int, Node, Any]]:
-    results: Any = graph.output_node().args[0]
-    inputs = _ends(formats.inputs, _inputs(graph, signature) if formats.inputs else [])
-    yield from (("Input", index, node, dtype) for index, node, dtype in inputs if dtype)
-    outputs = _ends(formats.outputs, _output_places(signature))
-    yield from (("Output", index, results[place], dtype) for index, place, dtype in outputs if dtype)
+    for noun, side in (("Input", formats.inputs), ("Output", formats.outputs)):
+        for index, dtype in ((index, DTYPES[wanted.dtype]) for index, wanted in side.items() if wanted.dtype):
+            is_input = noun == "Input"
+            node = _inputs(graph, signature)[index] if is_input else results_of(graph)[_output_places(signature)[index]]
+            yield noun, index, node, dtype
 
 
 def tag_integers(formats: Formats, program: ExportedProgram) -> ExportedProgram:

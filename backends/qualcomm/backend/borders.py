@@ -11,19 +11,14 @@ from torch.fx import Node
 
 from .._passes.internals import aten_op
 
-_RESHAPES = (torch.ops.aten.view_copy.default,)
+_VIEW = torch.ops.aten.view_copy.default
 
 
 def cast_below_rank_5(program: ExportedProgram) -> None:
-    """Stock casts an int64 input or output at the border, where a high rank crashes the compiler: reshapes outside
-    that cast.
-    """
-    graph, view = program.graph, aten_to_edge(torch.ops.aten.view_copy.default)
-    for cast in [
-        node
-        for node in graph.nodes
-        if aten_op(node.target) is torch.ops.aten._to_copy.default and node.meta["val"].dim() > 4
-    ]:
+    """Stock casts an int64 input or output, and at a high rank that crashes the compiler: reshapes around the cast."""
+    graph, view = program.graph, aten_to_edge(_VIEW)
+    casts = [node for node in graph.nodes if aten_op(node.target) is torch.ops.aten._to_copy.default]
+    for cast in [node for node in casts if node.meta["val"].dim() > 4]:
         source, value = cast.all_input_nodes[0], cast.meta["val"]
         with graph.inserting_before(cast):
             flat = graph.call_function(view, (source, [value.numel()]))
@@ -40,13 +35,13 @@ def cast_below_rank_5(program: ExportedProgram) -> None:
 
 
 def _is_last_reshape(node: Node) -> bool:
-    source = node.all_input_nodes[0] if aten_op(node.target) in _RESHAPES else None
+    source = node.all_input_nodes[0] if aten_op(node.target) is _VIEW else None
     return source is not None and len(source.users) == 1 and all(user.op == "output" for user in node.users)
 
 
 def is_free_reshape(node: Node, delegated: Set[Node]) -> bool:
     """Whether a reshape left outside the delegate will cost no operator."""
-    if aten_op(node.target) not in _RESHAPES:
+    if aten_op(node.target) is not _VIEW:
         return False
     if _is_last_reshape(node):
         return node.all_input_nodes[0] in delegated

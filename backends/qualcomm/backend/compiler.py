@@ -1,9 +1,8 @@
 """The last stage: the stock passes, the partitioner and the HTP compiler, in a child process."""
 
-import contextlib
 import functools
 import gc
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,7 +27,7 @@ from ..support.isolation import isolated
 from ..support.native_log import warnings_in
 from .app_formats import check_integers, tag_integers
 from .borders import drop_output_reshapes, is_free_reshape
-from .memory import MemoryPlanner
+from .memory import MemoryPlanner, Overwritten
 from .partitioner import EdgePass, HtpPartitioner
 from .partitions import split_by_weights
 from .placement import Placement, is_operator, placement
@@ -41,10 +40,7 @@ _CONSTANT = Refusal("it depends on no input, and a delegate needs one", "Store t
 
 @dataclass(frozen=True)
 class Job:
-    """The programs of one .pte by method, and for each the state that a delegate may overwrite in place.
-
-    `precision` is the widest that they have.
-    """
+    """The programs of one .pte by method. `precision` is the widest that they have."""
 
     programs: Mapping[str, ExportedProgram]
     chips: Chips
@@ -53,7 +49,7 @@ class Job:
     verbose: bool = False
     contexts: int = 1
     shares_weights: bool = False
-    overwritten: Mapping[str, Set[str]] = field(default_factory=dict)
+    overwritten: Overwritten = field(default_factory=dict)
     input_names: Mapping[str, list[str]] = field(default_factory=dict)
     formats: FileFormats = field(default_factory=FileFormats)
 
@@ -99,7 +95,7 @@ class RecordingPartitioner(HtpPartitioner):
 
     def __init__(self, specs: list[Any], dry_run: bool, contexts: int) -> None:
         super().__init__(specs)
-        self._dry_run, self._contexts, self.delegates = dry_run, contexts, 0
+        self.specs, self._dry_run, self._contexts, self.delegates = specs, dry_run, contexts, 0
         self.placements: list[Placement] = []
 
     def generate_partitions(self, edge_program: ExportedProgram) -> list[Any]:
@@ -114,44 +110,28 @@ class RecordingPartitioner(HtpPartitioner):
         return [] if self._dry_run else partitions
 
 
+Partitioners = dict[str, RecordingPartitioner]
+
+
 @torch.no_grad()  # constants that were made under inference_mode take no part in autograd
-def delegate(
-    job: Job, specs: list[Any], dry_run: bool = False
-) -> tuple[EdgeProgramManager, dict[str, RecordingPartitioner]]:
-    """The nth delegates of all methods go into one context."""
-    programs, config = job.programs, qnn_edge_config()
-    partitioners = {name: RecordingPartitioner(specs, dry_run, job.contexts) for name in programs}
-    with QnnManagerContext(dict.fromkeys(programs, specs)), _as_many_delegates(partitioners):
+def delegate(job: Job, partitioners: Partitioners) -> EdgeProgramManager:
+    """Of the methods that have a partitioner. The nth delegates of all of them go into one context."""
+    programs, config = {name: job.programs[name] for name in partitioners}, qnn_edge_config()
+    with QnnManagerContext({name: partitioner.specs for name, partitioner in partitioners.items()}):
         passes = {name: partitioner.edge_passes() for name, partitioner in partitioners.items()}
         for name, formats in job.formats.methods.items():
             passes.get(name, []).append(EdgePass(functools.partial(tag_integers, formats)))
-        own = {
-            name: run_export_passes(copy_program(programs[name]), each.backend) for name, each in partitioners.items()
-        }
+        own = {name: run_export_passes(copy_program(programs[name]), partitioners[name].backend) for name in programs}
         kept_whole = {name: each.ops_to_not_decompose(own[name]) for name, each in partitioners.items()}
         if any(only_some for _, only_some in kept_whole.values()):
             lists = {name: [each] for name, each in partitioners.items()}
-            return to_edge_transform_and_lower(own, passes, lists, compile_config=config), partitioners
+            return to_edge_transform_and_lower(own, passes, lists, compile_config=config)
         for name, (ops, _) in kept_whole.items():
             edge = to_edge(own[name], replace(config, preserve_ops=ops)).transform(passes[name])
             own[name] = _never_copied(lift_constant_tensor_pass(edge.exported_program()))
             del edge
             _tidy_up(job)
-        return EdgeProgramManager(own, None, config).to_backend(partitioners), partitioners
-
-
-class _UnequalDelegates(Exception):
-    """Methods share a context only if they have as many delegates."""
-
-
-@contextlib.contextmanager
-def _as_many_delegates(partitioners: Mapping[str, RecordingPartitioner]) -> Iterator[None]:
-    try:
-        yield
-    except AssertionError as error:
-        if len({partitioner.delegates for partitioner in partitioners.values()}) > 1:
-            raise _UnequalDelegates from error
-        raise
+        return EdgeProgramManager(own, None, config).to_backend(partitioners)
 
 
 def _never_copied(program: ExportedProgram) -> ExportedProgram:
@@ -163,17 +143,19 @@ def _never_copied(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
-def _delegated(job: Job, dry_run: bool) -> tuple[EdgeProgramManager, dict[str, RecordingPartitioner], bool]:
+def _delegated(job: Job, dry_run: bool) -> tuple[EdgeProgramManager, Partitioners, bool]:
     """And whether the methods share their weights, which needs as many delegates in each."""
-    if job.shares_weights or len(job.programs) == 1:
-        with contextlib.suppress(_UnequalDelegates):
-            specs = job.chips.specs(job.precision, job.shares_weights)
-            return *delegate(job, specs, dry_run), job.shares_weights
-    programs, partitioners = {}, {}
-    for name, program in job.programs.items():
-        edge, own = delegate(replace(job, programs={name: program}), job.chips.specs(job.precision), dry_run)
-        programs[name], partitioners[name] = edge.exported_program(name), own[name]
-    return EdgeProgramManager(programs, None, qnn_edge_config()), partitioners, False
+    specs = job.chips.specs(job.precision, job.shares_weights)
+    partitioners = {name: RecordingPartitioner(specs, dry_run, job.contexts) for name in job.programs}
+    if not job.shares_weights and len(partitioners) > 1:
+        programs = {name: delegate(job, {name: own}).exported_program(name) for name, own in partitioners.items()}
+        return EdgeProgramManager(programs, None, qnn_edge_config()), partitioners, False
+    try:
+        return delegate(job, partitioners), partitioners, job.shares_weights
+    except AssertionError:
+        if len({partitioner.delegates for partitioner in partitioners.values()}) == 1:
+            raise
+    return _delegated(replace(job, shares_weights=False), dry_run)
 
 
 def _compile(job: Job, dry_run: bool) -> Compiled:
@@ -189,7 +171,7 @@ def _compile(job: Job, dry_run: bool) -> Compiled:
         check_integers(job.formats.methods.get(name, Formats()), program)
         if names := job.input_names.get(name):  # the file stores this structure, as that of a call by keywords
             program.module_call_graph[0].signature.in_spec = tree_flatten(((), dict.fromkeys(names, 0)))[1]
-    planner = MemoryPlanner(programs, job.overwritten, job.formats.methods)
+    planner = MemoryPlanner(programs, job.overwritten, job.formats)
     if job.formats.precision or any(job.formats.methods.values()):
         edge = EdgeProgramManager(programs, {METHOD: job.formats.to_json()}, qnn_edge_config())
     _tidy_up(job)
@@ -197,9 +179,7 @@ def _compile(job: Job, dry_run: bool) -> Compiled:
         with torch.no_grad():  # state that was traced with a gradient could not be written to
             return replace(placed, buffer=bytes(edge.to_executorch(planner.config()).buffer), copied=planner.copied)
     except Exception as error:
-        refused = (
-            place for method in placements.values() for place in method if place.refusal and not place.has_kernel
-        )
+        refused = (place for own in placements.values() for place in own if not place.has_kernel)
         if not (lacking := next(refused, None)) or not lacking.refusal:
             raise
         raise QnnPassesError(

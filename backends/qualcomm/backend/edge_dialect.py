@@ -8,17 +8,16 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from .._passes import origin
-from .._passes.engine.call import Call
-from .._passes.engine.editor import Context, Editor
+from .._passes.engine import Call, Editor
+from .._passes.ops import aten
 from ..internals import SpecViolationError
 
-aten = torch.ops.aten
 _TAKE_INT64 = {aten.embedding.default: "indices", aten.gather.default: "index", aten.scatter.src: "index"}
 
 
 def widen_indices(program: ExportedProgram) -> None:
     """Casts them to int64, until `narrow_indices`."""
-    editor = Editor(program.graph_module, {}, Context())
+    editor = Editor(program.graph_module)
     for node in [node for node in program.graph.nodes if node.target in _TAKE_INT64]:
         call = Call.of(node, editor)
         if call and call[name := _TAKE_INT64[call.op]].dtype == torch.int32:

@@ -12,20 +12,17 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import GraphModule, Node
 
 from ..capture.state import state_ends
-from ..core.formats import Formats
+from ..core.formats import FileFormats, Formats
 from .app_formats import retype_integers
+
+Overwritten = Mapping[str, Set[str]]  # by method, the state that a delegate may write in place
 
 
 class MemoryPlanner(MemoryPlanningPass):
     """ExecuTorch copies each new value to its buffer on the CPU. Afterwards `copied` has those that it still does."""
 
-    def __init__(
-        self,
-        programs: Mapping[str, ExportedProgram],
-        overwritten: Mapping[str, Set[str]],
-        formats: Mapping[str, Formats],
-    ) -> None:
-        self._formats = formats
+    def __init__(self, programs: Mapping[str, ExportedProgram], overwritten: Overwritten, formats: FileFormats) -> None:
+        self._formats = formats.methods
         self._has_state = any(each.graph_signature.buffers_to_mutate for each in programs.values())
         super().__init__(share_mutable_buffers=self._has_state)
         # In ExecuTorch's order.

@@ -63,12 +63,10 @@ class HtpPartitioner(QnnPartitioner):
 
     def generate_partitions(self, edge_program: ExportedProgram) -> list[Partition]:
         if not self._has_edge_passes:
-            raise QnnPassesError(
-                "The partitioner needs its passes: add transform_passes=partitioner.edge_passes() to the call."
-            )
+            raise QnnPassesError("The partitioner needs its passes: add transform_passes=partitioner.edge_passes().")
         self.op_support_checker = None  # stock's partition() deletes it
         calls = [node for node in edge_program.graph.nodes if node.op == "call_function"]
-        self.refused = self._refusals(edge_program, calls)
+        self.refused = refusals(edge_program, calls, self, self._taken)
         partitions = drop_unusable(self, partition_graph(edge_program.graph, self.refused), edge_program)
         for node in (node for partition in partitions for node in partition.nodes):
             origin.stamp(node, delegated=True)
@@ -83,10 +81,6 @@ class HtpPartitioner(QnnPartitioner):
             old.meta.pop("delegation_tag", None)
             old.meta["et_init_buffer"] = True
 
-    def _refusals(self, program: ExportedProgram, nodes: list[Node]) -> dict[Node, Refusal]:
-        skipped = self.skip_node_id_set, self.skip_node_op_set
-        return refusals(program, nodes, self.compiler_specs_snapshot, *skipped, self._taken)
-
     def _transform_edge(self, program: ExportedProgram) -> ExportedProgram:
         """Whether QNN takes a node shows only after the stock passes, so a refusal means a second run."""
         kept_whole = {op for op in super().ops_to_not_decompose(program)[0] if op.namespace == "aten"}
@@ -96,7 +90,7 @@ class HtpPartitioner(QnnPartitioner):
         result = self._run_stock_passes(copy_program(program))
         stamped = (node for node in result.graph.nodes if origin.record(node).kept_whole)
         candidates = [node for node in stamped if aten_op(node.target) in kept_whole]
-        refused = self._refusals(result, candidates) if candidates else {}
+        refused = refusals(result, candidates, self, self._taken) if candidates else {}
         reasons = {origin.record(node).kept_whole: reason for node, reason in refused.items()}
         return self._run_stock_passes(decompose_refused(program, reasons)) if reasons else result
 

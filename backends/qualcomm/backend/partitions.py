@@ -21,10 +21,8 @@ def partition_graph(graph: Graph, refused: Container[Node]) -> list[Partition]:
     calls = [node for node in graph.nodes if node.op == "call_function"]
     later: dict[Node, int] = {}  # the delegates that must run after the node, apart from its own
     for node in reversed(calls):
-        leaves_cpu = node in refused
-        later[node] = max(
-            (later[user] + (leaves_cpu and user not in refused) for user in node.users if user in later), default=0
-        )
+        counts = (later[user] + (node in refused and user not in refused) for user in node.users if user in later)
+        later[node] = max(counts, default=0)
     groups = collections.defaultdict(list)
     for node in calls:
         if node not in refused:
@@ -51,9 +49,8 @@ def split_by_weights(partitions: list[Partition], count: int, program: ExportedP
             if size := weights(node):
                 share, seen = (2 * seen + size) * count // (2 * total), seen + size
             places[node] = share
-            constant |= (
-                {node} if all(each in constant or each.name in stored for each in node.all_input_nodes) else set()
-            )
+            if all(operand in constant or operand.name in stored for operand in node.all_input_nodes):
+                constant.add(node)
         for node in sorted(places, reverse=True):  # such as a weight's DQ, which goes with its layer
             if node in constant:
                 places[node] = min((places[each] for each in node.users if each in places), default=places[node])

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .._passes import origin
-from .._passes.internals import aten_op, tree_leaves
+from .._passes.internals import aten_op
+from .._passes.ops import is_float, values_at
 from .._passes.qdq import unquantized
 from .._passes.refusal import Refusal
 from ..capture.inputs import describe
@@ -32,33 +33,22 @@ CONTROL_FLOW = Refusal(
 # What QNN's validator logs, in plain words.
 _MEANINGS = {
     r"incorrect Rank (\d+)": Refusal(r"the HTP does not take this operator at rank \1", "Reshape to rank 4 around it."),
-    r"(?i)data ?type": Refusal(
-        "the HTP does not take these element types here", "Compute in float32, and index with int32."
-    ),
+    r"(?i)data ?type": Refusal("the HTP does not take these element types here", "Use float32, and int32 indices."),
     r"(?i)incorrect value|expected": Refusal("the HTP does not take one of its arguments"),
 }
 _CASTS = ("_to_copy.default", "_to_dim_order_copy.default")
 _PREFIX = re.compile(r"^.*?(QnnDsp <E>|\[Qnn ExecuTorch\]:|Op Builder\]:)\s*(QnnDsp)?\s*(<E>)?\s*(\[4294967295\])?\s*")
-_BOILERPLATE = re.compile(
-    r"validateOpConfig|Failed to validate|Op validation failed|^Qnn Backend op validation", re.IGNORECASE
-)
+_BOILERPLATE = re.compile(r"(?i)validateOpConfig|Failed to validate|Op validation failed|^Qnn Backend op validation")
 
 
-def refusals(
-    program: ExportedProgram,
-    nodes: Iterable[Node],
-    specs: list[Any],
-    skip_ids: Set[str],
-    skip_ops: Set[str],
-    taken: set[str],
-) -> dict[Node, Refusal]:
+def refusals(program: ExportedProgram, nodes: Iterable[Node], partitioner: Any, taken: set[str]) -> dict[Node, Refusal]:
     """The reason for each of `nodes` that must stay on the CPU. A builder that raises refuses only its own node.
 
     `taken` gathers the kinds of layer that QNN has taken, as building one only to ask costs as much as its weights.
     """
-    found = {}
+    found, skip_ids, skip_ops = {}, partitioner.skip_node_id_set, partitioner.skip_node_op_set
     with capture_logs() as log, quietly():
-        support = QnnOperatorSupport(index_signature(program), specs, skip_ids, skip_ops)
+        support = QnnOperatorSupport(index_signature(program), partitioner.compiler_specs_snapshot, skip_ids, skip_ops)
         for node in nodes:
             name = getattr(node.target, "__name__", "")
             if origin.is_kept_on_cpu(node) or node.name in skip_ids or name in skip_ops:
@@ -75,9 +65,8 @@ def refusals(
                 with stock_warnings() as said:
                     try:
                         if not support.is_node_supported(None, node):
-                            found[node] = _summarize(said + log.read_new().splitlines()) or (
-                                NO_BUILDER if name not in support.node_visitors else _silent_refusal(node)
-                            )
+                            unsaid = NO_BUILDER if name not in support.node_visitors else _silent_refusal(node)
+                            found[node] = _summarize(said + log.read_new().splitlines()) or unsaid
                     except Exception as error:
                         support.nodes_to_wrappers.clear()
                         found[node] = Refusal(f"the stock builder raised {first_line(error)}")
@@ -111,8 +100,8 @@ def _summarize(lines: list[str]) -> Refusal | None:
 
 
 def _silent_refusal(node: Node) -> Refusal:
-    values = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
-    if any(isinstance(each, Tensor) and (each.is_complex() or each.dtype == torch.bfloat16) for each in values):
+    tensors = (value for value in values_at(node) if isinstance(value, Tensor))
+    if any(tensor.is_complex() or tensor.dtype == torch.bfloat16 for tensor in tensors):
         advice = "Pass real and imaginary parts in and out (torch.view_as_real), and use float32."
         return Refusal("the HTP has no complex and no bfloat16 type", advice)
     return Refusal("the stock backend refuses it with these arguments")
@@ -120,27 +109,20 @@ def _silent_refusal(node: Node) -> Refusal:
 
 def _multiplies_integers(node: Node) -> bool:
     """The validator refuses this in one process of four, by memory that stock leaves unset. It always compiles."""
-    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
-    return (
-        aten_op(node.target) is torch.ops.aten.mul.Tensor
-        and all(isinstance(each, Node) for each in node.args)
-        and all(isinstance(each, Tensor) and each.dtype == torch.int32 and each.dim() <= 4 for each in values)
-    )
+    if aten_op(node.target) is not torch.ops.aten.mul.Tensor or not all(isinstance(each, Node) for each in node.args):
+        return False
+    return all(isinstance(each, Tensor) and each.dtype == torch.int32 and each.dim() <= 4 for each in values_at(node))
 
 
 def _known_to_be_wrong(node: Node) -> Refusal | None:
-    if any(getattr(each.meta.get("val"), "dtype", None) == torch.float64 for each in (node, *node.all_input_nodes)):
+    values = values_at(node)
+    if any(getattr(value, "dtype", None) == torch.float64 for value in values):
         return Refusal("the HTP has no float64", "Pass float32 in and out.")
-    if aten_op(node.target) is torch.ops.aten.view_copy.default:
-        values = [each.meta["val"] for each in (node, node.all_input_nodes[0])]
-        crashes = values[0].dtype == torch.int64 and max(each.dim() for each in values) > 4
-        return Refusal("the compiler crashes on int64 above rank 4") if crashes else None
-    if not getattr(node.target, "__name__", "").endswith(_CASTS):
-        return None
-    ends = [node, node.all_input_nodes[0]]
-    if any(each.meta.get(QCOM_QUANT_ATTRS) for each in ends) and not all(
-        each.meta["val"].is_floating_point() for each in ends
-    ):
+    is_wide_view = aten_op(node.target) is torch.ops.aten.view_copy.default and values[0].dtype == torch.int64
+    if is_wide_view and max(value.dim() for value in values[:2]) > 4:
+        return Refusal("the compiler crashes on int64 above rank 4")
+    is_cast = getattr(node.target, "__name__", "").endswith(_CASTS) and not all(map(is_float, values))
+    if is_cast and any(end.meta.get(QCOM_QUANT_ATTRS) for end in (node, *node.all_input_nodes)):
         advice = "Select with torch.where instead of casting, or lower in fp16."
         return Refusal("the HTP casts the stored integers of a quantized tensor, not its values", advice)
     return None

@@ -6,12 +6,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from .._passes import origin, qdq
-from .._passes.engine.call import Call
-from .._passes.engine.editor import Context, Editor
+from .._passes.engine import Call, Decline, Editor
 from .._passes.engine.inline import inline
-from .._passes.engine.rule import Decline
 from .._passes.engine.trace import Tracer
-from .._passes.program import copy_program, finish
+from .._passes.program import copy_program, finish, placeholders
 from .._passes.refusal import Refusal, refusal_of
 from .._passes.rules.decompose.decompose import has_decomposition, pytorch_decomposition
 
@@ -19,7 +17,7 @@ from .._passes.rules.decompose.decompose import has_decomposition, pytorch_decom
 def decompose_refused(program: ExportedProgram, reasons: dict[str, Refusal]) -> ExportedProgram:
     """`reasons` has QNN's refusal for each node, by name. The pieces carry it, for the report."""
     program = copy_program(program)
-    editor = Editor(program.graph_module, {}, Context())
+    editor = Editor(program.graph_module)
     tracer = Tracer(editor)
 
     def expand(node: Node) -> None:
@@ -43,8 +41,6 @@ def decompose_refused(program: ExportedProgram, reasons: dict[str, Refusal]) -> 
         expand(node)
     program = finish(program)
     with_tensors = ScalarToTensorPass()(program.graph_module).graph_module
-    for new, old in zip(
-        with_tensors.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-    ):
+    for new, old in zip(with_tensors.graph.find_nodes(op="placeholder"), placeholders(program).values(), strict=True):
         old.arg.name = new.name
     return finish(program, with_tensors)

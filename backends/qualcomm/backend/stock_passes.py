@@ -1,4 +1,4 @@
-"""All the passes of the stock backend: those before ExecuTorch decomposes a program, and those in edge dialect."""
+"""The passes of the stock backend, before and in edge dialect, with the fix-ups that they need around them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +9,15 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
+from .._passes.engine import Editor
+from .._passes.ops import is_barrier
 from .._passes.origin import origin_of
-from .._passes.qdq import is_dequantize
+from .._passes.program import finish
+from .._passes.qdq import DEQUANTIZE, encoding_of, is_dequantize
 from .._passes.refusal import Refusal, refusal_of
 from ..errors import QnnPassesError
 from ..internals import get_qnn_pass_manager_cls, index_signature, lazy_module, make_lazy
 from ..support.host import deep_recursion, quietly
-from .barriers import floor_barriers
 from .borders import cast_below_rank_5
 
 
@@ -23,7 +25,7 @@ def run_export_passes(program: ExportedProgram, backend: Any) -> ExportedProgram
     """`program` must be the caller's own copy."""
     _refuse_subgraphs(program)
     with quietly():
-        program = floor_barriers(program)
+        program = _floor_barriers(program)
         return get_qnn_pass_manager_cls(backend)().transform_for_export_pipeline(index_signature(make_lazy(program)))
 
 
@@ -34,6 +36,20 @@ def _refuse_subgraphs(program: ExportedProgram) -> None:
             node = next(iter(body.users))
             reason, advice = refusal_of(node) or Refusal("it was not inlined", "Select with torch.where.")
             raise QnnPassesError(f"{origin_of(node)} cannot be lowered: {reason}. {advice}")
+
+
+def _floor_barriers(program: ExportedProgram) -> ExportedProgram:
+    """In 8 bits the compiler can make garbage of the rules' `maximum(x, x)`. The encoding's least value serves too."""
+    barriers = [node for node in program.graph.nodes if is_barrier(node) and is_dequantize(node.args[0])]
+    encodings = {node: encoding_of(node.all_input_nodes[0]) for node in barriers}
+    if not (narrow := {node: own for node, own in encodings.items() if own and own[4].itemsize == 1}):
+        return program
+    editor = Editor(program.graph_module)
+    for node, encoding in narrow.items():
+        least, old = editor.add_constant(torch.tensor(encoding[2], dtype=encoding[4]), node), node.all_input_nodes
+        node.update_arg(1, editor.add_call(DEQUANTIZE, (least, *encoding), {}, node, node))
+        editor.erase_unused(old)
+    return finish(program)
 
 
 def run_edge_passes(program: ExportedProgram, backend: Any, **options: Any) -> ExportedProgram:

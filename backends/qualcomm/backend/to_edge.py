@@ -17,10 +17,10 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
-from .._passes.engine.editor import Context, Editor
+from .._passes.engine.editor import Editor
 from .._passes.engine.inline import in_edge_dialect, inline
-from .._passes.internals import aten_op, schema, tree_leaves, tree_map_only
-from .._passes.ops import ARITHMETIC, CONVERT, EXTREMES, NATIVE, RESHAPES, aten
+from .._passes.internals import aten_op, schema
+from .._passes.ops import ARITHMETIC, CONVERT, EXTREMES, NATIVE, RESHAPES, aten, has_static_shape, values_at
 from .._passes.program import copy_program, finish
 from .._passes.qdq import is_dequantize, is_quantize
 from ..internals import make_lazy
@@ -35,7 +35,7 @@ def to_edge(program: ExportedProgram, config: exir.EdgeCompileConfig) -> exir.Ed
     """`program` must be the caller's own copy."""
     if not all(_is_plain(node) for node in program.graph.nodes if node.op not in ("placeholder", "output")):
         return exir.to_edge(program, compile_config=config)
-    editor, traces = Editor(program.graph_module, {}, Context()), dict[Any, Graph]()
+    editor, traces = Editor(program.graph_module), dict[Any, Graph]()
     for node in list(editor.graph.nodes):
         if node.target in _VIEWS:
             node.target, node.args, node.kwargs = aten.view.default, (node.args[0], list(node.meta["val"].shape)), {}
@@ -49,7 +49,7 @@ def to_edge(program: ExportedProgram, config: exir.EdgeCompileConfig) -> exir.Ed
     for number, node in enumerate(program.graph.nodes, 1):
         if node.op == "call_function":
             node.meta["debug_handle"] = number
-            node.meta["val"] = tree_map_only(Tensor, editor.fake_like, editor.value(node))
+            node.meta["val"] = editor.fake_like(editor.value(node))
             if should_lower_to_edge(node.target):
                 node.target, node.kwargs = in_edge_dialect(node.target, dict(node.kwargs))
                 if aten_op(node.target).namespace == "dim_order_ops":  # type: ignore[union-attr]
@@ -69,12 +69,9 @@ def _is_plain(node: Node) -> bool:
     has_values = all("val" in each.meta for each in (node, *node.all_input_nodes))
     if node.target not in _PLAIN or not node.all_input_nodes or not has_values:
         return False
-    values = tree_leaves([each.meta["val"] for each in (node, *node.all_input_nodes)])
-    if not all(
-        isinstance(each, Tensor) and all(isinstance(size, int) and size for size in each.shape) for each in values
-    ):
+    if not all(has_static_shape(value) and value.numel() for value in (values_at(node))):
         return False
-    slots = zip(schema(node.target).arguments, node.args, strict=False)
+    values, slots = values_at(node), zip(schema(node.target).arguments, node.args, strict=False)
     has_number = any(isinstance(slot.type, torch.TensorType) and not isinstance(each, Node) for slot, each in slots)
     is_alike = len({(value.shape, value.dtype) for value in values}) == 1
     changes_nothing = is_alike and node.target in (aten.slice.Tensor, aten._to_copy.default)

@@ -1,6 +1,7 @@
 """Calls as users write them, and which method of a program each is for."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -14,8 +15,8 @@ Methods = Mapping[str, Method]
 Call = tuple[str, list[Any]]  # a method and its flat inputs
 
 
-def signature_of(flat: Sequence[Any]) -> str:
-    return ", ".join(describe(each) if isinstance(each, Tensor) else repr(each) for each in flat)
+def signature_of(inputs: Any) -> str:
+    return ", ".join(describe(leaf) if isinstance(leaf, Tensor) else repr(leaf) for leaf in tree_leaves(inputs))
 
 
 def checked_method(methods: Iterable[str], name: object) -> str:
@@ -24,36 +25,30 @@ def checked_method(methods: Iterable[str], name: object) -> str:
     return str(name).strip()
 
 
-def only_fit(fitting: Sequence[str], signatures: Mapping[str, str], given: Any) -> str:
-    """The method that a call is for, from those that its inputs fit."""
+def pick_call(signatures: Mapping[str, Any], method: Any, flatten: Callable[[str], list[Any]], given: Any) -> Call:
+    """With no `method`, the one that the inputs fit. `flatten` checks them for a method, and raises if they do not."""
+    if method is not None or len(signatures) == 1:
+        name = next(iter(signatures)) if method is None else checked_method(signatures, method)
+        return name, flatten(name)
+    fitting = {}
+    for name in signatures:
+        with contextlib.suppress(QnnPassesError):
+            fitting[name] = flatten(name)
     if len(fitting) > 1:
         raise QnnPassesError(f"These inputs fit {' and '.join(fitting)}. Name one with method=.")
     if not fitting:
-        known = "".join(f"\n  {name}: {each}" for name, each in signatures.items())
-        raise QnnPassesError(f"The program was not compiled for {signature_of(tree_leaves(given))}. It has:{known}")
-    return fitting[0]
+        known = "".join(f"\n  {name}: {signature_of(inputs)}" for name, inputs in signatures.items())
+        raise QnnPassesError(f"The program was not compiled for {signature_of(own_copy(given))}. It has:{known}")
+    return fitting.popitem()
 
 
-def checked_call(
-    methods: Methods, method: Any, inputs: Any, keywords: Mapping[str, Any] | None = None, as_model: bool = False
-) -> Call:
-    """With no `method`, the inputs pick it. With `as_model`, positions are those of the model's own parameters."""
+def checked_call(methods: Methods, method: Any, inputs: Any, keywords: Any = None, as_model: bool = False) -> Call:
+    """With `as_model`, positions are those of the model's own parameters."""
 
-    def call(name: str) -> Call:
-        return name, checked_inputs(
-            methods[name].exported, inputs, keywords, methods[name].positional if as_model else ()
-        )
+    def flatten(name: str) -> list[Any]:
+        return checked_inputs(methods[name].exported, inputs, keywords, methods[name].positional if as_model else ())
 
-    if method is not None or len(methods) == 1:
-        return call(next(iter(methods)) if method is None else checked_method(methods, method))
-    fitting = dict[str, list[Any]]()
-    for name in methods:
-        try:
-            fitting.update([call(name)])
-        except QnnPassesError:
-            continue
-    signatures = {name: signature_of(each.inputs) for name, each in methods.items()}
-    return (name := only_fit([*fitting], signatures, own_copy([inputs, keywords or {}]))), fitting[name]
+    return pick_call({name: own.inputs for name, own in methods.items()}, method, flatten, [inputs, keywords or {}])
 
 
 def checked_calls(methods: Methods, samples: Any, name: str, method: Any = None) -> Iterator[Call]:
@@ -64,7 +59,8 @@ def checked_calls(methods: Methods, samples: Any, name: str, method: Any = None)
     if not isinstance(samples, Iterable) or isinstance(samples, str):
         raise QnnPassesError(f"{name} must be an iterable of the model's inputs, not {type(samples).__name__}.")
     if isinstance(samples, Mapping):
-        is_by_method = samples and set(samples) <= set(methods) and all(map(_holds_samples, samples.values()))
+        are_lists = all(isinstance(own, Iterable) and not isinstance(own, Tensor | str) for own in samples.values())
+        is_by_method = samples and are_lists and set(samples) <= set(methods)
         samples = ((key, each) for key, own in samples.items() for each in own) if is_by_method else [samples]
     count = 0
     for count, sample in enumerate(samples, 1):
@@ -76,7 +72,3 @@ def checked_calls(methods: Methods, samples: Any, name: str, method: Any = None)
             raise QnnPassesError(f"{error}" + f" That is in sample {count - 1} of {name}." * (count > 1)) from None
     if not count:
         raise QnnPassesError(f"{name} is empty. Give at least one tuple of inputs.")
-
-
-def _holds_samples(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, Tensor | str)

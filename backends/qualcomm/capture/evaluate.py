@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from .._passes.program import graph_arguments
+from .._passes.program import graph_arguments, run_watched
 from ..support.host import TORCH_LOCK
 from .state import State
 
@@ -28,22 +28,7 @@ def evaluate(program: ExportedProgram, inputs: list[Any], state: Mapping[str, Te
 def watch(program: ExportedProgram, inputs: list[Any], state: State, see: Callable[[Node, Any], Any]) -> None:
     """Runs the graph node by node. `see` returns the value to go on with."""
     with as_reference():
-        watch_module(program.graph_module, graph_arguments(program, inputs, state), see)
-
-
-def watch_module(
-    module: GraphModule, arguments: list[Any], see: Callable[[Node, Any], Any], skips_modules: bool = False
-) -> Any:
-    """With `skips_modules` each observer hands its input on unseen."""
-
-    class Watch(Interpreter):
-        def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-            return args[0] if skips_modules else super().call_module(target, args, kwargs)
-
-        def run_node(self, node: Node) -> Any:
-            return see(node, super().run_node(node))
-
-    return Watch(module).run(*arguments, enable_io_processing=False)
+        run_watched(program.graph_module, graph_arguments(program, inputs, state), see)
 
 
 class _StableSorts(TorchFunctionMode):

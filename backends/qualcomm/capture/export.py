@@ -69,17 +69,13 @@ def with_forward(model: torch.nn.Module, forward: Callable[..., Any]) -> Any:
     return module
 
 
-def export(
-    module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any] | None = None
-) -> ExportedProgram:
+def export(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> ExportedProgram:
     try:
         with quietly():
             return torch.export.export(module, arguments, keywords)
     except (Exception, SystemExit) as error:
         library = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(library)
-        ]
+        frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(library)]
         place = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
         branches = isinstance(error, GuardOnDataDependentSymNode)
         advice = "it branches on a tensor's value; use torch.where or torch.cond"

@@ -1,7 +1,7 @@
 """Inputs as users pass them, by position or by name, checked against a program."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from .._passes.internals import tree_leaves, tree_map, tree_unflatten
+from .._passes.program import placeholders, results_of
 from ..errors import QnnPassesError, unknown_name
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -46,8 +47,8 @@ def readings(model: Any, inputs: Any) -> Iterator[Arguments | QnnPassesError]:
     yield _positional(inputs), {}
 
 
-def _parameters(model: Any) -> list[inspect.Parameter]:
-    return list(inspect.signature(getattr(model, "forward", model)).parameters.values())
+def _parameters(model: Any) -> Iterable[inspect.Parameter]:
+    return inspect.signature(getattr(model, "forward", model)).parameters.values()
 
 
 def keyword_names(model: Any) -> list[str]:
@@ -63,14 +64,13 @@ def positional_names(model: Any) -> tuple[str, ...]:
 
 def input_values(program: ExportedProgram) -> dict[str, Any]:
     """The fake value of each user input, by name."""
-    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    pairs = placeholders(program).items()
     return {node.name: node.meta.get("val") for node, spec in pairs if spec.kind == InputKind.USER_INPUT}
 
 
 def output_nodes(program: ExportedProgram) -> list[Any]:
     """State apart. A constant stands for itself."""
-    results: Any = program.graph.output_node().args[0]
-    pairs = zip(results, program.graph_signature.output_specs, strict=True)
+    pairs = zip(results_of(program.graph), program.graph_signature.output_specs, strict=True)
     return [node for node, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
 
 
@@ -97,9 +97,7 @@ def input_names(program: ExportedProgram) -> list[str]:
     return names if len(set(names)) == len(names) else exported
 
 
-def checked_inputs(
-    program: ExportedProgram, inputs: Any, keywords: Mapping[str, Any] | None = None, order: Sequence[str] = ()
-) -> list[Any]:
+def checked_inputs(program: ExportedProgram, inputs: Any, keywords: Any = None, order: Sequence[str] = ()) -> list[Any]:
     """Flat inputs that fit the program. Positions are those of `order`, or else of the example inputs."""
     args: Sequence[Any] = own_copy(_positional(inputs))
     kwargs, parameters = own_copy(dict(keywords or {})), parameters_of(program)
@@ -112,9 +110,8 @@ def checked_inputs(
     else:
         given = tree_leaves(args)
     if len(given) != len(wanted):
-        raise QnnPassesError(
-            f"The model takes {len(wanted)} inputs ({', '.join(wanted)}), and {len(given)} were given."
-        )
+        names = ", ".join(wanted)
+        raise QnnPassesError(f"The model takes {len(wanted)} inputs ({names}), and {len(given)} were given.")
     for value, (name, fake) in zip(given, wanted.items(), strict=True):
         if not isinstance(fake, Tensor):
             if isinstance(value, Tensor) or (isinstance(fake, int | float | str) and value != fake):
@@ -162,13 +159,11 @@ def _aligned(structure: Any, value: Any, noun: str, owner: str) -> list[Any]:
 
 
 def _fits(value: Tensor, fake: Tensor) -> bool:
-    return value.dim() == fake.dim() and all(
-        isinstance(wanted, torch.SymInt) or size == wanted for size, wanted in zip(value.shape, fake.shape, strict=True)
-    )
+    sizes = zip(value.shape, fake.shape, strict=False)
+    return value.dim() == fake.dim() and all(isinstance(own, torch.SymInt) or size == own for size, own in sizes)
 
 
 def describe(value: Any) -> str:
     """Such as "float32[1, 3, 8, 8]"."""
-    if isinstance(value, Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    return type(value).__name__
+    is_tensor = isinstance(value, Tensor)
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}" if is_tensor else type(value).__name__

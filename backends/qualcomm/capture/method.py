@@ -1,7 +1,7 @@
 """From one model to an ExportedProgram that records where each node came from."""
 
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,7 +42,7 @@ class Method:
     state: State = field(default_factory=dict)
 
 
-def capture_method(name: str, model: Any, inputs: Any) -> tuple[Method, dict[str, Hashable]]:
+def capture_method(name: str, model: Any, inputs: Any) -> tuple[Method, Mapping[str, Hashable]]:
     """And for each stored tensor a key, which is the same where methods have the same tensor of the model."""
     if not isinstance(model.__self__ if inspect.ismethod(model) else model, torch.nn.Module | ExportedProgram):
         raise QnnPassesError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
@@ -62,9 +62,7 @@ def capture_method(name: str, model: Any, inputs: Any) -> tuple[Method, dict[str
         inline_wrappers(program.graph_module, program.graph_signature.replace_all_uses)
         _record_origins(program)
         stored = (program.state_dict | program.constants).items()
-        identities: dict[str, Hashable] = {
-            path: (data.data_ptr(), data.shape, data.dtype) for path, data in stored if isinstance(data, torch.Tensor)
-        }
+        identities = {path: (own.data_ptr(), own.shape, own.dtype) for path, own in stored if torch.is_tensor(own)}
         program = functional_program(row_major(program))
         flat, structure = checked_inputs(program, *arguments), program.call_spec.out_spec
         written = return_written_inputs(program)

@@ -57,7 +57,7 @@ class Program:
 
 def capture(model: Any, inputs: Any, shapes: Iterable[Any] | None = None) -> Program:
     calls = _methods_of(model, inputs, shapes)
-    methods, identities = dict[str, Method](), dict[str, dict[str, Hashable]]()
+    methods, identities = dict[str, Method](), dict[str, Mapping[str, Hashable]]()
     with progress.stage("Exporting", len(calls), "method") as advance:
         for name, call in calls.items():
             try:
@@ -80,9 +80,7 @@ def _methods_of(model: Any, inputs: Any, shapes: Iterable[Any] | None) -> dict[s
     if shapes is not None:
         raise QnnPassesError("`shapes` is for one model. With several methods, give each shape a method of its own.")
     if not model or not all(isinstance(name, str) and name.isascii() and name.isidentifier() for name in model):
-        raise QnnPassesError(
-            f"Name each method with letters, digits and '_', as in {{'decode': model}}, not {[*model]}."
-        )
+        raise QnnPassesError(f"A method's name has letters, digits and '_', as 'decode' does, not {[*model]}.")
     inputs = dict.fromkeys(model) if inputs is None else inputs
     if not isinstance(inputs, Mapping) or set(inputs) != set(model):
         raise QnnPassesError(f"With several methods, `inputs` maps each of them to its inputs: {', '.join(model)}.")
@@ -101,7 +99,7 @@ def _by_shape(model: Any, inputs: Any, shapes: Any) -> dict[str, tuple[Any, Any]
     examples = [own_copy(inputs), *(_example(own_copy(inputs), own_copy(each)) for each in shapes)]
     distinct: dict[str, Any] = {}
     for each in examples:
-        distinct.setdefault(signature_of(tree_leaves(each)), each)
+        distinct.setdefault(signature_of(each), each)
     return {FORWARD + f"_{index}" * bool(index): (model, each) for index, each in enumerate(distinct.values())}
 
 

@@ -2,8 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Container, Hashable, Iterable, Mapping
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -11,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, Tens
 from torch.fx import Node
 
 from .._passes.ops import aten, overloads
-from .._passes.program import copy_program
+from .._passes.program import copy_program, placeholders, results_of
 
 State = dict[str, Tensor]  # by the name of the buffer
 # Each element of their result is the first operand's at the same place, or does not depend on that operand.
@@ -47,10 +46,8 @@ def first_state(programs: Iterable[ExportedProgram]) -> State:
 
 def state_ends(program: ExportedProgram) -> dict[str, tuple[Node, Node]]:
     """The old and the new value of each buffer that is written to."""
-    signature, graph = program.graph_signature, program.graph
-    old = dict(zip((spec.target for spec in signature.input_specs), graph.find_nodes(op="placeholder"), strict=True))
-    results: Any = graph.output_node().args[0]
-    pairs = zip(signature.output_specs, results, strict=True)
+    old = {spec.target: node for node, spec in placeholders(program).items()}
+    pairs = zip(program.graph_signature.output_specs, results_of(program.graph), strict=True)
     return {str(spec.target): (old[spec.target], new) for spec, new in pairs if spec.kind == OutputKind.BUFFER_MUTATION}
 
 
@@ -59,17 +56,14 @@ def only_read(program: ExportedProgram) -> set[str]:
     return {name for name, (old, new) in state_ends(program).items() if old is new}
 
 
-def hold_state(program: ExportedProgram, names: Iterable[str]) -> None:
+def hold_state(program: ExportedProgram, names: Container[object]) -> None:
     """In place. Lists those buffers as written with their own value, so that no pass takes them for constants."""
-    specs, output = program.graph_signature.output_specs, program.graph.output_node()
-    pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
-    held = {spec.target: node for spec, node in pairs if spec.kind == InputKind.BUFFER and spec.target in names}
-    if held:
-        results: Any = output.args[0]
-        kept = [(spec, result) for spec, result in zip(specs, results, strict=True) if spec.target not in held]
+    specs, pairs = program.graph_signature.output_specs, placeholders(program).items()
+    if held := {spec.target: node for node, spec in pairs if spec.kind == InputKind.BUFFER and spec.target in names}:
+        kept = [pair for pair in zip(specs, results_of(program.graph), strict=True) if pair[0].target not in held]
         own = [(OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(n.name), name), n) for name, n in held.items()]
         specs[:], results = zip(*own, *kept, strict=True)
-        output.args = (results,)
+        program.graph.output_node().args = (results,)
         program.graph.eliminate_dead_code()
         program.graph_module.recompile()
 

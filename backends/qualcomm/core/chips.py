@@ -74,9 +74,8 @@ class Chips:
     @property
     def hardware(self) -> Hardware:
         arch, memory = min(map(htp_arch, self.names)), self.vtcm_mb or min(map(vtcm_mb, self.names))
-        return replace(
-            hardware_of(self.weakest), arch=arch, vtcm_mb=memory, newer=frozenset(map(htp_arch, self.names)) - {arch}
-        )
+        newer = frozenset(map(htp_arch, self.names)) - {arch}
+        return replace(hardware_of(self.weakest), arch=arch, vtcm_mb=memory, newer=newer)
 
     @property
     def oldest(self) -> str:
@@ -121,10 +120,7 @@ def htp_fields(given: Any) -> dict[str, Any]:
     if isinstance(given, QnnExecuTorchHtpBackendOptions):
         given = {name: each for name, each in dataclasses.asdict(given).items() if name not in _OURS}
     if not isinstance(given, Mapping):
-        raise QnnPassesError(
-            "htp_options takes the result of stock's generate_htp_compiler_spec, a QnnExecuTorchHtpBackendOptions, "
-            "or a mapping of its fields."
-        )
+        raise QnnPassesError("htp_options takes what stock's generate_htp_compiler_spec returns, or a mapping.")
     known, found = [name for name in usual if name not in _OURS], {}
     for name, value in given.items():
         if name not in known:

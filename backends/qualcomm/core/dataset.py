@@ -88,12 +88,6 @@ class Dataset:
         return examples
 
 
-def one_or_several(inputs: Any, samples: Any) -> Any:
-    if inputs is not None and samples is not None:
-        raise QnnPassesError("Give either `inputs`, which is one call, or `samples`, which are several.")
-    return samples if inputs is None else [inputs]
-
-
 def _resized(samples: Samples, examples: list[Call]) -> Iterator[Call]:
     for name, example in examples:
         shapes = [value.shape for value in example if isinstance(value, Tensor)]

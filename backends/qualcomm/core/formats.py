@@ -44,9 +44,7 @@ class Format:
                 raise unknown_name("format", word, ["nhwc", *DTYPES, "scale=", "zero_point="], _EXAMPLE)
         own = replace(cls(**found), zero_point=int(found.get("zero_point", 0)))
         if {"scale", "zero_point"} & found.keys() and not (own.dtype and own.scale and own.zero_point <= own.greatest):
-            raise QnnPassesError(
-                f"The format {text!r} needs a type, a scale above 0 and a zero point in range. {_EXAMPLE}"
-            )
+            raise QnnPassesError(f"{text!r} needs a type, a scale above 0 and a zero point in range. {_EXAMPLE}")
         return own
 
     @property
@@ -75,10 +73,8 @@ class Format:
             return ""
         low, high = -self.zero_point * self.scale, (self.greatest - self.zero_point) * self.scale
         least, greatest = map(float, value.aminmax())
-        fits = low - self.scale <= least and greatest <= high + self.scale
-        return (
-            "" if fits else f"reaches from {least:.3g} to {greatest:.3g}, and its format from {low:.3g} to {high:.3g}"
-        )
+        is_outside = not low - self.scale <= least <= greatest <= high + self.scale
+        return f"reaches from {least:.3g} to {greatest:.3g}, and its format from {low:.3g} to {high:.3g}" * is_outside
 
     def __bool__(self) -> bool:
         return self.nhwc or bool(self.dtype)
@@ -135,9 +131,8 @@ class Wanted:
 
     def of(self, method: Method) -> Formats:
         sides = zip((self.inputs, self.outputs), _ends(method), strict=True)
-        return Formats(
-            *({n: own for n, end in enumerate(ends) if (own := _fitted(table, *end))} for table, ends in sides)
-        )
+        fitted = (enumerate([_fitted(table, *end) for end in ends]) for table, ends in sides)
+        return Formats(*({index: own for index, own in side if own} for side in fitted))
 
     def check(self, methods: Collection[Method]) -> None:
         for side, (noun, table) in enumerate((("input", self.inputs), ("output", self.outputs))):

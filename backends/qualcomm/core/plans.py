@@ -50,11 +50,13 @@ def precision_map(typed: object, default: Precision = FLOAT) -> tuple[Precision 
     table = {str(path).strip(): name for path, name in (typed if isinstance(typed, Mapping) else {"": typed}).items()}
     whole = default if (whole := table.pop("", None)) is None else whole
     if any(str(name).strip().lower() == AUTO for name in table.values()):
-        raise QnnPassesError(
-            "'auto' is for the whole model. Name the modules that it must leave: {'': 'auto', 'head': 'fp16'}."
-        )
+        raise QnnPassesError("'auto' is for the whole model. Name the modules to leave: {'': 'auto', 'head': 'fp16'}.")
     modules = {path: Precision.parse(name) for path, name in table.items()}
     return None if str(whole).strip().lower() == AUTO else Precision.parse(whole, [AUTO]), modules
+
+
+def is_auto(config: Config) -> bool:
+    return precision_map(config.precision)[0] is None
 
 
 def first_plan(program: Program, config: Config, stored: Plan | None) -> Plan:
@@ -74,9 +76,7 @@ def first_plan(program: Program, config: Config, stored: Plan | None) -> Plan:
         new = replace(new, precisions=_outside(old, graph, modules), repairs=old.repairs, tuned=old.tuned)
         plan = plan.with_method(name, new)
     if not hardware_of(soc := Chips.of(config).weakest).has_fp16 and not plan.widest.is_quantized:
-        raise QnnPassesError(
-            f"The HTP of {soc} has no fp16. Quantize all of the model: precision='16a8w', '8a8w' or 'auto'."
-        )
+        raise QnnPassesError(f"The HTP of {soc} has no fp16. Quantize all of it: precision='16a8w', '8a8w' or 'auto'.")
     return replace(plan, options=config.model_dump(include=set(FileOptions.model_fields)))
 
 

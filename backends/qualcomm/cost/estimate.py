@@ -22,7 +22,7 @@ from .. import sdk
 from .._passes import origin
 from .._passes.origin import Origin
 from .._passes.program import copy_program
-from ..backend.compiler import Job, delegate
+from ..backend.compiler import Job, RecordingPartitioner, delegate
 from ..capture.inputs import input_values, output_values
 from ..capture.method import FORWARD
 from ..core.chips import htp_arch, soc_name
@@ -33,8 +33,9 @@ from ..support import progress
 from ..support.documents import Document
 from ..support.isolation import die_with_parent, isolated
 from . import htp_profile
-from .floor import floor_cycles
+from .rough import floor_cycles
 
+Dlc = tuple[bytes, int]  # a delegate's graph, and its number of Transposes
 _SHOWN = 20  # parts
 ESTIMATED_SOCS = ("QCS9100", "SA8797")  # HTP v73 and v81. The compiler has no cost model for a phone's chip.
 
@@ -78,12 +79,10 @@ class Estimate(Document):
             f"  DDR traffic {self.ddr_bytes:,} bytes, of which {self.spill_bytes:,} spill",
             f"  Transposes  {self.transposes}",
         ]
-        if self.uncosted_ops:
-            lines.append(
-                f"  The compiler has no cost for {self.uncosted_ops} of its operators, so the cycles are too few."
-            )
-        if self.not_counted:
-            lines.append(f"  Not counted, as they run on the CPU: {', '.join(self.not_counted)}")
+        uncosted, on_cpu = self.uncosted_ops, ", ".join(self.not_counted)
+        if uncosted:
+            lines.append(f"  The compiler has no cost for {uncosted} of its operators, so the cycles are too few.")
+        lines += [f"  Not counted, as they run on the CPU: {on_cpu}"] * bool(on_cpu)
         lines += [f"\n{'cycles':>12}{'floor':>12}{'spill':>12}{'Transposes':>12}  module"] * bool(self.parts)
         for each in sorted(self.parts, key=lambda each: -each.cycles)[:_SHOWN]:
             line = f", at {each.origin.file}:{each.origin.line}" * bool(each.origin.file)
@@ -99,31 +98,27 @@ def estimate(whole: Job, method: str, soc: str | None) -> Estimate:
     chip = soc_name(soc or nearest)
     if chip not in ESTIMATED_SOCS:
         raise QnnPassesError(f"The compiler estimates cycles only for {' and '.join(ESTIMATED_SOCS)}, not for {chip}.")
-
     if (version := htp_profile.api_version(sdk.require().libraries)) not in htp_profile.INTERFACE_BYTES:
-        raise QnnPassesError(
-            f"The estimate does not know version {version[0]}.{version[1]} of QNN's C API. Unset "
-            "QNN_SDK_ROOT to use the pip package."
-        )
-
+        way_out = "Unset QNN_SDK_ROOT to use the pip package."
+        raise QnnPassesError(f"The estimate does not know version {version[0]}.{version[1]} of QNN's C API. {way_out}")
     program, formats = whole.programs[method], whole.formats.methods.get(method, Formats())
     job = replace(whole, programs={FORWARD: program}, formats=FileFormats({FORWARD: formats}))  # the profile's name
 
-    def compose() -> tuple[list[tuple[bytes, int]], list[str]]:
-        edge, partitioners = delegate(job, chips.specs(job.precision, online_prepare=True))
-        placements = partitioners[FORWARD].placements
-        return delegate_graphs(edge), list(dict.fromkeys(place.op for place in placements if place.refusal))
+    def compose() -> tuple[list[Dlc], list[str]]:
+        partitioner = RecordingPartitioner(chips.specs(job.precision, online_prepare=True), False, job.contexts)
+        graphs = delegate_graphs(delegate(job, {FORWARD: partitioner}))
+        return graphs, list(dict.fromkeys(place.op for place in partitioner.placements if place.refusal))
 
     with progress.stage(f"Estimating cycles for {chip}"):
         (graphs, on_cpu), _ = isolated(compose, "The compiler", job.timeout, job.verbose)
         found = estimate_graphs(graphs, on_cpu, chip, not job.precision.is_quantized, job.timeout, chips.vtcm_mb)
     ends = [*input_values(program).values(), *output_values(program)]
-    moved = sum(value.numel() * value.element_size() for value in ends if isinstance(value, Tensor))
+    moved = sum(value.nbytes for value in ends if isinstance(value, Tensor))
     return replace(found, floor_cycles=floor_cycles(program.graph.nodes, moved))
 
 
-def delegate_graphs(edge: EdgeProgramManager) -> list[tuple[bytes, int]]:
-    """For each delegate of a program lowered with online_prepare, its DLC and its number of Transposes."""
+def delegate_graphs(edge: EdgeProgramManager) -> list[Dlc]:
+    """Of a program lowered with online_prepare."""
     modules = [module for _, module, _ in get_lowered_submodules(edge.exported_program().graph_module)]
     return [(bytes(each.processed_bytes), _transposes(each.original_module)) for each in modules]
 
@@ -136,12 +131,7 @@ def _transposes(program: ExportedProgram) -> int:
 
 
 def estimate_graphs(
-    graphs: list[tuple[bytes, int]],
-    on_cpu: list[str],
-    chip: str,
-    fp16: bool,
-    timeout: float,
-    vtcm_mb: int | None = None,
+    graphs: list[Dlc], on_cpu: list[str], chip: str, fp16: bool, timeout: float, vtcm_mb: int | None = None
 ) -> Estimate:
     total: collections.Counter[Any] = collections.Counter()
     for dlc, _ in graphs:

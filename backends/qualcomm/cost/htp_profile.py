@@ -15,20 +15,9 @@ from pathlib import Path
 from typing import Any
 
 # Positions in the function tables of QnnInterface.h and QnnSystemInterface.h.
-_HTP = {
-    "backendCreate": 1,
-    "contextCreate": 9,
-    "graphSetConfig": 17,
-    "graphFinalize": 19,
-    "graphRetrieve": 20,
-    "logCreate": 25,
-    "profileCreate": 28,
-    "profileSetConfig": 29,
-    "getEvents": 30,
-    "getSubEvents": 31,
-    "getEventData": 32,
-    "deviceCreate": 40,
-}
+_HTP = {"backendCreate": 1, "contextCreate": 9, "logCreate": 25, "deviceCreate": 40}
+_HTP |= {"graphSetConfig": 17, "graphFinalize": 19, "graphRetrieve": 20}
+_HTP |= {"profileCreate": 28, "profileSetConfig": 29, "getEvents": 30, "getSubEvents": 31, "getEventData": 32}
 _SYSTEM = {"dlcCreateFromFile": 8, "dlcComposeGraphs": 10}
 # dlcComposeGraphs takes QnnInterface_t by value, and a wrong size crashes. By core API version.
 INTERFACE_BYTES = {(2, 40): 640}

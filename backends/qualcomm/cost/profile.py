@@ -22,7 +22,7 @@ from ..errors import NativeError
 from ..support import progress
 from ..verification.regions import Regions
 from .estimate import Estimate, Part, estimate
-from .floor import floor_cycles
+from .rough import floor_cycles
 
 _PARTS = 24  # of different kinds, about
 _SMALL = 4  # operators, which are not worth two compiles of their own
@@ -81,9 +81,8 @@ def _groups(steps: list[Node]) -> list[tuple[str, list[Node]]]:
         if len(kinds) >= _PARTS or max(sizes.values(), default=0) <= (_SMALL if len(kinds) > _SMALL else 1):
             return [(path, own) for path, _, own in groups]
         closed.add(largest := max(sizes, key=sizes.__getitem__))
-        groups = [
-            each for n, group in enumerate(groups) for each in (_opened(*group) if n in kinds[largest] else [group])
-        ]
+        opened = (_opened(*group) if index in kinds[largest] else [group] for index, group in enumerate(groups))
+        groups = list(itertools.chain.from_iterable(opened))
 
 
 def _opened(path: str, depth: int, steps: list[Node]) -> list[tuple[str, int, list[Node]]]:

@@ -18,11 +18,10 @@ from ..errors import GoalMissed, NativeError
 from ..pipeline import Evaluator
 from ..support import progress
 from ..support.host import quietly
-from ..verification.locate import NEAR, as_fault, bisect
+from ..verification.locate import NEAR, locate
 from ..verification.metrics import Goal
 from ..verification.regions import Region, Regions, name_of
 from ..verification.trials import Trial, find_fault, limits_inside, try_region
-from ..verification.verdict import Verification
 
 LARGEST_REGION = 24  # operators. An error that needs more is rounding that adds up, and no fault
 _NEAR_THE_END = 4  # operators of a region that are tried one by one
@@ -31,32 +30,30 @@ _SUBTLE = 4  # a fault this many times under the tolerance may still grow past i
 
 def confirm(evaluator: Evaluator, plan: Plan) -> Plan:
     """The plan if its file is right, with no attempt at repair."""
-    plan = evaluator.prepare(plan).plan
-    verdict, call = evaluator.verdict(plan)
-    if verdict.ok:
+    if (judged := evaluator.verdict(plan := evaluator.prepare(plan).plan))[0].ok:
         return plan
-    fault = find_fault(evaluator, plan, verdict, call) if evaluator.config.locate_fault else None
+    fault = find_fault(evaluator, plan, judged, evaluator.goal) if evaluator.config.locate_fault else None
     raise GoalMissed("repair is switched off", plan, fault)
 
 
 def repair(evaluator: Evaluator, plan: Plan, seconds: float) -> Plan:
     """The first plan whose file is right. `seconds` count from the first verdict."""
-    nearest: tuple[Verification, Plan] | None = None
-    crash, deadline = None, math.inf
+    crash, deadline, numbers, tried = None, math.inf, itertools.count(1), dict[tuple[float, float], Plan]()
     try:
-        for number in itertools.count(1):
+        while True:
             plan = evaluator.prepare(plan).plan
             calls: Iterable[Method] = evaluator.program.methods.values()
             verdict = None
             try:
-                with progress.stage(f"Plan {number}"):
+                with progress.stage(f"Plan {next(numbers)}"):
                     verdict, call = evaluator.verdict(plan)
             except NativeError as error:
                 crash = error
             if verdict is not None:
                 if verdict.ok:
-                    break
-                nearest = min(nearest or (verdict, plan), (verdict, plan), key=lambda pair: _distance(pair[0]))
+                    return plan
+                distance = verdict.loss, max((output.error for output in verdict.outputs), default=math.inf)
+                tried.setdefault(distance, plan)
                 if verdict.obstacle or not call:
                     raise GoalMissed(verdict.obstacle)
                 calls = [call]
@@ -64,16 +61,11 @@ def repair(evaluator: Evaluator, plan: Plan, seconds: float) -> Plan:
             deadline = min(deadline, time.monotonic() + seconds)
             plan = _repaired(evaluator, plan, calls, deadline, verdict is not None and verdict.blames_quantization)
     except GoalMissed as missed:
-        if crash and not nearest:
+        if crash and not tried:
             crash.details += f"\nRepair gave up: {missed}.\n{missed.fault or ''}".rstrip()
             raise crash from None
-        missed.plan = nearest and nearest[1]
+        missed.plan = tried[min(tried)] if tried else None
         raise
-    return plan
-
-
-def _distance(verdict: Verification) -> tuple[float, float]:
-    return verdict.loss, max((output.error for output in verdict.outputs), default=math.inf)
 
 
 def _repaired(evaluator: Evaluator, plan: Plan, calls: Iterable[Method], deadline: float, is_noise: bool) -> Plan:
@@ -92,18 +84,17 @@ class _Repairer:
 
     def __init__(self, evaluator: Evaluator, call: Method, plan: Plan, deadline: float) -> None:
         self._evaluator, self._regions, self._plan, self._deadline = evaluator, Regions(call), plan, deadline
-        self._trials = 0
 
     def next_repair(self, is_noise: bool) -> Repair | None:
         plan, usual = self._plan, limits_inside(self._plan, self._evaluator.goal)
         subtle = replace(usual, tolerance=usual.limit / _SUBTLE)
         for reach, limits in [(NEAR, usual), *[(NEAR, subtle), (math.inf, usual)] * (not is_noise)]:
-            if found := bisect(self._regions, lambda region: self._try(region, plan, limits).problem, reach):  # noqa: B023 (called at once)
+            problem_of = lambda region: self._try(region, plan, limits).problem  # noqa: B023, E731 (called at once)
+            if fault := locate(self._regions, problem_of, not plan.narrowest.is_quantized, [reach]):
                 break
         else:
             return None
-        region, problem = found
-        fault = as_fault(self._regions, region, problem, self._trials, not plan.narrowest.is_quantized)
+        region = self._regions.named(fault.region)
         if len(region) > LARGEST_REGION:
             reason = f"the error adds up over {len(region)} operators, with no fault among them"
             raise GoalMissed(reason + _advice(plan), fault=fault)
@@ -125,8 +116,7 @@ class _Repairer:
         return left
 
     def _try(self, region: Region, plan: Plan, limits: Goal) -> Trial:
-        self._trials += 1
-        trial = try_region(self._evaluator, self._regions, region, plan, limits, "simulator", self._seconds_left())
+        trial = try_region(self._evaluator, self._regions, plan, limits, "simulator", region, self._seconds_left())
         self._seconds_left()  # a trial that was cut short says nothing
         return trial
 
@@ -154,9 +144,7 @@ class _Repairer:
         schedule, hardware = self._evaluator.schedule, self._evaluator.chips.hardware
         with quietly():
             graph = rewrite_program(part.exported, schedule, plan, hardware, [[part.inputs]]).program.graph
-        return fingerprint(graph) + str(
-            [(origin.is_kept_on_cpu(each), planned_precision(each)) for each in graph.nodes]
-        )
+        return f"{fingerprint(graph)}{[(origin.is_kept_on_cpu(node), planned_precision(node)) for node in graph.nodes]}"
 
     def _alike(self, region: Region, nodes: Region, action: str, plan: Plan, limits: Goal) -> Region:
         """The same nodes wherever the region recurs. The CPU is slow, so it takes only those that are wrong too."""

@@ -90,16 +90,11 @@ class _Search:
         return time.monotonic() - self._start < share * self._seconds
 
     def _survey(self) -> None:
-        evaluator, plain = self._evaluator, self._plan
-        for name in self._graphs:
-            plain = plain.with_method(name, replace(plain.of(name), modules={}, precisions={}))
-        for name, observed in evaluator.calibrate(plain).items():
+        evaluator = self._evaluator
+        for name, observed in evaluator.calibrate(self._plan.everywhere(modules={}, precisions={})).items():
             own, graph = self._plan.of(name), self._graphs[name]
-            fixed = {
-                name_of(node): own.precision_of(node)
-                for node in graph.nodes
-                if name_of(node) in own.precisions or own.modules.keys() & set(modules_around(node))
-            }
+            inside = [node for node in graph.nodes if own.modules.keys() & set(modules_around(node))]
+            fixed = {name_of(node): own.precision_of(node) for node in inside} | {**own.precisions}
             unseen = max((sequence.of_method(name) for sequence in self._unseen), key=len).spread(_SURVEYED)
             with quantizing("Measuring how much each layer matters"):
                 hardware = evaluator.chips.hardware
@@ -118,16 +113,12 @@ class _Search:
                 if loss <= self._goal.limit and plan.held_out:
                     loss = max(loss, judge.verdict(model, [self._seen.spread(_SIFTED)])[0].loss)
                 self._evaluator.forget_reference(prepared.plan)
-        self._tried.append(
-            _Candidate(name, prepared.plan, choice, is_mixed, self._tradeoff.figures(choice).noise, loss)
-        )
+        noise = self._tradeoff.figures(choice).noise
+        self._tried.append(_Candidate(name, prepared.plan, choice, is_mixed, noise, loss))
         return self._tried[-1]
 
     def _try_uniform(self, precision: Precision) -> None:
-        plan = self._plan
-        for name in self._graphs:
-            plan = plan.with_method(name, replace(plan.of(name), precision=precision))
-        self._try(precision, plan, self._tradeoff.uniform(precision))
+        self._try(precision, self._plan.everywhere(precision=precision), self._tradeoff.uniform(precision))
 
     def _try_mixed(self, noise: float) -> _Candidate | None:
         """None if that plan has been tried."""
@@ -179,9 +170,7 @@ class _Search:
     def _cheapest(self) -> _Candidate | None:
         """A plan that fails on the simulator rules out the noisier mixes, and asks for a wider one."""
         aims, too_noisy = [MARGIN, _AIM], math.inf
-        while hopeful := [
-            each for each in self._tried if self._meets(each) and not (each.is_mixed and each.noise >= too_noisy)
-        ]:
+        while hopeful := [one for one in filter(self._meets, self._tried) if not one.is_mixed or one.noise < too_noisy]:
             # Of the mixed plans, those with less noise only cost more.
             noisiest = max((each for each in hopeful if each.is_mixed), key=lambda each: each.noise, default=None)
             hopeful = [each for each in hopeful if not each.is_mixed or each is noisiest]
@@ -240,9 +229,8 @@ class _Search:
         return Tried(candidate.name, counts, candidate.cpu_loss, cycles, loss, is_chosen, self._goal.limit)
 
     def _obstacles(self, nearest: _Candidate) -> str:
-        places = {
-            self._roles[name][name_of(n)]: origin_of(n) for name, graph in self._graphs.items() for n in graph.nodes
-        }
+        nodes = [(name, node) for name, graph in self._graphs.items() for node in graph.nodes]
+        places = {self._roles[name][name_of(node)]: origin_of(node) for name, node in nodes}
         noise = collections.Counter[str]()
         for role, precision in nearest.choice.items():
             if place := places.get(role):

@@ -6,7 +6,7 @@ import operator
 from torch.fx import GraphModule, Node
 
 from .._passes import origin
-from .._passes.engine.editor import Context, Editor
+from .._passes.engine.editor import Editor
 from .._passes.ops import CONVERT, is_float
 from .._passes.precision import planned_precision
 from .._passes.qdq import encoding_of, is_dequantize, is_quantize, unquantized
@@ -14,24 +14,18 @@ from .._passes.qdq import encoding_of, is_dequantize, is_quantize, unquantized
 
 def insert_borders(module: GraphModule) -> None:
     """Each takes the precision of those who read it. An input or the CPU's result is in floats."""
-    editor = Editor(module, {}, Context())
+    editor = Editor(module)
     for node in [node for node in module.graph.nodes if is_float(editor.value(node))]:
         readers = collections.defaultdict(list)
-        for user in node.users:
-            if _is_planned(user):
-                readers[_bits(user)].append(user)
-        is_computed = _is_planned(node)
-        if not is_computed and len(readers) < 2:
+        for user in filter(_is_planned, node.users):
+            readers[planned_precision(user).activation_bits].append(user)
+        if not (is_computed := _is_planned(node)) and len(readers) < 2:
             continue
         for bits, users in readers.items():
             if (data := editor.constant(node)) is not None:
-                border = editor.add_constant(data, min(users))
-            elif bits != (_bits(node) if is_computed else None):
-                border = editor.add_call(CONVERT, (node,), {}, min(users), min(users))
-            else:
-                continue
-            for user in users:
-                user.replace_input_with(node, border)
+                editor.reroute(node, users, editor.add_constant(data, min(users)))
+            elif bits != (planned_precision(node).activation_bits if is_computed else None):
+                editor.reroute(node, users, editor.add_call(CONVERT, (node,), {}, min(users), min(users)))
         if node.op == "get_attr":
             editor.erase_unused([node])
     module.recompile()
@@ -41,10 +35,6 @@ def _is_planned(node: Node) -> bool:
     if node.target is operator.getitem:
         return _is_planned(node.all_input_nodes[0])
     return node.op == "call_function" and not origin.is_kept_on_cpu(node) and bool(planned_precision(node))
-
-
-def _bits(node: Node) -> int | None:
-    return planned_precision(node).activation_bits
 
 
 def convert_signs(module: GraphModule) -> None:

@@ -56,8 +56,7 @@ def quantizing(text: str, total: int | None = None, noun: str = "") -> Iterator[
     except QnnPassesError:
         raise
     except Exception as error:
-        raise QnnPassesError(
-            f"{text} failed ({first_line(error)}). Name the module in fp16 (`precision`), or lower all of it in fp16."
-        ) from error
+        way_out = "Name the module in fp16 (`precision`), or lower all of it in fp16."
+        raise QnnPassesError(f"{text} failed ({first_line(error)}). {way_out}") from error
     finally:
         forget_quantized_modules()

@@ -10,13 +10,12 @@ from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantiza
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from .._passes import origin
-from .._passes.ops import MERGES, MOVES, is_barrier, is_float
+from .._passes.ops import MERGES, MOVES, PRODUCTS, aten, is_barrier, is_float
 from .observers import ActivationRange
 
-aten = torch.ops.aten
 # Their result is a choice among the input's values.
 _KEEP_ENCODING = MOVES | {aten.max_pool2d.default, aten.amax.default, aten.amin.default, aten.upsample_nearest2d.vec}
-_WEIGHT_POSITIONS = {aten.matmul.default: 1, aten.bmm.default: 1, aten.mm.default: 1, aten.layer_norm.default: 2}
+_WEIGHT_POSITIONS = dict.fromkeys(PRODUCTS, 1) | {aten.layer_norm.default: 2}
 _SIGNED_BYTE = {"dtype": torch.int8, "quant_min": -127, "quant_max": 127}
 _UNSIGNED_BYTE = {"dtype": torch.uint8, "quant_min": 0, "quant_max": 255, "qscheme": torch.per_tensor_affine}
 # Log needs its own step, below. An 8-bit Softmax ignores the zero point of its output.
@@ -31,23 +30,19 @@ def share_encodings(model: GraphModule) -> None:
     for node in model.graph.nodes:
         _give_one_encoding(node)
         own = _annotation(node)
-        if own is None or not _is_float(node) or origin.is_kept_on_cpu(node):
+        if own is None or not is_float(node.meta.get("val")) or origin.is_kept_on_cpu(node):
             continue
-        sources = [each for each in node.all_input_nodes if _is_float(each)]
+        sources = [each for each in node.all_input_nodes if is_float(each.meta.get("val"))]
         is_log = node.target is aten.log.default and _is_adjustable(own.output_qspec)
+        has_fill = node.target is aten.pad.default and any(node.args[3:])
+        has_one_root = len(set(map(roots.get, sources, sources))) == 1
         if is_log and own.output_qspec.dtype == torch.int32:
             made = own.output_qspec.observer_or_fake_quant_ctr.p
             observer = made.func.with_args(**made.keywords | {"eps": _FINEST_LOG_STEP})
             own.output_qspec = dataclasses.replace(own.output_qspec, observer_or_fake_quant_ctr=observer)
-        elif is_barrier(node) or (
-            node.target in _KEEP_ENCODING and not (node.target is aten.pad.default and any(node.args[3:]))
-        ):
+        elif is_barrier(node) or (node.target in _KEEP_ENCODING and not has_fill):
             _follow(node, sources[0], own, roots)
-        elif (
-            node.target in MERGES
-            and all(map(_output_spec, sources))
-            and len(set(map(roots.get, sources, sources))) == 1
-        ):
+        elif node.target in MERGES and all(map(_output_spec, sources)) and has_one_root:
             _follow(node, sources[0], own, roots)
             own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources})
         elif node.target in MERGES:
@@ -76,9 +71,7 @@ def _give_one_encoding(node: Node) -> None:
 
 def _follow(node: Node, source: Node, own: QuantizationAnnotation, roots: dict[Node, Node]) -> None:
     roots[node] = roots.get(source, source)
-    if _output_spec(source) and (
-        source not in own.input_qspec_map or _same_width(own.input_qspec_map[source], _output_spec(source))
-    ):
+    if (spec := _output_spec(source)) and _same_width(own.input_qspec_map.get(source, spec), spec):
         own.input_qspec_map = {source: SharedQuantizationSpec(source)}
         own.output_qspec = SharedQuantizationSpec(source)
     elif source in own.input_qspec_map:
@@ -116,11 +109,8 @@ def _is_adjustable(spec: Any) -> bool:
 
 
 def _observed_like(spec: QuantizationSpec) -> QuantizationSpec:
-    if not _is_fixed(spec):
-        return spec
-    return QuantizationSpec(
-        spec.dtype, ActivationRange.with_args(eps=2**-20), spec.quant_min, spec.quant_max, torch.per_tensor_affine
-    )
+    observer, ends = ActivationRange.with_args(eps=2**-20), (spec.quant_min, spec.quant_max)
+    return QuantizationSpec(spec.dtype, observer, *ends, torch.per_tensor_affine) if _is_fixed(spec) else spec
 
 
 def _resolve(spec: Any) -> QuantizationSpec | None:
@@ -149,7 +139,3 @@ def _annotation(node: Node) -> QuantizationAnnotation | None:
 
 def _output_spec(node: Node) -> Any:
     return getattr(_annotation(node), "output_qspec", None)
-
-
-def _is_float(node: Node) -> bool:
-    return is_float(node.meta.get("val"))

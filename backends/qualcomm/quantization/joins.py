@@ -7,7 +7,6 @@ from torch.fx import Node
 from .._passes import origin
 from .._passes.hardware import Hardware
 from .._passes.ops import MOVES, aten, is_barrier
-from .._passes.origin import Origin
 from .._passes.precision import A16W8, A16W16, FLOAT, Precision, planned_precision
 from .._passes.rules.legalize.attention import MASKED
 from .observed import Observed
@@ -17,7 +16,7 @@ _LEAST_STEPS = {8: 8, 16: 128}  # that the smallest input must keep
 _TAKE_APART = (aten.slice.Tensor, aten.index_select.default, aten.gather.default)
 
 
-def widen_joins(observed: Observed, hardware: Hardware) -> dict[Origin, Precision]:
+def widen_joins(observed: Observed, hardware: Hardware) -> dict[origin.Origin, Precision]:
     """The precision for each such cat, and for what follows until its parts are apart again."""
     found = {}
     for join in observed.module.graph.find_nodes(op="call_function", target=aten.cat.default):

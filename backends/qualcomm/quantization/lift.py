@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputKind, TensorArgument
+from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from .._passes.engine.editor import Context, Editor
+from .._passes.engine.editor import Editor
 from .._passes.internals import OpOverload, schema, tree_leaves
 from .._passes.ops import aten
+from .._passes.program import assemble
 from ..capture.inputs import input_values
 from ..capture.state import written_buffers
 
@@ -25,9 +26,7 @@ def can_lift(module: GraphModule, like: ExportedProgram) -> bool:
     def is_plain(node: Node) -> bool:
         if node.op == "call_function" and isinstance(node.target, OpOverload):
             return _written(node) in state or not schema(node.target).is_mutable
-        return node.op not in ("call_module", "call_method") and (
-            node.op != "call_function" or node.target is operator.getitem
-        )
+        return not node.op.startswith("call_") or node.target is operator.getitem
 
     state, results = written_buffers(like), tree_leaves(module.graph.output_node().args)
     are_tensors = all(isinstance(each, Tensor) for each in input_values(like).values())
@@ -48,19 +47,16 @@ def _cut_ties(node: Node) -> None:
 
 def lift(module: GraphModule, like: ExportedProgram) -> ExportedProgram:
     """`module` comes from `like.module()`, and has the same inputs, outputs and state."""
-    old, graph, editor = module.graph, Graph(), Editor(module, {}, Context())
+    old, graph, editor = module.graph, Graph(), Editor(module)
     stored, state = dict[Any, Node](), written_buffers(like)
-    copies, data, inputs = dict[Node, Node](), dict[str, Tensor](), []
+    copies, data = dict[Node, Node](), dict[Node, tuple[str, Tensor]]()
     for target in dict.fromkeys([*state, *(each.target for each in old.find_nodes(op="get_attr") if each.users)]):
         stored[target] = node = graph.placeholder(f"b_stored{len(stored)}")
-        name = target if target in state else node.name
-        data[name] = (state[name] if name in state else operator.attrgetter(target)(module)).detach()
-        node.meta["val"] = editor.fake_like(data[name])
-        inputs.append(InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, persistent=True))
+        name, tensor = (target, state[target]) if target in state else (node.name, operator.attrgetter(target)(module))
+        data[node], node.meta["val"] = (name, tensor.detach()), editor.fake_like(tensor)
     for node, value in zip(old.find_nodes(op="placeholder"), input_values(like).values(), strict=True):
         copies[node] = own = graph.placeholder(node.name)
         own.target, own.meta["val"] = own.name, editor.fake_like(value)
-        inputs.append(InputSpec(InputKind.USER_INPUT, TensorArgument(own.name), None))
     new = {name: stored[name] for name in state}
     with editor.fake_mode, torch.no_grad():
         for node in old.nodes:
@@ -79,12 +75,4 @@ def lift(module: GraphModule, like: ExportedProgram) -> ExportedProgram:
         spec.arg = TensorArgument(node.name)
     graph.output(tuple(ends))
     graph.eliminate_dead_code()
-    return ExportedProgram(
-        root=torch.nn.Module(),
-        graph=graph,
-        graph_signature=ExportGraphSignature(inputs, outputs),
-        state_dict=data,
-        range_constraints={},
-        module_call_graph=copy.deepcopy(like.module_call_graph[:1]),
-        verifiers=like.verifiers,
-    )
+    return assemble(like, graph, data, outputs, copy.deepcopy(like.module_call_graph[0]))

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from .._passes.engine.editor import Context, Editor
+from .._passes.engine.editor import Editor
 from .._passes.ops import CONVERT, EXTREMES, MOVES, aten, is_float, overloads
 from .observers import Onward, Use
 
@@ -34,7 +34,7 @@ class Masks:
     """Caps the huge constants among the tensors that may hold a fill."""
 
     def __init__(self, module: GraphModule) -> None:
-        editor, nodes = Editor(module, {}, Context()), list(module.graph.nodes)
+        editor, nodes = Editor(module), list(module.graph.nodes)
         self._infinite, reached = set[Node](), set[Node]()  # from a constant beyond fp16, and from any source
         for node in nodes:
             sources = node.all_input_nodes if node.target in _PASS else []
@@ -73,9 +73,8 @@ class Masks:
             return
         edges = [(node, user) for node in held for user in node.users]
         use.sides = frozenset.intersection(_BELOW | _ABOVE, *(self._sides(user, node) for node, user in edges))
-        use.onward = [
-            _onward(node, user, observers) for node, user in edges if user.target in _PASS and user not in tensors
-        ]
+        passing = [(node, user) for node, user in edges if user.target in _PASS and user not in tensors]
+        use.onward = [_onward(*edge, observers) for edge in passing]
 
 
 def _onward(node: Node, user: Node, observers: Mapping[Any, Any]) -> Onward:

@@ -12,13 +12,12 @@ from torch.fx import Node
 from torchao.quantization.pt2e.constant_fold import constant_fold, replace_node_with_constant
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from .._passes.engine.call import Call
-from .._passes.engine.editor import Context, Editor
+from .._passes.engine import Call, Editor
 from .._passes.functional import functional_program
 from .._passes.internals import tree_unflatten
 from .._passes.ops import CONVOLUTIONS, aten
+from .._passes.program import run_watched
 from .._passes.qdq import is_quantize
-from ..capture.evaluate import watch_module
 from ..capture.export import export
 from ..capture.samples import Sample
 from ..capture.state import State, hold_state, only_read, put_state, with_state, written_buffers
@@ -44,7 +43,7 @@ class Observed:
         annotator.follow_plan()
         self._program, self.module = program, prepare_pt2e(program.module(check_guards=False), annotator)
         self.integers: dict[str, Tensor] = {}  # chosen for the weights of these layers
-        self.editor = Editor(self.module, {}, Context())
+        self.editor = Editor(self.module)
         joins = self.module.graph.find_nodes(op="call_function", target=aten.cat.default)
         self.sizes = {each: 0.0 for join in joins for each in join.all_input_nodes}
 
@@ -65,6 +64,10 @@ class Observed:
     def observer(self, node: Any) -> Any:
         return self.module.get_submodule(node.target) if getattr(node, "op", "") == "call_module" else None
 
+    def is_stored(self, node: Any) -> bool:
+        """Whether it is the observer of a stored tensor."""
+        return bool(self.observer(node)) and node.args[0].op == "get_attr"
+
     def stored(self, observer: Node) -> Tensor:
         return operator.attrgetter(str(observer.all_input_nodes[0].target))(self.module)
 
@@ -78,11 +81,7 @@ class Observed:
         """The linear layers and convolutions whose stored weights have scales of our choosing."""
         for node in self.module.graph.nodes:
             is_layer = node.target in CONVOLUTIONS or node.target is aten.linear.default
-            if (
-                is_layer
-                and isinstance(self.observer(node.args[1]), LayerWeights)
-                and node.args[1].args[0].op == "get_attr"
-            ):
+            if is_layer and isinstance(self.observer(weight := node.args[1]), LayerWeights) and self.is_stored(weight):
                 yield Call(node, node.target, self.editor)
 
     def runs(
@@ -91,9 +90,9 @@ class Observed:
         """The outputs of each call of this method, from the first state. Other calls only move the state."""
         for method, sample in calls:
             if (observed := self._methods[method]) is self:
-                yield watch_module(self.module, sample, see, skips_modules=not calibrates)
+                yield run_watched(self.module, sample, see, observers=calibrates)
             elif self.state:
-                watch_module(observed.module, sample, lambda _, value: value, skips_modules=True)
+                run_watched(observed.module, sample, lambda _, value: value, observers=False)
             progress.refresh()
         for each in self._methods.values():
             for name, data in each._initial.items():

@@ -139,14 +139,10 @@ class ActivationRange(MinMaxObserver):
         holds_fill, (low, high) = self.holds_fill, self.ends
         # An output is rounded once, so that room costs it next to nothing.
         least, most = (high - low) * (_OUTPUT_ROOM if use.is_output and bits > 8 else 0), (high - low) / 2
-        low, high = (
-            side
-            * (
-                (each.beyond(deviations, least, most) if each.top or side > 0 else 0)
-                + (self.depth if holds_fill and side in self._fills else 0)
-            )
-            for side, each in zip((-1, 1), self._ordinary if holds_fill else self._all, strict=True)
-        )
+        lows, highs = self._ordinary if holds_fill else self._all
+        below, above = (self.depth if holds_fill and side in self._fills else 0 for side in (-1, 1))
+        low = -(lows.beyond(deviations, least, most) if lows.top else 0) - below
+        high = highs.beyond(deviations, least, most) + above
         if use.in_softmax and (holds_fill or not self._fills):
             low = max(low, -self._least_top.beyond(deviations) - FADED)
         return min(max(low, use.low), use.high, 0), max(min(high, use.high), use.low, 0)
@@ -195,10 +191,8 @@ class LayerWeights:
     def steps(self, sizes: Tensor) -> Tensor:
         finest = torch.full([len(sizes), 1], 1e-12)
         for source, bias in self.readers:
-            needed = bias().detach().abs().reshape(-1, len(sizes)).amax(0) / (
-                source.calculate_qparams()[0] * _BIAS_LIMIT
-            )
-            finest = finest.maximum(needed[:, None])
+            largest = bias().detach().abs().reshape(-1, len(sizes)).amax(0)[:, None]
+            finest = finest.maximum(largest / (source.calculate_qparams()[0] * _BIAS_LIMIT))
         steps = sizes / self.quant_max
         if steps.shape[1] == 1:
             return steps.maximum(finest)

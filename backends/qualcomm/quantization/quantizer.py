@@ -13,8 +13,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from .._passes import origin
-from .._passes.engine.editor import Context
-from .._passes.engine.rule import Rule
+from .._passes.engine import Context, Rule
 from .._passes.functional import functional_module, updates_statistics
 from .._passes.hardware import Hardware
 from .._passes.ops import CONVERT, LAYERS, aten, is_float
@@ -41,12 +40,11 @@ class Annotator(QnnQuantizer):
     def __init__(self, *args: Any, as_stock: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._as_stock = as_stock
+        self._has_16_bit_weights = Hardware(arch=self.soc_info.htp_info.htp_arch).has_16_bit_weights
         self._masks: Masks | None = None
         self.set_default_quant_config(QuantDtype.use_8a8w)
 
-    def set_default_quant_config(
-        self, quant_dtype: QuantDtype, is_qat: bool = False, *args: Any, **kwargs: Any
-    ) -> None:
+    def set_default_quant_config(self, quant_dtype: Any, is_qat: bool = False, *args: Any, **kwargs: Any) -> None:
         if not self._as_stock and not is_qat and len(args) < 4 and not kwargs.get("act_observer"):
             kwargs["act_observer"] = ActivationRange
         super().set_default_quant_config(quant_dtype, is_qat, *args, **kwargs)
@@ -57,18 +55,15 @@ class Annotator(QnnQuantizer):
         if ours:
             self.set_default_quant_config(QuantDtype.use_16a8w, is_embedding_per_channel=True)
             self.submodule_qconfig_list.append((_is_narrow_table, self.default_quant_config))
-        for name in [each.name.removeprefix("use_") for each in QuantDtype]:
-            self.set_default_quant_config(
-                QuantDtype[f"use_{name}"], is_conv_per_channel=ours, is_linear_per_channel=ours
-            )
-            self.submodule_qconfig_list.append((functools.partial(self._is_in, name), self.default_quant_config))
+        for dtype in QuantDtype:
+            self.set_default_quant_config(dtype, is_conv_per_channel=ours, is_linear_per_channel=ours)
+            is_in = functools.partial(self._is_in, dtype.name.removeprefix("use_"))
+            self.submodule_qconfig_list.append((is_in, self.default_quant_config))
         self.set_default_quant_config(QuantDtype.use_8a8w)
 
     def _is_in(self, precision: str, node: Node) -> bool:
         planned = planned_precision(node)
-        return precision == (
-            planned if self._as_stock else _configuration(node, planned, self.soc_info.htp_info.htp_arch)
-        )
+        return precision == (planned if self._as_stock else _configuration(node, planned, self._has_16_bit_weights))
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         _detach_infinities(model)
@@ -91,7 +86,7 @@ class Annotator(QnnQuantizer):
             model = super().annotate(model)
         if not self._as_stock:
             share_encodings(model)
-            if not Hardware(arch=self.soc_info.htp_info.htp_arch).has_16_bit_weights:
+            if not self._has_16_bit_weights:
                 narrow_second_operands(model)
         return model
 
@@ -153,10 +148,9 @@ class Quantizer(Annotator):
         return bool(asked) or any(map(updates_statistics, model.graph.nodes))
 
 
-def _configuration(node: Node, planned: Precision, arch: int) -> str:
+def _configuration(node: Node, planned: Precision, has_16_bit_weights: bool) -> str:
     """Norms, PReLU, depthwise and 3-D transposed layers keep 8 bits or more. Only some layers have blocks."""
-    has_wide_weights = planned.activation_bits == 16 and Hardware(arch=arch).has_16_bit_weights
-    if node.target is aten.group_norm.default and has_wide_weights:
+    if node.target is aten.group_norm.default and planned.activation_bits == 16 and has_16_bit_weights:
         return "16a16w"
     has_narrow_kernel = node.target in LAYERS and node.target is not aten.conv_transpose3d.input
     if not has_narrow_kernel or node.all_input_nodes[1].meta["val"].shape[1:2] == (1,):
@@ -188,9 +182,8 @@ def block_shape(layer: Node) -> tuple[int, ...] | None:
     """Of the weights that share a scale, if the HTP has blocks for this layer."""
     if not _is_pointwise_layer(layer):
         return None
-    weight = layer.all_input_nodes[1].meta["val"]
-    size = block_of(weight.shape[1])
-    return (1, size, *weight.shape[2:]) if size else None
+    _, inputs, *kernel = layer.all_input_nodes[1].meta["val"].shape
+    return (1, size, *kernel) if (size := block_of(inputs)) else None
 
 
 def _takes_integer_weights_in_fp16(node: Node) -> bool:

@@ -78,31 +78,26 @@ def _replace(observers: Observers, new: dict[Any, Any]) -> None:
 
 def range_that_matters(node: Node) -> tuple[float, float]:
     """Its readers cannot tell the values beyond it from its ends."""
-    ends = [_needed_by(reader) for user in node.users for reader in _behind_moves(user)] or [_ANYTHING]
-    return min(low for low, _ in ends), max(high for _, high in ends)
+    return _hull([_needed_by(reader) for user in node.users for reader in _behind_moves(user)])
 
 
-def _behind_moves(user: Node) -> Iterator[Node]:
-    if user.target in MOVES or user.target is CONVERT or is_barrier(user):
-        for each in user.users:
-            yield from _behind_moves(each)
-    else:
-        yield user
+def _hull(ends: list[tuple[float, float]]) -> tuple[float, float]:
+    return (min(low for low, _ in ends), max(high for _, high in ends)) if ends else _ANYTHING
+
+
+def _behind_moves(user: Node) -> list[Node]:
+    is_move = user.target in MOVES or user.target is CONVERT or is_barrier(user)
+    return [reader for each in user.users for reader in _behind_moves(each)] if is_move else [user]
 
 
 def _use(readers: list[Node], tensors: set[Node]) -> Use:
     # The compiler drops a clamp that its input's range makes idle, and then a conversion that is converted back.
     is_converted = any(each.op != "call_function" or each.target is CONVERT for each in tensors)
-    ends = [_ANYTHING if is_converted and each.target in _CLAMPS else _needed_by(each) for each in readers] or [
-        _ANYTHING
-    ]
-    is_by_rows = all(
-        each.target is aten.softmax.int and each.args[0] in tensors and each.args[1] in (-1, each.meta["val"].dim() - 1)
-        for each in readers
-    )
+    ends = [_ANYTHING if is_converted and each.target in _CLAMPS else _needed_by(each) for each in readers]
+    softmaxes = [each for each in readers if each.target is aten.softmax.int and each.args[0] in tensors]
+    is_by_rows = readers == [each for each in softmaxes if each.args[1] in (-1, each.meta["val"].dim() - 1)]
     in_softmax = bool(readers) and is_by_rows and all(each.meta["val"].dim() for each in tensors)
-    is_output = all(reader.op == "output" for reader in readers)
-    return Use(min(low for low, _ in ends), max(high for _, high in ends), in_softmax, is_output)
+    return Use(*_hull(ends), in_softmax, is_output=all(reader.op == "output" for reader in readers))
 
 
 def _needed_by(reader: Node) -> tuple[float, float]:

@@ -130,9 +130,8 @@ def _compensated(weight: Tensor, steps: Tensor, top: int, moments: Moments) -> T
     backward = order.flip(0)
     products = moments.products[:, backward][:, :, backward]
     # With few rows, much of a correlation is chance.
-    products.diagonal(dim1=1, dim2=2).mul_(1.01 + _SHRINK * width / moments.count).add_(
-        energy.mean(1, keepdim=True) * 1e-3 + 1e-20
-    )
+    floor = energy.mean(1, keepdim=True) * 1e-3 + 1e-20
+    products.diagonal(dim1=1, dim2=2).mul_(1.01 + _SHRINK * width / moments.count).add_(floor)
     factor, failed = torch.linalg.cholesky_ex(products)
     factor = (factor / factor.diagonal(dim1=1, dim2=2)[:, None]).flip(1, 2).mT
     factor = factor.where(failed[:, None, None] == 0, 0).contiguous()

@@ -23,6 +23,7 @@ from .observers import ActivationRange, Use
 from .rounding import Rounded
 
 Noise = dict[tuple[Node, int | None], float]  # by an observer and its bits, or by a layer and those of its weights
+Values = dict[Node, Tensor]
 WIDTHS = (8, 16, None)
 _DIRECTIONS = 3
 _LARGEST_CONSTANT = 1 << 20  # a table beyond this is judged by the rows that are read from it
@@ -40,18 +41,14 @@ def measure(observed: Observed, weights: Mapping[tuple[Node, int], Rounded], sam
             for _ in range(_DIRECTIONS if outputs or decisive else 0):
                 pulls = [(each * _direction(each.detach(), metric, random)).sum() for each in outputs]
                 pulls += [(each * _direction(each.detach(), None, random)).sum() for each in decisive]
-                gradients = torch.autograd.grad(
-                    torch.stack(pulls).sum(), list(values.values()), retain_graph=True, allow_unused=True
-                )
+                gradients = torch.autograd.grad(pulls, list(values.values()), retain_graph=True, allow_unused=True)
                 found = {node: each for node, each in zip(values, gradients, strict=True) if each is not None}
                 for key, square in _squares(observed, values, found, shifts):
                     noise[key] += square / (_DIRECTIONS * len(samples))
     return noise
 
 
-def _run(
-    observed: Observed, call: tuple[str, Sample], layers: set[Node]
-) -> tuple[dict[Node, Tensor], list[Tensor], list[Tensor]]:
+def _run(observed: Observed, call: tuple[str, Sample], layers: set[Node]) -> tuple[Values, list[Tensor], list[Tensor]]:
     """The tensors to ask about, the outputs, and the floats that no gradient passes as they decide on integers."""
     values, decisive = {}, []
 
@@ -98,7 +95,7 @@ def _direction(output: Tensor, metric: Any, random: torch.Generator) -> Tensor:
 
 
 @torch.no_grad()
-def _shift(observed: Observed, layer: Node, rounded: Rounded, values: dict[Node, Tensor]) -> Tensor | None:
+def _shift(observed: Observed, layer: Node, rounded: Rounded, values: Values) -> Tensor | None:
     """What the rounded weights add to the layer's result."""
     call = Call(layer, layer.target, observed.editor)  # type: ignore[arg-type]
     x, weight, bias, *settings = call.operands.values()
@@ -109,9 +106,7 @@ def _shift(observed: Observed, layer: Node, rounded: Rounded, values: dict[Node,
 
 
 @torch.no_grad()
-def _squares(
-    observed: Observed, values: dict[Node, Tensor], gradients: dict[Node, Tensor], shifts: dict[Any, Tensor | None]
-) -> Iterator[tuple[tuple[Node, int | None], float]]:
+def _squares(observed: Observed, values: Values, gradients: Values, shifts: Any) -> Iterator[tuple[Any, float]]:
     for (layer, bits), shift in shifts.items():
         if shift is not None and layer in gradients:
             # A channel's weights err alike at all positions, and apart from those of other channels.

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -14,12 +13,12 @@ from .._passes.hardware import Hardware
 from .._passes.ops import CONVERT, LAYERS, MOVES, aten, is_barrier, is_float
 from .._passes.precision import A8W8, A16W8, A16W16, FLOAT, Precision, planned_precision
 from ..capture.samples import Samples
-from .costs import operator_cycles
+from ..cost.rough import operator_cycles
 from .observed import Observed
 from .observers import ChannelWeights
 from .rounding import Rounded
 from .sensitivity import WIDTHS, Noise, measure
-from .tradeoff import Figures, Link, Tradeoff
+from .tradeoff import Choice, Figures, Link, Tradeoff
 from .weights import Memo, roundable, rounded_weights
 
 _NARROW = Precision("8a4w"), Precision("16a4w")
@@ -27,16 +26,10 @@ _WORTH_4_BITS = 0.9  # of a layer's cycles with 8
 
 
 def survey(
-    observed: Observed,
-    calibration: Samples,
-    unseen: Samples,
-    metric: Any,
-    hardware: Hardware,
-    fixed: Mapping[str, Precision],
-    memo: Memo,
+    observed: Observed, seen: Samples, unseen: Samples, metric: Any, hardware: Hardware, fixed: Choice, memo: Memo
 ) -> Tradeoff:
     """`fixed` has the operators whose precision the user has named."""
-    weights = _rounded(observed, calibration, memo)
+    weights = _rounded(observed, seen, memo)
     noise, found = Noise(), Tradeoff()
     with contextlib.suppress(RuntimeError):  # an operator with no gradient, which leaves the uniform plans
         noise = measure(observed, weights, unseen, metric)

@@ -8,9 +8,9 @@ from torch.fx import Node
 
 from .._passes import origin
 from .._passes.ops import aten
+from ..capture.samples import digest
 from .observed import Observed
 from .observers import ActivationRange
-from .weights import fingerprint
 
 
 def tie_ranges(methods: Sequence[Observed]) -> None:
@@ -42,9 +42,9 @@ def _roles(observed: Observed, with_layers: bool) -> Iterator[tuple[Hashable, Ac
 
 
 def _weights(observed: Observed, node: Node) -> tuple[bytes, ...]:
-    stored = [each for each in node.all_input_nodes if observed.observer(each) and each.args[0].op == "get_attr"]  # type: ignore[union-attr]
+    stored = filter(observed.is_stored, node.all_input_nodes)
     weights = (observed.stored(node) for node in stored if node.all_input_nodes[0].target not in observed.state)
-    return tuple(fingerprint(data) for data in weights if data.numel() > 1)
+    return tuple(digest([data]) for data in weights if data.numel() > 1)
 
 
 def _observers(observed: Observed, role: Hashable, nodes: list[Node]) -> Iterator[tuple[Hashable, ActivationRange]]:

@@ -9,10 +9,10 @@ from typing import Any
 import networkx
 
 from .._passes.precision import Precision
-from .costs import border_cycles
+from ..cost.rough import border_cycles
 
 Bits = int | None
-Choice = dict[Hashable, Precision]  # for each operator of the model
+Choice = Mapping[Any, Precision]  # for each operator of the model
 _FINEST, _STEPS = 1e22, 14
 _CLOSE = 1.12
 _UNIT = 16  # capacities are whole numbers, as rounding errors would leak through a cut
@@ -22,6 +22,9 @@ _UNIT = 16  # capacities are whole numbers, as rounding errors would leak throug
 class Figures:
     cycles: float = 0.0
     noise: float = 0.0
+
+    def __add__(self, other: "Figures") -> "Figures":
+        return Figures(self.cycles + other.cycles, self.noise + other.noise)
 
 
 @dataclass(frozen=True)
@@ -50,18 +53,14 @@ class Tradeoff:
         names = {name: names.get(name, name) for name in other.options}
         for name, offered in other.options.items():
             known = self.options.get(names[name], dict.fromkeys(offered, Figures()))
-            self.options[names[name]] = {
-                precision: Figures(known[precision].cycles + figures.cycles, known[precision].noise + figures.noise)
-                for precision, figures in offered.items()
-                if precision in known
-            }
+            self.options[names[name]] = {key: known[key] + own for key, own in offered.items() if key in known}
         self.links += [replace(link, writer=names[link.writer], reader=names[link.reader]) for link in other.links]
 
     def figures(self, choice: Choice) -> Figures:
         parts = [self.options[name][each] for name, each in choice.items()]
         bits = {name: precision.activation_bits for name, precision in choice.items()}
         parts += [link.figures(bits[link.writer], bits[link.reader]) for link in self.links]
-        return Figures(sum(each.cycles for each in parts), sum(each.noise for each in parts))
+        return sum(parts, Figures())
 
     def uniform(self, precision: Precision) -> Choice:
         """As near as each operator comes to it."""

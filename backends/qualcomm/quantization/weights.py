@@ -4,7 +4,6 @@ import collections
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Node
 
 from .._passes.engine.call import Call
@@ -18,7 +17,7 @@ from .rounding import Moments, Rounded, round_weights, rows_of
 Memo = dict[bytes, Rounded]
 _SAMPLES = 64
 _MOMENT_BYTES = 1 << 28  # held at once
-Wanted = tuple[list[Call], LayerWeights]
+Wanted = Mapping[Any, tuple[list[Call], LayerWeights]]
 
 
 def round_all(observed: Observed, samples: Samples, memo: Memo) -> None:
@@ -29,7 +28,7 @@ def round_all(observed: Observed, samples: Samples, memo: Memo) -> None:
         layers, observer = wanted[node]
         observer.sizes = rounded.sizes
         observed.integers |= {each.node.name: rounded.integers.view(observed.stored(node).shape) for each in layers}
-        if len(layers) == 1 and observed.observer(bias := layers[0].operand(2)) and bias.args[0].op == "get_attr":
+        if len(layers) == 1 and observed.is_stored(bias := layers[0].operand(2)):
             observed.store(bias, observed.stored(bias) - rounded.shift)
 
 
@@ -42,9 +41,7 @@ def roundable(observed: Observed) -> dict[Node, list[Call]]:
     return {node: layers[node] for node in alike if observed.stored(node).dim() > 1}
 
 
-def rounded_weights(
-    observed: Observed, wanted: Mapping[Any, Wanted], samples: Samples, memo: Memo
-) -> dict[Any, Rounded]:
+def rounded_weights(observed: Observed, wanted: Wanted, samples: Samples, memo: Memo) -> dict[Any, Rounded]:
     """`memo` spares a search the layers that an earlier build has rounded, and gives all methods the same weights."""
     keys, counts = {}, collections.Counter[bytes]()
     for name, each in wanted.items():
@@ -69,11 +66,7 @@ def rounded_weights(
 
 def _key(observed: Observed, layers: list[Call], observer: LayerWeights) -> bytes:
     weight = observed.stored(layers[0].operand(1))
-    return fingerprint(weight) + fingerprint(observer.steps(observer.sizes_of(weight)))
-
-
-def fingerprint(data: Tensor) -> bytes:
-    return digest([data])
+    return digest([weight, observer.steps(observer.sizes_of(weight))])
 
 
 def _moments(observed: Observed, layers: dict[Node, list[Call]], samples: Samples) -> Iterator[tuple[Node, Moments]]:

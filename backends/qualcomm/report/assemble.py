@@ -60,25 +60,16 @@ def _of_method(method: Method, prepared: Prepared, compiled: Compiled, missing_k
         where = "cpu" if (name := origin.node) in reasons else "rewritten" if name in fired else "htp"
         operators.append(ModelOp(origin, where, tuple(fired.get(name, ())), reasons.get(name, ""), precisions[name]))
     rewrites = collections.Counter(rule for rules in fired.values() for rule in rules if rule not in ACTIONS)
-    return Report(
-        str(job.chips),
-        plan.name,
-        delegates,
-        len(placements) - len(cpu_ops),
-        cpu_ops,
-        dict(rewrites.most_common()),
-        [Declined(rule, known[node], reason) for node, rules in declined.items() for rule, reason in rules.items()],
-        missing_kernels,
-        operators,
-        list(_notes(method, prepared, compiled)),
-        [
-            Repaired(repair.action, places[0], places, repair.problem, repair.region)
-            for repair in plan.repairs
-            if (places := tuple(known[name] for name in repair.nodes if name in known))
-        ],
-        runtime=(job.chips.hardware.qnn_version or "") * bool(delegates),
-        contexts=job.contexts,
-    )
+    refusing = [Declined(rule, known[node], why) for node, rules in declined.items() for rule, why in rules.items()]
+    repairs = [
+        Repaired(repair.action, places[0], places, repair.problem, repair.region)
+        for repair in plan.repairs
+        if (places := tuple(known[name] for name in repair.nodes if name in known))
+    ]
+    placed = str(job.chips), plan.name, delegates, len(placements) - len(cpu_ops), cpu_ops
+    report = Report(*placed, dict(rewrites.most_common()), refusing, missing_kernels, operators, repairs=repairs)
+    runtime = (job.chips.hardware.qnn_version or "") * bool(delegates)
+    return replace(report, notes=list(_notes(method, prepared, compiled)), runtime=runtime, contexts=job.contexts)
 
 
 def _narrowest_pieces(nodes: list[Node]) -> dict[str, Any]:

@@ -40,6 +40,5 @@ def _axis(values: Sequence[float], length: int) -> tuple[Callable[[float], float
     rough = max(max(values) - min(values), 1) / _TICKS
     step = next(step for each in (1, 2, 5, 10) if (step := each * 10 ** math.floor(math.log10(rough))) >= rough)
     first, last = math.floor(min(values) / step), math.floor(max(values) / step) + 1
-    return lambda value: round((value / step - first) / (last - first) * length, 1), [
-        step * each for each in range(first, last + 1)
-    ]
+    ticks = [step * number for number in range(first, last + 1)]
+    return lambda value: round((value / step - first) / (last - first) * length, 1), ticks

@@ -76,14 +76,11 @@ def contents(pte: Pte) -> Contents:
 
 
 def _method(pte: Pte) -> Method:
-    ends = _ends(pte.inputs, pte.formats.inputs, pte.input_names), _ends(pte.outputs, pte.formats.outputs, [])
+    ends = [*_ends(pte.inputs, pte.formats.inputs, pte.input_names)], [*_ends(pte.outputs, pte.formats.outputs, [])]
     return Method(*ends, len(pte.plan.delegates), pte.cpu_kernels, pte.has_state, sum(pte.plan.non_const_buffer_sizes))
 
 
-def _ends(slots: Sequence[Slot | None], formats: Mapping[int, Format], names: Sequence[str]) -> list[End]:
-    ends = []
+def _ends(slots: Sequence[Slot | None], formats: Mapping[int, Format], names: Sequence[str]) -> Iterator[End]:
     for index, slot in enumerate(slots):
-        own = formats.get(index, Format())
-        encoding = (own.scale, own.zero_point) if own.dtype else ()
-        ends.append(End(names[index] if names else None, str(slot or "no tensor"), own.nhwc, *encoding))
-    return ends
+        encoding = (own.scale, own.zero_point) if (own := formats.get(index, Format())).dtype else ()
+        yield End(names[index] if names else None, str(slot or "no tensor"), own.nhwc, *encoding)

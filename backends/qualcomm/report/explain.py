@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import inspect
+import itertools
 import re
 import sys
 import warnings
@@ -13,16 +14,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torchgen
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .._passes.internals import OpOverload, aten_names, aten_op, is_cpp_composite, python_decompositions, schema
-from .._passes.ops import NATIVE, overloads
+from .._passes.ops import NATIVE, aten, overloads
 from .._passes.phases import REGISTRY
 from .._passes.rules.decompose.decompose import decomposed, has_decomposition
 from ..errors import unknown_name
 from ..internals import BUILDERS, get_qnn_pass_manager_cls
 
-aten = torch.ops.aten
 _PREFIXES = r"^(torch\.ops\.|exir_ops\.edge\.)?(torch\.)?(nn\.functional\.|F\.|Tensor\.)?"
 
 
@@ -118,9 +119,8 @@ def _stock_passes() -> dict[type, dict[str, int]]:
     """The passes that rewrite, each with the operators that it names and does not create, and their lines."""
     manager = get_qnn_pass_manager_cls()
     found = {}
-    for each in dict.fromkeys(
-        [*manager.get_annotation_passes(), *manager.get_export_passes(), *manager.get_capture_program_passes()]
-    ):
+    passes = *manager.get_annotation_passes(), *manager.get_export_passes(), *manager.get_capture_program_passes()
+    for each in dict.fromkeys(passes):
         if each.__name__.startswith(("Decompose", "Convert", "Canonicalize")):
             tree = ast.parse(inspect.getsource(sys.modules[each.__module__]))
             tests = list(filter(_picks_operators, ast.walk(tree)))
@@ -141,10 +141,8 @@ def _picks_operators(node: ast.AST) -> bool:
 
 def _pytorch(op: OpOverload) -> Iterator[Finding]:
     functions = python_decompositions(op)
-    for module, name, place in dict.fromkeys(
-        (inspect.unwrap(each).__module__, each.__name__, place_of(each)) for each in functions
-    ):
-        yield Finding("PyTorch", f"decomposition {module}.{name}", place)
+    names = (f"decomposition {inspect.unwrap(function).__module__}.{function.__name__}" for function in functions)
+    yield from dict.fromkeys(map(Finding, itertools.repeat("PyTorch"), names, map(place_of, functions)))
     if is_cpp_composite(op):
         yield Finding("PyTorch", "a C++ composite (CompositeImplicitAutograd)", _declaration(op))
     elif not functions:
@@ -152,8 +150,6 @@ def _pytorch(op: OpOverload) -> Iterator[Finding]:
 
 
 def _declaration(op: OpOverload) -> str:
-    import torchgen
-
     file = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
     wanted = f"- func: {op.__name__.removesuffix('.default')}("
     lines = file.read_text(encoding="utf-8").splitlines() if op.namespace == "aten" and file.is_file() else []
@@ -165,14 +161,12 @@ def _becomes(op: OpOverload) -> list[str]:
     if not has_decomposition(op):
         return []
     required = [each for each in schema(op).arguments if not each.has_default_value()]
-    for rank, length in ((rank, length) for rank in (2, 3, 4, 5, 1, 0) for length in (2, 1, 3)):
-        with contextlib.suppress(Exception), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+    for rank, length in itertools.product((2, 3, 4, 5, 1, 0), (2, 1, 3)):
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             values = {each.name: _made_up(each, rank, length) for each in required}
             keywords = {each.name: values.pop(each.name) for each in required if each.kwarg_only}
             graph = make_fx(lambda: decomposed(op, *values.values(), **keywords))().graph  # noqa: B023 (called at once)
-            names = dict.fromkeys(str(found) for node in graph.nodes if (found := aten_op(node.target)))
-            if names:
+            if names := dict.fromkeys(str(found) for node in graph.nodes if (found := aten_op(node.target))):
                 return list(names)
     return []
 

@@ -27,12 +27,9 @@ class _Module:
 
 
 def render(
-    report: Report,
-    verification: Verification | None = None,
-    layers: Sequence[Layer] = (),
-    estimate: Estimate | None = None,
+    report: Report, verdict: Verification | None = None, layers: Sequence[Layer] = (), estimate: Estimate | None = None
 ) -> str:
-    fault = None if verification is None else verification.fault
+    fault = None if verdict is None else verdict.fault
     root, at_fault = _Module("model"), fault.origin.node if fault else None
     methods = report.methods or {"": report}
     for method, operator in ((name, each) for name, own in methods.items() for each in own.operators):
@@ -43,14 +40,13 @@ def render(
         for module in path:
             module.counts.update([operator.place, "all", *["fault"] * (operator.origin.node == at_fault)])
             module.precisions.update([operator.precision] * (operator.place != "cpu"))
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
+    loader = jinja2.PackageLoader(__package__, "")
+    pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     losses = [(each.cycles, each.cpu_loss if each.loss is None else each.loss, each) for each in report.tried]
     plans = [(cycles, loss, plan) for cycles, loss, plan in losses if cycles and loss is not None]
     return pages.get_template("page.html").render(
         report=report,
-        verification=verification,
+        verification=verdict,
         estimate=estimate,
         root=root,
         at_fault=at_fault,

@@ -3,6 +3,7 @@
 import collections
 import textwrap
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from pydantic import computed_field
@@ -143,21 +144,17 @@ class Report(Document):
             f"{_count(total, 'operator')} on the HTP ({share} %)"
         ]
         lines += [f"Loads with QNN runtime {self.runtime} or later."] * bool(self.runtime)
-        if len(self.precisions) > 1:
-            lines.append(
-                _wrap("Operators by precision: " + ", ".join(f"{n} in {p}" for p, n in self.precisions.items()))
-            )
+        counts = ", ".join(f"{count} in {precision}" for precision, count in self.precisions.items())
+        lines += [_wrap(f"Operators by precision: {counts}")] * (len(self.precisions) > 1)
         lines += self._outcome()
         lines += map(str, self.repairs)
         lines += [_wrap(f"Note: {each}") for each in self.notes]
         if self.rewrites:
             counts = ", ".join(f"{name}\0x{count}" for name, count in self.rewrites.items())  # no line ends at \0
             lines.append(_wrap(f"Rewrites: {counts}").replace("\0", " "))
-        for (rule, reason), group in grouped(self.declined, lambda each: (each.rule, each.reason)).items():
+        for (rule, reason), group in grouped(self.declined, attrgetter("rule", "reason")).items():
             lines.append(_wrap(f"Declined: {rule} x{len(group)}, first {group[0].origin}: {reason}"))
-        for group in grouped(
-            self.cpu_ops, lambda each: (each.origin.op, each.origin.file, each.origin.line, each.reason)
-        ).values():
+        for group in grouped(self.cpu_ops, attrgetter("origin.op", "origin.file", "origin.line", "reason")).values():
             lines += ["", *_describe(group)]
         if self.missing_kernels:
             kernels = ", ".join(self.missing_kernels)

@@ -7,12 +7,13 @@ import shlex
 import tempfile
 import uuid
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..capture.samples import digest
 from ..core.chips import SOCS
 from ..errors import DeviceError, RunFailed
 from ..support import progress
@@ -23,6 +24,7 @@ from .target import Job, Outputs, Target, batches
 
 HOME = "/data/local/tmp/qnn_passes"
 _CLEAN_UP_SECONDS = 10
+_FULL = "The device's disk may be full."
 
 
 @dataclass
@@ -67,7 +69,7 @@ class Adb(Target):
         warm_up, iterations, repeats = (0, 1, self.iterations) if pte.reuses_inputs else (1, self.iterations, 1)
         with progress.stage(f"Running on {device.serial}"), tempfile.TemporaryDirectory(prefix="qnn_passes-") as local:
             try:
-                device.call("shell", shlex.join(["mkdir", "-p", f"{folder}/outputs", f"{folder}/timed"]))
+                device.shell(["mkdir", "-p", f"{folder}/outputs", f"{folder}/timed"])
                 libraries = _push_libraries(device, files, folder)
                 device.call("push", *map(str, _write_job(Path(local), pte, samples, repeats)), folder)
                 execute = functools.partial(_execute, device, folder, libraries, pte)
@@ -81,9 +83,7 @@ class Adb(Target):
                 device.call("pull", f"{folder}/outputs", local)
             finally:
                 with contextlib.suppress(DeviceError):
-                    AdbClient(self.host, _CLEAN_UP_SECONDS, device.serial).call(
-                        "shell", shlex.join(["rm", "-rf", folder])
-                    )
+                    replace(device, timeout=_CLEAN_UP_SECONDS).shell(["rm", "-rf", folder])
             values = [_read_outputs(Path(local, "outputs"), index, slots) for index in range(len(samples))]
             latency = _read_milliseconds(Path(local, "outputs")) / iterations if iterations else None
             return [Outputs(each, latency) for each in values]
@@ -96,28 +96,22 @@ class Adb(Target):
 
 def _soc(device: AdbClient) -> str:
     model = device.call("shell", "getprop ro.soc.model").strip().upper()
-    known = [name for name in SOCS if model.startswith(name)]  # variants carry a suffix, as in SM8650P
-    if not known:
-        raise DeviceError(
-            f"Device {device.serial} reports the SoC {model or 'nothing'!r}, which ExecuTorch does not "
-            f"know. It knows: {', '.join(SOCS)}."
-        )
+    if not (known := [name for name in SOCS if model.startswith(name)]):  # variants carry a suffix, as in SM8650P
+        problem = f"Device {device.serial} reports the SoC {model or 'nothing'!r}, which ExecuTorch does not know"
+        raise DeviceError(f"{problem}. It knows: {', '.join(SOCS)}.")
     return known[0]
 
 
 def _push_libraries(device: AdbClient, files: list[Path], scratch: str) -> str:
     """They live in a folder named after their content, which appears only once it is whole."""
-    folder = f"{HOME}/lib-{hashlib.sha256(''.join(map(android_files.digest, files)).encode()).hexdigest()[:16]}"
+    folder = f"{HOME}/lib-{digest(hashlib.sha256(file.read_bytes()).digest() for file in files).hex()[:16]}"
     present = " && ".join(shlex.join(["test", "-f", f"{folder}/{file.name}"]) for file in files)
     if device.attempt("shell", present)[0]:
         draft = f"{scratch}/lib"
-        device.call("shell", shlex.join(["mkdir", "-p", draft, folder]))
+        device.shell(["mkdir", "-p", draft, folder])
         device.call("push", *map(str, files), draft)
-        steps = [
-            ["chmod", "755", f"{draft}/{android_files.RUNNER}"],
-            ["mv", *(f"{draft}/{file.name}" for file in files), folder],
-        ]
-        device.call("shell", " && ".join(map(shlex.join, steps)))
+        drafts = [f"{draft}/{file.name}" for file in files]
+        device.shell(["chmod", "755", f"{draft}/{android_files.RUNNER}"], ["mv", *drafts, folder])
     return folder
 
 
@@ -151,10 +145,8 @@ def _execute(device: AdbClient, folder: str, libraries: str, pte: Pte, run: str,
     runner += [f"--{name}={value}" for name, value in flags.items()]
     status, text = device.attempt("shell", f"cd {shlex.quote(folder)} && {shlex.join(runner)}")
     if status:
-        said = last_lines(text) or "it printed nothing"
-        raise RunFailed(
-            f"The runner crashed on {device.serial} with status {status}: {said}. `adb logcat` has more.", text
-        )
+        said = f"{last_lines(text) or 'it printed nothing'}. `adb logcat` has more."
+        raise RunFailed(f"The runner crashed on {device.serial} with status {status}: {said}", text)
 
 
 def _read_outputs(folder: Path, sample: int, slots: list[Slot]) -> list[Any]:
@@ -163,13 +155,9 @@ def _read_outputs(folder: Path, sample: int, slots: list[Slot]) -> list[Any]:
     for index, slot in enumerate(slots):
         file = folder / f"output_{sample}_{index}.raw"
         if not file.is_file():
-            raise DeviceError(
-                f"The runner ended well but did not write output {index}. Check that it was built from ExecuTorch 1.6."
-            )
+            raise DeviceError(f"The runner ended well but did not write output {index}. Build it from ExecuTorch 1.6.")
         if len(data := file.read_bytes()) != slot.size:
-            raise DeviceError(
-                f"Output {index} has {len(data)} bytes, and {slot} needs {slot.size}. The device's disk may be full."
-            )
+            raise DeviceError(f"Output {index} has {len(data)} bytes, and {slot} needs {slot.size}. {_FULL}")
         values.append(slot.from_bytes(data))
     return values
 
@@ -179,4 +167,4 @@ def _read_milliseconds(folder: Path) -> float:
     try:
         return float((folder / "timed_speed.txt").read_text())
     except (OSError, ValueError):
-        raise DeviceError("The runner wrote its outputs but no timing. The device's disk may be full.") from None
+        raise DeviceError(f"The runner wrote its outputs but no timing. {_FULL}") from None

@@ -1,9 +1,10 @@
 """The adb program, with a time-out on every call and its failures in plain words."""
 
 import os
+import shlex
 import shutil
-import subprocess
 from dataclasses import dataclass
+from subprocess import DEVNULL, PIPE, STDOUT, TimeoutExpired, run
 
 from ..errors import DeviceError
 
@@ -32,9 +33,7 @@ class AdbClient:
         """The named device, the one in ANDROID_SERIAL, or the only one."""
         states, serial = self.devices(), serial or os.environ.get("ANDROID_SERIAL") or None
         if serial is None and len(states) > 1:
-            raise DeviceError(
-                f"adb finds several devices: {', '.join(states)}. Name one, as in adb:{next(iter(states))}."
-            )
+            raise DeviceError(f"adb finds several devices: {', '.join(states)}. Name one, as in adb:{min(states)}.")
         serial = serial or next(iter(states))
         if serial not in states:
             raise DeviceError(f"adb has no device {serial}. It finds: {', '.join(states)}.")
@@ -48,37 +47,26 @@ class AdbClient:
             raise DeviceError(f"`adb {arguments[0]}` failed: {last_lines(text)}", text)
         return text
 
+    def shell(self, *commands: list[str]) -> str:
+        return self.call("shell", " && ".join(map(shlex.join, commands)))
+
     def attempt(self, *arguments: str) -> tuple[int, str]:
         """The exit status and output. A full disk and a lost device raise."""
-        program = shutil.which("adb")
-        if program is None:
+        if not (program := shutil.which("adb")):
             raise DeviceError("adb is not on PATH. Install Android's platform tools, such as Debian's package adb.")
         host, _, port = (self.host or "").partition(":")
-        options = [
-            word for flag, value in (("-H", host), ("-P", port), ("-s", self.serial)) if value for word in (flag, value)
-        ]
+        flags = {"-H": host, "-P": port, "-s": self.serial}
+        command = [program, *(word for flag, value in flags.items() if value for word in (flag, value)), *arguments]
         try:
-            done = subprocess.run(
-                [program, *options, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                errors="replace",
-                timeout=self.timeout,
-                check=False,
-            )
-        except subprocess.TimeoutExpired:
-            raise DeviceError(
-                f"`adb {arguments[0]}` did not finish in {self.timeout:g} s. Check the device, or raise `timeout`."
-            ) from None
+            done = run(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, errors="replace", timeout=self.timeout)
+        except TimeoutExpired:
+            way_out = "Check the device, or raise `timeout`."
+            raise DeviceError(f"`adb {arguments[0]}` did not finish in {self.timeout:g} s. {way_out}") from None
         if done.returncode and "No space left" in done.stdout:
             raise DeviceError(f"Device {self.serial} has no space left. Free some under /data/local/tmp.", done.stdout)
         server = AdbClient(self.host, self.timeout)
         if done.returncode and self.serial and f"{self.serial}\tdevice" not in server.call("devices"):
-            raise DeviceError(
-                f"Device {self.serial} was disconnected during the run. Reconnect it and try again.", done.stdout
-            )
+            raise DeviceError(f"Device {self.serial} was disconnected during the run. Reconnect it.", done.stdout)
         return done.returncode, done.stdout
 
 

@@ -23,6 +23,7 @@ from .target import Job, Outputs, Target, batches
 
 Samples = Sequence[Sequence[Any]]
 _FIRST_POLL, _LONGEST_POLL = 0.25, 10.0  # seconds
+_CONFIGURE = "Run `qai-hub configure --api_token TOKEN`."
 
 
 @dataclass
@@ -69,20 +70,14 @@ class AiHub(Target):
             file = Path(folder, "forward.bin")  # the extension tells Hub the format
             file.write_bytes(binary.data)
             model = self.client.upload_model(str(file))
-        arrays = {
-            name: [each[index].numpy().reshape(shape) for each in samples]
-            for name, (index, shape) in binary.inputs.items()
-        }
-        dataset = self.client.upload_dataset(arrays)
+        columns = {name: [each[index] for each in samples] for name, (index, _) in binary.inputs.items()}
+        arrays = {name: [x.numpy().reshape(binary.inputs[name][1]) for x in own] for name, own in columns.items()}
+        given = model, device, self.client.upload_dataset(arrays)
         for _ in _polls(deadline):
             with contextlib.suppress(RateLimitedError):
-                return binary, self.client.submit_inference_job(
-                    model, device, dataset, name="qnn_passes", options=options, retry=False
-                )
-        raise DeviceError(
-            f"AI Hub's rate limit did not lift in {self.timeout:g} s. Wait for your other jobs to end, or "
-            "raise `timeout`."
-        )
+                return binary, self.client.submit_inference_job(*given, name="qnn_passes", options=options, retry=False)
+        way_out = "Wait for your other jobs to end, or raise `timeout`."
+        raise DeviceError(f"AI Hub's rate limit did not lift in {self.timeout:g} s. {way_out}")
 
     def _find_device(self) -> Any:
         if self.client is None:
@@ -102,16 +97,14 @@ class AiHub(Target):
         """The oldest that can load the binary."""
         offered = [each.api_version for each in self.client.get_frameworks() if each.name.upper() == "QAIRT"]
         need = pte.qnn_version or (0, 0)
-        able = sorted(
-            (numbers, name) for name in offered if (numbers := tuple(map(int, re.findall(r"\d+", name)[:2]))) >= need
-        )
-        if not able:
+        versions = {tuple(map(int, re.findall(r"\d+", name)[:2])): name for name in sorted(offered, reverse=True)}
+        if not (able := [numbers for numbers in versions if numbers >= need]):
             raise DeviceError(
                 f"The program was compiled by QNN {need[0]}.{need[1]}, and AI Hub offers only "
                 f"{', '.join(offered) or 'other runtimes'}. "
                 "Install the onnxruntime-qnn of one of those versions (docs/android.md), and lower it again."
             )
-        return able[0][1]
+        return versions[min(able)]
 
     @contextlib.contextmanager
     def _plain_errors(self) -> Iterator[None]:
@@ -124,9 +117,7 @@ class AiHub(Target):
             try:
                 text = str(error).replace(self.client.config.api_token, "[token]")
             except Exception:
-                raise DeviceError(
-                    "AI Hub's configuration cannot be read. Run `qai-hub configure --api_token TOKEN`."
-                ) from None
+                raise DeviceError(f"AI Hub's configuration cannot be read. {_CONFIGURE}") from None
             words = re.sub(r"[\s─-╿]+", " ", text).strip()
             raise DeviceError(f"AI Hub failed: {words[:400]}") from None
 
@@ -136,7 +127,7 @@ def require_configuration() -> None:
     from qai_hub.api_utils import get_config_path
 
     if not Path(get_config_path()).is_file():
-        raise DeviceError("AI Hub is not configured. Run `qai-hub configure --api_token TOKEN`.")
+        raise DeviceError(f"AI Hub is not configured. {_CONFIGURE}")
 
 
 def _soc(device: Any) -> str:
@@ -146,9 +137,8 @@ def _soc(device: Any) -> str:
     by_name = [name for name in SOCS for chip in chips if chip.removeprefix("QUALCOMM-").startswith(name)]
     known = [name for name in SOCS if str(QcomChipset[name].value) in numbers] if numbers else by_name
     if not known:
-        raise DeviceError(
-            f"AI Hub's {device.name} has the chipset {', '.join(chips).lower()}, which ExecuTorch does not know."
-        )
+        chipset = ", ".join(chips).lower()
+        raise DeviceError(f"AI Hub's {device.name} has the chipset {chipset}, which ExecuTorch does not know.")
     return known[0]
 
 
@@ -177,9 +167,7 @@ def _match(theirs: list[str], ours: list[str]) -> dict[str, str]:
 
 def _collect(job: Any, pte: Pte, samples: Samples, binary: ContextBinary, deadline: float) -> list[Outputs]:
     if not any(job.get_status().finished for _ in _polls(deadline)):
-        raise DeviceError(
-            f"The AI Hub job did not finish in time, and goes on at {job.url}. Raise `timeout` to wait longer."
-        )
+        raise DeviceError(f"The AI Hub job did not finish in time, and goes on at {job.url}. Raise `timeout`.")
     if not (status := job.get_status()).success:
         raise RunFailed(f"The AI Hub job failed: {status.message}. See {job.url}")
     data = job.download_output_data() or {}
@@ -192,12 +180,6 @@ def _collect(job: Any, pte: Pte, samples: Samples, binary: ContextBinary, deadli
         columns.append([torch.from_numpy(np.array(each)).to(slot.dtype).reshape(slot.shape) for each in arrays[name]])
     profile = job.download_profile()
     summary = profile.get("execution_summary", {})
-    microseconds = summary.get("estimated_inference_time")
-    details = {
-        "url": job.url,
-        "peak_memory_bytes": summary.get("estimated_inference_peak_memory"),
-        "layers": profile.get("execution_detail", []),
-    }
-    return [
-        Outputs(each, microseconds / 1000 if microseconds else None, details) for each in zip(*columns, strict=True)
-    ]
+    latency, peak = summary.get("estimated_inference_time"), summary.get("estimated_inference_peak_memory")
+    details = {"url": job.url, "peak_memory_bytes": peak, "layers": profile.get("execution_detail", [])}
+    return [Outputs(row, latency / 1000 if latency else None, details) for row in zip(*columns, strict=True)]

@@ -1,6 +1,5 @@
 """The runner and the libraries that a phone needs, found in the user's build folder and QNN SDK."""
 
-import hashlib
 import os
 from pathlib import Path
 
@@ -45,8 +44,3 @@ def find(pte: Pte, soc: str, build_folder: str | Path | None, sdk_root: str | Pa
             "Use that version or a later one."
         )
     return built + libraries
-
-
-def digest(file: Path) -> str:
-    with file.open("rb") as data:
-        return hashlib.file_digest(data, "sha256").hexdigest()

@@ -23,10 +23,10 @@ from torch import Tensor
 
 from .._passes.internals import tree_leaves
 from .._passes.precision import ANY_QUANTIZED, FLOAT
-from ..capture.calls import Call, checked_method, only_fit
+from ..capture.calls import Call, checked_method, pick_call
 from ..capture.inputs import describe, own_copy
 from ..capture.method import FORWARD
-from ..core.formats import METHOD, TO_NCHW, FileFormats, Format, Formats
+from ..core.formats import METHOD, TO_NCHW, FileFormats, Formats
 from ..errors import DeviceError, QnnPassesError, unknown_name
 from ..internals import deserialize_pte_binary
 
@@ -51,7 +51,7 @@ class Slot:
         flat = torch.frombuffer(bytearray(data), dtype=self.dtype) if data else torch.zeros(0, dtype=self.dtype)
         return flat.reshape(self.shape)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return describe(torch.empty(self.shape, dtype=self.dtype, device="meta"))
 
 
@@ -116,9 +116,8 @@ class Pte:
             start, part = data.find(context), self.context_for(context, soc)
             _HEADER.pack_into(data, start, *_HEADER.unpack_from(context)[:2], len(part))
             data[start + _HEADER_BYTES : start + _HEADER_BYTES + len(part)] = part
-        for spec in {
-            bytes(each.value) for plan in self._plans.values() for own in plan.delegates for each in own.compile_specs
-        }:
+        delegates = (delegate for plan in self._plans.values() for delegate in plan.delegates)
+        for spec in {bytes(spec.value) for delegate in delegates for spec in delegate.compile_specs}:
             info = _options(spec).target_options.targets[socs.index(soc)].soc_info
             plain = bytes(option_to_flatbuffer(replace(_options(spec), soc_info=info, target_options=None)))
             data = data.replace(spec, plain.ljust(len(spec), b"\0"))
@@ -126,27 +125,16 @@ class Pte:
 
     def call(self, method: object, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
         """The method that a call is for, and its flat inputs. With no `method`, the inputs pick it."""
-        given = own_copy([*inputs, dict(keywords)])
-        choices = [self.of(method)] if method is not None else list(map(self.of, self.methods))
-        fitting = {}
-        for each in choices:
-            try:
-                fitting[each.method] = each.method, each._flat(given)
-            except QnnPassesError:
-                if len(choices) == 1:
-                    raise
-        signatures = {each.method: ", ".join(map(str, each.inputs)) for each in choices}
-        return fitting[only_fit([*fitting], signatures, given)]
+        given, slots = own_copy([*inputs, dict(keywords)]), {name: self.of(name).inputs for name in self.methods}
+        return pick_call(slots, method, lambda name: self.of(name)._flat(given), given)
 
     def _flat(self, given: list[Any]) -> list[Any]:
         *positional, named = given
         if len(positional) == 1 and isinstance(positional[0], Mapping) and self.input_names:
             positional, named = [], {**positional[0], **named}
         names = self.input_names[len(positional) :]
-        if strangers := [each for each in named if each not in names]:
-            way_out = (
-                f"It takes {', '.join(names)}." if names else "This .pte stores no names: give inputs by position."
-            )
+        way_out = f"It takes {', '.join(names)}." if names else "This .pte stores no names: give inputs by position."
+        if strangers := [name for name in named if name not in names]:
             raise unknown_name("input", strangers[0], names, way_out)
         self.check_inputs(flat := tree_leaves([positional, [named[each] for each in names if each in named]]))
         return flat
@@ -159,10 +147,8 @@ class Pte:
     @property
     def model_shapes(self) -> list[list[int]]:
         """Of the tensors that go in, as the model has them."""
-        inputs = (
-            (slot.shape, self.formats.inputs.get(index, Format())) for index, slot in enumerate(self.inputs) if slot
-        )
-        return [[shape[axis] for axis in TO_NCHW] if own.nhwc else list(shape) for shape, own in inputs]
+        shapes = [(slot.shape, self.formats.inputs.get(index)) for index, slot in enumerate(self.inputs) if slot]
+        return [[shape[axis] for axis in TO_NCHW] if own and own.nhwc else list(shape) for shape, own in shapes]
 
     @property
     def takes_int64(self) -> bool:
@@ -172,15 +158,12 @@ class Pte:
     def has_state(self) -> bool:
         """A tensor with both stored data and planned memory is one. Older files keep caches in the delegate."""
         tensors = (each.val for each in self.plan.values if isinstance(each.val, schema.Tensor))
-        return any(each.data_buffer_idx and each.allocation_info for each in tensors) or any(
-            b"mutbuf_" in each for each in self.contexts
-        )
+        is_planned = any(tensor.data_buffer_idx and tensor.allocation_info for tensor in tensors)
+        return is_planned or any(b"mutbuf_" in context for context in self.contexts)
 
     def _slot(self, index: int) -> Slot | None:
-        value = self.plan.values[index].val
-        return (
-            Slot(tuple(value.sizes), get_scalar_type(value.scalar_type)) if isinstance(value, schema.Tensor) else None
-        )
+        is_tensor = isinstance(value := self.plan.values[index].val, schema.Tensor)
+        return Slot(tuple(value.sizes), get_scalar_type(value.scalar_type)) if is_tensor else None
 
     @property
     def input_names(self) -> list[str]:
@@ -211,18 +194,14 @@ class Pte:
 
     def tensor_slots(self, target: str) -> tuple[list[Slot], list[Slot]]:
         if None in self.inputs or None in self.outputs:
-            raise DeviceError(
-                f"{target} passes tensors only, and this program takes or returns another value. Wrap the "
-                "model so that it does not."
-            )
+            way_out = "Wrap the model so that it does not."
+            raise DeviceError(f"{target} passes tensors only, and this one takes or returns another value. {way_out}")
         return list(filter(None, self.inputs)), list(filter(None, self.outputs))
 
     def require_soc(self, soc: str, device: str) -> None:
         if self.socs and soc not in self.socs:
-            raise DeviceError(
-                f"The program was compiled for {', '.join(self.socs)}, and {device} has {soc}. Lower it again with "
-                f"soc={soc!r}."
-            )
+            way_out = f"Lower it again with soc={soc!r}."
+            raise DeviceError(f"The program was compiled for {', '.join(self.socs)}, and {device} has {soc}. {way_out}")
 
 
 def qnn_version_in(binary: bytes) -> tuple[int, int] | None:

@@ -64,9 +64,7 @@ def fake_quantized(programs: Mapping[str, ExportedProgram]) -> dict[str, Exporte
                 node.replace_all_uses_with(node.all_input_nodes[0])
             elif is_dequantize(node) and all(operand.name in stored for operand in node.all_input_nodes):
                 _fold(program, node, stored, weights)
-            elif is_quantize(node) and all(
-                is_dequantize(user) and user.args[1:] == node.args[1:] for user in node.users
-            ):
+            elif is_quantize(node) and all(is_dequantize(dq) and dq.args[1:] == node.args[1:] for dq in node.users):
                 _fuse(node)
         program.graph.eliminate_dead_code()
         for node in program.graph.find_nodes(op="call_function", target=_round):

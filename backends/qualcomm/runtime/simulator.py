@@ -31,9 +31,6 @@ class Simulator(Target):
     chip: str | None = None
     name, shares_state = "simulator", True
 
-    def soc(self) -> str | None:
-        return self.chip
-
     def for_each_chip(self, pte: Pte) -> Sequence[Target]:
         socs = [soc for method in pte.methods for soc in pte.of(method).socs]
         return [replace(self, chip=soc) for soc in {htp_arch(soc): soc for soc in socs}.values()] or [self]

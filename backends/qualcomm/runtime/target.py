@@ -13,14 +13,9 @@ from .pte import Pte
 
 
 class Outputs(list[Any]):
-    """The flat outputs of one run.
+    """The flat outputs of one run. Only a device gives `latency_ms`, and only AI Hub a `profile`."""
 
-    `latency_ms` comes from a device and is None on the simulator; `profile` from AI Hub.
-    """
-
-    def __init__(
-        self, values: Iterable[Any] = (), latency_ms: float | None = None, profile: dict[str, Any] | None = None
-    ) -> None:
+    def __init__(self, values: Iterable[Any] = (), latency_ms: float | None = None, profile: Any = None) -> None:
         super().__init__(values)
         self.latency_ms, self.profile = latency_ms, profile
 
@@ -57,9 +52,9 @@ class Target(abc.ABC):
     takes_int64: ClassVar = True
     shares_state: ClassVar = False
 
-    @abc.abstractmethod
     def soc(self) -> str | None:
         """The chip to compile for, or None if any will do."""
+        return self.chip
 
     @abc.abstractmethod
     def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:

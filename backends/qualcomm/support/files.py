@@ -22,6 +22,5 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
                 shutil.copymode(target, draft)
             draft.replace(target)
     except OSError as error:
-        raise QnnPassesError(
-            f"Cannot write {path}: {error.strerror}. Name a file in a folder that exists and is writable."
-        ) from None
+        way_out = "Name a file in a folder that exists and is writable."
+        raise QnnPassesError(f"Cannot write {path}: {error.strerror}. {way_out}") from None

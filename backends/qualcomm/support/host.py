@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 # Tracing changes the state of torch for the whole process, so one thread works at a time. Compilers run side by side.
@@ -17,13 +18,7 @@ _M_MMAP_THRESHOLD = -3
 _STOCK = r".*executorch[./\\]backends[./\\]qualcomm"
 # Said of every model, and of no concern to its user.
 _IDLE = re.compile(r"opinfo|deprecated|will be removed|Could not resolve quant range", re.IGNORECASE)
-
-
-class _Listening(threading.local):
-    handler: "_Collector | None" = None
-
-
-_listening = _Listening()
+_listening: ContextVar["_Collector | None"] = ContextVar("listening", default=None)
 
 
 class _Collector(logging.Handler):
@@ -42,7 +37,7 @@ class _Collector(logging.Handler):
 @contextlib.contextmanager
 def stock_warnings() -> Iterator[list[str]]:
     """Collects what the stock backend warns of in this thread, also inside `quietly`. An inner one takes over."""
-    outer, own = _listening.handler, _Collector()
+    outer, own = _listening.get(), _Collector()
     with TORCH_LOCK, warnings.catch_warnings(), contextlib.ExitStack() as undo:
         warnings.filterwarnings("always", module=_STOCK)
         warnings.showwarning = own.hear  # type: ignore[assignment]
@@ -51,14 +46,13 @@ def stock_warnings() -> Iterator[list[str]]:
             undo.callback(logging.root.addHandler, outer)
         logging.root.addHandler(own)
         undo.callback(logging.root.removeHandler, own)
-        _listening.handler = own
-        undo.callback(setattr, _listening, "handler", outer)
+        undo.callback(_listening.reset, _listening.set(own))
         yield own.said
 
 
 def pass_on_warning(text: str) -> None:
-    if _listening.handler:
-        _listening.handler.said.append(text)
+    if collector := _listening.get():
+        collector.said.append(text)
 
 
 @contextlib.contextmanager
@@ -95,12 +89,11 @@ def quietly() -> Iterator[None]:
     def passes(record: logging.LogRecord) -> bool:
         return record.thread != thread or record.levelno > logging.WARNING or record.name == "qnn_passes"
 
-    with TORCH_LOCK, root_logger_kept(), warnings.catch_warnings(), contextlib.ExitStack() as undo:
-        warnings.simplefilter("ignore")
-        if _listening.handler:
+    with TORCH_LOCK, root_logger_kept(), warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as undo:
+        if _listening.get():
             warnings.filterwarnings("always", module=_STOCK)
         for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
-            for handler in {*getattr(logger, "handlers", ())} - {_listening.handler}:
+            for handler in {*getattr(logger, "handlers", ())} - {_listening.get()}:
                 handler.addFilter(passes)
                 undo.callback(handler.removeFilter, passes)
         for name in ("stdout", "stderr"):
@@ -118,13 +111,10 @@ def _restore(name: str, muted: _MutedHere, stream: Any) -> None:
 
 @contextlib.contextmanager
 def deep_recursion() -> Iterator[None]:
-    with TORCH_LOCK:
-        limit = sys.getrecursionlimit()
+    with TORCH_LOCK, contextlib.ExitStack() as undo:
+        undo.callback(sys.setrecursionlimit, limit := sys.getrecursionlimit())
         sys.setrecursionlimit(max(limit, DEEP_RECURSION))
-        try:
-            yield
-        finally:
-            sys.setrecursionlimit(limit)
+        yield
 
 
 def release_memory() -> None:

@@ -7,7 +7,6 @@ import gc
 import logging
 import os
 import pickle
-import selectors
 import signal
 import socket
 import sys
@@ -18,6 +17,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable
+from multiprocessing.connection import wait
 from typing import IO, Any, NoReturn, TypeVar
 
 import torch
@@ -105,10 +105,8 @@ class Worker:
     def _wait(self) -> tuple[bool | None, str]:
         """True for an answer, False if the child ended, and None if time ran out."""
         deadline, log = time.monotonic() + self._timeout, ""
-        selector = selectors.PollSelector()  # select() takes no descriptor above 1,023
-        selector.register(self._bell, selectors.EVENT_READ)
         while True:
-            ready = selector.select(min(0.1, deadline - time.monotonic()))
+            ready = wait([self._bell], min(0.1, deadline - time.monotonic()))
             progress.refresh()
             log += (new := self._log.read_new())
             if self._verbose:
@@ -159,10 +157,9 @@ def _collect(mail: IO[bytes]) -> Any:
 
 
 def _hear(bell: socket.socket) -> bool:
-    try:
+    with contextlib.suppress(ConnectionError):
         return bool(bell.recv(1))
-    except ConnectionError:
-        return False
+    return False
 
 
 def _serve(

@@ -13,7 +13,8 @@ from .host import TORCH_LOCK
 
 # Printed on every good compile or run.
 _HARMLESS = re.compile(
-    r"GraphHtpSettings option 66|LIBNATIVE|^\s*$|^\[INFO\]|^\s*\[[# ]+\]|(Starting|Completed) stage|_bytes=|====="
+    r"GraphHtpSettings option 66|LIBNATIVE|PassManager is deprecated|"
+    r"^\s*$|^\[INFO\]|^\s*\[[# ]+\]|(Starting|Completed) stage|_bytes=|====="
 )
 
 
@@ -21,13 +22,11 @@ class NativeLog:
     """`text` is all that was captured so far."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file: IO[bytes] | None = file
-        self._text = ""
-        self._offset = 0
+        self._file, self._text, self._offset = file, "", 0
 
     def read_new(self) -> str:
         """What was written since the last call."""
-        if self._file is None:
+        if self._file.closed:
             return ""
         flush()
         descriptor = self._file.fileno()
@@ -40,10 +39,6 @@ class NativeLog:
     def text(self) -> str:
         self.read_new()
         return self._text
-
-    def close(self) -> None:
-        self.read_new()
-        self._file = None
 
 
 def flush() -> None:
@@ -67,7 +62,7 @@ def capture_logs() -> Iterator[NativeLog]:
                 os.dup2(file.fileno(), stream)
             yield log
         finally:
-            log.close()
+            log.read_new()
             for stream, copy in enumerate(saved, 1):
                 os.dup2(copy, stream)
                 os.close(copy)

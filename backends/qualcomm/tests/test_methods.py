@@ -133,7 +133,7 @@ def test_argument_of_the_model_that_is_called_method():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"model": {"a b": nn.ReLU()}}, "Name each method"),
+        ({"model": {"a b": nn.ReLU()}}, "A method's name has"),
         ({"model": {"a": nn.ReLU(), "b": nn.ReLU()}}, "maps each of them to its inputs: a, b"),
         ({"shapes": ["2x3"]}, "does not fit the example"),
         ({"shapes": ["wide"]}, "not a shape"),

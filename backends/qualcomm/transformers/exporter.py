@@ -1,6 +1,6 @@
 """The HTP as a backend of `transformers.exporters`."""
 
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,9 +46,7 @@ class QnnExporter(HfExporter):
     export_format, config_class, program_suffix = FORMAT, QnnConfig, ".pte"
     required_packages = ["torch", "executorch"]
 
-    def export_program(
-        self, model: Any, sample_inputs: MutableMapping[str, Any], config: Any
-    ) -> tuple[Lowered, ExportMetadata]:
+    def export_program(self, model: Any, sample_inputs: Any, config: Any) -> tuple[Lowered, ExportMetadata]:
         inputs = dict(sample_inputs)
         options = {"calibration": config.calibration, "repair": config.repair, **config.options}
         lowered = lower(model, inputs, config.soc, config.precision, **options)

@@ -44,9 +44,7 @@ def lower_for_generation(
     if any(each.dtype != torch.float32 for each in model.parameters() if each.is_floating_point()):
         model = copy.deepcopy(model).float()
     if model.config.is_encoder_decoder == (source is None):
-        raise QnnPassesError(
-            "An encoder-decoder model, and no other, needs `source`: its encoder's inputs at their greatest length."
-        )
+        raise QnnPassesError("An encoder-decoder model, and no other, needs `source`: its encoder's longest inputs.")
     source = {} if source is None else _by_name(model, source)
     steps, chunk = Steps(model, max_length, source), min(prefill_length, max_length)
     inputs: dict[str, Any] = {ENCODE: source} if source else {}
@@ -104,9 +102,7 @@ def _calibration_calls(
 ) -> Iterator[tuple[str, Any]]:
     for sample in samples:
         if isinstance(sample, str):
-            raise QnnPassesError(
-                "calibration takes token ids. Give tokenizer(text, return_tensors='pt') for each text."
-            )
+            raise QnnPassesError("calibration takes token ids: tokenizer(text, return_tensors='pt') for each text.")
         named = _by_name(model, torch.tensor(sample) if isinstance(sample, list) else sample)
         for row in range(len(next(iter(named.values())))):
             one = {name: each[row : row + 1] for name, each in named.items()}

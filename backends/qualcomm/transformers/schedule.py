@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 
 PREFILL, DECODE, ENCODE = "prefill", "decode", "encode"
+Step = tuple[Tensor, Tensor, Tensor]  # the tokens, the position of the first, and the index of the last
 
 
-def step_inputs(tokens: Sequence[int], start: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
+def step_inputs(tokens: Sequence[int], start: int, width: int) -> Step:
     """What pads the tokens lands behind them in the cache, where the causal mask hides it."""
     padded = [*tokens, *[tokens[-1]] * (width - len(tokens))]
     return torch.tensor([padded]), torch.tensor([start]), torch.tensor([len(tokens) - 1])
 
 
-def calls_for(
-    tokens: Sequence[int], held: Sequence[int], chunk: int, max_length: int
-) -> Iterator[tuple[str, tuple[Tensor, Tensor, Tensor]]]:
+def calls_for(tokens: Sequence[int], held: Sequence[int], chunk: int, max_length: int) -> Iterator[tuple[str, Step]]:
     """The last of them gives the logits after `tokens`."""
     done = next((index for index, pair in enumerate(zip(tokens, held, strict=False)) if pair[0] != pair[1]), len(held))
     done = min(done, len(tokens) - 1)

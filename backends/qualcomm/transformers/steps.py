@@ -55,25 +55,20 @@ class _Layer(CacheLayerMixin):
 
 
 class Steps:
-    """`step` reads tokens and `encode` the source, if the model has an encoder. Both share weights with the model.
-
-    `cache_bytes` is the size of their state.
-    """
+    """`step` reads tokens and `encode` the source, if the model has an encoder. Both share weights with the model."""
 
     def __init__(self, model: Any, max_length: int, source: dict[str, Tensor]) -> None:
         self._model, self._has_encoder = model, bool(model.config.is_encoder_decoder)
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = "past_key_values" if "past_key_values" in self._parameters else "cache"
         seen, self._encoded = self._probe(source)
-        own, crossed = (
-            (seen.self_attention_cache, seen.cross_attention_cache) if self._has_encoder else (seen, Cache([]))
-        )
+        own, crossed = getattr(seen, "self_attention_cache", seen), getattr(seen, "cross_attention_cache", Cache([]))
         self._own = torch.nn.ModuleList(_Slots(each, max_length) for each in own.layers)
         self._crossed = torch.nn.ModuleList(map(_Slots, crossed.layers))
         state = torch.nn.ModuleDict({"own": self._own, "crossed": self._crossed})
         if "attention_mask" in source:
             state.register_buffer("mask", torch.ones(source["attention_mask"].shape))
-        self._state, self.cache_bytes = state, sum(each.nbytes for each in state.buffers())
+        self._state = state
         self.step = self._method(lambda _, input_ids, start, last: self._step(input_ids, start, last))
         self.encode = self._method(lambda _, **inputs: self._encode(inputs))
 

@@ -13,7 +13,7 @@ from .._passes.rules.shapes import FP16_MAX
 from ..capture.inputs import describe
 from ..support.documents import Real
 from .default_checks import CLEAN_DB, CLOSE, Finding, worst_finding
-from .metrics import SMALLEST_SCALE, Goal, named_loss, percent, real
+from .metrics import SMALLEST_SCALE, Goal, named_loss, percent, real, sqnr_db
 
 NO_REFERENCE = "PyTorch itself gives NaN for these inputs, so nothing can be compared there"
 # The share of integers that may differ, near ties apart: quantized, and in fp16 where they are chosen by floats.
@@ -62,18 +62,16 @@ def compare(
     if not isinstance(got, Tensor) or (got.shape, got.dtype) != (want.shape, want.dtype):
         return Comparison(name, describe(want), problem=f"it is {describe(got)}, not {describe(want)}")
     error, largest, sqnr = _measure(got, want, want)
-    own, added = (
-        None if quantized is None else _measure(*pair, want)[0] for pair in [(quantized, want), (got, quantized)]
-    )
+    own = None if quantized is None else _measure(quantized, want, want)[0]
+    added = None if quantized is None else _measure(got, quantized, want)[0]
     found = _judge(got, want, error, precision, goal, is_choice)
     problem = found.text if found.severity > goal.limit else ""
     if not problem and own is not None and (added or 0) > (allowed := _htp_allowance(precision, own, sqnr, goal)):
         problem = f"the HTP differs from the quantized model by {percent(added or 0)} (limit {percent(allowed)})"
     are_scores = goal.metric in ("kl", "top1") or (goal.metric != "cosine" and want.dim() in (1, 2, 3))
     agreement = 1 - named_loss("top1", got, want) if are_scores and is_float(want) and want.shape[-1] > 1 else None
-    return Comparison(
-        name, describe(want), error, largest, sqnr, own, added, problem, found.severity, found.text, agreement
-    )
+    figures = error, largest, sqnr, own, added
+    return Comparison(name, describe(want), *figures, problem, found.severity, found.text, agreement)
 
 
 def _judge(got: Tensor, want: Tensor, error: float, precision: Precision, goal: Goal, is_choice: bool) -> Finding:
@@ -101,11 +99,11 @@ def _judge_integers(want: Tensor, share: float, precision: Precision, goal: Goal
     return Finding(loss, f"{count} elements differ, which is {percent(share)} (limit {percent(limit)})")
 
 
-def _htp_allowance(precision: Precision, quantization_error: float, sqnr_db: float, goal: Goal) -> float:
+def _htp_allowance(precision: Precision, quantization_error: float, sqnr: float, goal: Goal) -> float:
     """Two roundings of one deep network drift apart by about as much as either is off."""
     if goal.htp is not None:
         return goal.htp
-    if goal.metric or (goal.tolerance is None and sqnr_db >= CLEAN_DB):
+    if goal.metric or (goal.tolerance is None and sqnr >= CLEAN_DB):
         return math.inf
     least = 0.05 if precision.activation_bits == 8 else 0.02
     return max(least, (3 if goal.tolerance is None else 2) * quantization_error)
@@ -120,7 +118,7 @@ def _measure(got: Tensor, other: Tensor, want: Tensor) -> tuple[float, float, fl
         return 0.0, 0.0, math.inf
     largest = float(noise.max())
     relative = float((noise > 0).double().mean()) if exact else largest / max(float(signal.abs().max()), SMALLEST_SCALE)
-    return relative, largest, float(10 * (signal.square().sum() / noise.square().sum()).log10())
+    return relative, largest, sqnr_db(signal, noise)
 
 
 def _unusual_values(got: Tensor, want: Tensor, precision: Precision) -> str:

@@ -1,12 +1,11 @@
 """The default checks of an output in floats. They ask what its user would, whatever the precision."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from .metrics import SMALLEST_SCALE, Goal, percent
+from .metrics import SMALLEST_SCALE, Goal, percent, sqnr_db
 from .ties import near_tie
 
 CLOSE = 0.02  # an error of this share of the largest value is right, however it is spread
@@ -35,9 +34,8 @@ def _findings(got: Tensor, want: Tensor, quantized: bool) -> Iterator[Finding]:
     for axis in range(want.dim()):
         if part := small_part(want, axis):
             positions, scale = part
-            found = _noise(
-                got.index_select(axis, positions), want.index_select(axis, positions), _USABLE_DB, 0.3, scale
-            )
+            ours, theirs = (values.index_select(axis, positions) for values in (got, want))
+            found = _noise(ours, theirs, _USABLE_DB, 0.3, scale)
             where = f"{len(positions)} of the {want.shape[axis]} positions along axis {axis}"
             yield Finding(found.severity, f"{where} hold small values, and on their own scale {found.text}")
     if want.dim() in (1, 2, 3) and want.shape[-1] > 1:
@@ -48,16 +46,12 @@ def _noise(got: Tensor, want: Tensor, least_db: float, largest: float, scale: fl
     scale, errors = max(float(want.abs().max()), scale), (got - want).abs().flatten()
     if strays := len(errors) // _ONE_IN:
         others = errors.topk(len(errors) - strays, largest=False, sorted=False).values
-        errors = others if _decibels(want, others) >= CLEAN_DB and errors.max() <= 2 * scale else errors
-    error, decibels = float(errors.max()) / scale, _decibels(want, errors)
+        errors = others if sqnr_db(want, others) >= CLEAN_DB and errors.max() <= 2 * scale else errors
+    error, decibels = float(errors.max()) / scale, sqnr_db(want, errors)
     by_noise = Finding(10 ** ((least_db - decibels) / 20), f"the SQNR is {decibels:.1f} dB (at least {least_db:g} dB)")
     by_peak, by_closeness = (Finding(error / limit, Goal(None, limit).describe(error)) for limit in (largest, CLOSE))
     found = max(by_noise, by_peak, key=lambda each: each.severity)
     return Finding(min(found.severity, by_closeness.severity), (by_closeness if error <= CLOSE else found).text)
-
-
-def _decibels(signal: Tensor, noise: Tensor) -> float:
-    return float(10 * (signal.square().sum() / noise.square().sum()).log10()) if noise.any() else math.inf
 
 
 def small_part(want: Tensor, axis: int) -> tuple[Tensor, float] | None:
@@ -83,7 +77,7 @@ def _as_scores(got: Tensor, want: Tensor) -> Iterator[Finding]:
         text = f"the top-1 answer differs with no near tie in {percent(share)} of the rows"
         yield Finding(share / _WRONG_ROWS, f"{text} (limit {percent(_WRONG_ROWS)})")
     signal, noise = (each - each.mean(-1, keepdim=True) for each in (want, got - want))
-    decibels = _decibels(signal, noise)
+    decibels = sqnr_db(signal, noise)
     steps = float(noise.square().mean().sqrt() / want.abs().max().clamp(min=1)) * 255
     severity = min(10 ** ((_USABLE_DB - decibels) / 20), steps)
     text = f"the SQNR is {decibels:.1f} dB (at least {_USABLE_DB:g} dB)"

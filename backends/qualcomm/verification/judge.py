@@ -30,6 +30,7 @@ from .ties import chosen_by_floats, without_ties
 from .verdict import Verification
 
 _STAND_IN = "This target cannot load the file as it ships. It ran an unshared build of the same graphs."
+_SEEN = " are calibration inputs, on which a quantized model does best. Verify on other `samples` too."
 Judged = tuple[Verification, Method | None]  # with the worst call
 
 
@@ -98,34 +99,22 @@ class Judge:
                 if worst.keys() == methods and time.monotonic() > deadline:
                     break
                 advance()
-        verdicts = []
+        verdicts, has_several = [], len(self.program.methods) > 1
+        whole = Verification(name, self.label, self.goal.limit, math.inf, "", metric=self.goal.name, methods=[*worst])
+        which = "The test inputs" if seen == len(losses) else f"{seen} of the {len(losses)} test inputs"
+        notes = [which + _SEEN] * bool(seen)
+        whole = replace(whole, losses=[loss for _, loss in losses], notes=notes)
         for method, sample in worst.items():
             loss = self.goal.over_samples([loss for own, loss in losses if own == method])
             # One sample may exceed what the mean must meet.
             passes = self.goal.metric and loss <= self.goal.limit and self.goal.htp is None
-            outputs = [
-                replace(
-                    output,
-                    problem="" if passes else output.problem,
-                    top1_agreement=statistics.fmean(shares) if (shares := agreements[method, output.name]) else None,
-                )
-                for output in sample.outputs
-            ]
-            verdict = Verification(
-                name,
-                self.label,
-                self.goal.limit,
-                loss,
-                self._decided_by(loss, outputs),
-                outputs,
-                latency_ms=sample.latency_ms,
-                metric=self.goal.name,
-                losses=[loss for _, loss in losses],
-                worst_sample=sample.index,
-                notes=[_calibration_note(seen, len(losses))] * bool(seen),
-                method=method if len(self.program.methods) > 1 else None,
-                methods=list(worst),
-            )
+            outputs = []
+            for output in sample.outputs:
+                agreement = statistics.fmean(shares) if (shares := agreements[method, output.name]) else None
+                outputs.append(replace(output, problem="" if passes else output.problem, top1_agreement=agreement))
+            reason = self._decided_by(loss, outputs)
+            verdict = replace(whole, loss=loss, decided_by=reason, outputs=outputs, latency_ms=sample.latency_ms)
+            verdict = replace(verdict, worst_sample=sample.index, method=method if has_several else None)
             verdicts.append((verdict if verdict.ok else replace(verdict, obstacle=sample.obstacle), sample.call))
         return max(verdicts, key=lambda pair: (not pair[0].ok, pair[0].loss))
 
@@ -147,9 +136,8 @@ class Judge:
                     try:
                         want = exact.run(name, inputs)
                     except (RuntimeError, IndexError) as error:
-                        raise QnnPassesError(
-                            f"The model itself fails on sample {index} ({first_line(error)})."
-                        ) from error
+                        cause = first_line(error)
+                        raise QnnPassesError(f"The model itself fails on sample {index} ({cause}).") from error
                     got, rounded = next(results), quantized.run(name, inputs) if quantized else [None] * len(want)
                     loss, outputs = self._compare(call, got, want, rounded)
                     obstacle = self._obstacle(call, want, outputs)
@@ -157,9 +145,7 @@ class Judge:
                         loss, outputs = math.inf, [replace(own, problem=overflow, loss=math.inf) for own in outputs]
                     yield _Sample(index, call, loss, outputs, got.latency_ms, obstacle)
 
-    def _compare(
-        self, call: Method, got: list[Any], want: list[Any], rounded: list[Any]
-    ) -> tuple[float, list[Comparison]]:
+    def _compare(self, call: Method, got: Any, want: Any, rounded: Any) -> tuple[float, list[Comparison]]:
         """A file may return the inputs that it writes to before the model's outputs."""
         if len(got) < (count := len(want) - call.written_inputs):
             raise QnnPassesError(f"The model has {count} outputs, and the file {len(got)}. Give the file's own model.")
@@ -188,8 +174,3 @@ def _clipped(formats: Formats, inputs: list[Any], outputs: list[Any]) -> Iterato
         for index, wanted in own.items():
             if clips := wanted.clips(values[index]):
                 yield f"{side} {index} {clips}. Change `{side}_format`, or give inputs and calibration that it fits"
-
-
-def _calibration_note(seen: int, count: int) -> str:
-    which = "The test inputs are" if seen == count else f"{seen} of the {count} test inputs are"
-    return f"{which} calibration inputs, on which a quantized model does best. Verify on other `samples` too."

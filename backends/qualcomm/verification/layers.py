@@ -15,6 +15,7 @@ from .._passes.qdq import is_dequantize, unquantized
 from ..backend.placement import is_operator
 from ..capture.evaluate import watch
 from ..quantization.ranges import range_that_matters
+from .metrics import sqnr_db
 
 _KEPT = 8192  # values of each tensor, about
 _MASKED = 1e4
@@ -36,9 +37,8 @@ def errors_along(original: ExportedProgram, quantized: ExportedProgram, inputs: 
         if name in got and got[name][1] == shape and node.target not in MOVES and not _feeds_softmax(node):
             ordinary, ends = want.abs() < _MASKED, range_that_matters(node)  # the rest is clipped on purpose
             want, result = (values[ordinary].clamp(*ends) for values in (want, got[name][2]))
-            signal, noise = (float(values.square().sum()) for values in (want, result - want))
-            if signal and noise:
-                found.append(Layer(origin.origin_of(node), 10 * math.log10(signal / noise)))
+            if math.isfinite(decibels := sqnr_db(want, result - want)):
+                found.append(Layer(origin.origin_of(node), decibels))
     return found
 
 

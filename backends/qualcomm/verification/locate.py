@@ -3,8 +3,9 @@
 A part comes with the operators just before it, so that the compiler fuses as it does in the whole.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -46,33 +47,38 @@ class Fault:
         )
 
 
-def bisect(regions: Regions, problem_of: ProblemOf, reach: float) -> tuple[Region, str] | None:
-    """The region and its problem. With an infinite `reach` each part begins at the inputs, and errors add up."""
+def locate(regions: Regions, problem_of: ProblemOf, in_fp16: bool, reaches: Iterable[float]) -> Fault | None:
+    """An overflow shows where its result is used, and is laid on the operator that makes it."""
+    known = functools.cache(problem_of)
+    for reach in reaches if regions.steps else ():
+        if region := _bisect(regions, lambda part: known(tuple(sorted(part))), reach):
+            node, problem = region[-1], known(tuple(region))
+            if in_fp16 and (overflow := regions.overflowing(region)):
+                node, size = overflow
+                problem = f"fp16 overflow: PyTorch's values reach {size:.3g}, and then {problem}"
+            where, names = placement(node, None), tuple(map(name_of, region))
+            return Fault(where.origin, where.inputs, where.outputs, problem, known.cache_info().misses, names)
+    return None
+
+
+def _bisect(regions: Regions, problem: ProblemOf, reach: float) -> Region:
+    """With an infinite `reach` each part begins at the inputs, so that errors add up."""
 
     def widened(part: Region) -> list[Node]:
         if math.isinf(reach):
             return [node for node in regions.steps if node <= part[-1]]
         return sorted(regions.ancestors(part, reach))
 
-    steps, known = regions.steps, dict[tuple[Node, ...], str]()
-
-    def problem(region: Region) -> str:
-        if (key := tuple(sorted(region))) not in known:
-            known[key] = problem_of(key)
-        return known[key]
-
-    if not steps:
-        return None
+    steps = regions.steps
     with progress.stage("Looking for the operators at fault", math.ceil(math.log2(len(steps))) + 1) as advance:
         while len(steps) > 1:
             first, second = steps[: len(steps) // 2], steps[len(steps) // 2 :]
             steps = first if problem(widened(first)) else second
             advance()
         if not problem(whole := widened(steps)):
-            return None
+            return []
         nearest = regions.ancestors(steps, reach)
-        region = sorted(_smallest([*nearest, *sorted(set(whole) - set(nearest), reverse=True)], problem))
-        return region, problem(region)
+        return sorted(_smallest([*nearest, *sorted(set(whole) - set(nearest), reverse=True)], problem))
 
 
 def _smallest(nodes: Sequence[Node], problem: ProblemOf) -> Sequence[Node]:
@@ -85,29 +91,7 @@ def _smallest(nodes: Sequence[Node], problem: ProblemOf) -> Sequence[Node]:
         right, wrong = (right, middle) if problem(nodes[:middle]) else (middle, wrong)
     kept = list(nodes[:wrong])
     for node in kept[-2:0:-1] if len(kept) <= _PRUNED else ():
-        if not any(each in kept for each in node.all_input_nodes) and problem(
-            fewer := [each for each in kept if each is not node]
-        ):
+        fewer = [other for other in kept if other is not node]
+        if not any(operand in kept for operand in node.all_input_nodes) and problem(fewer):
             kept = fewer
     return kept
-
-
-def as_fault(regions: Regions, region: Region, problem: str, compilations: int, in_fp16: bool = False) -> Fault:
-    """An overflow shows where its result is used, and is laid on the operator that makes it."""
-    node = region[-1]
-    if in_fp16 and (overflow := regions.overflowing(region)):
-        node, problem = overflow[0], f"fp16 overflow: PyTorch's values reach {overflow[1]:.3g}, and then {problem}"
-    where = placement(node, None)
-    return Fault(where.origin, where.inputs, where.outputs, problem, compilations, tuple(map(name_of, region)))
-
-
-def locate(regions: Regions, problem_of: ProblemOf, in_fp16: bool = False, adds_up: bool = True) -> Fault | None:
-    """With `adds_up` it also finds where errors that are small by themselves together pass the limit."""
-    trials = []
-
-    def counted(region: Region) -> str:
-        trials.append(region)
-        return problem_of(region)
-
-    found = bisect(regions, counted, NEAR) or (bisect(regions, counted, math.inf) if adds_up else None)
-    return as_fault(regions, *found, len(trials), in_fp16) if found else None

@@ -22,17 +22,13 @@ def real(tensor: Tensor) -> Tensor:
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).detach().double()
 
 
-def vectors(x: Tensor) -> Tensor:
-    """Along the last axis. An image or a volume is one vector."""
-    return x.flatten(1) if x.dim() > 3 else torch.atleast_2d(x).flatten(0, -2)
-
-
 def _max_error(got: Tensor, want: Tensor) -> float:
     return float((got - want).abs().max()) / max(float(want.abs().max()), SMALLEST_SCALE)
 
 
 def _cosine(got: Tensor, want: Tensor) -> float:
-    got, want = vectors(got), vectors(want)
+    """Along the last axis. An image or a volume is one vector."""
+    got, want = (x.flatten(1) if x.dim() > 3 else torch.atleast_2d(x).flatten(0, -2) for x in (got, want))
     is_zero = (want == 0).all(1) & (got.abs().amax(1) <= SMALLEST_SCALE * want.abs().max())
     return max(float((1 - torch.cosine_similarity(got, want, 1, 1e-30)).where(~is_zero, 0).max()), 0.0)
 
@@ -44,6 +40,10 @@ def _kl(got: Tensor, want: Tensor) -> float:
 
 def _top1(got: Tensor, want: Tensor) -> float:
     return float((got.argmax(-1) != want.argmax(-1)).double().mean())
+
+
+def sqnr_db(signal: Tensor, noise: Tensor) -> float:
+    return float(10 * (signal.square().sum() / noise.square().sum()).log10()) if noise.any() else math.inf
 
 
 def percent(share: float) -> str:
@@ -123,28 +123,21 @@ def make_goal(metric: Metric | None, tolerance: float | None, htp: float | None 
 
 
 def named_loss(metric: str, got: Tensor, want: Tensor) -> float:
-    """Of one output. For integers it is the share that differs, and for `max_error` whether any does."""
+    """Of one output in floats."""
     if not want.numel():
         return 0.0
-    if not want.is_floating_point() and not want.is_complex():
-        share = float((got != want).double().mean())
-        return float(share > 0) if metric == "max_error" else share
     got, want = real(got), real(want)
     if metric in ("max_error", "cosine"):
         got, want = (each.where(want.abs() < INFINITE, 0) for each in (got, want))
-    return _ordered(METRICS[metric].loss(got, want))
+    return math.inf if math.isnan(loss := METRICS[metric].loss(got, want)) else loss
 
 
 def own_loss(metric: Callable[[Any, Any], Any], got: Any, want: Any) -> float:
     try:
         with torch.no_grad():
-            return _ordered(float(metric(got, want)))
+            return math.inf if math.isnan(loss := float(metric(got, want))) else loss
     except Exception as error:
         raise QnnPassesError(
             f"The metric failed ({first_line(error)}). It gets the program's outputs and the model's, in the model's "
             "own structure, and must return one number."
         ) from error
-
-
-def _ordered(loss: float) -> float:
-    return math.inf if math.isnan(loss) else loss

@@ -25,9 +25,7 @@ def overflow_in(program: ExportedProgram, inputs: Sequence[Any], state: State) -
 
     One that a select drops is harmless on any chip. So the graph runs again with NaN for each, and the outputs tell.
     """
-    if not any(map(_computes_in_fp16, program.graph.nodes)):
-        return ""
-    found, clean = _run(program, inputs, state, poisons=False)
+    found, clean = _run(program, inputs, state, False) if any(map(_computes_in_fp16, program.graph.nodes)) else ("", ())
     if not found:
         return ""
     try:
@@ -49,7 +47,7 @@ def _run(program: ExportedProgram, inputs: Sequence[Any], state: State, poisons:
     def see(node: Node, value: Any) -> Any:
         if node.op == "output":
             outputs.extend(value)
-        if not is_float(value) or not value.numel() or _fits(value):
+        if not is_float(value) or not value.numel() or max(-value.min(), value.max()) < _ROUNDS_TO_INFINITY:
             return value
         # A value that comes from a fill or an infinite input is none, and neither is a division by zero.
         is_new = _computes_in_fp16(node) and infinite.isdisjoint(node.all_input_nodes) and not _is_given(node)
@@ -70,11 +68,6 @@ def _is_given(node: Node) -> bool:
     """Whether one of its numbers is a fill."""
     is_fill = any(isinstance(argument, float) and abs(argument) > FP16_MAX for argument in node.args)
     return is_fill and node.target not in (torch.ops.aten.mul.Tensor, torch.ops.aten.clamp.default)
-
-
-def _fits(value: Tensor) -> bool:
-    low, high = value.aminmax()
-    return bool(-_ROUNDS_TO_INFINITY < low <= high < _ROUNDS_TO_INFINITY)
 
 
 def _differs(clean: Any, poisoned: Any) -> bool:

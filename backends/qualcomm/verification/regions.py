@@ -6,23 +6,16 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
-from torch.export.graph_signature import (
-    ExportGraphSignature,
-    InputKind,
-    InputSpec,
-    OutputKind,
-    OutputSpec,
-    TensorArgument,
-)
+from torch.export import ModuleCallEntry, ModuleCallSignature
+from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .._passes import origin, qdq
 from .._passes.internals import row_major_fake, tree_flatten, tree_leaves
-from .._passes.program import lifted_constants
+from .._passes.ops import for_any_strides, has_static_shape
+from .._passes.program import assemble, lifted_constants
 from .._passes.rules.shapes import FP16_MAX
 from ..backend.placement import is_operator
 from ..capture.evaluate import watch
@@ -105,35 +98,20 @@ class Regions:
                 own.add(node)
         results = [node for node in nodes if node in own and _is_plain(node) and not inside.issuperset(node.users)]
         results = [node for node in results if not qdq.is_quantize(node)]
-        graph, copies, specs, state = Graph(), dict[Node, Node](), [], {}
+        graph, copies = Graph(), dict[Node, Node]()
         for node in [each for each in nodes if each.op == "placeholder"] + borders:
-            is_stored = node.name in self._stored
-            copies[node] = copy = graph.placeholder(f"{'b_stored' if is_stored else 'value'}{len(copies)}")
-            value = node.meta["val"]
-            copy.meta["val"] = row_major_fake(value) if isinstance(value, Tensor) else value
-            if is_stored:
-                state[copy.name] = self._stored[node.name].detach()
-                specs.append(InputSpec(InputKind.BUFFER, TensorArgument(copy.name), copy.name, persistent=True))
-            else:
-                specs.append(InputSpec(InputKind.USER_INPUT, TensorArgument(copy.name), None))
-        for node in nodes:
-            if node.op != "placeholder":
-                copies[node] = copy = graph.node_copy(node, copies.__getitem__)
-                copy.target = (
-                    torch.ops.aten.reshape.default if node.target is torch.ops.aten.view.default else node.target
-                )
+            copies[node] = graph.placeholder(f"{'b_stored' if node.name in self._stored else 'value'}{len(copies)}")
+            copies[node].meta["val"] = row_major_fake(value) if isinstance(value := node.meta["val"], Tensor) else value
+        weights = {copy: self._stored[node.name] for node, copy in copies.items() if node.name in self._stored}
+        for node in (node for node in nodes if node.op != "placeholder"):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].target = for_any_strides(node.target)
         graph.output(tuple(copies[node] for node in results))
         outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(copies[node].name), None) for node in results]
         given, returned = tree_flatten((tuple(borders), {}))[1], tree_flatten(tuple(results))[1]
-        program = ExportedProgram(
-            root=self._program.graph_module,
-            graph=graph,
-            graph_signature=ExportGraphSignature(specs, outputs),
-            state_dict=state,
-            range_constraints=dict(self._program.range_constraints),
-            module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], given, returned))],
-            verifiers=self._program.verifiers,
-        )
+        stored = {copy: (copy.name, data.detach()) for copy, data in weights.items()}
+        call = ModuleCallEntry("", ModuleCallSignature([], [], given, returned))
+        program = assemble(self._program, graph, stored, outputs, call)
         values = self._values(set(borders))
         return Method(program, [values[node] for node in borders]), results
 
@@ -168,22 +146,17 @@ class Regions:
         pairs[node] = other
         if node not in inside:
             return pairs
-        if node.target != other.target or (_settings(node) != _settings(other) and not qdq.is_encoding(node)):
+        ours, theirs = list[Node](), list[Node]()  # gathered while the other arguments are compared
+        settings = repr(map_arg((node.args, node.kwargs), ours.append))
+        is_alike = settings == repr(map_arg((other.args, other.kwargs), theirs.append)) or qdq.is_encoding(node)
+        if node.target != other.target or not is_alike:
             return None
-        operands = zip(_operands(node), _operands(other), strict=True)
+        operands = zip(ours, theirs, strict=True)
         return pairs if all(self._match(*each, inside, pairs) for each in operands) else None
 
 
 def name_of(node: Node) -> str:
     return origin.record(node).node
-
-
-def _operands(node: Node) -> list[Node]:
-    return [each for each in tree_leaves((node.args, node.kwargs)) if isinstance(each, Node)]
-
-
-def _settings(node: Node) -> str:
-    return repr(map_arg((node.args, node.kwargs), lambda _: "node"))
 
 
 def _types(node: Node) -> list[str]:
@@ -192,9 +165,7 @@ def _types(node: Node) -> list[str]:
 
 def _is_plain(node: Node) -> bool:
     """Whether the value can go in or out of a program."""
-    value = node.meta.get("val")
-    is_static = isinstance(value, Tensor) and all(isinstance(size, int) for size in value.shape)
-    return is_static and isinstance(value, Tensor) and not value.is_complex() and value.numel() > 0
+    return has_static_shape(value := node.meta.get("val")) and not value.is_complex() and value.numel() > 0
 
 
 def _can_end(node: Node) -> bool:

@@ -91,9 +91,7 @@ def script(part: Method, options: Mapping[str, Any]) -> str:
 
 def _call(node: Node, names: dict[Node, _Code]) -> str:
     op = aten_op(node.target)
-    if node.target is not operator.getitem and (
-        op is None or op.namespace not in ("aten", "prims", "quantized_decomposed")
-    ):
+    if node.target is not operator.getitem and not (op and op.namespace in ("aten", "prims", "quantized_decomposed")):
         raise QnnPassesError(f"The region calls {node.target}, which a script cannot call without your model's code.")
     args, kwargs = map_arg((node.args, node.kwargs), names.__getitem__)
     if op is None:

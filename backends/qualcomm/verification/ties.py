@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .._passes.engine.call import Call
-from .._passes.engine.editor import Context, Editor
+from .._passes.engine import Call, Editor
 from .._passes.ops import ARG_REDUCTIONS, CASTS, COMPARISONS, COPIES, RESHAPES, ROUNDINGS, aten, is_float, overloads
 from ..capture.evaluate import watch
 from ..capture.inputs import output_nodes
@@ -42,7 +41,7 @@ def chosen_by_floats(method: Method) -> list[bool]:
 def without_ties(method: Method, got: list[Any], want: list[Any], quantized: bool) -> list[Any]:
     """`got`, with PyTorch's integers wherever its own are as good. Both are the model's outputs."""
     program, nodes = method.exported, output_nodes(method.exported)[method.written_inputs :]
-    editor, choices = Editor(program.graph_module, {}, Context()), {}
+    editor, choices = Editor(program.graph_module), {}
     for index, (node, ours, theirs) in enumerate(zip(nodes, got, want, strict=True)):
         is_whole = isinstance(theirs, Tensor) and not theirs.is_floating_point() and not theirs.is_complex()
         differs = is_whole and getattr(ours, "shape", None) == theirs.shape and bool((ours != theirs).any())

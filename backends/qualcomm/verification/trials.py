@@ -1,5 +1,6 @@
 """Lowers and runs regions of a method, to find the operator at fault."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,11 +17,11 @@ from ..errors import NativeError, QnnPassesError
 from ..pipeline import Evaluator
 from ..runtime.target import Target
 from .compare import Comparison, compare, default_tolerance
-from .locate import Fault, locate
+from .judge import Judged
+from .locate import NEAR, Fault, locate
 from .metrics import Goal
 from .overflow import overflow_in
 from .regions import Region, Regions
-from .verdict import Verification
 
 _TIES = 0.1  # the share of indices or flags inside a model that rounding may change
 
@@ -42,7 +43,7 @@ def limits_inside(plan: Plan, goal: Goal) -> Goal:
 
 
 def try_region(
-    whole: Evaluator, regions: Regions, region: Region, plan: Plan, limits: Goal, target: str | Target, timeout: float
+    whole: Evaluator, regions: Regions, plan: Plan, limits: Goal, target: Any, region: Region, timeout: float = math.inf
 ) -> Trial:
     """`plan` is that of the region's method. It runs for each chip."""
     part, results = regions.cut(region)
@@ -78,40 +79,33 @@ def _compare_inside(node: Node, row: Sequence[Any], precision: Precision, limits
 
 
 def find_fault(
-    evaluator: Evaluator,
-    plan: Plan,
-    verdict: Verification,
-    call: Method | None,
-    goal: Goal | None = None,
-    target: str | Target = "simulator",
+    evaluator: Evaluator, plan: Plan, judged: Judged, goal: Goal, target: str | Target = "simulator"
 ) -> Fault | None:
-    """The first operator that diverges in the verdict's worst call."""
+    """The first operator that diverges in the verdict's worst call. The noise of quantization adds up everywhere."""
+    verdict, call = judged
     if verdict.ok or verdict.obstacle or not call:
         return None
     own, regions = plan.of(call.name), Regions(call)
-    limits = limits_inside(own, goal or evaluator.goal)
-
-    def problem_of(region: Region) -> str:
-        return try_region(evaluator, regions, region, own, limits, target, math.inf).problem
-
-    return locate(regions, problem_of, not own.narrowest.is_quantized, adds_up=not verdict.blames_quantization)
+    trial = functools.partial(try_region, evaluator, regions, own, limits_inside(own, goal), target)
+    reaches = [NEAR] if verdict.blames_quantization else [NEAR, math.inf]
+    return locate(regions, lambda region: trial(region).problem, not own.narrowest.is_quantized, reaches)
 
 
 def name_culprit(
     error: NativeError, evaluator: Evaluator, plan: Plan, calls: Iterable[Method], target: str | Target | None
 ) -> None:
     """Adds to the error the first operator that fails too: in the compiler, or with a `target` also there."""
+
+    def crash_of(regions: Regions, own: Plan, region: Region) -> str:
+        part = evaluator.for_part(method := regions.cut(region)[0])
+        try:
+            part.executable(own, target).run(FORWARD, method.inputs) if target else part.compile(own)
+        except QnnPassesError as again:
+            return again.summary if isinstance(again, NativeError) else ""
+        return ""
+
     for call in calls:
-        regions, own = Regions(call), plan.of(call.name)
-
-        def problem_of(region: Region, regions: Regions = regions, own: Plan = own) -> str:
-            part = evaluator.for_part(method := regions.cut(region)[0])
-            try:
-                part.executable(own, target).run(FORWARD, method.inputs) if target else part.compile(own)
-            except QnnPassesError as again:
-                return again.summary if isinstance(again, NativeError) else ""
-            return ""
-
-        if fault := locate(regions, problem_of):
+        crashes = functools.partial(crash_of, regions := Regions(call), plan.of(call.name))
+        if fault := locate(regions, crashes, False, [NEAR, math.inf]):
             error.details += f"\n{fault}"
             return

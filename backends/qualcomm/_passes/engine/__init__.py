@@ -2,7 +2,7 @@
 
 from .bounds import Wholeness
 from .call import Call
-from .editor import Editor
+from .editor import Context, Editor
 from .rule import Decline, Rule, builtin, fault, graph_rule
 
-__all__ = ["Call", "Decline", "Editor", "Rule", "Wholeness", "builtin", "fault", "graph_rule"]
+__all__ = ["Call", "Context", "Decline", "Editor", "Rule", "Wholeness", "builtin", "fault", "graph_rule"]

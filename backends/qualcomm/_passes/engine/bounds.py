@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..internals import aten_op, tree_leaves
-from ..ops import ARG_REDUCTIONS, DIVIDE_INTEGERS, MOVES, ROUNDINGS, aten
+from ..ops import ARG_REDUCTIONS, DIVIDE_INTEGERS, MOVES, ROUNDINGS, aten, has_static_shape
 
 
 class Wholeness(enum.IntEnum):
@@ -85,11 +85,7 @@ def _clamped(x: Bounds, low: Bounds | None = None, high: Bounds | None = None) -
 
 
 def _rising(function: Callable[[Tensor], Tensor]) -> Callable[[Bounds], Bounds]:
-    def transfer(x: Bounds) -> Bounds:
-        low, high = function(torch.tensor([x.low, x.high], dtype=torch.float64)).tolist()
-        return Bounds(low, high)
-
-    return transfer
+    return lambda x: Bounds(*function(torch.tensor([x.low, x.high], dtype=torch.float64)).tolist())
 
 
 def _rounded(x: Bounds) -> Bounds:
@@ -143,9 +139,7 @@ class BoundsCache:
             if unknown := [each for each in sources or () if isinstance(each, Node) and each not in self._known]:
                 stack += unknown
             elif (node := stack.pop()) not in self._known:
-                depth = max(
-                    (self._known[each].depth + 1 for each in sources or () if isinstance(each, Node)), default=0
-                )
+                depth = max([0, *(self._known[each].depth + 1 for each in sources or () if isinstance(each, Node))])
                 self._known[node] = replace(self._for_dtype(node, self._computed(node, sources)), depth=depth)
         return self._known[operand]
 
@@ -188,7 +182,7 @@ class BoundsCache:
 
 
 def _is_real(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_complex() and all(isinstance(each, int) for each in value.shape)
+    return has_static_shape(value) and not value.is_complex()
 
 
 def _of_data(data: Tensor) -> Bounds:

@@ -56,7 +56,8 @@ class Call:
     def _behind(self, operand: Any) -> Any:
         return unquantized(operand) if self._skips_encodings and isinstance(operand, Node) else operand
 
-    def _call(self, operand: object) -> Call | None:
+    def call_of(self, operand: object) -> Call | None:
+        """Any other call in the graph."""
         return Call.of(self._behind(operand), self._editor, self._skips_encodings)
 
     def __getitem__(self, key: int | str) -> Any:
@@ -148,10 +149,6 @@ class Call:
     def value_of(self, node: Node) -> Any:
         return self._editor.value(node)
 
-    def call_of(self, node: object) -> Call | None:
-        """Any other call in the graph."""
-        return self._call(node)
-
     def is_static(self, key: int | str) -> bool:
         """Whether an argument is absent, a constant or a quantized constant."""
         operand = self.operand(key)
@@ -162,32 +159,31 @@ class Call:
 
     def producer(self, key: int | str = 0, ops: Iterable[OpOverload] | None = None) -> Call | None:
         """The call that computes an argument, if it is one of `ops`."""
-        found = self._call(self.operand(key))
+        found = self.call_of(self.operand(key))
         return found if found and (ops is None or found.op in ops) else None
 
     @property
     def producers(self) -> list[Call]:
-        return [found for node in self.node.all_input_nodes if (found := self._call(node))]
+        return [found for node in self.node.all_input_nodes if (found := self.call_of(node))]
 
     @property
     def consumers(self) -> list[Call | None]:
         """None stands for the graph's output, or for anything else that is not an operator."""
-        return [self._call(user) for user in (real_users(self.node) if self._skips_encodings else self.node.users)]
+        return [self.call_of(user) for user in (real_users(self.node) if self._skips_encodings else self.node.users)]
 
     @property
     def neighbours(self) -> list[Call]:
         """The producer of the first argument and the consumers, looking through Q and DQ nodes."""
         nodes = [*map(unquantized, self.node.all_input_nodes[:1]), *real_users(self.node)]
-        return [found for node in nodes if (found := self._call(node))]
+        return [found for node in nodes if (found := self.call_of(node))]
 
     @property
     def has_one_consumer(self) -> bool:
         return len(self.consumers) == 1
 
     def uses_output(self, index: int) -> bool:
-        return any(
-            user.target is not operator.getitem or (user.args[1] == index and user.users) for user in self.node.users
-        )
+        users = self.node.users
+        return any(user.target is not operator.getitem or (user.args[1] == index and user.users) for user in users)
 
 
 @functools.cache

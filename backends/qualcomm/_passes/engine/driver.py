@@ -8,23 +8,21 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from .. import origin
 from ..internals import OpOverload, is_edge, schema, tree_leaves
-from ..ops import LAYERS
+from ..ops import LAYERS, for_any_strides
 from ..precision import planned_precision
 from ..refusal import KNOWN_FAULT, NO_HTP_FORM, Refusal
 from . import encode, training
 from .call import Call
-from .editor import Context, Editor, is_alive
+from .editor import Context, Editor, Lifted, is_alive
 from .fold import fold
 from .inline import inline
 from .rule import Decline, Kind, Rule, RuleFailed
 from .trace import Tracer
 
-aten = torch.ops.aten
 REVISITS = 8  # a rule that states no measure counts down from here
 ENDLESS = "it keeps matching its own output: give it a `when` check that its output fails"
 
@@ -67,17 +65,13 @@ class _Unfit(Decline):
 
 
 def apply_rules(
-    module: GraphModule,
-    schedule: Schedule,
-    context: Context,
-    lifted: Mapping[str, Tensor | None] | None = None,
-    folds: bool = True,
+    module: GraphModule, schedule: Schedule, context: Context, lifted: Lifted | None = None, folds: bool = True
 ) -> bool:
     """Rewrites `module` and its control-flow subgraphs in place. Returns whether anything changed.
 
     `folds` evaluates the constants that rules compute. Recompiling `module` is left to the caller.
     """
-    editor = Editor(module, lifted or {}, context)
+    editor = Editor(module, lifted, context)
     _Driver(editor, schedule, folds).run()
     for child in module.children():
         if isinstance(child, GraphModule) and child.graph.find_nodes(op="placeholder"):
@@ -122,10 +116,8 @@ class _Driver:
         editor = self._editor
         before, editor.modified = editor.modified, False
         for rule in phase.rules:
-            is_off = rule.kind is Kind.WORKAROUND and not any(
-                fault.is_on(editor.context.hardware) for fault in rule.faults
-            )
-            if rule.whole_graph and not is_off:
+            has_fault = any(fault.is_on(editor.context.hardware) for fault in rule.faults)
+            if rule.whole_graph and (has_fault or rule.kind is not Kind.WORKAROUND):
                 rule(editor)
         changed, editor.modified = editor.modified, editor.modified or before
         return changed
@@ -255,12 +247,11 @@ class _Driver:
         return new
 
     def _relax_views(self) -> None:
-        """A rule's result may have other strides than the node it replaced, and `view` insists on the old ones."""
+        """A rule's result may have other strides than the node it replaced."""
         for node in self._editor.graph.nodes:
             if any(each in self._restrided for each in node.all_input_nodes):
                 self._restrided.add(node)
-                if node.target in (aten.view.default, aten._unsafe_view.default):
-                    node.target = aten.reshape.default
+                node.target = for_any_strides(node.target)
 
 
 def _absorbed_layer(old: Node, inputs: list[Node]) -> Node | None:

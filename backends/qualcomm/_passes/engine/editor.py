@@ -14,11 +14,12 @@ from torch.fx.node import map_arg
 
 from .. import origin
 from ..hardware import Hardware
-from ..internals import FakeTensorMode, detect_fake_mode, empty_fake, tree_leaves
-from ..origin import Origin
+from ..internals import FakeTensorMode, detect_fake_mode, empty_fake, tree_leaves, tree_map_only
 from ..qdq import is_encoding, unquantized
 from .bounds import BoundsCache
 from .observe import Observations
+
+Lifted = Mapping[str, Tensor | None]
 
 
 @dataclass
@@ -29,10 +30,10 @@ class Journal:
     shapes, and whether each was taken.
     """
 
-    fired: dict[tuple[str, Origin], None] = field(default_factory=dict)
-    declined: dict[tuple[str, Origin], str] = field(default_factory=dict)
-    costs: dict[Origin, str] = field(default_factory=dict)
-    choices: dict[tuple[str, Origin], bool] = field(default_factory=dict)
+    fired: dict[tuple[str, origin.Origin], None] = field(default_factory=dict)
+    declined: dict[tuple[str, origin.Origin], str] = field(default_factory=dict)
+    costs: dict[origin.Origin, str] = field(default_factory=dict)
+    choices: dict[tuple[str, origin.Origin], bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -53,17 +54,14 @@ class Context:
 class Editor:
     """`lifted` holds the data of stored placeholders by name, and None for those that the program writes to."""
 
-    def __init__(self, module: GraphModule, lifted: Mapping[str, Tensor | None], context: Context) -> None:
-        self.module, self.graph, self.context = module, module.graph, context
-        self.fake_mode = _fake_mode(module)
-        self.modified = False
-        self._lifted = lifted
+    def __init__(self, module: GraphModule, lifted: Lifted | None = None, context: Context | None = None) -> None:
+        self.module, self.graph, self.context = module, module.graph, context or Context()
+        self.fake_mode, self.modified, self._lifted = _fake_mode(module), False, lifted or {}
         writes = self.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         self._written = {node.args[0].target for node in writes}
-        self._numbers = itertools.count()
-        self._added: set[str] = set()
+        self._numbers, self._added = itertools.count(), set[str]()
         self.bounds = BoundsCache(self.value, self.constant)
-        self.observed = Observations(module, context.samples)
+        self.observed = Observations(module, self.context.samples)
         reserve_node_names(module)
 
     def value(self, node: Node) -> Any:
@@ -71,26 +69,23 @@ class Editor:
         if "val" in node.meta:
             return node.meta["val"]
         if node.op == "get_attr":
-            data = self._stored(node)
-            return None if data is None else self.fake_like(data)
+            return self.fake_like(self._stored(node))
         if node.op == "call_function":
             self.refresh(node)
         return node.meta.get("val")
 
     def refresh(self, node: Node) -> None:
         """Recomputes a call's fake value from its arguments."""
-
-        def operand(each: Node) -> Any:
-            value = self.value(each)
-            return self.fake_like(value) if isinstance(value, Tensor) else value
-
-        args, kwargs = map_arg((node.args, node.kwargs), operand)
+        args, kwargs = map_arg((node.args, node.kwargs), lambda operand: self.fake_like(self.value(operand)))
         node.meta.pop("unbacked_bindings", None)
         with self.fake_mode:
             node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
-    def fake_like(self, tensor: Tensor) -> Tensor:
-        return empty_fake(self.fake_mode, tensor)
+    def fake_like(self, value: Any) -> Any:
+        """With a new, contiguous fake in place of each tensor."""
+        if isinstance(value, list | tuple):
+            return tree_map_only(Tensor, self.fake_like, value)
+        return empty_fake(self.fake_mode, value) if isinstance(value, Tensor) else value
 
     def has_symbols(self, node: Node) -> bool:
         values = tree_leaves(self.value(node))
@@ -113,10 +108,8 @@ class Editor:
     def _stored(self, node: Node) -> Tensor | None:
         if node.op == "placeholder":
             return self._lifted.get(node.name)
-        if node.op == "get_attr":
-            data = operator.attrgetter(str(node.target))(self.module)
-            return data if isinstance(data, Tensor) else None
-        return None
+        data = operator.attrgetter(str(node.target))(self.module) if node.op == "get_attr" else None
+        return data if isinstance(data, Tensor) else None
 
     def is_static(self, node: Node, reach: int = 8) -> bool:
         """Whether the value will be stored: it is now, or is up to `reach` calls away from parameters in training."""
@@ -147,6 +140,12 @@ class Editor:
         self.refresh(node)
         return node
 
+    def chain(self, node: Node, steps: Iterable[tuple[Any, ...]], before: Node, like: Node) -> Node:
+        """Each step is an operator and its further arguments, and reads the step before."""
+        for op, *arguments in steps:
+            node = self.add_call(op, (node, *arguments), {}, before, like)
+        return node
+
     def replace(self, node: Node, results: Any) -> None:
         """Points the users of `node` at `results` (a list, for several outputs), and erases what that leaves unused."""
         if isinstance(results, list | tuple):
@@ -160,6 +159,12 @@ class Editor:
             node.replace_all_uses_with(results)
         self.erase_unused([node])
         self.modified = True
+
+    def reroute(self, node: Node, users: Iterable[Node], new: Node) -> Node:
+        """Has those users read `new` in place of `node`."""
+        for user in users:
+            user.replace_input_with(node, new)
+        return new
 
     def erase_unused(self, nodes: Iterable[Node]) -> None:
         stack, gone = list(nodes), set()

@@ -1,11 +1,10 @@
 """Rewrites in a graph that is already quantized, where every new value must take an encoding that exists."""
 
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..internals import aten_op, is_edge
-from ..ops import MERGES, MOVES, is_barrier
+from ..ops import MERGES, MOVES, is_barrier, is_float
 from ..qdq import DEQUANTIZE, QUANTIZE, encoding_of, input_encodings, is_dequantize, output_encoding, unquantized
 from .call import Call
 from .editor import Editor
@@ -26,10 +25,8 @@ def obstacle(rule: Rule, call: Call, traced: Graph, inputs: list[Node]) -> str:
     if [node.target for node in computing] not in ([], [call.op]) or traced.find_nodes(op="get_attr"):
         return NEEDS_RANGES
     for inner, outer in zip(traced.find_nodes(op="placeholder"), inputs, strict=True):
-        is_weight = (
-            is_dequantize(outer) and unquantized(outer).op != "call_function" and call.data_of(outer) is not None
-        )
-        if (is_weight or (is_dequantize(outer) and not encoding_of(outer))) and set(inner.users) - set(computing):
+        is_stored = unquantized(outer).op != "call_function" and call.data_of(outer) is not None
+        if is_dequantize(outer) and (is_stored or not encoding_of(outer)) and set(inner.users) - set(computing):
             return NEEDS_RANGES
     return ""
 
@@ -47,8 +44,7 @@ def insert_encodings(editor: Editor, old: Node, new: list[Node], results: list[N
     pair = QUANTIZE, DEQUANTIZE
     quantize, dequantize = map(aten_to_edge, pair) if is_edge(old.target) else pair
     for node in new:
-        value = node.meta["val"]
-        if node in results or not (isinstance(value, Tensor) and value.is_floating_point()):
+        if node in results or not is_float(node.meta["val"]):
             continue
         own = set(input_encodings(node))
         if node.target is old.target and not _only_moves(node):
@@ -58,8 +54,5 @@ def insert_encodings(editor: Editor, old: Node, new: list[Node], results: list[N
         else:
             encoding = output or next(iter(own or input_encodings(old)))
         if encoding:
-            users, anchor = list(node.users), node.next
-            quantized = editor.add_call(quantize, (node, *encoding), {}, anchor, node)
-            restored = editor.add_call(dequantize, (quantized, *encoding), {}, anchor, node)
-            for user in users:
-                user.replace_input_with(node, restored)
+            steps = (quantize, *encoding), (dequantize, *encoding)
+            editor.reroute(node, list(node.users), editor.chain(node, steps, node.next, node))

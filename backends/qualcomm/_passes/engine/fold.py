@@ -11,11 +11,10 @@ from torch.fx.node import map_arg
 
 from .. import origin
 from ..internals import aten_op, schema, tree_leaves
-from ..ops import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, overloads
+from ..ops import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, aten, for_any_strides, has_static_shape, overloads
 from .call import Call
 from .editor import Editor, is_alive
 
-aten = torch.ops.aten
 GROWTH_LIMIT = 4 << 20  # bytes that a folded value may have beyond twice those of the constants it comes from
 BROADCAST_LIMIT = 64 << 10  # the same where the last step only repeats values
 WORK_LIMIT = 1 << 30  # bytes of one intermediate value
@@ -30,11 +29,9 @@ def fold(editor: Editor, nodes: Iterable[Node], limited: bool) -> list[Node]:
     sources: dict[Node, int] = {}  # for each constant call, the bytes of the largest stored tensor behind it
     for node in nodes:
         if is_alive(node) and _is_pure(editor, node):
-            sizes = [sources.get(each, _stored_bytes(editor, each)) for each in node.all_input_nodes]
+            sizes = [sources.get(each, getattr(editor.constant(each), "nbytes", None)) for each in node.all_input_nodes]
             if None not in sizes:
-                sources[node] = (
-                    sum(filter(None, sizes)) if node.target is aten.cat.default else max(filter(None, sizes), default=0)
-                )
+                sources[node] = (sum if node.target is aten.cat.default else max)([0, *filter(None, sizes)])
     chosen, needed, stays = [], dict[Node, None](), set[Node]()
     for node in reversed(list(sources)):
         if any(user not in sources or user in stays for user in node.users):
@@ -71,8 +68,7 @@ def _is_pure(editor: Editor, node: Node) -> bool:
         if torch.Tag.nondeterministic_seeded in op.tags and not _is_switched_off(editor, node):
             return False
     values = tree_leaves(editor.value(node))
-    static = all(isinstance(each, Tensor) and all(isinstance(size, int) for size in each.shape) for each in values)
-    return static and sum(map(_bytes, values)) <= WORK_LIMIT
+    return all(map(has_static_shape, values)) and sum(value.nbytes for value in values) <= WORK_LIMIT
 
 
 def _is_switched_off(editor: Editor, node: Node) -> bool:
@@ -84,25 +80,13 @@ def _is_worth_storing(editor: Editor, node: Node, source_bytes: int) -> bool:
     if any(user.target in _TAKE_WEIGHTS and user.args[0] is not node for user in node.users):
         return True
     limit = BROADCAST_LIMIT if node.target in _BROADCASTS else GROWTH_LIMIT
-    return _bytes(editor.value(node)) <= 2 * source_bytes + limit
-
-
-def _stored_bytes(editor: Editor, node: Node) -> int | None:
-    data = editor.constant(node)
-    return None if data is None else _bytes(data)
-
-
-def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+    return editor.value(node).nbytes <= 2 * source_bytes + limit
 
 
 def _evaluate(editor: Editor, node: Node, values: dict[Node, Any]) -> Any:
-    args, kwargs = map_arg(
-        (node.args, node.kwargs), lambda each: values[each] if each in values else editor.constant(each)
-    )
+    args, kwargs = map_arg((node.args, node.kwargs), lambda operand: values.get(operand, editor.constant(operand)))
     with torch.no_grad():
-        # A rule may have changed the strides that a view was traced with.
-        result = (aten.reshape.default if node.target is aten.view.default else node.target)(*args, **kwargs)  # type: ignore[operator]
+        result = for_any_strides(node.target)(*args, **kwargs)
     if isinstance(result, Tensor):
         return result.zero_() if node.target in _UNINITIALIZED else result.resolve_conj()
     return result

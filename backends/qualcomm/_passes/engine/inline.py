@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge, should_lower_to_edge
-from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .. import origin
-from ..internals import OpOverload, is_edge, tree_map_only
+from ..internals import OpOverload, is_edge
 from .editor import Editor, is_alive
 
 aten = torch.ops.aten
@@ -40,7 +39,7 @@ def inline(
                 target, kwargs = in_edge_dialect(target, dict(kwargs))
             with editor.graph.inserting_before(old):
                 copy = editor.graph.call_function(target, args, kwargs)
-            copy.meta["val"] = tree_map_only(Tensor, editor.fake_like, value)
+            copy.meta["val"] = editor.fake_like(value)
         origin.inherit(copy, old, rule)
         if isinstance(value, torch.SymInt):
             sizes[str(value)] = copy

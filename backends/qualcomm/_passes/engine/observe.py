@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
 from ..internals import aten_op
 from ..ops import aten, overloads
+from ..program import run_watched
 
 INFINITE = 1e30  # beyond this a value stands for infinity, as torch.finfo().min does in an attention mask
 _GLANCE = 64  # elements, in which most tensors show a fraction
@@ -80,38 +81,25 @@ class Observations:
         self._known = None
 
     def _run(self) -> dict[Node, Observation]:
-        watcher = _Watcher(self._module)
+        known: dict[Node, Observation] = {}
+
+        def see(node: Node, value: Any) -> Any:
+            is_known_weight = isinstance(value, torch.nn.Parameter) and node in known
+            if isinstance(value, Tensor) and value.numel() and not value.is_complex() and not is_known_weight:
+                near_zero = any(aten_op(user.target) in _LOOK_NEAR_ZERO for user in node.users)
+                known[node] = known.get(node, Observation()) | _of_tensor(value, near_zero)
+            return value
+
         for arguments in self._samples():
             # A sample that the model refuses, or an operator with no CPU kernel, is for the verdict to report.
             with torch.no_grad(), torch.random.fork_rng(devices=[]), contextlib.suppress(Exception):
-                watcher.run(*arguments, enable_io_processing=False)
-        return watcher.known
-
-
-class _Watcher(Interpreter):
-    def __init__(self, module: GraphModule) -> None:
-        super().__init__(module)
-        self.known: dict[Node, Observation] = {}
-        self.extra_traceback = False
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        # A rule may have changed the strides that a view was traced with.
-        is_view = target in (aten.view.default, aten._unsafe_view.default)
-        return super().call_function(aten.reshape.default if is_view else target, args, kwargs)
-
-    def run_node(self, node: Node) -> Any:
-        value = super().run_node(node)
-        is_known_weight = isinstance(value, torch.nn.Parameter) and node in self.known
-        if isinstance(value, Tensor) and value.numel() and not value.is_complex() and not is_known_weight:
-            near_zero = any(aten_op(user.target) in _LOOK_NEAR_ZERO for user in node.users)
-            self.known[node] = self.known.get(node, Observation()) | _of_tensor(value, near_zero)
-        return value
+                run_watched(self._module, arguments, see)
+        return known
 
 
 def _of_tensor(x: Tensor, near_zero: bool) -> Observation:
     if not x.is_floating_point():
-        low, high = map(float, x.long().aminmax())
-        return Observation(low, high)
+        return Observation(float(x.long().min()), float(x.long().max()))
     low, high = map(float, x.aminmax())
     if not -INFINITE < low <= high < INFINITE:
         sizes = x.abs()

@@ -60,9 +60,7 @@ class _Recorder(TorchDispatchMode):
         self._graph.output(map_aggregate(result, self._operand))
         return self._graph
 
-    def __torch_dispatch__(
-        self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if op in _ALIASES:
             self._nodes[id(result)] = node = self._operand(args[0])
@@ -87,6 +85,4 @@ class _Recorder(TorchDispatchMode):
 
 
 def _holds_tensors(value: Any) -> bool:
-    return isinstance(value, Tensor) or (
-        isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value)
-    )
+    return any(isinstance(leaf, Tensor) for leaf in (value if isinstance(value, list | tuple) else [value]))

@@ -1,4 +1,4 @@
-"""What a rule is."""
+"""What a rule is, and a fault that it avoids."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...errors import QnnPassesError
+from ..hardware import ARCHITECTURES, KNOWN_QNN_VERSIONS, Hardware
 from ..internals import OpOverload
 from ..ops import Operators, overloads
+from ..precision import EVERY_PRECISION
 from .call import Call
-from .fault import Fault
 
 Check = Callable[[Call], object]
 
@@ -40,6 +41,29 @@ class Kind(enum.StrEnum):
     def is_optional(self) -> bool:
         """Whether nothing is lost when such a rule declines."""
         return self in (Kind.CANONICAL, Kind.TUNING, Kind.REPAIR)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A form that stock or QNN's compiler accepts and then gets wrong. `when` picks it, where its rule takes more.
+
+    `reproducer` fails in the first of `precisions`. Its assignments make the inputs, and its last expression the model.
+    """
+
+    description: str
+    reproducer: str
+    precisions: tuple[str, ...] = EVERY_PRECISION
+    architectures: tuple[int, ...] = ARCHITECTURES
+    qnn_versions: tuple[str, ...] = KNOWN_QNN_VERSIONS
+    when: Check | None = None
+
+    def is_on(self, hardware: Hardware) -> bool:
+        listed = not hardware.architectures.isdisjoint(self.architectures) and hardware.qnn_version in self.qnn_versions
+        return listed or not hardware.is_known
+
+    def affects(self, call: Call) -> bool:
+        in_scope = call.precision.is_among(self.precisions) and self.is_on(call.hardware)
+        return in_scope and (self.when is None or bool(self.when(call)))
 
 
 @dataclass(frozen=True, eq=False)

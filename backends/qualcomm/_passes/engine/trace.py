@@ -30,9 +30,7 @@ class Tracer:
         arguments = _arguments(rule, call)
         inputs: list[Node] = []
         map_arg(arguments, inputs.append)
-        used = (
-            [call.uses_output(index) for index in range(len(call.out))] if isinstance(call.out, list | tuple) else None
-        )
+        used = list(map(call.uses_output, range(len(call.out)))) if isinstance(call.out, list | tuple) else None
         signature = repr((map_arg(arguments, self._describe), self._describe(call.node), used))
         key = rule, call.node.target, call.precision, signature
         if key not in self._traces:
@@ -71,9 +69,7 @@ class Tracer:
         shapes = editor.fake_mode.shape_env
         no_guards = shapes.suppress_guards() if shapes else contextlib.nullcontext()
         with no_guards, torch.no_grad(), mkldnn(False):  # or an LSTM decomposes into one CPU kernel
-            values = [
-                editor.fake_like(each) if isinstance(each, Tensor) else each for each in map(editor.value, inputs)
-            ]
+            values = [editor.fake_like(editor.value(node)) for node in inputs]
             with editor.fake_mode:
                 traced = record(flat, values, symbolic=call.symbolic, whole_composites=not is_edge(call.node.target))
         if call.op in {node.target for node in traced.nodes} and rule.last_resort:
@@ -88,10 +84,8 @@ def _arguments(rule: Rule, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]
     keyword_only = {argument.name for argument in schema(call.op).arguments if argument.kwarg_only}
     accepted = _keywords(rule.function)
     args = tuple(value for name, value in call.operands.items() if name not in keyword_only)
-    given = call.node.kwargs
-    return args, {
-        name: given[name] for name in given if name in keyword_only and (name in accepted or "**" in accepted)
-    }
+    taken = keyword_only if "**" in accepted else keyword_only & accepted
+    return args, {name: value for name, value in call.node.kwargs.items() if name in taken}
 
 
 @functools.cache

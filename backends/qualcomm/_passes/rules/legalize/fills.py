@@ -168,19 +168,14 @@ def _cap_input(editor: Editor, node: Node) -> Node:
     fill = editor.add_constant(scalar(-FILL, editor.value(node)), min(users))
     is_shallow = add(aten.gt.Scalar, (add(aten.mul.Tensor, (node, 0.25)), -FILL / 4))
     capped = add(aten.where.self, (is_shallow, node, fill))
-    for user in users:
-        user.replace_input_with(node, capped)
     editor.fired("finite_fills", capped)
-    return capped
+    return editor.reroute(node, users, capped)
 
 
 def _clamp_after(editor: Editor, node: Node) -> Node:
     """Two fills add up, and a third would overflow."""
     users = list(node.users)
-    clamped = editor.add_call(aten.clamp.default, (node, -FILL, FILL), {}, node.next, node)
-    for user in users:
-        user.replace_input_with(node, clamped)
-    return clamped
+    return editor.reroute(node, users, editor.chain(node, [(aten.clamp.default, -FILL, FILL)], node.next, node))
 
 
 def _flags_and_fill(call: Call) -> tuple[Any, ...] | None:

@@ -289,9 +289,7 @@ class _Scaler:
         users, anchor = list(node.users), node.next
         result = build(lambda op, *args: self._editor.add_call(op, args, {}, anchor, node), node)
         self._editor.observed.hand_on(node, result)
-        for user in users:
-            user.replace_input_with(node, result)
-        return result
+        return self._editor.reroute(node, users, result)
 
 
 def _for_values(call: Call, exponent: float) -> float:
