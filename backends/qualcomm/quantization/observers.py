@@ -70,7 +70,8 @@ class Onward:
 class Use:
     """What the readers of a tensor can tell apart. They take all that is beyond `low` or `high` alike.
 
-    With `in_softmax` they are all softmaxes along the last axis. `sides` has the signs of the fills that they absorb.
+    With `in_softmax` they are all softmaxes along the last axis, and with `in_exp` quantized exponentials. `sides` has
+    the signs of the fills that they absorb.
     """
 
     HUGE: ClassVar = 1000.0  # a fill is beyond this, and no other value is near
@@ -78,6 +79,7 @@ class Use:
     low: float = -math.inf
     high: float = math.inf
     in_softmax: bool = False
+    in_exp: bool = False
     is_output: bool = False
     sides: frozenset[int] = frozenset()
     onward: list[Onward] = field(default_factory=list)
@@ -145,6 +147,8 @@ class ActivationRange(MinMaxObserver):
         high = highs.beyond(deviations, least, most) + above
         if use.in_softmax and (holds_fill or not self._fills):
             low = max(low, -self._least_top.beyond(deviations) - FADED)
+        if use.in_exp:  # what lies further down is less than a step of the result
+            low = max(low, self._all[1].top - FADED)
         return min(max(low, use.low), use.high, 0), max(min(high, use.high), use.low, 0)
 
     def pin(self, scale: float, zero_point: int) -> None:

@@ -149,10 +149,10 @@ class Quantizer(Annotator):
 
 
 def _configuration(node: Node, planned: Precision, has_16_bit_weights: bool) -> str:
-    """Norms, PReLU, depthwise and 3-D transposed layers keep 8 bits or more. Only some layers have blocks."""
+    """Norms, PReLU, depthwise and 3-D layers keep 8 bits or more. Only some layers have blocks."""
     if node.target is aten.group_norm.default and planned.activation_bits == 16 and has_16_bit_weights:
         return "16a16w"
-    has_narrow_kernel = node.target in LAYERS and node.target is not aten.conv_transpose3d.input
+    has_narrow_kernel = node.target in LAYERS - {aten.conv3d.default, aten.conv_transpose3d.input}
     if not has_narrow_kernel or node.all_input_nodes[1].meta["val"].shape[1:2] == (1,):
         return re.sub(r"a[24]w(_block)?$", "a8w", planned)
     return planned if block_shape(node) else planned.removesuffix("_block")

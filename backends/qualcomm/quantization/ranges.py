@@ -97,7 +97,8 @@ def _use(readers: list[Node], tensors: set[Node]) -> Use:
     softmaxes = [each for each in readers if each.target is aten.softmax.int and each.args[0] in tensors]
     is_by_rows = readers == [each for each in softmaxes if each.args[1] in (-1, each.meta["val"].dim() - 1)]
     in_softmax = bool(readers) and is_by_rows and all(each.meta["val"].dim() for each in tensors)
-    return Use(*_hull(ends), in_softmax, is_output=all(reader.op == "output" for reader in readers))
+    in_exp = bool(readers) and all(reader.target is aten.exp.default for reader in readers)
+    return Use(*_hull(ends), in_softmax, in_exp, is_output=all(reader.op == "output" for reader in readers))
 
 
 def _needed_by(reader: Node) -> tuple[float, float]:

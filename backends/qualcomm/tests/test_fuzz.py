@@ -29,13 +29,18 @@ FINDS = {
         "x = randn(2, 4, 7, 1); nn.RMSNorm(1, 1e-5)(x)",
         "x = randn(2, 8, 5, 8, 6); x.index_select(-5, torch.tensor([1, 1, 0]))",
         "x = randn(1, 4, 16, 4); F.silu((lambda f: f(f(x).tanh()))(nn.Conv2d(4, 4, 1)))",
+        "x = randn(1, 16, 16); nn.Linear(16, 8)(x).relu().tanh()",
+        "x = randn(1, 1, 11, 17, 24); nn.Conv3d(1, 1, 1, 1, 1)(x)",
+        "x = randn(2, 8, 1, 4, 16); (lambda x: torch.cat([x, nn.Linear(13, 13)(x)], 3))(x.topk(13)[0])",
     ],
     "fp16a8w": ["x = randn(2, 5, 43); nn.Linear(43, 172)(x)", "x = randn(1, 32, 45); nn.Conv1d(32, 32, 1, 2)(x)"],
     "16a4w": [
         "x = randn(1, 40, 1, 1); F.gelu(nn.Conv2d(40, 40, 1, groups=40)(x))",
         "x = randn(1, 4, 3, 5, 9); nn.ConvTranspose3d(4, 8, 3)(x)",
+        "x = randn(1, 21, 4, 8, 8); nn.Conv3d(21, 3, 3)(x)",
     ],
     "8a8w": [
+        "x = randn(1, 14, 672, 16); F.pad(x, (0, 0, 0, 0, 2, 2), value=1.5).reshape(378, 32, 16)",
         "x = randn(1, 16, 9, 14, 25); nn.Conv3d(32, 16, 2)(F.pad(nn.Conv3d(16, 32, 1, 2, 1)(x), (0, 1), value=-2.0))",
         "x = randn(2, 42, 58, 1); nn.Conv2d(42, 3, 1, 2, 1)(x)",
         "x = randn(1, 16, 12, 16); nn.Conv2d(16, 16, 1)((lambda y: torch.maximum(y, y))(x[..., 3:]))",

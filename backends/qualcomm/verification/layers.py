@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from .._passes import origin
-from .._passes.ops import MOVES, SOFTMAXES, is_float
+from .._passes.ops import MOVES, SOFTMAXES, aten, is_float
 from .._passes.origin import Origin
 from .._passes.qdq import is_dequantize, unquantized
 from ..backend.placement import is_operator
@@ -44,7 +44,7 @@ def errors_along(original: ExportedProgram, quantized: ExportedProgram, inputs: 
 
 def _feeds_softmax(node: Node) -> bool:
     """Scores far below the greatest of their row are clipped."""
-    return bool(node.users) and all(user.target in SOFTMAXES for user in node.users)
+    return bool(node.users) and all(user.target in SOFTMAXES | {aten.exp.default} for user in node.users)
 
 
 def _results(program: ExportedProgram, inputs: list[Any]) -> dict[str, tuple[Node, Any, Tensor]]:

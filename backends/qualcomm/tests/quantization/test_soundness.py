@@ -35,6 +35,14 @@ def test_masks_and_integers(precision):
     assert_reproducers_pass(MASKS + INTEGERS, precision)
 
 
+def test_exp_keeps_its_steps_for_the_values_that_show():
+    texts = [
+        "x = -torch.rand(8, 8, 8) ** 4 * 400; x.masked_fill(torch.ones(8, 8).triu(1).bool(), -torch.inf).exp()",
+        "x = torch.rand(8, 64) * 30 - 24; x.exp()",
+    ]
+    assert_reproducers_pass(texts, "16a8w")
+
+
 def test_large_gain_is_no_mask():
     assert_right_and_whole([(lambda x: (x * 20000).sigmoid(), (2, 16))], "16a8w")
 

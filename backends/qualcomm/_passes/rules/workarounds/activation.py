@@ -64,6 +64,14 @@ def silu_in_16_bits(x: Tensor, *, op: OpOverload) -> Tensor:
     return x * gate if op is aten.silu.default else gate
 
 
+@fault("`tanh` of a layer's result with 16 rows shuffles them", "x = randn(16, 16); nn.Linear(16, 8)(x).tanh()", INT16)
+@fault("The same before a product, as in Mish", "x = randn(16, 16); x.tanh() * x", INT16)
+@builtin(aten.tanh.default, when=lambda call: 16 in call.x.shape[-2:-1] and call.x.shape[:-2].numel() == 1)
+def tanh_of_16_rows(x: Tensor) -> Tensor:
+    """In 16 bits the compiler refolds the rows for its kernel, and forgets it in a fusion: takes two halves."""
+    return x.reshape(2, 8, -1).tanh().reshape(x.shape)
+
+
 @fault("`log_softmax` is wrong far under the greatest value", "x = randn(4, 8); (x * 120).log_softmax(-1)", FP16)
 @builtin(aten.log_softmax.int, when=lambda call: call.rank)
 def wide_log_softmax(x: Tensor, dim: int, dtype: Any) -> Tensor:

@@ -10,31 +10,7 @@ from ...internals import OpOverload
 from ...ops import CONVOLUTIONS, ELEMENTWISE, aten, is_barrier
 from ...precision import FP16, INT8, INT16
 from ..conv_geometry import Sizes, kernel_arguments, kernel_spans, with_bias, zero_padding
-from ..shapes import barrier, part
-
-
-def _with_short_row(call: Call) -> tuple[Any, ...] | None:
-    source, (rows, columns) = zero_padding(call)
-    width = call.x.shape[3] + 2 * call["padding"][1] - sum(columns)
-    overruns = call.x.shape[2] == 1 and not any(rows) and width % 4 == 0 and max(columns) > width // 8
-    return (source, columns, *kernel_arguments(call)) if overruns else None
-
-
-@fault(
-    "A convolution of height 1 is wrong if 8 divides its width and its padding exceeds an eighth of that",
-    "x = randn(1, 8, 64); nn.Conv1d(8, 8, 7, padding=9, dilation=3)(x)",
-    FP16,
-)
-@fault("The same after a pad with zeros", "x = randn(1, 8, 1, 16); nn.Conv2d(8, 8, (1, 7))(F.pad(x, (3, 3)))", FP16)
-@builtin(aten.conv2d.default, when=_with_short_row, operands=_with_short_row)
-def short_conv1d(
-    x: Tensor, columns: Sizes, weight: Tensor, bias: Tensor | None, stride: Sizes, dilation: Sizes, groups: int
-) -> Tensor:
-    """In fp16 a convolution of height 1 is wrong when 8 divides its width and its padding exceeds an eighth of it.
-
-    The pad is made at rank 3, where the compiler does not fuse it back.
-    """
-    return aten.conv2d(F.pad(x.squeeze(2), columns).unsqueeze(2), weight, bias, stride, [0, 0], dilation, groups)
+from ..shapes import barrier, part, spread
 
 
 def _with_wide_padding(call: Call) -> tuple[Any, ...] | None:
@@ -52,6 +28,11 @@ def _with_wide_padding(call: Call) -> tuple[Any, ...] | None:
     FP16,
 )
 @fault("The same with a stride", "x = randn(2, 2, 16, 32); nn.Conv2d(2, 8, (3, 1), 2, (3, 2))(x)", INT8 + INT16)
+@fault(
+    "The same for a signal that comes channels-last",
+    "x = randn(1, 32, 32); nn.Conv1d(32, 32, 3, padding=15)(x.mT).mT",
+    FP16,
+)
 @builtin(CONVOLUTIONS, when=_with_wide_padding, operands=_with_wide_padding)
 def padding_beyond_kernel(
     x: Tensor,
@@ -85,6 +66,30 @@ def padding_beyond_kernel(
     return with_bias(F.pad(op(F.pad(x, inner), weight, None, stride, [0] * len(spans), dilation, groups), outer), bias)
 
 
+def _with_short_row(call: Call) -> tuple[Any, ...] | None:
+    source, (rows, columns) = zero_padding(call)
+    width = call.x.shape[3] + 2 * call["padding"][1] - sum(columns)
+    overruns = call.x.shape[2] == 1 and not any(rows) and width % 4 == 0 and max(columns) > width // 8
+    return (source, columns, *kernel_arguments(call)) if overruns else None
+
+
+@fault(
+    "A convolution of height 1 is wrong if 8 divides its width and its padding exceeds an eighth of that",
+    "x = randn(1, 8, 64); nn.Conv1d(8, 8, 7, padding=9, dilation=3)(x)",
+    FP16,
+)
+@fault("The same after a pad with zeros", "x = randn(1, 8, 1, 16); nn.Conv2d(8, 8, (1, 7))(F.pad(x, (3, 3)))", FP16)
+@builtin(aten.conv2d.default, when=_with_short_row, operands=_with_short_row)
+def short_conv1d(
+    x: Tensor, columns: Sizes, weight: Tensor, bias: Tensor | None, stride: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
+    """In fp16 a convolution of height 1 is wrong when 8 divides its width and its padding exceeds an eighth of it.
+
+    The pad is made at rank 3, where the compiler does not fuse it back.
+    """
+    return aten.conv2d(F.pad(x.squeeze(2), columns).unsqueeze(2), weight, bias, stride, [0, 0], dilation, groups)
+
+
 # The compiler moves these into the pieces of a cat.
 _PASS_THROUGH_CAT = (ELEMENTWISE - {aten.mul.Tensor}) | {aten.cat.default, aten.slice.Tensor}
 
@@ -110,3 +115,20 @@ def _is_flat_after_cat(call: Call) -> bool:
 def flat_kernel_after_cat(x: Tensor, *args: Any) -> Tensor:
     """A kernel of one or two rows reads garbage from a cat along the height: puts a barrier between them."""
     return aten.conv2d(barrier(x), *args)
+
+
+def _strides_and_dilates_signals(call: Call) -> bool:
+    return len(call.x) > 1 == call.x.shape[2] and call["stride"][1] > 1 and call["dilation"][1] > 1
+
+
+@fault(
+    "The compiler fails on a pad after a strided and dilated 1-D convolution of a batch",
+    "x = randn(2, 8, 259); F.pad(nn.Conv1d(8, 8, 7, 2, 1, 2)(x), (2, 1))",
+    INT16,
+)
+@builtin(aten.conv2d.default, when=_strides_and_dilates_signals)
+def strided_dilated_signals(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
+    """In 16 bits it has no Transpose for that kernel's result: spreads the kernel with zeros."""
+    return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)

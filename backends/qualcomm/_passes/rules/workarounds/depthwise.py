@@ -1,5 +1,7 @@
 """Faults of depthwise convolutions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,8 @@ from ...ops import aten
 from ...precision import FP16, INT8
 from ..conv_geometry import Sizes
 from ..shapes import spread
+
+_TILE = 32  # channels
 
 
 def _multiplies_channels(call: Call) -> bool:
@@ -36,12 +40,19 @@ def depthwise_multiplier(
 
 
 def _strides_thin_depthwise(call: Call) -> bool:
-    return 1 < call["groups"] == call.x.shape[1] < 32 and max(call["stride"]) > 1 and max(call[1].shape[2:]) <= 2
+    channels = call.x.shape[1]
+    is_thin = 1 < channels < _TILE or (channels > _TILE and 0 < channels % _TILE <= 4)
+    return is_thin and call["groups"] == channels and max(call["stride"]) > 1 and max(call[1].shape[2:]) <= 2
 
 
 @fault(
     "A strided depthwise convolution with few channels and a kernel of 1 or 2 is wrong",
     "x = randn(1, 4, 8, 9); nn.Conv2d(4, 4, 2, 2, groups=4)(x)",
+    INT8,
+)
+@fault(
+    "The same for up to 4 channels past a multiple of 32",
+    "x = randn(1, 68, 8, 28); nn.Conv2d(68, 68, 1, 2, groups=68)(x)",
     INT8,
 )
 @builtin(aten.conv1d.default, aten.conv2d.default, when=_strides_thin_depthwise)
@@ -56,9 +67,16 @@ def thin_depthwise(
     *,
     op: OpOverload,
 ) -> Tensor:
-    """In 8 bits a strided depthwise convolution with few channels and a kernel of 1 or 2 is wrong: makes it dense."""
-    mask = torch.eye(groups, dtype=weight.dtype).repeat_interleave(len(weight) // groups, 0)
-    return op(x, weight * mask.reshape(*mask.shape, *[1] * len(stride)), bias, stride, padding, dilation, 1)
+    """In 8 bits a strided kernel of 1 or 2 is wrong on a thin last tile of channels: makes that tile dense."""
+    whole, filters = groups - groups % _TILE, len(weight) // groups
+    weights = weight[: whole * filters], weight[whole * filters :]
+    biases = (None, None) if bias is None else (bias[: whole * filters], bias[whole * filters :])
+    mask = torch.eye(groups - whole, dtype=weight.dtype).repeat_interleave(filters, 0)
+    dense = weights[1] * mask.reshape(*mask.shape, *[1] * len(stride))
+    rest = op(x[:, whole:], dense, biases[1], stride, padding, dilation, 1)
+    if not whole:
+        return rest
+    return torch.cat([op(x[:, :whole], weights[0], biases[0], stride, padding, dilation, whole), rest], 1)
 
 
 def _has_long_kernel(call: Call) -> bool:
@@ -86,3 +104,19 @@ def long_depthwise(
     if max(dilation) > 1:
         return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
     return aten.conv2d(x, aten.pad(weight, [1] * 4), bias, stride, [each + 1 for each in padding], dilation, groups)
+
+
+def _strides_over_a_batch(call: Call) -> bool:
+    is_depthwise = _TILE < call["groups"] == call.x.shape[1]
+    return is_depthwise and len(call.x) > 1 and max(call["stride"]) > 1 and max(call[1].shape[2:]) > 7
+
+
+@fault(
+    "A large, strided depthwise kernel crashes on a batch, as in MixNet",
+    "x = randn(2, 64, 8, 8); nn.Conv2d(64, 64, 11, 2, 5, groups=64)(x)",
+    FP16,
+)
+@builtin(aten.conv2d.default, when=_strides_over_a_batch)
+def depthwise_by_image(x: Tensor, *args: Any) -> Tensor:
+    """Takes one image at a time."""
+    return torch.cat([aten.conv2d(x[index : index + 1], *args) for index in range(len(x))])

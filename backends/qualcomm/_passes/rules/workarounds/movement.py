@@ -8,9 +8,11 @@ from torch import Tensor
 
 from ...engine import Call, Decline, builtin, fault
 from ...ops import RESHAPES, aten
+from ...precision import INT8, INT16
+from ..checks import is_channels_last
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
-from ..shapes import along, barrier, indices, within_limit
+from ..shapes import along, around, barrier, indices, within_limit
 
 _LONGEST_TOPK = 1 << 16
 
@@ -79,3 +81,21 @@ def long_topk(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tupl
     places = torch.cat([index.int() + number * _LONGEST_TOPK for number, (_, index) in enumerate(best)], -1)
     values, among = torch.cat([each for each, _ in best], -1).topk(k, -1, largest)
     return values, places.gather(-1, among)
+
+
+def _joins_reshaped_pieces(call: Call) -> bool:
+    raised = [piece for piece in call.producers if piece.op in RESHAPES and piece.x.dim() < 5]
+    if call.rank != 5 or not call.out.is_floating_point() or not raised:
+        return False
+    return not is_channels_last(call) or any(piece.producer(0, [aten.slice.Tensor]) for piece in raised)
+
+
+@fault(
+    "A `cat` at rank 5 does not rescale a slice that was reshaped to that rank, as in an interleaved rotary embedding",
+    "x = randn(64, 16); torch.cat([x[:, :13].reshape(2, 8, 1, 4, 13), x[:, 3:].reshape(2, 8, 1, 4, 13) * 0.1], 3)",
+    INT8 + INT16,
+)
+@builtin(aten.cat.default, when=_joins_reshaped_pieces, moves_data=True)
+def cat_of_reshaped(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
+    """The compiler copies the stored integers of such a piece: concatenates at rank 3."""
+    return torch.cat([around(piece, dim) for piece in tensors if piece.numel()], 1).reshape(out.shape)

@@ -10,9 +10,11 @@ from ...engine import Call, builtin, fault
 from ...ops import RESHAPES, aten
 from ...origin import rules_of
 from ...precision import FP16, INT8, INT16
-from ..checks import LAYOUT_SENSITIVE
+from ..checks import LAYOUT_SENSITIVE, first_operand
 from ..decompose.pad import fill_value, pad_amounts, pad_mode
 from ..shapes import around, barrier, resized
+
+_WIDE = 256  # columns. The fault has shown from 512 on
 
 
 def _may_be_innermost(call: Call, axis: int) -> bool:
@@ -103,3 +105,24 @@ def _follows_a_pad(call: Call) -> bool:
 def pad_after_pad(x: Tensor, *args: Any) -> Tensor:
     """The compiler merges the two, and loses the offset of the first: puts a barrier between them."""
     return aten.pad(barrier(x), *args)
+
+
+def _rewraps_wide_rows(call: Call) -> bool:
+    old, new = call.x.shape, call.out.shape
+    if len(old) not in (3, 4) or not 2 <= len(new) <= 4 or old[-1] != new[-1] or old[-2] == new[-2] or old[-2] <= _WIDE:
+        return False
+    before = call.producer(0, [aten.pad.default, aten.constant_pad_nd.default, aten.cat.default])
+    if before is None or not call.x.is_floating_point():
+        return False
+    return before.op is not aten.cat.default or any(before.data_of(piece) is not None for piece in before.operand(0))
+
+
+@fault(
+    "A reshape that changes the length of wide rows is wrong after a pad",
+    "x = randn(1, 14, 512, 16); F.pad(x, (0, 0, 0, 0, 2, 2)).reshape(1, 288, 32, 16)",
+    INT8,
+)
+@builtin(RESHAPES, when=_rewraps_wide_rows, operands=first_operand, moves_data=True)
+def reshape_after_pad(x: Tensor, *, out: Tensor) -> Tensor:
+    """In 8 bits the compiler loses the pad's offset: puts a barrier between them."""
+    return barrier(x).reshape(out.shape)
