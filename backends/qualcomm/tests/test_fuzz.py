@@ -30,6 +30,8 @@ FINDS = {
         "x = randn(2, 8, 5, 8, 6); x.index_select(-5, torch.tensor([1, 1, 0]))",
         "x = randn(1, 4, 16, 4); F.silu((lambda f: f(f(x).tanh()))(nn.Conv2d(4, 4, 1)))",
         "x = randn(1, 16, 16); nn.Linear(16, 8)(x).relu().tanh()",
+        "x = randn(64, 16); torch.cat([x[:, :13].reshape(2, 8, 1, 4, 13), x[:, 3:].reshape(2, 8, 1, 4, 13) * 0.1], 3)",
+        "x = randn(1, 16, 7, 18, 18); nn.Conv3d(16, 8, 3)(F.pad(nn.Conv3d(16, 16, 1, 2, 1, 2, 16)(x), [2, 2, 0, 0, 0, 0], 'reflect'))",
         "x = randn(1, 1, 11, 17, 24); nn.Conv3d(1, 1, 1, 1, 1)(x)",
         "x = randn(2, 8, 1, 4, 16); (lambda x: torch.cat([x, nn.Linear(13, 13)(x)], 3))(x.topk(13)[0])",
     ],

@@ -171,3 +171,24 @@ def activation_after_layer(x: Tensor, *, op: OpOverload) -> Tensor:
     GELU and what follows a linear layer stay fused. Few models show their error, and a barrier is far dearer.
     """
     return op(barrier(x))
+
+
+def _follows_a_linear_layer(call: Call | None, depth: int = 5) -> bool:
+    """Also through a constant factor, which the compiler folds into the layer."""
+    if call is None or not depth:
+        return False
+    is_scaling = call.op in (aten.mul.Tensor, aten.div.Tensor) and (call.is_static(0) or call.is_static(1))
+    if is_scaling or call.op in _FUSED_THROUGH:
+        return any(_follows_a_linear_layer(before, depth - 1) for before in call.producers)
+    return call.op is aten.linear.default
+
+
+@fault(
+    "Fused into a linear layer, `tanh` is off by 0.005, which a soft cap multiplies",
+    "x = randn(2, 16, 64); (nn.Linear(64, 4)(x) / 30).tanh() * 30",
+    FP16,
+)
+@builtin(aten.tanh.default, when=lambda call: _follows_a_linear_layer(call.producer()))
+def tanh_after_linear(x: Tensor) -> Tensor:
+    """The fused kernel is coarse: puts a barrier before it."""
+    return barrier(x).tanh()

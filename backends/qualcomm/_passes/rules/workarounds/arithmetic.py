@@ -157,11 +157,11 @@ def _is_joined_at_rank_5(call: Call) -> bool:
     "A `cat` of a sum with a constant at rank 5 is wrong, or crashes the compiler",
     "x = randn(1, 16, 7, 18, 27); F.pad(F.pad(x + randn(1, 16, 1, 1, 1), (0, 0, 0, 0, 0, 1), 'reflect'), "
     "(0, 0, 0, 0, 3, 0), 'circular')",
-    INT8,
+    INT8 + INT16,
 )
 @builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_is_joined_at_rank_5)
 def constant_before_cat(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
-    """In 8 bits the compiler fails to write such a result into a cat: computes it at rank 4."""
+    """Quantized, the compiler fails to write such a result into a cat: computes it at rank 4."""
     return in_frames(op, (x, y), out)
 
 

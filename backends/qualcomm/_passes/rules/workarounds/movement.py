@@ -1,5 +1,6 @@
 """Faults of operators that move data."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, Decline, builtin, fault
-from ...ops import RESHAPES, aten
+from ...ops import MOVES, RESHAPES, aten
 from ...precision import INT8, INT16
 from ..checks import is_channels_last
 from ..decompose.indexing import wrap
@@ -84,18 +85,53 @@ def long_topk(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tupl
 
 
 def _joins_reshaped_pieces(call: Call) -> bool:
-    raised = [piece for piece in call.producers if piece.op in RESHAPES and piece.x.dim() < 5]
-    if call.rank != 5 or not call.out.is_floating_point() or not raised:
-        return False
-    return not is_channels_last(call) or any(piece.producer(0, [aten.slice.Tensor]) for piece in raised)
+    is_raised = any(piece.op in RESHAPES and piece.x.dim() < 5 for piece in call.producers)
+    return is_raised and call.rank == 5 and call.out.is_floating_point() and not is_channels_last(call)
 
 
 @fault(
-    "A `cat` at rank 5 does not rescale a slice that was reshaped to that rank, as in an interleaved rotary embedding",
-    "x = randn(64, 16); torch.cat([x[:, :13].reshape(2, 8, 1, 4, 13), x[:, 3:].reshape(2, 8, 1, 4, 13) * 0.1], 3)",
-    INT8 + INT16,
+    "The compiler fails on a `stack` of slices at rank 5",
+    "x = randn(2, 4, 16, 16); y = randn(2, 4, 16, 16); torch.stack([y[..., :8] * 3, x[..., ::2]])",
+    INT16 + INT8,
 )
 @builtin(aten.cat.default, when=_joins_reshaped_pieces, moves_data=True)
 def cat_of_reshaped(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
-    """The compiler copies the stored integers of such a piece: concatenates at rank 3."""
+    """Concatenates at rank 3."""
     return torch.cat([around(piece, dim) for piece in tensors if piece.numel()], 1).reshape(out.shape)
+
+
+def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
+    """The value whose encoding a piece has, and whether it is a slice that was moved again."""
+    move, root, is_moved, is_at_risk = call.call_of(piece), None, False, False
+    while move and (move.op in MOVES or _only_rescales(move)):
+        root = root or (None if move.op in MOVES else piece)
+        is_at_risk |= is_moved and move.op is aten.slice.Tensor
+        piece, is_moved = move.source(0), is_moved or move.op is not aten.slice.Tensor
+        move = call.call_of(piece)
+    return root or piece, is_at_risk or (is_moved and piece.target is operator.getitem)
+
+
+def _only_rescales(call: Call) -> bool:
+    """The compiler takes a positive factor for a change of encoding."""
+    return call.op in (aten.mul.Tensor, aten.div.Tensor) and (call.number(call.operand(1)) or 0) > 0
+
+
+def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
+    """Pieces of one tensor share its encoding, and need no rescaling."""
+    roots, flags = zip(*(_trail(call, piece) for piece in call.operand(0)), strict=True)
+    is_wrong = any(flags) and len(set(roots)) > 1 and call.out.is_floating_point()
+    return (call.operand(0), call["dim"], flags) if is_wrong else None
+
+
+@fault(
+    "A `cat` does not rescale a slice that was reshaped or moved, as in an interleaved rotary embedding",
+    "x = randn(64, 16); y = randn(64, 8); torch.stack([y * 3, x[:, ::2]], -1)",
+    INT16 + INT8,
+)
+@fault(
+    "The same after a transpose", "x = randn(64, 16); y = randn(8, 64); torch.cat([y * 3, x[:, ::2].T])", INT8 + INT16
+)
+@builtin(aten.cat.default, when=_with_moved_slices, operands=_with_moved_slices, moves_data=True)
+def cat_of_moved_slices(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
+    """The compiler moves the rescaling up to the slice, and drops it there: puts a barrier before the cat."""
+    return torch.cat([barrier(piece) if flag else piece for piece, flag in zip(tensors, flags, strict=True)], dim)

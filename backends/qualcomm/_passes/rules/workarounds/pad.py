@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
-from ...ops import RESHAPES, aten
+from ...internals import OpOverload
+from ...ops import LAYERS, RESHAPES, aten
 from ...origin import rules_of
 from ...precision import FP16, INT8, INT16
 from ..checks import LAYOUT_SENSITIVE, first_operand
 from ..decompose.pad import fill_value, pad_amounts, pad_mode
 from ..shapes import around, barrier, resized
 
+_PADS = {aten.pad.default, aten.constant_pad_nd.default}
 _WIDE = 256  # columns. The fault has shown from 512 on
 
 
@@ -94,7 +96,7 @@ def _follows_a_pad(call: Call) -> bool:
     if before is None or call["mode"] != "constant" or call.rank > 4 or not call.x.is_floating_point():
         return False
     is_filled = before.op is aten.cat.default and "constant_pad" in rules_of(before.node)
-    return is_filled or before.op in (aten.pad.default, aten.constant_pad_nd.default)
+    return is_filled or before.op in _PADS
 
 
 @fault(
@@ -111,7 +113,7 @@ def _rewraps_wide_rows(call: Call) -> bool:
     old, new = call.x.shape, call.out.shape
     if len(old) not in (3, 4) or not 2 <= len(new) <= 4 or old[-1] != new[-1] or old[-2] == new[-2] or old[-2] <= _WIDE:
         return False
-    before = call.producer(0, [aten.pad.default, aten.constant_pad_nd.default, aten.cat.default])
+    before = call.producer(0, _PADS | {aten.cat.default})
     if before is None or not call.x.is_floating_point():
         return False
     return before.op is not aten.cat.default or any(before.data_of(piece) is not None for piece in before.operand(0))
@@ -126,3 +128,20 @@ def _rewraps_wide_rows(call: Call) -> bool:
 def reshape_after_pad(x: Tensor, *, out: Tensor) -> Tensor:
     """In 8 bits the compiler loses the pad's offset: puts a barrier between them."""
     return barrier(x).reshape(out.shape)
+
+
+def _pads_a_layer(call: Call | None, is_padded: bool = False) -> bool:
+    if call is None or call.op not in _PADS | RESHAPES | {aten.permute.default}:
+        return is_padded and call is not None and call.op in LAYERS
+    return _pads_a_layer(call.producer(), is_padded or call.op in _PADS)
+
+
+@fault(
+    "A constant that is added after a pad goes into the bias of the layer before, and so misses the border",
+    "x = randn(1, 3, 2, 10, 14); F.pad(nn.Conv3d(3, 8, 1, 1, 1)(x), (3, 3, 0, 0, 3, 3), 'circular')",
+    INT8,
+)
+@builtin(aten.add.Tensor, aten.sub.Tensor, when=lambda call: call.is_static(1) and _pads_a_layer(call.producer()))
+def bias_after_pad(x: Tensor, bias: Any, *, op: OpOverload) -> Tensor:
+    """In 8 bits the compiler moves the sum across the pad: puts a barrier between them."""
+    return op(barrier(x), bias)

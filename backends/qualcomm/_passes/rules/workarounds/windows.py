@@ -90,6 +90,22 @@ def window_over_joined_rows(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     return op(barrier(x), *args)
 
 
+def _pads_joined_rows(call: Call) -> bool:
+    is_image = call.rank == 4 and call.x.is_floating_point()
+    return is_image and call["mode"] == "constant" and _reads_joined_rows(call.producer())
+
+
+@fault(
+    "The same for a pad with zeros that reads such a `cat`",
+    "x = randn(1, 8, 66, 28); F.avg_pool2d(F.pad(x, (-1, 3, 1, 2), 'replicate'), 3, 2, 1)",
+    INT8 + INT16 + FP16,
+)
+@builtin(aten.pad.default, when=_pads_joined_rows, moves_data=True)
+def pad_over_joined_rows(x: Tensor, *args: Any) -> Tensor:
+    """Puts a barrier before the pad, as one after it comes too late."""
+    return aten.pad(barrier(x), *args)
+
+
 def _splits_rows_into_a_batch(call: Call) -> bool:
     """In channels-last order, into images that do not begin on a tile."""
     layout = call.producer()
