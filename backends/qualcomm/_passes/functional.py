@@ -11,9 +11,9 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule, Node
 
 from .internals import OpOverload, aten_op, input_spec, is_composite, schema, tree_unflatten
+from .ops import aten
 from .program import example_shape, stored_tensors
 
-aten = torch.ops.aten
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 # Composites that never return a view of an argument, though nothing in their schema says so.
 _FRESH_COMPOSITES = tuple("conv linear matmul batch_norm instance_norm group_norm layer_norm max_pool pad".split())

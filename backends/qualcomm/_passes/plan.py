@@ -115,16 +115,12 @@ class Plan(Document):
 def fingerprint(graph: Graph) -> str:
     """Of the operators, their arguments and their shapes. Other weights leave it the same."""
     calls = {node: index for index, node in enumerate(node for node in graph.nodes if node.op == "call_function")}
-    rows = [
-        (origin.record(node).node, origin.op_name(node), map_arg((node.args, node.kwargs), calls.get), _shapes(node))
-        for node in calls
-    ]
+    rows = []
+    for node in calls:
+        shapes = (getattr(value, "shape", ()) for value in values_at(node))
+        sizes = [[size if isinstance(size, int) else None for size in shape] for shape in shapes]
+        rows += [(origin.record(node).node, origin.op_name(node), map_arg((node.args, node.kwargs), calls.get), sizes)]
     return hashlib.sha256(repr(rows).encode()).hexdigest()[:16]
-
-
-def _shapes(node: Node) -> list[Any]:
-    shapes = (getattr(value, "shape", ()) for value in values_at(node))
-    return [[size if isinstance(size, int) else None for size in shape] for shape in shapes]
 
 
 def make_plan(

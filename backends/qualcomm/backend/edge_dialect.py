@@ -5,10 +5,11 @@ from executorch.backends.qualcomm.utils.utils import qnn_edge_config
 from executorch.exir.error import InternalError
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch.export import ExportedProgram
-from torch.fx import Node
 
 from .._passes import origin
 from .._passes.engine import Call, Editor
+from .._passes.engine.inline import in_edge_dialect
+from .._passes.internals import aten_op
 from .._passes.ops import aten
 from ..internals import SpecViolationError
 
@@ -19,8 +20,7 @@ def widen_indices(program: ExportedProgram) -> None:
     """Casts them to int64, until `narrow_indices`."""
     editor = Editor(program.graph_module)
     for node in [node for node in program.graph.nodes if node.target in _TAKE_INT64]:
-        call = Call.of(node, editor)
-        if call and call[name := _TAKE_INT64[call.op]].dtype == torch.int32:
+        if (call := Call.of(node, editor)) and call[name := _TAKE_INT64[call.op]].dtype == torch.int32:
             index = call.operand(name)
             cast = editor.add_call(aten._to_copy.default, (index,), {"dtype": torch.int64}, before=node, like=node)
             origin.stamp(cast, widens_index=True)
@@ -28,13 +28,19 @@ def widen_indices(program: ExportedProgram) -> None:
 
 
 def narrow_indices(program: ExportedProgram) -> None:
-    for cast in list(filter(_widens_index, program.graph.nodes)):
-        cast.replace_all_uses_with(cast.all_input_nodes[0])
-        program.graph.erase_node(cast)
+    for cast in [node for node in program.graph.nodes if origin.record(node).widens_index]:
+        if not any(map(origin.is_kept_on_cpu, cast.users)):
+            cast.replace_all_uses_with(cast.all_input_nodes[0])
+            program.graph.erase_node(cast)
 
 
-def _widens_index(node: Node) -> bool:
-    return origin.record(node).widens_index and not any(map(origin.is_kept_on_cpu, node.users))
+def with_dim_order_casts(program: ExportedProgram) -> ExportedProgram:
+    """In place. Stock's passes make casts that the check refuses, if one is left on the CPU."""
+    for cast in program.graph.nodes:
+        if aten_op(cast.target) is aten._to_copy.default:
+            cast.target, cast.kwargs = in_edge_dialect(aten._to_copy.default, dict(cast.kwargs))
+    program.graph_module.recompile()
+    return program
 
 
 def unchecked_verifier() -> type:

@@ -28,7 +28,7 @@ from ..errors import QnnPassesError
 from ..internals import drop_unusable, lift_constant_tensor_pass
 from ..support.host import deep_recursion
 from . import builders  # noqa: F401 (registers them)
-from .edge_dialect import narrow_indices, passes_check, unchecked_verifier, widen_indices
+from .edge_dialect import narrow_indices, passes_check, unchecked_verifier, widen_indices, with_dim_order_casts
 from .partitions import partition_graph
 from .refusals import refusals
 from .refused import decompose_refused
@@ -135,7 +135,7 @@ class Partitioner(HtpPartitioner):
             return result
         with deep_recursion():
             spec = MethodProgramsPartitionerSpec({"forward": lift_constant_tensor_pass(result)}, {"forward": self})
-            return to_backend(spec)["forward"]
+            return with_dim_order_casts(to_backend(spec)["forward"])
 
 
 class EdgePass(ExportedProgramPassBase):

@@ -21,8 +21,7 @@ def decompose_refused(program: ExportedProgram, reasons: dict[str, Refusal]) -> 
     tracer = Tracer(editor)
 
     def expand(node: Node) -> None:
-        call = Call.of(node, editor)
-        if call is None or not has_decomposition(call.op):
+        if not (call := Call.of(node, editor)) or not has_decomposition(call.op):
             return
         try:
             traced, inputs = tracer.trace(pytorch_decomposition, call)

@@ -19,7 +19,6 @@ from .export import export_call
 from .inputs import checked_inputs, own_copy, positional_names
 from .state import State
 
-aten = torch.ops.aten
 FORWARD = "forward"
 
 
@@ -71,7 +70,9 @@ def capture_method(name: str, model: Any, inputs: Any) -> tuple[Method, Mapping[
 
 def _record_origins(program: ExportedProgram) -> None:
     for node in program.graph.nodes:
-        if updates_statistics(node) or (node.target is aten.dropout.default and node.args[2] and node.args[1]):
+        if updates_statistics(node) or (
+            node.target is torch.ops.aten.dropout.default and node.args[2] and node.args[1]
+        ):
             raise QnnPassesError(f"The model is in training mode ({origin.origin_of(node)}). Call model.eval() first.")
         if node.op == "call_function":
             origin.stamp(node)

@@ -58,8 +58,7 @@ class Samples:
         return Samples(self._file, [each for each in self._places if each.method == method])
 
     def __contains__(self, sample: Sample) -> bool:
-        wanted = digest(sample)
-        return any(wanted == each.digest for each in self._places)
+        return digest(sample) in (place.digest for place in self._places)
 
     def at(self, positions: Iterable[int]) -> "Samples":
         return Samples(self._file, [self._places[each] for each in positions])

@@ -76,8 +76,7 @@ def overwritten(program: ExportedProgram) -> set[str]:
 def _is_overwritten(old: Node, new: Node) -> bool:
     while old is not new and old.users:
         # Assignment to a slice reads it first, only to replace it.
-        users = [each for each in old.users if not _is_discarded(each)]
-        if not users:
+        if not (users := [user for user in old.users if not _is_discarded(user)]):
             return True
         if len(users) > 1 or not _overwrites(users[0], old):
             return False
@@ -93,9 +92,8 @@ def _overwrites(node: Node, old: Node) -> bool:
 
 
 def _is_discarded(view: Node) -> bool:
-    return view.target in (aten.slice.Tensor, aten.select.int) and all(
-        _is_discarded(each) or (each.target is aten.copy.default and each.args[1] is not view) for each in view.users
-    )
+    readers = (user for user in view.users if user.target is not aten.copy.default or user.args[1] is view)
+    return view.target in (aten.slice.Tensor, aten.select.int) and all(map(_is_discarded, readers))
 
 
 def share_state(programs: Mapping[str, ExportedProgram], identities: Mapping[str, Mapping[str, Hashable]]) -> None:

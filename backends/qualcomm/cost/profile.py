@@ -43,7 +43,9 @@ def profiled(prepared: Method, job: Job, whole: Estimate) -> Estimate:
     with progress.stage("Profiling", len(groups), "part") as advance:
         for path, steps in groups:
             before = sorted([each for each in regions.ancestors(steps[:1], _BEFORE) if each < steps[0]])
-            parts.append(_part(path, steps, *_added(figures, before, steps)))
+            cycles, spill, transposes = _added(figures, before, steps)
+            heaviest = origin.origin_of(max(steps, key=lambda step: floor_cycles([step])))
+            parts.append(Part(path, heaviest, len(steps), cycles, floor_cycles(steps), spill, transposes))
             advance()
     share = whole.cycles / (sum(each.cycles for each in parts) or 1)
     return replace(whole, parts=[replace(each, cycles=round(each.cycles * share)) for each in parts])
@@ -55,11 +57,6 @@ def _added(figures: Callable[[list[Node]], tuple[int, ...]], before: list[Node],
         return [max(both - alone, 0) for both, alone in pairs]
     except NativeError:  # some parts compile only inside the whole
         return [floor_cycles(steps), 0, 0]
-
-
-def _part(path: str, steps: list[Node], cycles: int, spill_bytes: int, transposes: int) -> Part:
-    heaviest = max(steps, key=lambda each: floor_cycles([each]))
-    return Part(path, origin.origin_of(heaviest), len(steps), cycles, floor_cycles(steps), spill_bytes, transposes)
 
 
 def _kind(steps: list[Node]) -> str:

@@ -2,7 +2,6 @@
 
 import collections
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 from torch.fx import Node
@@ -39,7 +38,8 @@ def _tuned(evaluator: Evaluator, plan: Plan, method: str) -> Plan:
     with progress.stage("Tuning", len(kinds), "place") as advance:
         for (rule, other, *_), nodes in kinds.items():
             part = evaluator.for_part(regions.cut(_around(regions, nodes[0]))[0])
-            candidate = _with_choice(best, nodes, rule, other)
+            changed = {name: {**best.tuned.get(name, {}), rule: other} for name in map(name_of, nodes)}
+            candidate = replace(best, tuned={**best.tuned, **changed})
             if _cycles(part, candidate, FORWARD) < _WORTH * _cycles(part, best, FORWARD):
                 best = candidate
             advance()
@@ -51,11 +51,6 @@ def _around(regions: Regions, node: Node) -> list[Node]:
     for _ in range(_AROUND):
         after += [user for each in after for user in each.users]
     return sorted({*regions.ancestors([node], _AROUND), *set(after).intersection(regions.steps)})
-
-
-def _with_choice(plan: Plan, nodes: Iterable[Node], rule: str, taken: bool) -> Plan:
-    changed = {name: {**plan.tuned.get(name, {}), rule: taken} for name in map(name_of, nodes)}
-    return replace(plan, tuned={**plan.tuned, **changed})
 
 
 def _cycles(evaluator: Evaluator, plan: Plan, method: str) -> float:

@@ -46,7 +46,7 @@ def _sizes(observed: Observed, join: Node) -> list[float]:
 def _joined(observed: Observed, node: Node) -> Iterator[Node]:
     yield node
     for reader in observed.readers(node):
-        if reader.target in _TAKE_APART or reader.target not in MOVES:
-            yield from [reader] * (reader.op != "output")
-        else:
+        if reader.target in MOVES and reader.target not in _TAKE_APART:
             yield from _joined(observed, reader)
+        elif reader.op != "output":
+            yield reader

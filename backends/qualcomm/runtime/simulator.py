@@ -55,8 +55,8 @@ class _Loaded(Runner):
 
     def __init__(self, simulator: Simulator, pte: Pte, methods: Sequence[str]) -> None:
         sdk.require()
-        for each in map(pte.of, methods):
-            _check(each)
+        for method in methods:
+            _check(pte.of(method))
         loaded: dict[str, Any] = {}
         self._pte, buffer = pte, pte.buffer_for(simulator.chip)
 

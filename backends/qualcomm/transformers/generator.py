@@ -105,10 +105,9 @@ class Generator:
 
 def refuse_dropped(model: Any, inputs: Mapping[str, Any], used: Set[str]) -> None:
     """A mask that hides nothing may go. So may one that the model's own `generate` takes, as Whisper's does."""
+    own = inspect.signature(model.generate).parameters
     for name, value in inputs.items():
-        is_idle_mask = name == "attention_mask" and (
-            name in inspect.signature(model.generate).parameters or (isinstance(value, Tensor) and value.all())
-        )
+        is_idle_mask = name == "attention_mask" and (name in own or (isinstance(value, Tensor) and value.all()))
         if name not in used and value is not None and value is not False and not is_idle_mask:
             raise QnnPassesError(
                 f"The compiled model takes tokens and gives logits, so {name} would be ignored. Leave it out, or give "

@@ -19,6 +19,7 @@ from .metrics import sqnr_db
 
 _KEPT = 8192  # values of each tensor, about
 _MASKED = 1e4
+_SATURATE_THEIR_INPUT = SOFTMAXES | {aten.exp.default}  # far below its greatest value
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,13 @@ def errors_along(original: ExportedProgram, quantized: ExportedProgram, inputs: 
     wanted, got = _results(original, inputs), _results(quantized, inputs)
     found = []
     for name, (node, shape, want) in wanted.items():
-        if name in got and got[name][1] == shape and node.target not in MOVES and not _feeds_softmax(node):
+        is_clipped = bool(node.users) and all(user.target in _SATURATE_THEIR_INPUT for user in node.users)
+        if name in got and got[name][1] == shape and node.target not in MOVES and not is_clipped:
             ordinary, ends = want.abs() < _MASKED, range_that_matters(node)  # the rest is clipped on purpose
             want, result = (values[ordinary].clamp(*ends) for values in (want, got[name][2]))
             if math.isfinite(decibels := sqnr_db(want, result - want)):
                 found.append(Layer(origin.origin_of(node), decibels))
     return found
-
-
-def _feeds_softmax(node: Node) -> bool:
-    """Scores far below the greatest of their row are clipped."""
-    return bool(node.users) and all(user.target in SOFTMAXES | {aten.exp.default} for user in node.users)
 
 
 def _results(program: ExportedProgram, inputs: list[Any]) -> dict[str, tuple[Node, Any, Tensor]]:

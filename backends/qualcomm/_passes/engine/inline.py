@@ -9,9 +9,8 @@ from torch.fx.node import map_arg
 
 from .. import origin
 from ..internals import OpOverload, is_edge
+from ..ops import aten
 from .editor import Editor, is_alive
-
-aten = torch.ops.aten
 
 
 def inline(

@@ -11,8 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
 
 from ..internals import OpOverload, TorchDispatchMode, aten_op, schema
+from ..ops import aten
 
-aten = torch.ops.aten
 _ALIASES = (aten.lift_fresh.default, aten.lift_fresh_copy.default, aten.detach_.default, aten.detach.default)
 
 
@@ -21,10 +21,8 @@ def record(function: Callable[..., Any], values: Sequence[Any], *, symbolic: boo
 
     With `whole_composites`, linear, reshape and the like stay as they are written, as the quantizer expects.
     """
-    if symbolic or not whole_composites:
-        graph = _with_make_fx(function, values, pre_dispatch=whole_composites)
-    else:
-        graph = _Recorder().run(function, values)
+    is_plain = whole_composites and not symbolic
+    graph = _Recorder().run(function, values) if is_plain else _with_make_fx(function, values, whole_composites)
     if any((op := aten_op(node.target)) and schema(op).is_mutable for node in graph.nodes):
         graph = _with_make_fx(torch.func.functionalize(function), values, pre_dispatch=False)
     for node in reversed(graph.nodes):

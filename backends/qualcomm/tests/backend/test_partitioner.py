@@ -24,6 +24,7 @@ from benchmarks import routes
 from benchmarks.outcome import OPERATOR_TOLERANCE
 from qnn_passes import QnnPassesError
 from qnn_passes.backend.partitions import partition_graph
+from qnn_passes.runtime import Simulator
 from qnn_passes.runtime.pte import Pte
 from qnn_passes.runtime.session import Session
 
@@ -58,6 +59,14 @@ def test_beside_xnnpack():
         program, transform_passes=ours.edge_passes(), partitioner=[ours, XnnpackPartitioner()]
     )
     assert_edge_is_right(edge, program, "fp16", ("QnnBackend", "XnnpackBackend"))
+
+
+def test_operator_that_xnnpack_has_decomposed_still_runs():
+    program = export(nn.Sequential(nn.ReflectionPad2d(1), nn.Conv2d(3, 8, 3)), (1, 3, 8, 8))
+    ours, inputs = qnn_passes.Partitioner(routes.specs("fp16")), program.example_inputs[0]
+    edge = to_edge_transform_and_lower(program, ours.edge_passes(), [ours, XnnpackPartitioner()])
+    (got,) = Simulator().run(Pte(edge.to_executorch().buffer), inputs)
+    torch.testing.assert_close(got, program.module()(*inputs), atol=0.01, rtol=0.01)
 
 
 def test_partitioner_without_its_passes_says_so():
