@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 ARCHITECTURES = (68, 69, 73, 75, 79, 81)
 KNOWN_QNN_VERSIONS = ("2.51",)  # those that the reproducers have been run with
-WITHOUT_FP16 = ("QCM6490", "SAR2230P", "SM7675", "SM8635", "SSG2115P", "SSG2125P", "SW6100", "SXR1230P")
+# For SM8350 the validator takes fp16, and the compiler then fails on most operators.
+WITHOUT_FP16 = ("QCM6490", "SAR2230P", "SM7675", "SM8350", "SM8635", "SSG2115P", "SSG2125P", "SW6100", "SXR1230P")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from qnn_passes._passes.hardware import WITHOUT_FP16
 from qnn_passes._passes.precision import FLOAT
 from qnn_passes.backend.compiler import Job, compile_job
 from qnn_passes.core.chips import SOCS, Chips
+from qnn_passes.errors import NativeError
 
 
 def network():
@@ -68,11 +69,14 @@ def test_bad_precision(precision, soc, message):
 
 @pytest.mark.sweep
 def test_chips_without_fp16_are_the_compilers():
-    program = torch.export.export(nn.ReLU(), (torch.randn(2),))
+    program = torch.export.export(nn.GELU(), (torch.randn(4, 64),))
 
     def has_fp16(soc):
         job = Job({"forward": program}, Chips((soc,)), FLOAT, timeout=60)
-        return not compile_job(job, dry_run=True).placements["forward"][0].refusal
+        try:
+            return not compile_job(job).placements["forward"][0].refusal
+        except NativeError:
+            return False
 
     assert [soc for soc in SOCS if not has_fp16(soc)] == list(WITHOUT_FP16)
     assert check(nn.ReLU(), torch.randn(2), "SM8635", "8a8w").fully_delegated

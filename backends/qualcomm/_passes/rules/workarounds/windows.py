@@ -38,7 +38,14 @@ def _has_filled_border(call: Call | None, depth: int = 8) -> bool:
     "A convolution or a pool after a pad with a fill other than zero reads shifted columns",
     "x = randn(1, 32, 14, 8); nn.Conv2d(32, 16, 5, padding=1)(F.pad(x, (2, 0), value=-2.0))",
 )
-@builtin(_WINDOWS, when=lambda call: _has_filled_border(call.producer()), operands=_as_given)
+@fault(
+    "The same for a transposed convolution",
+    "x = randn(2, 16, 13, 18); nn.ConvTranspose2d(16, 8, 2)(F.pad(nn.Conv2d(16, 16, 2)(x), (1, 1, 3, 3), value=1.5))",
+    INT8 + INT16 + FP16,
+)
+@builtin(
+    _WINDOWS, aten.conv_transpose2d.input, when=lambda call: _has_filled_border(call.producer()), operands=_as_given
+)
 def window_after_fill(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     """The compiler merges the pad into the layer's own padding, whatever its fill: puts a barrier between them."""
     return op(barrier(x), *args)
