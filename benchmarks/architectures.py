@@ -11,7 +11,7 @@ import sys
 
 from . import pages, sweep, timm_models, transformers_models
 from .census import NEVER, summary
-from .outcome import OPERATOR_TOLERANCE, measure, measure_quantized
+from .outcome import OPERATOR_TOLERANCE, fp16_error, measure, measure_quantized
 from .routes import ROUTES
 
 SUITES = {
@@ -19,18 +19,19 @@ SUITES = {
     "second": (transformers_models.make, transformers_models.SECOND),
     "timm": (timm_models.make, timm_models.NAMES),
 }
-BESIDE_STOCK, IN_THE_DOCS = ("first",), ("first", "timm")
+BESIDE_STOCK, IN_THE_DOCS = ("first",), ("first", "second", "timm")
 SECONDS = 300
+
+
+def measure_fp16(make, route):
+    result = measure(make, ROUTES[route], "fp16", OPERATOR_TOLERANCE["fp16"])
+    is_ours_wrong = result["outcome"] == "wrong" and route != "stock"
+    return result | {"pytorch": round(fp16_error(make), 4)} if is_ours_wrong else result
 
 
 def run(suite, route):
     make, names = SUITES[suite]
-    works = {
-        name: functools.partial(
-            measure, functools.partial(make, name), ROUTES[route], "fp16", OPERATOR_TOLERANCE["fp16"]
-        )
-        for name in names
-    }
+    works = {name: functools.partial(measure_fp16, functools.partial(make, name), route) for name in names}
     return sweep.run(works, sweep.journal(f"architectures-{suite}", route), seconds=SECONDS)
 
 
@@ -45,9 +46,14 @@ def counted(results):
     return summary(each["outcome"] for each in results.values() if each["outcome"] != "unexportable")
 
 
+def described(name, result):
+    figures = f" ({result['error']:.2g}; PyTorch's fp16: {result['pytorch']:.2g})" if "pytorch" in result else ""
+    return f"`{name}`{figures}"
+
+
 def names_by_outcome(results):
     outcomes = sorted({each["outcome"] for each in results.values()} - {"ok"})
-    groups = [[f"`{name}`" for name, each in results.items() if each["outcome"] == outcome] for outcome in outcomes]
+    groups = [[described(*pair) for pair in results.items() if pair[1]["outcome"] == outcome] for outcome in outcomes]
     return "; ".join(f"{outcome}: {', '.join(names)}" for outcome, names in zip(outcomes, groups, strict=True))
 
 

@@ -88,7 +88,9 @@ def main():
     pages.update("faults.md", **tables())
     rows = {arch: chip_row(arch) for arch in (CHIPS if "--chips" in sys.argv else [_FOUND_ON])}
     header = ["Chip", "Show with their rule off", "Timed out", "Not seen", "Wrong with the rules on"]
-    print(pages.table(header, rows.values()))
+    print(table := pages.table(header, rows.values()))
+    if len(rows) > 1:
+        pages.update("faults.md", chips=table)
     return bool(rows[_FOUND_ON][3]) or any(wrong for *_, wrong in rows.values())
 
 

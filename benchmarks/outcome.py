@@ -1,5 +1,6 @@
 """Judges one case from outside the package: lower it, run it on the simulator, compare it with eager PyTorch."""
 
+import math
 import time
 
 import torch
@@ -51,9 +52,19 @@ def measure(make, route, precision, tolerance):
     return {"outcome": "wrong" if error > tolerance else "ok" if whole else "cpu", "error": round(error, 4)} | result
 
 
+def fp16_error(make):
+    """How far PyTorch's own fp16 is off on the CPU."""
+    module, inputs = instantiate(make)
+    with torch.no_grad():
+        expected = tree_leaves(module(*inputs))
+        outputs = tree_leaves(module.half()(*(x.half() if x.is_floating_point() else x for x in inputs)))
+    return error_of([got.to(want.dtype) for got, want in zip(outputs, expected, strict=True)], expected)
+
+
 def measure_quantized(make, precision, soc="SM8650"):
     """Against the Q/DQ model in PyTorch. Two roundings of one deep network drift apart by about as much as either is
     off, so the HTP may differ from that model by twice the model's own error.
+    A model that gives NaN is no judge, and counts as wrong.
     """
     try:
         program, inputs, expected = _exported(make)
@@ -62,6 +73,6 @@ def measure_quantized(make, precision, soc="SM8650"):
     lowered = routes.compiled(program, inputs, precision, soc=soc, locate_fault=False)
     rounded = lowered.run(*inputs, target="reference")
     own, added = error_of(rounded, expected), error_of(lowered.run(*inputs), rounded)
-    is_wrong = added > max(OPERATOR_TOLERANCE[precision], 2 * own)
+    is_wrong = math.isinf(own) or added > max(OPERATOR_TOLERANCE[precision], 2 * own)
     outcome = "wrong" if is_wrong else "ok" if lowered.report.fully_delegated else "cpu"
     return {"outcome": outcome, "error": round(added, 4), "quantization": round(own, 4)}

@@ -32,6 +32,8 @@ FINDS = {
         "x = randn(1, 16, 16); nn.Linear(16, 8)(x).relu().tanh()",
         "x = randn(64, 16); torch.cat([x[:, :13].reshape(2, 8, 1, 4, 13), x[:, 3:].reshape(2, 8, 1, 4, 13) * 0.1], 3)",
         "x = randn(1, 16, 7, 18, 18); nn.Conv3d(16, 8, 3)(F.pad(nn.Conv3d(16, 16, 1, 2, 1, 2, 16)(x), [2, 2, 0, 0, 0, 0], 'reflect'))",
+        "x = randn(2, 4, 16, 16); y = randn(2, 4, 16, 16); torch.stack([y[..., :8] * 3, x[..., ::2]])",
+        "x = randn(2, 4, 16, 16); torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)",
         "x = randn(1, 1, 11, 17, 24); nn.Conv3d(1, 1, 1, 1, 1)(x)",
         "x = randn(2, 8, 1, 4, 16); (lambda x: torch.cat([x, nn.Linear(13, 13)(x)], 3))(x.topk(13)[0])",
     ],

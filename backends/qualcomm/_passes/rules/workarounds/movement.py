@@ -10,10 +10,9 @@ from torch import Tensor
 from ...engine import Call, Decline, builtin, fault
 from ...ops import MOVES, RESHAPES, aten
 from ...precision import INT8, INT16
-from ..checks import is_channels_last
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
-from ..shapes import along, around, barrier, indices, within_limit
+from ..shapes import along, barrier, indices, within_limit
 
 _LONGEST_TOPK = 1 << 16
 
@@ -82,22 +81,6 @@ def long_topk(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tupl
     places = torch.cat([index.int() + number * _LONGEST_TOPK for number, (_, index) in enumerate(best)], -1)
     values, among = torch.cat([each for each, _ in best], -1).topk(k, -1, largest)
     return values, places.gather(-1, among)
-
-
-def _joins_reshaped_pieces(call: Call) -> bool:
-    is_raised = any(piece.op in RESHAPES and piece.x.dim() < 5 for piece in call.producers)
-    return is_raised and call.rank == 5 and call.out.is_floating_point() and not is_channels_last(call)
-
-
-@fault(
-    "The compiler fails on a `stack` of slices at rank 5",
-    "x = randn(2, 4, 16, 16); y = randn(2, 4, 16, 16); torch.stack([y[..., :8] * 3, x[..., ::2]])",
-    INT16 + INT8,
-)
-@builtin(aten.cat.default, when=_joins_reshaped_pieces, moves_data=True)
-def cat_of_reshaped(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
-    """Concatenates at rank 3."""
-    return torch.cat([around(piece, dim) for piece in tensors if piece.numel()], 1).reshape(out.shape)
 
 
 def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
