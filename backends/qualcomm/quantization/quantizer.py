@@ -195,8 +195,8 @@ def _is_pointwise_layer(node: Node) -> bool:
     if node.target not in (aten.conv1d.default, aten.conv2d.default):
         return node.target is aten.linear.default
     x, weight = (each.meta["val"] for each in node.all_input_nodes[:2])
-    is_strided = any(step > 1 for stride in node.args[3:4] for step in stride)  # type: ignore[operator, union-attr]
-    return weight.shape[1] == x.shape[1] and weight.shape[2:].numel() == 1 and not is_strided
+    is_spread = any(step > 1 for steps in node.args[3:6:2] for step in steps)  # type: ignore[operator, union-attr]
+    return weight.shape[1] == x.shape[1] and weight.shape[2:].numel() == 1 and not is_spread
 
 
 def _detach_infinities(model: GraphModule) -> None:

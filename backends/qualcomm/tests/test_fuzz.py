@@ -37,7 +37,11 @@ FINDS = {
         "x = randn(1, 1, 11, 17, 24); nn.Conv3d(1, 1, 1, 1, 1)(x)",
         "x = randn(2, 8, 1, 4, 16); (lambda x: torch.cat([x, nn.Linear(13, 13)(x)], 3))(x.topk(13)[0])",
     ],
-    "fp16a8w": ["x = randn(2, 5, 43); nn.Linear(43, 172)(x)", "x = randn(1, 32, 45); nn.Conv1d(32, 32, 1, 2)(x)"],
+    "fp16a8w": [
+        "x = randn(2, 5, 43); nn.Linear(43, 172)(x)",
+        "x = randn(1, 32, 45); nn.Conv1d(32, 32, 1, 2)(x)",
+        "x = randn(1, 32, 8, 8); nn.Conv2d(32, 16, 1, dilation=2)(x)",
+    ],
     "16a4w": [
         "x = randn(1, 40, 1, 1); F.gelu(nn.Conv2d(40, 40, 1, groups=40)(x))",
         "x = randn(1, 4, 3, 5, 9); nn.ConvTranspose3d(4, 8, 3)(x)",

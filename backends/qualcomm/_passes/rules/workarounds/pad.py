@@ -54,6 +54,11 @@ def _innermost_end(call: Call) -> tuple[Any, ...] | None:
     FP16,
 )
 @fault("The same beside a pad of another axis", "x = randn(1, 3, 8, 9); F.pad(x, (0, 2, 1, 3))", INT8 + INT16)
+@fault(
+    "The same for the cropped channels of a single row",
+    "x = randn(1, 16, 3, 12); nn.Conv2d(18, 18, 1)(F.pad(nn.Conv2d(16, 16, 3)(x), (0, 0, 0, 0, -1, 3)))",
+    INT16 + INT8,
+)
 @builtin(aten.pad.default, aten.constant_pad_nd, when=_innermost_end, operands=_innermost_end, moves_data=True)
 def innermost_end_pad(x: Tensor, pad: Sequence[int], value: float, axis: int) -> Tensor:
     """The compiler does not fill the end of the innermost axis when only that end is padded: pads it in another
@@ -61,9 +66,10 @@ def innermost_end_pad(x: Tensor, pad: Sequence[int], value: float, axis: int) ->
     """
     others, at = list(pad), 2 * (x.dim() - 1 - axis) + 1
     others[at] = 0
-    x = aten.constant_pad_nd(_off_innermost(x, axis), [0, 0, 0, pad[at]], float(value)).reshape(
-        resized(x.shape, axis, -1)
-    )
+    other = _off_innermost(x, axis)
+    if x.dim() == 4 and axis == 1 and 1 in x.shape[2:]:  # the compiler would see through the change of shape
+        other = barrier(other)
+    x = aten.constant_pad_nd(other, [0, 0, 0, pad[at]], float(value)).reshape(resized(x.shape, axis, -1))
     return aten.constant_pad_nd(x, others, float(value)) if any(others) else x
 
 
