@@ -187,7 +187,7 @@ def pad_step(rng, shape):
     mode, style = pick(("reflect", "replicate", "circular", "constant", "constant")), rng.randrange(5)
     amounts = []
     for _ in range(rng.randint(1, len(shape) - 1) if mode == "constant" else len(shape) - 2):
-        a, b = rng.randint(0, 3), rng.randint(0, 3)
+        a, b = (0, 0) if rng.random() < 0.15 else (rng.randint(0, 3), rng.randint(0, 3))
         amounts += ((a, a), (0, b), (a, 0), (a, b), (a - 1, b - pick((0, 1))))[style]
     return f"F.pad(x, {tuple(amounts)}, {mode!r}{pick(('', ', 1.5', ', -2.0')) * (mode == 'constant')})"
 

@@ -16,6 +16,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--target", default="simulator", help="where the case table runs: simulator, adb[:SERIAL] or aihub:DEVICE"
     )
+    parser.addoption("--soc", default="SM8650", help="the case table's chip on the simulator")
     parser.addoption(
         "--update-table", action="store_true", help="write the README's op-support table instead of checking it"
     )

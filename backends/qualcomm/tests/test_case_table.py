@@ -31,31 +31,31 @@ def make(row):
     return model, model.inputs
 
 
-def run_rows(target, rows, precision):
+def run_rows(target, soc, rows, precision):
     """The outcome of each row. They are lowered side by side, and one by one only if that fails as a whole."""
     parts = [make(row) for row in rows]
     model = Together([(part, *inputs) for part, inputs in parts])
     try:
-        lowered = compiled(model, model.inputs, target.soc() or "SM8650", precision, locate_fault=False)
+        lowered = compiled(model, model.inputs, soc, precision, locate_fault=False)
         assert not [note for note in lowered.report.notes if "warns" in note], "nothing here needs its user's care"
         outputs = iter(lowered.run(*model.inputs, target=target)) if lowered.report.fully_delegated else None
         failure = "cpu"
     except qnn_passes.QnnPassesError as error:
         outputs, failure = None, str(error)
     if outputs is None:
-        return [failure] if len(rows) == 1 else [run_rows(target, [row], precision)[0] for row in rows]
+        return [failure] if len(rows) == 1 else [run_rows(target, soc, [row], precision)[0] for row in rows]
     with torch.no_grad():
         expected = [tree_leaves(part(*inputs)) for part, inputs in parts]
     errors = [error_of([next(outputs) for _ in own], own) for own in expected]
     return ["ok" if error <= OPERATOR_TOLERANCE[precision] else "wrong" for error in errors]
 
 
-def run_table(target, cases):
+def run_table(target, soc, cases):
     outcomes = {}
     for precision in PRECISIONS:
         rows = [row for row, own in cases if own == precision]
         for batch in (rows[start : start + BATCH] for start in range(0, len(rows), BATCH)):
-            outcomes |= zip(((row, precision) for row in batch), run_rows(target, batch, precision), strict=True)
+            outcomes |= zip(((row, precision) for row in batch), run_rows(target, soc, batch, precision), strict=True)
     return outcomes
 
 
@@ -67,7 +67,10 @@ def outcomes(request):
         (item.callspec.params["row"], item.callspec.params["precision"]) for item in mine if hasattr(item, "callspec")
     ]
     everything = [(row, precision) for row in ROWS for precision in PRECISIONS]
-    return run_table(resolve(request.config.getoption("--target")), cases if len(cases) == len(mine) else everything)
+    target = resolve(request.config.getoption("--target"))
+    return run_table(
+        target, target.soc() or request.config.getoption("--soc"), cases if len(cases) == len(mine) else everything
+    )
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -87,8 +90,8 @@ def stock_outcomes():
 
 def test_readme_table_is_current(outcomes, request):
     """Stock's column does not depend on this package, so only `make table` measures it."""
-    if request.config.getoption("--target") != "simulator":
-        pytest.skip("the README's table is the simulator's")
+    if (request.config.getoption("--target"), request.config.getoption("--soc")) != ("simulator", "SM8650"):
+        pytest.skip("the README's table is the simulator's, for SM8650")
     text, updates = README.read_text(encoding="utf-8"), request.config.getoption("--update-table")
     stock = stock_outcomes() if updates else dict(re.findall(r"\| (.+?) \| (yes|no) \|.*", TABLE.search(text)[0]))
     lines = ["| PyTorch | Stock, fp16 | " + " | ".join(PRECISIONS) + " |", "|---" * 5 + "|"]

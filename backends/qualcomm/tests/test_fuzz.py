@@ -8,6 +8,8 @@ from benchmarks import fuzz
 
 FINDS = {
     "fp16": [
+        "x = randn(2, 8, 1, 16); nn.Conv2d(8, 32, 3)(F.pad(x, [0, 0, 3, 3, 0, 0]))",
+        "x = randn(1, 8, 14, 40); F.avg_pool2d(F.pad(x, [2, 0, 3, 0, 0, 0]), 3, 1, 1)",
         "x = randn(1, 2); nn.Linear(3, 8, bias=True)(F.pad(x, (0, 1), value=1.5))",
         "x = randn(1, 4, 2); nn.Conv1d(4, 2, 2, 1, 3)(x)",
         "x = randn(2, 8, 8); nn.ConvTranspose1d(8, 32, 3, 1, 2, groups=8, dilation=2, bias=False, output_padding=1)(x)",
@@ -26,6 +28,7 @@ FINDS = {
         "x = randn(1, 6, 32, 6); nn.Conv2d(6, 4, (1, 5), 1, (2, 0), padding_mode='circular')(x)",
     ],
     "16a8w": [
+        "x = randn(2, 3, 5, 23); F.pad(nn.Conv2d(3, 16, 3, 2, 0, 2)(x)[:, :, 0], (2, 1))",
         "x = randn(2, 4, 7, 1); nn.RMSNorm(1, 1e-5)(x)",
         "x = randn(2, 8, 5, 8, 6); x.index_select(-5, torch.tensor([1, 1, 0]))",
         "x = randn(1, 4, 16, 4); F.silu((lambda f: f(f(x).tanh()))(nn.Conv2d(4, 4, 1)))",
@@ -48,6 +51,8 @@ FINDS = {
         "x = randn(1, 21, 4, 8, 8); nn.Conv3d(21, 3, 3)(x)",
     ],
     "8a8w": [
+        "x = randn(1, 32, 515); F.pad(nn.Conv1d(32, 3, 3, 2)(x), [2, 0], 'replicate')",
+        "x = randn(2, 16, 33, 8); F.pad(x, [-1, 3, 2, 2, 1, 0], value=1.5)",
         "x = randn(1, 14, 672, 16); F.pad(x, (0, 0, 0, 0, 2, 2), value=1.5).reshape(378, 32, 16)",
         "x = randn(1, 16, 9, 14, 25); nn.Conv3d(32, 16, 2)(F.pad(nn.Conv3d(16, 32, 1, 2, 1)(x), (0, 1), value=-2.0))",
         "x = randn(2, 42, 58, 1); nn.Conv2d(42, 3, 1, 2, 1)(x)",

@@ -169,6 +169,16 @@ def constant_pad_nd(x: Tensor, pad: Sequence[int], value: float) -> Tensor:
     return aten.pad(x, pad, "constant", float(value))
 
 
+def _names_an_unpadded_axis(call: Call) -> bool:
+    return call["mode"] == "constant" and len(call[1]) > 2 and not any(call[1][-2:])
+
+
+@builtin(aten.pad.default, when=_names_an_unpadded_axis, moves_data=True)
+def shorter_pad(x: Tensor, pad: Sequence[int], mode: str, value: float | None) -> Tensor:
+    """Drops the leading axes that a constant pad leaves alone, so that rules can tell its axes by its length."""
+    return aten.pad(x, pad[:-2], mode, value)
+
+
 @builtin(
     CASTS,
     when=lambda call: call.op is not aten._to_copy.default or set(call.node.kwargs) != {"dtype"},

@@ -117,17 +117,17 @@ def flat_kernel_after_cat(x: Tensor, *args: Any) -> Tensor:
     return aten.conv2d(barrier(x), *args)
 
 
-def _strides_and_dilates_signals(call: Call) -> bool:
-    return len(call.x) > 1 == call.x.shape[2] and call["stride"][1] > 1 and call["dilation"][1] > 1
+def _strides_and_dilates_a_batch(call: Call) -> bool:
+    return len(call.x) > 1 and max(call["stride"]) > 1 and max(call["dilation"]) > 1
 
 
 @fault(
-    "The compiler fails on a pad after a strided and dilated 1-D convolution of a batch",
+    "The compiler fails on a pad after a strided and dilated convolution of a batch",
     "x = randn(2, 8, 259); F.pad(nn.Conv1d(8, 8, 7, 2, 1, 2)(x), (2, 1))",
     INT16,
 )
-@builtin(aten.conv2d.default, when=_strides_and_dilates_signals)
-def strided_dilated_signals(
+@builtin(aten.conv2d.default, when=_strides_and_dilates_a_batch)
+def strided_dilated_batch(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
     """In 16 bits it has no Transpose for that kernel's result: spreads the kernel with zeros."""

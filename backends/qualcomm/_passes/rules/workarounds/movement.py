@@ -43,6 +43,23 @@ def put_by_select(x: Tensor, index: Sequence[Any], values: Tensor, accumulate: b
     return torch.where(along(writer >= 0, axis, x.dim()), values, x)
 
 
+def _gathers_from_odd_rows(call: Call) -> bool:
+    if call.rank < 2 or call["dim"] % call.rank != call.rank - 1 or not call.x.is_floating_point():
+        return False
+    return call.x.shape[-1] % 2 == 1 and call.x.shape[:-1].numel() > 1 and call["index"].numel() >= 256
+
+
+@fault(
+    "256 or more values gathered from rows of an odd length are wrong, as in a 1-D resize",
+    "x = randn(1, 3, 101); F.interpolate(x, 333)",
+    INT8,
+)
+@builtin(aten.index_select.default, when=_gathers_from_odd_rows, moves_data=True)
+def gather_from_odd_rows(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """In 8 bits that kernel misreads a row that begins at an odd byte: adds a column."""
+    return torch.cat([x, x[..., :1]], -1).index_select(dim, index)
+
+
 def _makes_column_of_plane(call: Call) -> bool:
     plane = call.x.dim() == 5 and call.x.shape[0] == call.x.shape[1] == call.x.shape[4] == 1
     return (

@@ -152,6 +152,14 @@ def test_high_rank(shape, rng):
     check(export(mixed, shape, other))
 
 
+def test_a_pad_that_names_more_axes_gives_the_same_graph():
+    def graph(amounts):
+        model = nn.Sequential(Fn(lambda x: F.pad(x, amounts)), nn.Conv2d(8, 8, 3))
+        return ops(check(torch.export.export(model, (torch.randn(2, 8, 1, 16),))))
+
+    assert graph([0, 0, 3, 3, 0, 0, 0, 0]) == graph([0, 0, 3, 3])
+
+
 def test_axes_that_move_together_take_one_transpose():
     windows = export(lambda x: x.view(2, 2, 4, 2, 4, 8).transpose(2, 3).reshape(-1, 16, 8), (2, 8, 8, 8))
     assert ops(check(windows)) == ["reshape.default", "permute.default", "reshape.default"]
