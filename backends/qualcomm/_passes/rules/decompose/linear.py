@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
-from ...engine import builtin
+from ...engine import Call, builtin
 from ...internals import OpOverload
 from ...ops import aten
+from ...precision import INT16
+from ..shapes import barrier
 
 
 @builtin(
@@ -31,6 +33,17 @@ def product_plus(
         left, right = left.transpose(0, 1).flatten(1), right.flatten(0, 1)
     product = left @ right if alpha == 1 else left @ right * alpha
     return product if beta == 0 else product + (term if beta == 1 else term * beta)
+
+
+def _squares_in_two_widths(call: Call) -> bool:
+    is_narrowed = call.precision.is_among(INT16) and not call.hardware.has_16_bit_weights
+    return is_narrowed and call.operand(0) is call.operand(1)
+
+
+@builtin(aten.matmul.default, aten.bmm.default, aten.mm.default, when=_squares_in_two_widths)
+def matrix_square(left: Tensor, right: Tensor) -> Tensor:
+    """Before v73 the second operand has 8 bits, so it needs a tensor of its own."""
+    return left @ barrier(right)
 
 
 @builtin(aten.bilinear)
