@@ -21,7 +21,7 @@ from .outcome import OPERATOR_TOLERANCE, error_of
 CHIPS = {68: "SM8350", 69: "SM8450", 73: "SM8550", 75: "SM8650", 79: "SM8750", 81: "SM8850"}
 SECONDS = 60
 _FOUND_ON = 75  # where every fault that lists it must show
-TOLERANCE = OPERATOR_TOLERANCE | {"fp16a8w": OPERATOR_TOLERANCE["fp16"]}
+TOLERANCE = OPERATOR_TOLERANCE | {"fp16a8w": OPERATOR_TOLERANCE["fp16"], "16a4w": OPERATOR_TOLERANCE["16a8w"]}
 FAULTS = {f"{rule.name}#{index}": (rule, each) for rule in REGISTRY.values() for index, each in enumerate(rule.faults)}
 
 
@@ -70,7 +70,7 @@ def _wrong_with_rules(precision, soc):
 
 
 def chip_row(arch):
-    soc, precisions = CHIPS[arch], ["16a8w", "8a8w", *["fp16", "fp16a8w"] * (arch > 68)]
+    soc, precisions = CHIPS[arch], ["16a8w", "16a4w", "8a8w", *["fp16", "fp16a8w"] * (arch > 68)]
     works = {each: functools.partial(_wrong_with_rules, each, soc) for each in precisions}
     for name, (_, fault) in FAULTS.items():
         usable = [each for each in fault.precisions if each in precisions]

@@ -61,8 +61,8 @@ class Precision(str):
         return 0 if self == ANY_QUANTIZED else self.activation_bits or math.inf, self.weight_bits or math.inf
 
     def is_among(self, group: tuple[str, ...]) -> bool:
-        names = QUANTIZED if self == ANY_QUANTIZED else [self.partition("a")[0] + "a8w" * ("a" in self)]
-        return any(name in group for name in names)
+        names = QUANTIZED if self == ANY_QUANTIZED else [self]
+        return any(name.partition("a")[:2] == each.partition("a")[:2] for name in names for each in group)
 
 
 FLOAT, A8W8, A16W8, A16W16 = map(Precision, ("fp16", "8a8w", "16a8w", "16a16w"))

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import POWERS, RESHAPES, aten
-from ...precision import FP16, INT16
+from ...ops import LAYERS, POWERS, RESHAPES, aten
+from ...precision import FP16, INT16, QUANTIZED
 from ..checks import LAYOUT_SENSITIVE, shapes_after, shapes_before
 from ..shapes import along, barrier
 
@@ -66,10 +66,11 @@ def silu_in_16_bits(x: Tensor, *, op: OpOverload) -> Tensor:
 
 @fault("`tanh` of a layer's result with 16 rows shuffles them", "x = randn(16, 16); nn.Linear(16, 8)(x).tanh()", INT16)
 @fault("The same before a product, as in Mish", "x = randn(16, 16); x.tanh() * x", INT16)
-@builtin(aten.tanh.default, when=lambda call: 16 in call.x.shape[-2:-1] and call.x.shape[:-2].numel() == 1)
+@fault("The same for a batch of them", "x = randn(2, 1, 16, 4); nn.Linear(4, 4)(x).tanh()", INT16)
+@builtin(aten.tanh.default, when=lambda call: call.x.shape[-3:-1] in ((16,), (1, 16)))
 def tanh_of_16_rows(x: Tensor) -> Tensor:
     """In 16 bits the compiler refolds the rows for its kernel, and forgets it in a fusion: takes two halves."""
-    return x.reshape(2, 8, -1).tanh().reshape(x.shape)
+    return x.reshape(-1, 8, x.shape[-1]).tanh().reshape(x.shape)
 
 
 @fault("`log_softmax` is wrong far under the greatest value", "x = randn(4, 8); (x * 120).log_softmax(-1)", FP16)
@@ -80,6 +81,22 @@ def wide_log_softmax(x: Tensor, dim: int, dtype: Any) -> Tensor:
     terms = shifted.exp() if spare == 1 else shifted.exp() * (1 / spare)
     total = terms.sum(dim, keepdim=True).log()
     return shifted - (total if spare == 1 else total + math.log(spare))
+
+
+def _follows_a_factor(call: Call) -> bool:
+    before = call.producer(0, [aten.mul.Tensor, aten.div.Tensor])
+    return before is not None and any(before.number(before.operand(index)) is not None for index in (0, 1))
+
+
+@fault(
+    "`log_softmax` after a constant factor such as 1 or 2 is uniform",
+    "x = randn(2, 5, 5); (x * 2).log_softmax(2)",
+    QUANTIZED,
+)
+@builtin(aten.log_softmax.int, when=_follows_a_factor)
+def log_softmax_after_factor(x: Tensor, dim: int, dtype: Any) -> Tensor:
+    """The compiler folds the factor into the kernel, where it can become zero: puts a barrier between them."""
+    return barrier(x).log_softmax(dim)
 
 
 def _floor_under_fp16(call: Call) -> float | None:
@@ -192,3 +209,24 @@ def _follows_a_linear_layer(call: Call | None, depth: int = 5) -> bool:
 def tanh_after_linear(x: Tensor) -> Tensor:
     """The fused kernel is coarse: puts a barrier before it."""
     return barrier(x).tanh()
+
+
+def _follows_narrow_weights(call: Call) -> bool:
+    """Through a change of shape, of which stock adds one to a linear layer."""
+    before = direct = call.producer()
+    while before and before.op in RESHAPES | {aten.permute.default, aten.slice.Tensor}:
+        before = before.producer()
+    if before is None or before.op not in LAYERS or (before.precision.weight_bits or 0) >= 8:
+        return False
+    return before is not direct or (before.op is aten.linear.default and call.rank > 2)
+
+
+@fault(
+    "ReLU after a reshaped layer with 4-bit weights, as a linear one of a batch, gives a sixteenth",
+    "x = randn(2, 16, 64); F.linear(x, torch.eye(64).roll(1, 0)).relu()",
+    ("16a4w",),
+)
+@builtin(aten.relu.default, when=_follows_narrow_weights)
+def relu_after_4_bits(x: Tensor) -> Tensor:
+    """The compiler loses the weights' shift where it moves ReLU across the reshape: clamps instead."""
+    return x.clamp(min=0.0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import aten
-from ...precision import FP16, INT8
+from ...precision import FP16, INT8, INT16
 from ..conv_geometry import Sizes
 from ..shapes import spread
 
@@ -106,17 +106,23 @@ def long_depthwise(
     return aten.conv2d(x, aten.pad(weight, [1] * 4), bias, stride, [each + 1 for each in padding], dilation, groups)
 
 
-def _strides_over_a_batch(call: Call) -> bool:
-    is_depthwise = _TILE < call["groups"] == call.x.shape[1]
-    return is_depthwise and len(call.x) > 1 and max(call["stride"]) > 1 and max(call[1].shape[2:]) > 7
+def _is_large_depthwise(call: Call) -> bool:
+    return _TILE < call["groups"] == call.x.shape[1] and max(call[1].shape[2:]) > 7
 
 
 @fault(
     "A large, strided depthwise kernel crashes on a batch, as in MixNet",
     "x = randn(2, 64, 8, 8); nn.Conv2d(64, 64, 11, 2, 5, groups=64)(x)",
     FP16,
+    when=_is_large_depthwise,
 )
-@builtin(aten.conv2d.default, when=_strides_over_a_batch)
-def depthwise_by_image(x: Tensor, *args: Any) -> Tensor:
+@fault(
+    "A kernel of 9 columns or more with a stride of 2 is wrong on a batch, or crashes",
+    "x = randn(2, 3, 8, 32); nn.Conv2d(3, 3, (1, 9), 2)(x)",
+    INT16,
+    when=lambda call: call[1].shape[3] > 8 and list(call["stride"]) == [2, 2],
+)
+@builtin(aten.conv2d.default, when=lambda call: len(call.x) > 1 and max(call["stride"]) > 1)
+def strided_by_image(x: Tensor, *args: Any) -> Tensor:
     """Takes one image at a time."""
     return torch.cat([aten.conv2d(x[index : index + 1], *args) for index in range(len(x))])

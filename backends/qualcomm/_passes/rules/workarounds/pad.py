@@ -163,17 +163,30 @@ def _filled(call: Call | None) -> Call | None:
 
 def _crops_two_fills(call: Call) -> bool:
     inner = _filled(call.producer())
-    if not call["start"] or inner is None or inner.op is not aten.cat.default:
+    if inner is None or inner.op is not aten.cat.default:
         return False
     return any(inner.data_of(piece) is not None for piece in inner.operand(0))
+
+
+def _crops_a_padded_crop(call: Call) -> bool:
+    pad = call.producer(0, _PADS)
+    inner = pad.producer() if pad else _filled(call.producer())
+    return inner is not None and inner.op is aten.slice.Tensor
 
 
 @fault(
     "A crop is lost after two axes were padded with a fill",
     "x = randn(2, 16, 33, 8); F.pad(x, (0, 0, 2, 2, 1, 0), value=1.5)[..., 1:]",
     INT8 + INT16,
+    when=_crops_two_fills,
 )
-@builtin(aten.slice.Tensor, when=_crops_two_fills, moves_data=True)
+@fault(
+    "The same after a crop and a pad of another axis",
+    "x = randn(2, 4, 12, 4); F.pad(x, (-1, 3, -1, 1))",
+    INT8 + INT16 + FP16,
+    when=_crops_a_padded_crop,
+)
+@builtin(aten.slice.Tensor, when=lambda call: call["start"], moves_data=True)
 def slice_after_fills(x: Tensor, *args: Any) -> Tensor:
     """The compiler merges the three, and loses the offset of the slice: puts a barrier before it."""
     return aten.slice.Tensor(barrier(x), *args)

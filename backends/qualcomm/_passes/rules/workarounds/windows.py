@@ -51,13 +51,17 @@ def window_after_fill(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     return op(barrier(x), *args)
 
 
-def _has_hidden_pad(call: Call) -> bool:
-    """The rules for a convolution's padding see only a pad that comes just before it."""
-    before = direct = call.producer()
+def _pad_before(call: Call) -> Call | None:
+    before = call.producer()
     while before and before.op in (aten.permute.default, aten.slice.Tensor):
         before = before.producer()
-    is_pad = before is not None and before.op is aten.pad.default
-    return is_pad and (before is not direct or call.op is not aten.conv2d.default)
+    return before if before and before.op is aten.pad.default else None
+
+
+def _has_hidden_pad(call: Call) -> bool:
+    """The rules for a convolution's padding see only a pad that comes just before it."""
+    pad = _pad_before(call)
+    return pad is not None and (pad.node is not call.source(0) or call.op is not aten.conv2d.default)
 
 
 @fault(
@@ -68,6 +72,21 @@ def _has_hidden_pad(call: Call) -> bool:
 def window_after_hidden_pad(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     """There it meets the faults of wide padding: puts a barrier between them."""
     return op(barrier(x), *args)
+
+
+def _averages_a_border(call: Call) -> bool:
+    return call.rank == 4 and (_pad_before(call) is not None or _has_filled_border(call.producer()))
+
+
+@fault(
+    "The mean of a padded image is garbage before a convolution, as in squeeze and excitation",
+    "x = randn(1, 32, 16, 16); nn.Conv2d(32, 32, 1)(F.pad(x, (1, 2)).mean((2, 3), keepdim=True))",
+    FP16 + INT16,
+)
+@builtin(aten.mean.dim, aten.sum.dim_IntList, when=_averages_a_border)
+def mean_after_pad(x: Tensor, dim: Sizes | None, keepdim: bool, *, op: OpOverload) -> Tensor:
+    """The compiler reads the pad in place, and loses its offset: puts a barrier between them."""
+    return op(barrier(x), dim, keepdim)
 
 
 def _reads_joined_rows(call: Call | None, depth: int = 6) -> bool:

@@ -50,7 +50,7 @@ def test_fault_shows_with_stocks_encodings(precision):
 
 
 @pytest.mark.parametrize(
-    "precision", ["fp16", "8a8w", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("16a8w", "fp16a8w"))]
+    "precision", ["fp16", "8a8w", "16a4w", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("16a8w", "fp16a8w"))]
 )
 def test_rules_avoid_them(precision):
     texts = faults.reproducers_in(precision) + list(ENCODING_FAULTS.values()) * (precision in ENCODING_FAULTS)
