@@ -18,6 +18,7 @@ _UNOBSERVED = 200.0  # taken for the spread of scores in fp16
 _OUTPUT_ROOM = 0.5
 _EVEN = 8
 _BIAS_LIMIT = 2**30
+_FINEST_RESCALE = 2.0**-14  # from a sum to its result. Under half of it, the other channels of the layer overflow
 _BLOCK_STEPS = 16  # a block's scale is from 1 to this many times its channel's
 
 
@@ -185,6 +186,7 @@ class LayerWeights:
 
     quant_max: int
     readers: list[tuple[Any, Callable[[], Tensor]]]
+    strided: tuple[tuple[Any, Any], ...] = ()  # the observers before and after each strided depthwise layer
     sizes: Tensor | None = None
     block: int | None = None
 
@@ -197,6 +199,8 @@ class LayerWeights:
         for source, bias in self.readers:
             largest = bias().detach().abs().reshape(-1, len(sizes)).amax(0)[:, None]
             finest = finest.maximum(largest / (source.calculate_qparams()[0] * _BIAS_LIMIT))
+        for source, result in self.strided:
+            finest = finest.maximum(_FINEST_RESCALE * result.calculate_qparams()[0] / source.calculate_qparams()[0])
         steps = sizes / self.quant_max
         if steps.shape[1] == 1:
             return steps.maximum(finest)

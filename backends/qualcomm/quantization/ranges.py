@@ -51,6 +51,16 @@ def refine(module: GraphModule, observers: Observers, masks: Masks) -> None:
                 for bias in layer.args[2:3]
                 if bias is not None and bias.op == "get_attr"
             ]
+            observer.strided = tuple(
+                (observers[layer.args[0], layer], observers[layer])
+                for layer in users
+                if layer in observers and _is_strided_depthwise(layer)
+            )
+
+
+def _is_strided_depthwise(layer: Node) -> bool:
+    is_strided = layer.target is aten.conv2d.default and layer.args[3:4] not in ((), ([1, 1],))
+    return is_strided and layer.all_input_nodes[1].meta["val"].shape[1] == 1
 
 
 def _own_observers(observers: Observers) -> Iterator[tuple[Any, Any]]:

@@ -50,13 +50,20 @@ def test_fault_shows_with_stocks_encodings(precision):
 
 
 @pytest.mark.parametrize(
-    "precision", ["fp16", "8a8w", "16a4w", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("16a8w", "fp16a8w"))]
+    "precision",
+    ["fp16", "8a8w", "16a4w", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("16a8w", "fp16a8w"))],
 )
 def test_rules_avoid_them(precision):
     texts = faults.reproducers_in(precision) + list(ENCODING_FAULTS.values()) * (precision in ENCODING_FAULTS)
     wrong, report = faults.wrong_ones(texts, precision)
     assert not wrong
     assert all("casts the stored integers" in each.reason for each in report.cpu_ops), str(report)
+
+
+def test_faint_channel_of_a_strided_depthwise_layer_spares_the_others():
+    weight = "(ramp(32, 1, 3, 3) * 7).sin() * tensor([0.001] + [0.3] * 31).view(32, 1, 1, 1)"
+    layer = f"x = randn(1, 32, 11, 11); F.conv2d(x, {weight}, tensor([3.0] * 31 + [-5]), 2, groups=32)"
+    assert not faults.wrong_ones([layer, f"{layer}.relu()"], "16a8w")[0]
 
 
 def test_page_is_current():
