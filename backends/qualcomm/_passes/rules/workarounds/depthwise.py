@@ -1,5 +1,6 @@
 """Faults of depthwise convolutions."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -7,10 +8,10 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import aten
+from ...ops import RESHAPES, aten
 from ...precision import FP16, INT8, INT16
 from ..conv_geometry import Sizes
-from ..shapes import spread
+from ..shapes import barrier, spread
 
 _TILE = 32  # channels
 
@@ -126,3 +127,29 @@ def _is_large_depthwise(call: Call) -> bool:
 def strided_by_image(x: Tensor, *args: Any) -> Tensor:
     """Takes one image at a time."""
     return torch.cat([aten.conv2d(x[index : index + 1], *args) for index in range(len(x))])
+
+
+def _is_long_depthwise(before: Call | None) -> bool:
+    while before and before.op in RESHAPES | {aten.permute.default}:
+        before = before.producer()
+    if before is None or before.op is not aten.conv2d.default:
+        return False
+    return before[1].shape[1] == 1 < before["groups"] and max(before[1].shape[2:]) > 7
+
+
+def _layer_and_factor(call: Call) -> tuple[Any, Any] | None:
+    for layer, factor in itertools.permutations((call.operand(0), call.operand(1))):
+        if _is_long_depthwise(call.call_of(layer)) and call.number(factor) is not None:
+            return layer, factor
+    return None
+
+
+@fault(
+    "A constant factor after a depthwise kernel of more than 7 misses a part of the kernel",
+    "x = randn(1, 64, 4, 20); nn.Conv2d(64, 64, (1, 11), groups=64)(x) * 0.25",
+    FP16,
+)
+@builtin(aten.mul.Tensor, when=_layer_and_factor, operands=_layer_and_factor)
+def factor_after_long_depthwise(x: Tensor, factor: Any) -> Tensor:
+    """The compiler splits the kernel, and does not fold the factor into all pieces: puts a barrier between them."""
+    return barrier(x) * factor

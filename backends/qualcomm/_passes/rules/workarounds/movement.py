@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, Decline, builtin, fault
-from ...ops import MOVES, RESHAPES, aten
+from ...ops import ELEMENTWISE, MOVES, RESHAPES, aten
 from ...precision import INT8, INT16
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
@@ -100,15 +100,21 @@ def long_topk(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tupl
     return values, places.gather(-1, among)
 
 
+def _cannot_rescale(call: Call) -> bool:
+    keeps_encoding = call.op in (aten.slice.Tensor, aten.amax.default, aten.amin.default)
+    return keeps_encoding or (call.op in ELEMENTWISE and call.out.dim() == 5)
+
+
 def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
-    """The value whose encoding a piece has, and whether it is a slice that was moved again."""
+    """The value whose encoding a piece has, and whether it was moved after an operator that cannot rescale."""
     move, root, is_moved, is_at_risk = call.call_of(piece), None, False, False
     while move and (move.op in MOVES or _only_rescales(move)):
         root = root or (None if move.op in MOVES else piece)
-        is_at_risk |= is_moved and move.op is aten.slice.Tensor
+        is_at_risk |= is_moved and _cannot_rescale(move)
         piece, is_moved = move.source(0), is_moved or move.op is not aten.slice.Tensor
         move = call.call_of(piece)
-    return root or piece, is_at_risk or (is_moved and piece.target is operator.getitem)
+    cannot_rescale = _cannot_rescale(move) if move else piece.target is operator.getitem
+    return root or piece, is_at_risk or (is_moved and cannot_rescale)
 
 
 def _only_rescales(call: Call) -> bool:
@@ -130,6 +136,16 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
 )
 @fault(
     "The same after a transpose", "x = randn(64, 16); y = randn(8, 64); torch.cat([y * 3, x[:, ::2].T])", INT8 + INT16
+)
+@fault(
+    "The same for a reshaped maximum",
+    "x = randn(64, 4, 6); y = randn(32, 12); torch.cat([x.amax(1).view(32, 12), y * 3], 1)",
+    INT8 + INT16,
+)
+@fault(
+    "The same for a reshaped sum or product of rank 5",
+    "x = randn(2, 4, 2, 5, 3); y = randn(8, 1, 30); torch.cat([(x + randn(5, 1)).reshape(8, 1, 30), y * 3], 1)",
+    INT16 + INT8,
 )
 @builtin(aten.cat.default, when=_with_moved_slices, operands=_with_moved_slices, moves_data=True)
 def cat_of_moved_slices(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
