@@ -82,6 +82,7 @@ class Use:
     in_softmax: bool = False
     in_exp: bool = False
     is_output: bool = False
+    least_span: float = 0.0  # in 16 bits
     sides: frozenset[int] = frozenset()
     onward: list[Onward] = field(default_factory=list)
 
@@ -145,7 +146,7 @@ class ActivationRange(MinMaxObserver):
         lows, highs = self._ordinary if holds_fill else self._all
         below, above = (self.depth if holds_fill and side in self._fills else 0 for side in (-1, 1))
         low = -(lows.beyond(deviations, least, most) if lows.top else 0) - below
-        high = highs.beyond(deviations, least, most) + above
+        high = max(highs.beyond(deviations, least, most) + above, low + use.least_span * (bits > 8))
         if use.in_softmax and (holds_fill or not self._fills):
             low = max(low, -self._least_top.beyond(deviations) - FADED)
         if use.in_exp:  # what lies further down is less than a step of the result

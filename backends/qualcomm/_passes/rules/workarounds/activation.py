@@ -88,15 +88,26 @@ def _follows_a_factor(call: Call) -> bool:
     return before is not None and any(before.number(before.operand(index)) is not None for index in (0, 1))
 
 
+def _has_nearly_equal_scores(call: Call) -> bool:
+    return call.op is aten.softmax.int and 0 <= call.observed(0).high - call.observed(0).low < 0.5
+
+
 @fault(
     "`log_softmax` after a constant factor such as 1 or 2 is uniform",
     "x = randn(2, 5, 5); (x * 2).log_softmax(2)",
     QUANTIZED,
+    when=lambda call: call.op is aten.log_softmax.int,
 )
-@builtin(aten.log_softmax.int, when=_follows_a_factor)
-def log_softmax_after_factor(x: Tensor, dim: int, dtype: Any) -> Tensor:
-    """The compiler folds the factor into the kernel, where it can become zero: puts a barrier between them."""
-    return barrier(x).log_softmax(dim)
+@fault(
+    "A softmax is wrong after a factor that leaves its scores within about 0.2",
+    "x = randn(2, 4, 8, 8); (x * 0.01).softmax(-1)",
+    INT16,
+    when=_has_nearly_equal_scores,
+)
+@builtin(aten.softmax.int, aten.log_softmax.int, when=_follows_a_factor)
+def softmax_after_factor(x: Tensor, dim: int, dtype: Any, *, op: OpOverload) -> Tensor:
+    """The compiler folds the factor into the kernel, whatever encoding lies between them: puts a barrier there."""
+    return op(barrier(x), dim)
 
 
 def _floor_under_fp16(call: Call) -> float | None:

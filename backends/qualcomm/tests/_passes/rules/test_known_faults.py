@@ -66,6 +66,11 @@ def test_faint_channel_of_a_strided_depthwise_layer_spares_the_others():
     assert not faults.wrong_ones([layer, f"{layer}.relu()"], "16a8w")[0]
 
 
+def test_softmax_of_nearly_equal_scores_in_16_bits():
+    forms = ["x.softmax(-1)", "x.softmax(1)", "(x * 0.1).softmax(-1)", "F.scaled_dot_product_attention(x, x, x * 50)"]
+    assert not faults.wrong_ones([f"x = randn(2, 4, 8, 8) * 0.02; {form}" for form in forms], "16a8w")[0]
+
+
 def test_page_is_current():
     page = (ROOT / "docs/faults.md").read_text(encoding="utf-8")
     for name, table in faults.tables().items():
