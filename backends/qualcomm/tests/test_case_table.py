@@ -50,8 +50,8 @@ def run_rows(target, soc, rows, precision):
     return ["ok" if error <= OPERATOR_TOLERANCE[precision] else "wrong" for error in errors]
 
 
-def run_table(target, soc, cases):
-    outcomes = {}
+def run_table(target, cases, soc="SM8650"):
+    outcomes, soc = {}, target.soc() or soc
     for precision in PRECISIONS:
         rows = [row for row, own in cases if own == precision]
         for batch in (rows[start : start + BATCH] for start in range(0, len(rows), BATCH)):
@@ -68,9 +68,7 @@ def outcomes(request):
     ]
     everything = [(row, precision) for row in ROWS for precision in PRECISIONS]
     target = resolve(request.config.getoption("--target"))
-    return run_table(
-        target, target.soc() or request.config.getoption("--soc"), cases if len(cases) == len(mine) else everything
-    )
+    return run_table(target, cases if len(cases) == len(mine) else everything, request.config.getoption("--soc"))
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
