@@ -26,7 +26,7 @@ _state = _State()
 
 @contextlib.contextmanager
 def stage(text: str, total: int | None = None, noun: str = "step") -> Iterator[Callable[[], None]]:
-    """Shows "text: noun 1 of total", and yields a function that moves on to the next one."""
+    """Shows "text: noun 1 of total", and yields a function that moves on. With no text it hides the stages inside."""
     depth, number = len(_state.texts), 0
 
     def advance() -> None:
@@ -37,7 +37,7 @@ def stage(text: str, total: int | None = None, noun: str = "step") -> Iterator[C
             _show(always=number == 1 and depth < 2)
 
     with contextlib.ExitStack() as stack:
-        if not depth and (console := Console(file=sys.stderr)).is_terminal:
+        if not depth and text and (console := Console(file=sys.stderr)).is_terminal:
             columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
             # No refresh thread: the work forks, and a thread would leave its locks held in the child.
             options = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False, "transient": True}
@@ -53,7 +53,7 @@ def _show(always: bool) -> None:
     line, now = " > ".join(_state.texts), time.monotonic()
     if _state.display:
         _state.display.update(_state.display.task_ids[0], description=line, refresh=True)
-    if always or now - _state.logged > _PAUSE:
+    if _state.texts[0] and (always or now - _state.logged > _PAUSE):
         _state.logged = now
         logger.debug("%s", line)
 

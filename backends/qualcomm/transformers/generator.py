@@ -17,6 +17,7 @@ from ..lowered import Lowered
 from ..runtime import is_reference, resolve
 from ..runtime.session import Session
 from ..runtime.target import Target
+from ..support import progress
 from .schedule import ENCODE, calls_for
 
 _TEXT = {"input_ids", "attention_mask"}
@@ -53,7 +54,8 @@ class Generator:
         self._limit(arguments)
         # The runner on a phone calls one method, so there decode reads the prompt too.
         chunk = self.prefill_length if is_reference(target) or resolve(target).shares_state else 1
-        with self.lowered.session(target) as session:
+        title = "Generating" if arguments.get("streamer") is None else ""  # a spinner would erase the streamed line
+        with progress.stage(title), self.lowered.session(target) as session:
             return self._stand_in(_Reader(session, self._source, chunk, self.max_length)).generate(**arguments)
 
     def _refuse_unused(self, arguments: dict[str, Any]) -> None:

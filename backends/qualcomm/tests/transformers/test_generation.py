@@ -1,5 +1,9 @@
 """Tiny models of transformers write on the simulator what they write in PyTorch."""
 
+import logging
+import sys
+from unittest.mock import Mock
+
 import pytest
 import torch
 import transformers
@@ -158,3 +162,14 @@ def test_file_is_verified_and_the_reference_writes_the_same(llama):
     assert (generator.lowered.verdict.ok, generator.lowered.verdict.methods) == (True, ["prefill", "decode"])
     got = generator.generate(prompt(1, 11), max_new_tokens=8, target="reference")
     assert got.tolist() == model.generate(prompt(1, 11), max_new_tokens=8).tolist()
+
+
+@pytest.mark.xdist_group("llama")
+def test_progress_never_writes_into_streamed_text(llama, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(logging.getLogger("qnn_passes"), "debug", lambda _, line: print(line, file=sys.stderr))
+    llama[0].generate(prompt(1, 4), max_new_tokens=2)
+    assert "Generating" in capsys.readouterr().err
+    llama[0].generate(prompt(1, 4), max_new_tokens=2, streamer=Mock())
+    assert capsys.readouterr().err == ""
