@@ -1,7 +1,7 @@
 """Checks that several families of rules share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -73,6 +73,13 @@ def largest_term(call: Call) -> float:
         return math.inf
     terms = [call.constant(index) if isinstance(call[index], Tensor) else torch.tensor(call[index]) for index in (0, 1)]
     return min((float(each.detach().abs().max()) for each in terms if each is not None), default=math.inf)
+
+
+def behind(call: Call | None, skipped: Container[Any]) -> Call | None:
+    """The first call that is none of `skipped`, from this one up along the first operands."""
+    while call and call.op in skipped:
+        call = call.producer()
+    return call
 
 
 def only_reshapes(call: Call | None) -> bool:

@@ -11,7 +11,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import LAYERS, POWERS, RESHAPES, aten
 from ...precision import FP16, INT16, QUANTIZED
-from ..checks import LAYOUT_SENSITIVE, shapes_after, shapes_before
+from ..checks import LAYOUT_SENSITIVE, behind, shapes_after, shapes_before
 from ..shapes import along, barrier
 
 
@@ -224,9 +224,8 @@ def tanh_after_linear(x: Tensor) -> Tensor:
 
 def _follows_narrow_weights(call: Call) -> bool:
     """Through a change of shape, of which stock adds one to a linear layer."""
-    before = direct = call.producer()
-    while before and before.op in RESHAPES | {aten.permute.default, aten.slice.Tensor}:
-        before = before.producer()
+    direct = call.producer()
+    before = behind(direct, RESHAPES | {aten.permute.default, aten.slice.Tensor})
     if before is None or before.op not in LAYERS or (before.precision.weight_bits or 0) >= 8:
         return False
     return before is not direct or (before.op is aten.linear.default and call.rank > 2)

@@ -10,6 +10,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import RESHAPES, aten
 from ...precision import FP16, INT8, INT16
+from ..checks import behind
 from ..conv_geometry import Sizes
 from ..shapes import barrier, spread
 
@@ -129,9 +130,8 @@ def strided_by_image(x: Tensor, *args: Any) -> Tensor:
     return torch.cat([aten.conv2d(x[index : index + 1], *args) for index in range(len(x))])
 
 
-def _is_long_depthwise(before: Call | None) -> bool:
-    while before and before.op in RESHAPES | {aten.permute.default}:
-        before = before.producer()
+def _is_long_depthwise(call: Call | None) -> bool:
+    before = behind(call, RESHAPES | {aten.permute.default})
     if before is None or before.op is not aten.conv2d.default:
         return False
     return before[1].shape[1] == 1 < before["groups"] and max(before[1].shape[2:]) > 7

@@ -11,7 +11,7 @@ from ...internals import OpOverload
 from ...ops import LAYERS, RESHAPES, aten
 from ...origin import rules_of
 from ...precision import FP16, INT8, INT16
-from ..checks import LAYOUT_SENSITIVE, first_operand
+from ..checks import LAYOUT_SENSITIVE, behind, first_operand
 from ..decompose.pad import fill_value, pad_amounts, pad_mode
 from ..shapes import around, barrier, resized
 
@@ -96,9 +96,7 @@ def innermost_end_fill(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> T
 
 
 def _follows_a_pad(call: Call) -> bool:
-    before = call.producer()
-    while before and before.op in (aten.slice.Tensor, aten.permute.default):
-        before = before.producer()
+    before = behind(call.producer(), (aten.slice.Tensor, aten.permute.default))
     if before is None or call["mode"] != "constant" or call.rank > 4 or not call.x.is_floating_point():
         return False
     is_filled = before.op is aten.cat.default and "constant_pad" in rules_of(before.node)

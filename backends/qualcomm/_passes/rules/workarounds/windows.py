@@ -9,7 +9,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import RESHAPES, aten
 from ...precision import FP16, INT8, INT16
-from ..checks import is_to_channels_first
+from ..checks import behind, is_to_channels_first
 from ..conv_geometry import Sizes
 from ..decompose.pad import TILE
 from ..shapes import barrier, per_axis
@@ -52,9 +52,7 @@ def window_after_fill(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
 
 
 def _pad_before(call: Call) -> Call | None:
-    before = call.producer()
-    while before and before.op in (aten.permute.default, aten.slice.Tensor):
-        before = before.producer()
+    before = behind(call.producer(), (aten.permute.default, aten.slice.Tensor))
     return before if before and before.op is aten.pad.default else None
 
 
