@@ -33,7 +33,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     # One operator at a time. Tuning precedes the general rule that it beats, and work-arounds see canonical forms.
     "operators": [
         legalize.wide_integers, legalize.dtypes.memory_format, legalize.axes.conv_in_full,
-        canonical.cleanup.merge_pads, workarounds.pad.pad_after_pad, decompose.pad,
+        canonical.cleanup.merge_pads, decompose.pad,
         canonical.canonical, canonical.conv, canonical.arithmetic, canonical.logic,
         tuning.arithmetic, tuning.conv.batch_norm_into_conv,
         tuning.rank.repeat_pixels, tuning.rank.silu_after_group_norm,
@@ -58,6 +58,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         legalize.dtypes.move_bools_as_integers, legalize.attention, legalize.periodic,
         legalize.whole_numbers.count_past_fp16, decompose.reduction.vector_norm, decompose.arithmetic.hypot,
         legalize.axes.broadcast_ranks, workarounds.conv_padding.flat_kernel_after_cat, workarounds.windows,
+        workarounds.views, workarounds.transposed.transposed_after_pad,
         workarounds.linear.product_between_reshapes, workarounds.linear.product_before_rank_5,
         workarounds.linear.linear_before_rank_5,
         workarounds.arithmetic.outer_product, workarounds.arithmetic.product_of_halves,
@@ -70,7 +71,8 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.activation.tanh_of_16_rows, workarounds.activation.tanh_after_linear,
         workarounds.pad.bias_after_pad, workarounds.activation.relu_after_4_bits,
         workarounds.activation.softmax_after_factor, workarounds.depthwise.factor_after_long_depthwise,
-        workarounds.pad.slice_after_fills, workarounds.movement.gather_from_odd_rows, legalize.blocks,
+        workarounds.pad.slice_after_fills, workarounds.movement.gather_from_odd_rows,
+        workarounds.movement.gather_short_rows, workarounds.linear.product_of_few_rows, legalize.blocks,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.
     "ranges": [legalize.fills.finite_fills, legalize.scaling],

@@ -14,5 +14,6 @@ from . import (
     pad,
     sums,
     transposed,
+    views,
     windows,
 )

@@ -240,3 +240,14 @@ def _follows_narrow_weights(call: Call) -> bool:
 def relu_after_4_bits(x: Tensor) -> Tensor:
     """The compiler loses the weights' shift where it moves ReLU across the reshape: clamps instead."""
     return x.clamp(min=0.0)
+
+
+@fault(
+    "`hardsigmoid` of an image is garbage at some heights",
+    "x = randn(1, 32, 9, 4); nn.Conv2d(32, 32, 1)(F.hardsigmoid(x))",
+    FP16,
+)
+@builtin(aten.hardsigmoid.default, when=lambda call: call.x.shape[2:].numel() > 1)
+def hardsigmoid_of_image(x: Tensor) -> Tensor:
+    """Writes it out. A gate with one value for each channel keeps the kernel."""
+    return x.clamp(-3.0, 3.0) * (1 / 6) + 0.5

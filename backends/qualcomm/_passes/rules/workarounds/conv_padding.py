@@ -117,18 +117,37 @@ def flat_kernel_after_cat(x: Tensor, *args: Any) -> Tensor:
     return aten.conv2d(barrier(x), *args)
 
 
-def _strides_and_dilates_a_batch(call: Call) -> bool:
-    return len(call.x) > 1 and max(call["stride"]) > 1 and max(call["dilation"]) > 1
+def _strides_and_dilates(call: Call) -> bool:
+    return max(call["stride"]) > 1 and max(call["dilation"]) > 1
 
 
 @fault(
-    "The compiler fails on a pad after a strided and dilated convolution of a batch",
+    "The compiler fails on a pad after a strided and dilated convolution",
     "x = randn(2, 8, 259); F.pad(nn.Conv1d(8, 8, 7, 2, 1, 2)(x), (2, 1))",
     INT16,
 )
-@builtin(aten.conv2d.default, when=_strides_and_dilates_a_batch)
-def strided_dilated_batch(
+@builtin(aten.conv2d.default, when=_strides_and_dilates)
+def strided_and_dilated(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
     """In 16 bits it has no Transpose for that kernel's result: spreads the kernel with zeros."""
     return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
+
+
+def _has_one_padded_window(call: Call) -> bool:
+    is_dense = call["groups"] == 1 and max(call["dilation"]) == 1
+    return is_dense and any(call["padding"]) and call.out.shape[2:] == (1, 1) and call.x.shape[2:] == call[1].shape[2:]
+
+
+@fault(
+    "A convolution with one window and a kernel as large as its input ignores its padding",
+    "x = randn(1, 8, 3, 3); nn.Conv2d(8, 8, 3, 3, 1)(x)",
+    FP16,
+)
+@builtin(aten.conv2d.default, when=_has_one_padded_window)
+def one_padded_window(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *unused: Any
+) -> Tensor:
+    """The compiler takes it for a linear layer: shifts the kernel by the padding."""
+    rows, columns = padding
+    return aten.conv2d(x, F.pad(weight, [-columns, columns, -rows, rows]), bias)

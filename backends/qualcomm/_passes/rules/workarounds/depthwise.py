@@ -18,12 +18,19 @@ _TILE = 32  # channels
 
 
 def _multiplies_channels(call: Call) -> bool:
-    return call[1].shape[0] > call["groups"] == call.x.shape[1] > 1 and max(*call["dilation"], *call["stride"]) > 1
+    return call[1].shape[0] > call["groups"] == call.x.shape[1] > 1
 
 
 @fault(
     "A dilated or strided depthwise convolution with several filters for each channel is wrong",
     "x = randn(2, 32, 8, 8); nn.Conv2d(32, 64, 3, padding=2, dilation=3, groups=32)(x)",
+    when=lambda call: max(*call["dilation"], *call["stride"]) > 1,
+)
+@fault(
+    "The compiler fails on a pad after one of a batch, with no dilation or stride",
+    "x = randn(2, 8, 8); F.pad(nn.Conv1d(8, 16, 4, groups=8)(x), (2, 0))",
+    INT8 + INT16,
+    when=lambda call: len(call.x) > 1,
 )
 @builtin(aten.conv1d.default, aten.conv2d.default, when=_multiplies_channels)
 def depthwise_multiplier(
@@ -37,27 +44,38 @@ def depthwise_multiplier(
     *,
     op: OpOverload,
 ) -> Tensor:
-    """With dilation or stride, a depthwise convolution can be wrong if a channel has several filters: repeats it."""
+    """A depthwise convolution can be wrong if a channel has several filters: repeats it."""
     return op(x.repeat_interleave(len(weight) // groups, 1), weight, bias, stride, padding, dilation, len(weight))
 
 
-def _strides_thin_depthwise(call: Call) -> bool:
+def _has_thin_last_tile(call: Call) -> bool:
     channels = call.x.shape[1]
-    is_thin = 1 < channels < _TILE or (channels > _TILE and 0 < channels % _TILE <= 4)
-    return is_thin and call["groups"] == channels and max(call["stride"]) > 1 and max(call[1].shape[2:]) <= 2
+    return call["groups"] == channels and (1 < channels < _TILE or (channels > _TILE and 0 < channels % _TILE <= 4))
+
+
+def _strides_short_kernel(call: Call) -> bool:
+    return max(call["stride"]) > 1 and max(call[1].shape[2:]) <= 2
 
 
 @fault(
     "A strided depthwise convolution with few channels and a kernel of 1 or 2 is wrong",
     "x = randn(1, 4, 8, 9); nn.Conv2d(4, 4, 2, 2, groups=4)(x)",
     INT8,
+    when=_strides_short_kernel,
 )
 @fault(
     "The same for up to 4 channels past a multiple of 32",
     "x = randn(1, 68, 8, 28); nn.Conv2d(68, 68, 1, 2, groups=68)(x)",
     INT8,
+    when=_strides_short_kernel,
 )
-@builtin(aten.conv1d.default, aten.conv2d.default, when=_strides_thin_depthwise)
+@fault(
+    "A depthwise convolution is wrong in 1 or 2 channels past a multiple of 256, as over the bins of a spectrum",
+    "x = randn(1, 257, 16); nn.Conv1d(257, 257, 7, groups=257)(x)",
+    FP16,
+    when=lambda call: call["groups"] > 256 and call["groups"] % _TILE <= 2,
+)
+@builtin(aten.conv1d.default, aten.conv2d.default, when=_has_thin_last_tile)
 def thin_depthwise(
     x: Tensor,
     weight: Tensor,
@@ -69,7 +87,7 @@ def thin_depthwise(
     *,
     op: OpOverload,
 ) -> Tensor:
-    """In 8 bits a strided kernel of 1 or 2 is wrong on a thin last tile of channels: makes that tile dense."""
+    """Some kernels are wrong on a thin last tile of channels: makes that tile dense."""
     whole, filters = groups - groups % _TILE, len(weight) // groups
     weights = weight[: whole * filters], weight[whole * filters :]
     biases = (None, None) if bias is None else (bias[: whole * filters], bias[whole * filters :])

@@ -9,10 +9,10 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import aten
-from ...precision import FP16, QUANTIZED
+from ...precision import FP16, INT16, QUANTIZED
 from ...qdq import is_dequantize
 from ..checks import shapes_after, shapes_before
-from ..shapes import barrier
+from ..shapes import barrier, pad_axis, part
 
 
 @fault(
@@ -104,3 +104,26 @@ def _becomes_a_cube(call: Call) -> bool:
 def linear_before_rank_5(*args: Tensor) -> Tensor:
     """The compiler takes the reshape for a change of layout: puts a barrier before it."""
     return barrier(aten.linear(*args))
+
+
+_ROW_TILE = 32
+
+
+def _has_few_rows(call: Call) -> bool:
+    if min(call.x.dim(), call[1].dim()) < 2 or not call.out.is_floating_point():
+        return False
+    *batch, rows, columns = call.out.shape
+    return math.prod(batch) > 1 and rows < _ROW_TILE < columns
+
+
+@fault(
+    "A batch of products with under 32 rows and over 32 columns, as in a step of attention, is right only in the first",
+    "x = randn(1, 4, 1, 16); v = randn(1, 4, 16, 64); x.softmax(-1) @ v",
+    INT16,
+    (69,),
+)
+@builtin(aten.matmul.default, aten.bmm.default, when=_has_few_rows)
+def product_of_few_rows(left: Tensor, right: Tensor, *, op: OpOverload) -> Tensor:
+    """Fills up a tile of rows, and drops them from the result."""
+    rows = left.shape[-2]
+    return part(op(barrier(pad_axis(left, -2, 0, _ROW_TILE - rows)), right), -2, 0, rows)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, Decline, builtin, fault
+from ...internals import OpOverload
 from ...ops import ELEMENTWISE, MOVES, RESHAPES, aten
 from ...precision import INT8, INT16
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
-from ..shapes import along, barrier, indices, within_limit
+from ..shapes import along, around, barrier, indices, within_limit
+from .views import is_pad
 
 _LONGEST_TOPK = 1 << 16
 
@@ -102,7 +104,8 @@ def long_topk(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tupl
 
 def _cannot_rescale(call: Call) -> bool:
     keeps_encoding = call.op in (aten.slice.Tensor, aten.amax.default, aten.amin.default)
-    return keeps_encoding or (call.op in ELEMENTWISE and call.out.dim() == 5)
+    is_fill = call.op is aten.cat.default and is_pad(call)
+    return keeps_encoding or is_fill or (call.op in ELEMENTWISE and call.out.dim() == 5)
 
 
 def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
@@ -151,3 +154,29 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
 def cat_of_moved_slices(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
     """The compiler moves the rescaling up to the slice, and drops it there: puts a barrier before the cat."""
     return torch.cat([barrier(piece) if flag else piece for piece, flag in zip(tensors, flags, strict=True)], dim)
+
+
+def _gathers_short_rows(call: Call) -> bool:
+    """By their elements, as the width of a quantized type is not always known."""
+    is_table, is_float = call.op is aten.embedding.default, call.x.is_floating_point()
+    if call[1 if is_table else 2].numel() < 32 or (is_float and not call.quantized) or not call.x.dim():
+        return False
+    row = call.x.shape[1 if is_table else call["dim"] % call.x.dim() + 1 :]
+    return row.numel() in ((4, 8, 16, 32) if is_float else (2, 4, 8))
+
+
+@fault(
+    "32 or more gathered rows of 8, 16 or 32 bytes are wrong",
+    "x = randn(2, 64, 8); x.index_select(1, 63 - torch.arange(40))",
+    INT8 + INT16,
+)
+@fault("The same for integers", "x = ramp(2, 64, 4).int(); x.index_select(1, torch.arange(40))")
+@fault("The same for an embedding", "x = torch.arange(64)[None]; nn.Embedding(64, 8)(x)", INT16)
+@builtin(aten.index_select.default, aten.embedding.default, when=_gathers_short_rows, moves_data=True)
+def gather_short_rows(x: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """Rows of these sizes have a kernel of their own: makes them one value longer."""
+    if op is aten.embedding.default:
+        return aten.embedding(torch.cat([x, x[:, :1]], 1), args[0])[..., :-1]
+    dim, index = args
+    rows = around(x, dim)
+    return torch.cat([rows, rows[..., :1]], 2).index_select(1, index)[..., :-1].reshape(out.shape)

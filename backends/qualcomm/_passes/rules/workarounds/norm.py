@@ -22,10 +22,12 @@ def narrow_rms_norm(x: Tensor, *args: Any) -> Tensor:
 
 
 @fault("The compiler fails on RMSNorm over one value", "x = randn(2, 4, 7, 1); nn.RMSNorm(1, 1e-5)(x)", QUANTIZED)
-@builtin(aten.rms_norm, when=lambda call: call.x.shape[-1] == 1 and call["weight"] is not None)
+@fault("The same for one value past a multiple of 256", "x = randn(1, 4, 257); nn.RMSNorm(257, 1e-5)(x)", QUANTIZED)
+@builtin(aten.rms_norm, when=lambda call: call.x.shape[-1] % 256 == 1 and call["weight"] is not None)
 def rms_norm_of_one_value(x: Tensor, shape: Sequence[int], weight: Tensor, eps: float) -> Tensor:
-    """The compiler fails on a quantized RmsNorm over one value: takes it over two copies."""
-    return part(aten.rms_norm(torch.cat([x, x], -1), [2], weight.expand(2), eps), -1, 0, 1)
+    """The compiler cuts the rows into pieces of 256, and fails on a piece of one value: takes it over two copies."""
+    width = x.shape[-1]
+    return part(aten.rms_norm(torch.cat([x, x], -1), [2 * width], weight.repeat(2), eps), -1, 0, width)
 
 
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)

@@ -9,9 +9,8 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import LAYERS, RESHAPES, aten
-from ...origin import rules_of
 from ...precision import FP16, INT8, INT16
-from ..checks import LAYOUT_SENSITIVE, behind, first_operand
+from ..checks import LAYOUT_SENSITIVE, first_operand
 from ..decompose.pad import fill_value, pad_amounts, pad_mode
 from ..shapes import around, barrier, resized
 
@@ -93,24 +92,6 @@ def _ends_in_fill(call: Call) -> bool:
 def innermost_end_fill(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
     """The compiler takes a cat that ends in a uniform constant for such a pad."""
     return torch.cat([_off_innermost(each, dim) for each in tensors if each.numel()], -2).reshape(out.shape)
-
-
-def _follows_a_pad(call: Call) -> bool:
-    before = behind(call.producer(), (aten.slice.Tensor, aten.permute.default))
-    if before is None or call["mode"] != "constant" or call.rank > 4 or not call.x.is_floating_point():
-        return False
-    is_filled = before.op is aten.cat.default and "constant_pad" in rules_of(before.node)
-    return is_filled or before.op in _PADS
-
-
-@fault(
-    "A constant pad after another is misplaced",
-    "x = randn(1, 32, 9, 40); nn.Conv2d(32, 4, 1)(F.pad(F.pad(x, (1, 0), value=1.5), (2, 2), value=-2.0))",
-)
-@builtin(aten.pad.default, when=_follows_a_pad, moves_data=True)
-def pad_after_pad(x: Tensor, *args: Any) -> Tensor:
-    """The compiler merges the two, and loses the offset of the first: puts a barrier between them."""
-    return aten.pad(barrier(x), *args)
 
 
 def _rewraps_wide_rows(call: Call) -> bool:

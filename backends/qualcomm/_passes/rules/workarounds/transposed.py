@@ -8,9 +8,11 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import RESHAPES, TRANSPOSED_CONVOLUTIONS, aten
+from ...ops import TRANSPOSED_CONVOLUTIONS, aten
+from ...precision import FP16, INT8, INT16
 from ..conv_geometry import Sizes, with_bias
 from ..shapes import barrier, spread
+from .views import views_of_image
 
 
 @fault(
@@ -56,21 +58,21 @@ def transposed_padding(
     return with_bias(F.pad(op(x, weight, None, stride, none, none, groups, dilation), amounts), bias)
 
 
-def _follows_a_pad(call: Call) -> bool:
-    before = call.producer(0, [*RESHAPES, aten.slice.Tensor])
-    return (
-        _follows_a_pad(before) if before else bool(call.producer(0, [aten.pad.default, aten.constant_pad_nd.default]))
-    )
-
-
 @fault(
     "A transposed convolution after a pad with zeros is wrong",
     "x = randn(1, 12, 4, 30); nn.ConvTranspose2d(12, 2, (3, 5), 3)(F.pad(x, (2, -1)))",
 )
-@builtin(
-    aten.conv_transpose2d.input,
-    when=_follows_a_pad,
+@fault(
+    "The same after a pad with a fill",
+    "x = randn(2, 16, 13, 18); nn.ConvTranspose2d(16, 8, 2)(F.pad(nn.Conv2d(16, 16, 2)(x), (1, 1, 3, 3), value=1.5))",
+    INT8 + INT16 + FP16,
 )
+@fault(
+    "The same after a crop and a `cat` of rows",
+    "x = randn(2, 32, 11, 7); nn.ConvTranspose2d(32, 8, 2, 2, 1)(F.pad(x, (-1, -1, 0, 1), 'circular'))",
+    INT16 + INT8 + FP16,
+)
+@builtin(aten.conv_transpose2d.input, when=views_of_image)
 def transposed_after_pad(x: Tensor, *args: Any) -> Tensor:
     """The compiler takes the pad for the layer's own padding: puts a barrier between them."""
     return aten.conv_transpose2d(barrier(x), *args)

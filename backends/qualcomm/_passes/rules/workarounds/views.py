@@ -1,0 +1,196 @@
+"""Faults of operators that read a pad, a crop or a `cat` in place.
+
+The compiler makes these three a view of their input, with an offset into its tiles, or merges them into the padding of
+their reader. Many kernels are right only at the offsets that common networks have. So only those are let through, and
+every other view is copied by a barrier.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ...engine import Call, builtin, fault
+from ...internals import OpOverload
+from ...ops import REDUCTIONS, RESHAPES, aten
+from ...origin import origin_of, rules_of
+from ...precision import FP16, INT8, INT16
+from ..conv_geometry import kernel_spans, zero_padding
+from ..decompose.pad import pad_amounts
+from ..shapes import barrier
+
+_DEEPEST = 12  # calls looked at on one path, which keeps a sweep linear
+_NARROWEST_TILE = 4  # columns
+
+
+def is_pad(call: Call) -> bool:
+    """The compiler takes a cat with a uniform constant for one too."""
+    if call.op is aten.cat.default:
+        pieces = map(call.data_of, call.operand(0))
+        return any(data is not None and data.numel() and data.min() == data.max() for data in pieces)
+    return call.op is aten.pad.default
+
+
+def _axes_before(reshape: Call, axes: set[int]) -> set[int] | None:
+    """Where these axes were, if the reshape only adds or drops axes of size 1."""
+    shapes = reshape.x.shape, reshape.out.shape
+    old, new = ([axis for axis, size in enumerate(shape) if size != 1] for shape in shapes)
+    if [shapes[0][axis] for axis in old] != [shapes[1][axis] for axis in new]:
+        return None
+    return {before for before, after in zip(old, new, strict=True) if after in axes}
+
+
+def _views(call: Call | None, axes: set[int], is_regrouped: bool = False, depth: int = _DEEPEST) -> Iterator[Call]:
+    """The pads that a value comes from, and its crops and cats along `axes`, the nearest first."""
+    if call is None or not depth or not isinstance(call.out, Tensor):
+        return
+    sources = [call.operand(0)] if call.operands else []
+    if call.op is aten.permute.default:
+        axes = {call[1][axis] % call.rank for axis in axes}
+    elif call.op in RESHAPES:
+        before = _axes_before(call, axes)
+        if before is None and is_regrouped:  # what lies between two regroupings is a real copy
+            return
+        axes, is_regrouped = before or set(), is_regrouped or before is None
+    elif call.op in (aten.pad.default, aten.slice.Tensor, aten.cat.default):
+        if is_pad(call) or call["dim"] % call.rank in axes:
+            yield call
+        if call.op is aten.cat.default:  # the smaller pieces of a border pad come from the largest
+            is_border = "border_pad" in rules_of(call.node)
+            pieces = call.operand(0)
+            sources = [max(pieces, key=lambda piece: call.value_of(piece).numel())] if is_border else pieces
+    else:
+        return
+    for source in dict.fromkeys(sources):
+        yield from _views(call.call_of(source), axes, is_regrouped, depth - 1)
+
+
+def views_of_image(call: Call) -> list[Call]:
+    """Those that shift the rows or the columns of the first operand."""
+    return list(_views(call.producer(), {call.x.dim() - 2, call.x.dim() - 1}))
+
+
+def _has_usual_zeros(conv: Call, views: list[Call]) -> bool:
+    """One pad just before it: as TensorFlow's "same", or that of a causal convolution of a signal."""
+    source, sides = zero_padding(conv)
+    if len(views) > 1 or source is conv.operand(0):
+        return False
+    sizes, is_signal = conv.value_of(source).shape[2:], conv.x.shape[2] == 1
+    return all(
+        span <= size and (max(pair) <= span // 2 or (is_signal and sum(pair) < span))
+        for size, span, pair in zip(sizes, kernel_spans(conv), sides, strict=True)
+    )
+
+
+def _has_usual_border(conv: Call, views: list[Call]) -> bool:
+    """One `padding_mode` that keeps the size, which `border_pad` has laid out as the compiler does zeros."""
+    spans = dict(enumerate(kernel_spans(conv), 2))
+    if any(conv["padding"]) or any("border_pad" not in rules_of(view.node) for view in views):
+        return False
+    if len({origin_of(view.node) for view in views}) > 1 or [view.op for view in views] != _BORDER:
+        return False
+    return views[0].node is conv.source(0) and all(
+        (crop["start"] + span // 2) % _NARROWEST_TILE == 0
+        and crop.out.shape[axis] - span + 1 == max(piece.shape[axis] for piece in cat[0])
+        and span % 2 == 1
+        for crop, cat in (views[:2], views[2:])
+        for axis in [cat["dim"] % cat.rank]
+        for span in [spans[axis]]
+    )
+
+
+_BORDER = [aten.slice.Tensor, aten.cat.default] * 2
+
+
+def _extends_signal(conv: Call, views: list[Call]) -> bool:
+    """A cat along the columns before a kernel of one row, as of a stream's past, or of a signal folded into rows."""
+    nearest = views[0]
+    is_joined = nearest.op is aten.cat.default and not is_pad(nearest)
+    return is_joined and conv[1].shape[-2] == 1 and nearest["dim"] % nearest.rank == nearest.rank - 1
+
+
+def _reads_unusual_view(call: Call) -> bool:
+    views = views_of_image(call)
+    if not views or call.op not in (aten.conv2d.default, aten.conv3d.default):
+        return bool(views)
+    return not (_has_usual_zeros(call, views) or _has_usual_border(call, views) or _extends_signal(call, views))
+
+
+def _as_given(call: Call) -> tuple[Any, ...]:
+    return call.node.args if not call.node.kwargs else tuple(call.operands.values())
+
+
+@fault(
+    "A convolution or a pool after a pad with a fill other than zero reads shifted columns",
+    "x = randn(1, 32, 14, 8); nn.Conv2d(32, 16, 5, padding=1)(F.pad(x, (2, 0), value=-2.0))",
+)
+@fault(
+    "The same after a pad with zeros, also behind a permute or a slice",
+    "x = randn(4, 12, 20, 8); nn.Conv2d(8, 8, 3, groups=8)(F.pad(x, (0, 0, 3, 0)).permute(0, 3, 1, 2))",
+)
+@fault(
+    "The same after a `cat` along the height, as in a pad of the rows alone",
+    "x = randn(2, 8, 16, 8); nn.Conv2d(8, 3, 3)(F.pad(x, (0, 0, 3, 3), 'replicate'))",
+)
+@fault(
+    "The same after a crop of its columns",
+    "x = randn(1, 4, 16, 40); nn.Conv2d(4, 16, 5)(F.pad(x, (-1, 0, 2, 3), 'reflect'))",
+    INT8 + INT16 + FP16,
+)
+@fault(
+    "A convolution crashes on a cropped transposed one",
+    "x = randn(2, 8, 22, 20); nn.Conv2d(3, 32, 3)(nn.ConvTranspose2d(8, 3, 3, 2)(x)[..., 1:-1, 1:-1])",
+    FP16 + INT16 + INT8,
+)
+@builtin(
+    [op.default for op in (aten.conv2d, aten.max_pool2d, aten.avg_pool2d)],
+    when=_reads_unusual_view,
+    operands=_as_given,
+)
+def window_after_view(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
+    """A convolution or a pool loses the offset of a view: puts a barrier between them."""
+    return op(barrier(x), *args)
+
+
+def _reads_a_pad(call: Call) -> bool:
+    return call.x.is_floating_point() and call.x.dim() <= 4 and any(_views(call.producer(), set()))
+
+
+@fault(
+    "The mean of a padded image is garbage before a convolution, as in squeeze and excitation",
+    "x = randn(1, 32, 16, 16); nn.Conv2d(32, 32, 1)(F.pad(x, (1, 2)).mean((2, 3), keepdim=True))",
+    FP16 + INT16 + INT8,
+)
+@builtin(
+    REDUCTIONS,
+    [op.default for op in (aten.linear, aten.layer_norm, aten.rms_norm, aten.group_norm)],
+    when=_reads_a_pad,
+    operands=_as_given,
+)
+def sum_after_pad(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
+    """So does a reduction, a norm or a linear layer with that of a pad: puts a barrier between them."""
+    return op(barrier(x), *args)
+
+
+def _pads_a_view(call: Call) -> bool:
+    if call["mode"] != "constant" or call.rank > 4 or not call.x.is_floating_point():
+        return False
+    if "conv1d_in_rows" in rules_of(call.node):
+        return False
+    return any(_views(call.producer(), {*pad_amounts(call.x, call[1]), *range(2, call.rank)}))
+
+
+@fault(
+    "A constant pad after another is misplaced",
+    "x = randn(1, 32, 9, 40); nn.Conv2d(32, 4, 1)(F.pad(F.pad(x, (1, 0), value=1.5), (2, 2), value=-2.0))",
+)
+@fault(
+    "The same after a `cat` along the height",
+    "x = randn(1, 8, 66, 28); F.avg_pool2d(F.pad(x, (-1, 3, 1, 2), 'replicate'), 3, 2, 1)",
+    INT8 + INT16 + FP16,
+)
+@fault("The same after a crop", "x = randn(2, 3, 12, 18); F.pad(nn.Conv2d(3, 32, 7, 1, 1)(x)[..., 1:], (2, 0))")
+@builtin(aten.pad.default, when=_pads_a_view, moves_data=True)
+def pad_after_view(x: Tensor, *args: Any) -> Tensor:
+    """The compiler merges the two, and loses the offset of the first: puts a barrier between them."""
+    return aten.pad(barrier(x), *args)
