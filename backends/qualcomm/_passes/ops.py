@@ -127,6 +127,7 @@ NATIVE = overloads(
     [aten.rand, aten.randn, aten.rand_like, aten.randn_like],
 )
 
+LEAST_SCORE_SPAN = 0.5  # of a 16-bit softmax, whose kernel is wrong under about 0.2
 MAX_RANK = 5
 # At rank 5 the compiler refuses these, or accepts them and then fails, in fp16 or quantized.
 STOP_AT_RANK_4 = overloads(

@@ -69,7 +69,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.arithmetic.long_cumulative_sum, workarounds.arithmetic.affine_after_reshape,
         workarounds.arithmetic.constant_before_cat, workarounds.pad.reshape_after_pad,
         workarounds.activation.tanh_of_16_rows, workarounds.activation.tanh_after_linear,
-        workarounds.pad.bias_after_pad, workarounds.activation.relu_after_4_bits,
+        workarounds.activation.relu_after_4_bits,
         workarounds.activation.softmax_after_factor, workarounds.depthwise.factor_after_long_depthwise,
         workarounds.pad.slice_after_fills, workarounds.movement.gather_from_odd_rows,
         workarounds.movement.gather_short_rows, workarounds.linear.product_of_few_rows, legalize.blocks,

@@ -12,7 +12,7 @@ from executorch.backends.qualcomm.quantizer.observers.per_channel_param_observer
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize, MinMaxObserver
 
-from .._passes.ops import CONVERT, LAYERS, MOVES, aten, is_barrier
+from .._passes.ops import CONVERT, LAYERS, LEAST_SCORE_SPAN, MOVES, aten, is_barrier
 from .masks import Masks
 from .observers import FADED, ActivationRange, BiasRange, BlockWeights, ChannelWeights, LayerWeights, Use
 
@@ -108,7 +108,7 @@ def _use(readers: list[Node], tensors: set[Node]) -> Use:
     is_by_rows = readers == [each for each in softmaxes if each.args[1] in (-1, each.meta["val"].dim() - 1)]
     in_softmax = bool(readers) and is_by_rows and all(each.meta["val"].dim() for each in tensors)
     in_exp = bool(readers) and all(reader.target is aten.exp.default for reader in readers)
-    least_span = 0.5 * any(reader.target is aten.softmax.int for reader in readers)  # the kernel is wrong under 0.2
+    least_span = LEAST_SCORE_SPAN * any(reader.target is aten.softmax.int for reader in readers)
     return Use(*_hull(ends), in_softmax, in_exp, all(reader.op == "output" for reader in readers), least_span)
 
 

@@ -19,6 +19,7 @@ class _State(threading.local):
         self.display: Progress | None = None
         self.texts: list[str] = []  # of the open stages, from the outermost
         self.logged = 0.0
+        self.is_hidden = False
 
 
 _state = _State()
@@ -26,7 +27,7 @@ _state = _State()
 
 @contextlib.contextmanager
 def stage(text: str, total: int | None = None, noun: str = "step") -> Iterator[Callable[[], None]]:
-    """Shows "text: noun 1 of total", and yields a function that moves on. With no text it hides the stages inside."""
+    """Shows "text: noun 1 of total", and yields a function that moves on."""
     depth, number = len(_state.texts), 0
 
     def advance() -> None:
@@ -37,7 +38,7 @@ def stage(text: str, total: int | None = None, noun: str = "step") -> Iterator[C
             _show(always=number == 1 and depth < 2)
 
     with contextlib.ExitStack() as stack:
-        if not depth and text and (console := Console(file=sys.stderr)).is_terminal:
+        if not depth and not _state.is_hidden and (console := Console(file=sys.stderr)).is_terminal:
             columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
             # No refresh thread: the work forks, and a thread would leave its locks held in the child.
             options = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False, "transient": True}
@@ -49,11 +50,21 @@ def stage(text: str, total: int | None = None, noun: str = "step") -> Iterator[C
         yield advance
 
 
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    """Shows none of the stages inside."""
+    was_hidden, _state.is_hidden = _state.is_hidden, True
+    try:
+        yield
+    finally:
+        _state.is_hidden = was_hidden
+
+
 def _show(always: bool) -> None:
     line, now = " > ".join(_state.texts), time.monotonic()
     if _state.display:
         _state.display.update(_state.display.task_ids[0], description=line, refresh=True)
-    if _state.texts[0] and (always or now - _state.logged > _PAUSE):
+    if not _state.is_hidden and (always or now - _state.logged > _PAUSE):
         _state.logged = now
         logger.debug("%s", line)
 

@@ -8,6 +8,8 @@ from benchmarks import fuzz
 
 FINDS = {
     "fp16": [
+        "x = randn(2, 49, 512); x.topk(1, -3)[0]",
+        "x = randn(2, 1, 28, 8); nn.AvgPool2d(2, 1)(F.pad(x, (3, 0, 3, 0), 'circular')[..., 1:])",
         "x = randn(2, 8, 1, 16); nn.Conv2d(8, 32, 3)(F.pad(x, [0, 0, 3, 3, 0, 0]))",
         "x = randn(1, 8, 14, 40); F.avg_pool2d(F.pad(x, [2, 0, 3, 0, 0, 0]), 3, 1, 1)",
         "x = randn(1, 2); nn.Linear(3, 8, bias=True)(F.pad(x, (0, 1), value=1.5))",
@@ -28,6 +30,9 @@ FINDS = {
         "x = randn(1, 6, 32, 6); nn.Conv2d(6, 4, (1, 5), 1, (2, 0), padding_mode='circular')(x)",
     ],
     "16a8w": [
+        "x = randn(2, 4, 512, 4); F.interpolate(x, scale_factor=1.5, mode='nearest-exact')",
+        "x = randn(1, 8, 20, 18); F.pad(nn.Conv2d(8, 16, 4, 2, 0, 2)(x), (0, 3, 3, 2), 'replicate')",
+        "x = randn(3, 24, 7, 7); nn.Linear(2, 96)(nn.Conv2d(24, 2, (1, 5), 1, 3, bias=False)(x).permute(0, 2, 3, 1))",
         "x = randn(2, 3, 5, 23); F.pad(nn.Conv2d(3, 16, 3, 2, 0, 2)(x)[:, :, 0], (2, 1))",
         "x = randn(2, 4, 7, 1); nn.RMSNorm(1, 1e-5)(x)",
         "x = randn(2, 8, 5, 8, 6); x.index_select(-5, torch.tensor([1, 1, 0]))",
@@ -51,6 +56,10 @@ FINDS = {
         "x = randn(1, 21, 4, 8, 8); nn.Conv3d(21, 3, 3)(x)",
     ],
     "8a8w": [
+        "x = randn(2, 4, 12, 4); F.pad(x, (-1, 3, -1, 1))",
+        "x = randn(2, 4, 12, 4); F.pad(x, (-1, 3, -1, 1), value=1.5)",
+        "x = randn(1, 3, 2, 10, 14); F.pad(nn.Conv3d(3, 8, 1, 1, 1)(x), (3, 3, 0, 0, 3, 3), 'circular')",
+        "x = randn(1, 8, 8, 4, 5); (lambda x: torch.stack([x, -x]))(F.pad(x, (1, 1), value=1.5).flatten(0, -3))",
         "x = randn(1, 32, 515); F.pad(nn.Conv1d(32, 3, 3, 2)(x), [2, 0], 'replicate')",
         "x = randn(2, 16, 33, 8); F.pad(x, [-1, 3, 2, 2, 1, 0], value=1.5)",
         "x = randn(1, 14, 672, 16); F.pad(x, (0, 0, 0, 0, 2, 2), value=1.5).reshape(378, 32, 16)",

@@ -54,8 +54,9 @@ class Generator:
         self._limit(arguments)
         # The runner on a phone calls one method, so there decode reads the prompt too.
         chunk = self.prefill_length if is_reference(target) or resolve(target).shares_state else 1
-        title = "Generating" if arguments.get("streamer") is None else ""  # a spinner would erase the streamed line
-        with progress.stage(title), self.lowered.session(target) as session:
+        # A spinner would erase the streamed line.
+        shown = progress.stage("Generating") if arguments.get("streamer") is None else progress.hidden()
+        with shown, self.lowered.session(target) as session:
             return self._stand_in(_Reader(session, self._source, chunk, self.max_length)).generate(**arguments)
 
     def _refuse_unused(self, arguments: dict[str, Any]) -> None:

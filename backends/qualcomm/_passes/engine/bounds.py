@@ -1,4 +1,4 @@
-"""What a value can hold, from its dtype, the shapes and the graph's constants."""
+"""What a value can hold, from its dtype, the shapes, the graph's constants and its weights."""
 
 import enum
 import math
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..internals import aten_op, tree_leaves
-from ..ops import ARG_REDUCTIONS, DIVIDE_INTEGERS, MOVES, ROUNDINGS, aten, has_static_shape
+from ..ops import ARG_REDUCTIONS, CONVOLUTIONS, DIVIDE_INTEGERS, MOVES, ROUNDINGS, aten, has_static_shape
 
 
 class Wholeness(enum.IntEnum):
@@ -93,7 +93,14 @@ def _rounded(x: Bounds) -> Bounds:
     return Bounds(float(low.floor()), float(high.ceil()), max(x.whole, Wholeness.ROUNDED), counted=x.counted)
 
 
+def _gated(x: Bounds) -> Bounds:
+    """A value times a gate between 0 and 1."""
+    return Bounds(min(x.low, 0), max(x.high, 0))
+
+
 _ZERO = Bounds(0, 0, Wholeness.EXACT)
+_LAYERS = CONVOLUTIONS | {aten.linear.default}
+_NORMS = (aten.layer_norm.default, aten.rms_norm.default, aten.group_norm.default)
 # For each operator, the positions of the arguments that its values come from, and how they combine.
 _TRANSFER: dict[Any, tuple[slice, Callable[..., Bounds]]] = {
     **dict.fromkeys(MOVES - {aten.pad.default}, (slice(1), _either)),
@@ -117,6 +124,8 @@ _TRANSFER: dict[Any, tuple[slice, Callable[..., Bounds]]] = {
     aten.sqrt.default: (slice(1), _rising(lambda ends: ends.clamp(min=0).sqrt())),
     aten.relu.default: (slice(1), lambda x: _clamped(x, _ZERO)),
     **dict.fromkeys([aten.clamp.default, aten.hardtanh.default], (slice(3), _clamped)),
+    **dict.fromkeys([aten.gelu.default, aten.silu.default, aten.hardswish.default], (slice(1), _gated)),
+    **dict.fromkeys(_LAYERS, (slice(1), _either)),
     **dict.fromkeys([aten.sigmoid.default, aten.softmax.int], (slice(0), lambda: Bounds(0, 1))),
     **dict.fromkeys([aten.tanh.default, aten.sin.default, aten.cos.default], (slice(0), lambda: Bounds(-1, 1))),
 }
@@ -157,9 +166,16 @@ class BoundsCache:
             return _of_data(data.detach())
         if op in ARG_REDUCTIONS and _is_real(x := self._value(node.all_input_nodes[0])):
             return Bounds(0, x.numel() // max(self._value(node).numel(), 1) - 1, counted=True)
+        if op in _NORMS and not node.kwargs and _is_real(x := self._value(node.all_input_nodes[0])):
+            # A normalized value is largest where it is the only one in its group.
+            over: Any = node.args[1]
+            group = x.shape[1:].numel() // over if op is aten.group_norm.default else math.prod(over)
+            return self._weighted(math.sqrt(group), *node.args[2 : 3 if op is aten.rms_norm.default else 4])
         if sources is None:
             return Bounds()
         found = _TRANSFER[op][1](*(None if each is None else self(each) for each in sources))
+        if op in _LAYERS:
+            return self._weighted(found.size, *node.args[1:3], sums=True)
         if op is aten.mean.dim:
             return replace(found, whole=Wholeness.NONE)
         if op is aten.mul.Tensor and sources[0] is sources[1]:
@@ -169,6 +185,18 @@ class BoundsCache:
             terms = x.shape[node.args[1]] if op is aten.cumsum.default and x.dim() else x.numel() // max(out.numel(), 1)
             return _product(found, Bounds(terms, terms, Wholeness.EXACT, counted=True))
         return found
+
+    def _weighted(self, size: float, weight: Any = None, bias: Any = None, *, sums: bool = False) -> Bounds:
+        """Of values up to `size` times a stored weight, plus a stored bias. A layer `sums` each row of its weight."""
+        gain, shift = (
+            torch.tensor([neutral]) if each is None else self._constant(each)
+            for each, neutral in ((weight, 1.0), (bias, 0.0))
+        )
+        if size == math.inf or gain is None or shift is None or not 0 < gain.numel() <= _LARGEST_READ:
+            return Bounds()
+        rows = torch.atleast_2d(gain.detach()).flatten(1) if sums else gain.detach().reshape(-1, 1)
+        reach = size * float(rows.abs().sum(1, dtype=torch.float32).max()) + float(shift.detach().abs().max())
+        return Bounds() if math.isnan(reach) else Bounds(-reach, reach)
 
     def _for_dtype(self, node: Node, found: Bounds) -> Bounds:
         value = self._value(node)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine import Decline, builtin
+from ...engine import Call, Decline, builtin
 from ...ops import aten
-from ..shapes import FP16_EXACT, as_rows, from_rows, indices, part, within_limit
+from ..shapes import EXPANSION_LIMIT, FP16_EXACT, as_rows, from_rows, indices, part, within_limit
 
 
 @builtin(
@@ -83,3 +83,24 @@ def searchsorted(edges: Tensor, values: Any, right: bool = False, side: str | No
 def bucketize(values: Any, edges: Tensor, right: bool = False) -> Tensor:
     """As searchsorted."""
     return torch.searchsorted(edges, values, right=right)
+
+
+_MANY_ROWS = 2048
+
+
+def _has_many_short_rows(call: Call) -> bool:
+    size = call.x.shape[-1:].numel()
+    is_last = call["dim"] in (-1, call.rank - 1)
+    return is_last and call.x.numel() > _MANY_ROWS * size and size <= 64 and call.x.numel() * size <= EXPANSION_LIMIT
+
+
+@builtin(aten.topk.default, when=_has_many_short_rows)
+def topk_by_ranks(x: Tensor, k: int, dim: int, largest: bool, ordered: bool, *, out: Any) -> list[Tensor]:
+    """The compiler makes a TopK for each row, in a time that grows with their square: ranks every pair."""
+    rows = as_rows(x, -1)
+    mine, other, places = rows.t()[:, None], rows.t()[None], indices(rows.shape[1])
+    is_earlier = (places[None] < places[:, None])[..., None]
+    ahead = (other > mine if largest else other < mine) | ((other == mine) & is_earlier)
+    hits = ahead.sum(1)[None] == indices(k)[:, None, None]
+    order = torch.where(hits, places[None, :, None], 0).amax(1).t()
+    return [each.reshape(out[0].shape) for each in (rows.gather(1, order.long()), order)]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import LAYERS, POWERS, RESHAPES, aten
+from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES, aten
 from ...precision import FP16, INT16, QUANTIZED
 from ..checks import LAYOUT_SENSITIVE, behind, shapes_after, shapes_before
 from ..shapes import along, barrier
@@ -89,7 +89,7 @@ def _follows_a_factor(call: Call) -> bool:
 
 
 def _has_nearly_equal_scores(call: Call) -> bool:
-    return call.op is aten.softmax.int and 0 <= call.observed(0).high - call.observed(0).low < 0.5
+    return call.op is aten.softmax.int and 0 <= call.observed(0).high - call.observed(0).low < LEAST_SCORE_SPAN
 
 
 @fault(

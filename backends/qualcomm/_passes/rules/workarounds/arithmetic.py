@@ -11,6 +11,7 @@ from ...ops import RESHAPES, aten
 from ...precision import FP16, INT8, INT16
 from ..checks import broadcasts_both, is_integer, largest_term
 from ..shapes import FP16_TINY, apply_matrix, as_rows, barrier, from_rows, in_frames, pad_axis, part
+from .views import reads_a_pad
 
 _BLOCK = 64  # terms of a cumulative sum
 
@@ -149,14 +150,20 @@ def sum_with_itself(x: Tensor, same: Tensor) -> Tensor:
 
 
 def _is_joined_at_rank_5(call: Call) -> bool:
-    is_joined = any(user and user.op is aten.cat.default for user in call.consumers)
-    return is_joined and call.rank == 5 and call.out.is_floating_point() and (call.is_static(0) or call.is_static(1))
+    if call.rank != 5 or not call.out.is_floating_point() or not (call.is_static(0) or call.is_static(1)):
+        return False
+    return any(user and user.op is aten.cat.default for user in call.consumers) or reads_a_pad(call)
 
 
 @fault(
     "A `cat` of a sum with a constant at rank 5 is wrong, or crashes the compiler",
     "x = randn(1, 16, 7, 18, 27); F.pad(F.pad(x + randn(1, 16, 1, 1, 1), (0, 0, 0, 0, 0, 1), 'reflect'), "
     "(0, 0, 0, 0, 3, 0), 'circular')",
+    INT8 + INT16,
+)
+@fault(
+    "The same for such a sum of a padded volume, before a 3-D convolution",
+    "x = randn(1, 32, 4, 9, 17); nn.ConvTranspose3d(32, 3, 2)(nn.Conv3d(32, 32, 1, 1, 1)(x))",
     INT8 + INT16,
 )
 @builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_is_joined_at_rank_5)

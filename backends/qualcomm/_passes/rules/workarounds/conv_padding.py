@@ -108,8 +108,8 @@ def _is_flat_after_cat(call: Call) -> bool:
 
 
 @fault(
-    "A kernel of one or two rows after a `cat` along the height reads garbage, or crashes",
-    "x = randn(1, 6, 32, 16); nn.Conv2d(6, 4, 2)(torch.cat([x[:, :, -2:], x, x[:, :, :2]], 2))",
+    "A kernel of one or two rows after a `cat` along the height and a ReLU reads garbage, or crashes",
+    "x = randn(1, 6, 32, 16); nn.Conv2d(6, 4, 2)(torch.cat([x[:, :, -2:], x, x[:, :, :2]], 2).relu())",
 )
 @builtin(aten.conv2d.default, when=_is_flat_after_cat)
 def flat_kernel_after_cat(x: Tensor, *args: Any) -> Tensor:

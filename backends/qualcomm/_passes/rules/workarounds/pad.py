@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
-from ...internals import OpOverload
-from ...ops import LAYERS, RESHAPES, aten
+from ...ops import RESHAPES, aten
 from ...precision import FP16, INT8, INT16
 from ..checks import LAYOUT_SENSITIVE, first_operand
 from ..decompose.pad import fill_value, pad_amounts, pad_mode
@@ -115,23 +114,6 @@ def reshape_after_pad(x: Tensor, *, out: Tensor) -> Tensor:
     return barrier(x).reshape(out.shape)
 
 
-def _pads_a_layer(call: Call | None, is_padded: bool = False) -> bool:
-    if call is None or call.op not in _PADS | RESHAPES | {aten.permute.default}:
-        return is_padded and call is not None and call.op in LAYERS
-    return _pads_a_layer(call.producer(), is_padded or call.op in _PADS)
-
-
-@fault(
-    "A constant that is added after a pad goes into the bias of the layer before, and so misses the border",
-    "x = randn(1, 3, 2, 10, 14); F.pad(nn.Conv3d(3, 8, 1, 1, 1)(x), (3, 3, 0, 0, 3, 3), 'circular')",
-    INT8,
-)
-@builtin(aten.add.Tensor, aten.sub.Tensor, when=lambda call: call.is_static(1) and _pads_a_layer(call.producer()))
-def bias_after_pad(x: Tensor, bias: Any, *, op: OpOverload) -> Tensor:
-    """In 8 bits the compiler moves the sum across the pad: puts a barrier between them."""
-    return op(barrier(x), bias)
-
-
 def _filled(call: Call | None) -> Call | None:
     """What made the only piece of a cat that is no constant."""
     if call is None or call.op is not aten.cat.default:
@@ -147,25 +129,12 @@ def _crops_two_fills(call: Call) -> bool:
     return any(inner.data_of(piece) is not None for piece in inner.operand(0))
 
 
-def _crops_a_padded_crop(call: Call) -> bool:
-    pad = call.producer(0, _PADS)
-    inner = pad.producer() if pad else _filled(call.producer())
-    return inner is not None and inner.op is aten.slice.Tensor
-
-
 @fault(
     "A crop is lost after two axes were padded with a fill",
     "x = randn(2, 16, 33, 8); F.pad(x, (0, 0, 2, 2, 1, 0), value=1.5)[..., 1:]",
     INT8 + INT16,
-    when=_crops_two_fills,
 )
-@fault(
-    "The same after a crop and a pad of another axis",
-    "x = randn(2, 4, 12, 4); F.pad(x, (-1, 3, -1, 1))",
-    INT8 + INT16 + FP16,
-    when=_crops_a_padded_crop,
-)
-@builtin(aten.slice.Tensor, when=lambda call: call["start"], moves_data=True)
+@builtin(aten.slice.Tensor, when=lambda call: call["start"] and _crops_two_fills(call), moves_data=True)
 def slice_after_fills(x: Tensor, *args: Any) -> Tensor:
     """The compiler merges the three, and loses the offset of the slice: puts a barrier before it."""
     return aten.slice.Tensor(barrier(x), *args)

@@ -152,8 +152,8 @@ def window_after_view(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     return op(barrier(x), *args)
 
 
-def _reads_a_pad(call: Call) -> bool:
-    return call.x.is_floating_point() and call.x.dim() <= 4 and any(_views(call.producer(), set()))
+def reads_a_pad(call: Call) -> bool:
+    return call.out.is_floating_point() and any(_views(call.producer(), set()))
 
 
 @fault(
@@ -164,7 +164,7 @@ def _reads_a_pad(call: Call) -> bool:
 @builtin(
     REDUCTIONS,
     [op.default for op in (aten.linear, aten.layer_norm, aten.rms_norm, aten.group_norm)],
-    when=_reads_a_pad,
+    when=lambda call: call.rank <= 4 and reads_a_pad(call),
     operands=_as_given,
 )
 def sum_after_pad(x: Tensor, *args: Any, op: OpOverload) -> Tensor:

@@ -256,3 +256,24 @@ def test_16_bit_attention_before_v73():
     texts = ["x = randn(2, 4, 8, 16); nn.LayerNorm(16)(F.scaled_dot_product_attention(x, x.tanh(), x.sin()))"]
     texts += ["x = randn(8, 8); x @ x", "x = randn(2, 8, 8); torch.bmm(x, x)"]
     assert_reproducers_pass(texts, "16a8w", soc="SM8350")
+
+
+def test_step_of_attention_in_16_bits_on_v69():
+    inputs = "q = randn({0}, 4, {1}, 64); k = randn({0}, 4, 40, 64); v = randn({0}, 4, 40, 64)"
+    texts = [f"{inputs.format(*sizes)}; F.scaled_dot_product_attention(q, k, v)" for sizes in ((1, 1), (2, 31))]
+    assert_reproducers_pass(texts, "16a8w", soc="SM8450")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "nn.Conv2d(8, 8, 3, 2)(F.pad(x, (0, 1, 0, 1)))",
+        "nn.Conv2d(8, 8, 5, 2, groups=8)(F.pad(x, (1, 2, 1, 2)))",
+        "nn.Conv2d(8, 8, 3, padding=1, padding_mode='replicate')(x)",
+        "nn.Conv2d(8, 8, 7, padding=3, padding_mode='reflect')(x)",
+        "nn.Conv2d(12, 8, 3)(torch.cat([x, x[:, :4].relu()], 1))",
+    ],
+)
+def test_usual_views_cost_no_barrier(text):
+    model = Reproducer(f"x = randn(1, 8, 32, 32); {text}")
+    assert "maximum.default" not in ops(rewritten(export(model, *model.inputs), "8a8w").program)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Fn, assert_reproducers_pass, assert_right_and_whole, assert_same, compiled, export, rewritten
+from helpers import Fn, assert_reproducers_pass, assert_right_and_whole, assert_same, compiled, export, fired, rewritten
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, tensor
@@ -122,3 +122,13 @@ def test_integers_stay_exact(x, y, limit):
 def test_bounds_do_not_come_from_the_example():
     model = Fn(lambda p, rates: ((p[:, None] * rates).sin(), p.float().long()), tensor([1.0, 0.3]))
     assert compiled(model, torch.arange(4)).verify(tensor([3001, 70001, 5, 123457])).ok
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(4), nn.RMSNorm(4, 1e-5), nn.GroupNorm(2, 4)], ids=str)
+@pytest.mark.parametrize(("weight", "needs_clamp"), [(1.0, False), (30.0, True)])
+def test_bounds_come_from_the_weights(norm, weight, needs_clamp):
+    """The example is all zeros. The HTP's `exp` works up to 88."""
+    layer = nn.Linear(4, 4)
+    nn.init.constant_(layer.weight, weight)
+    program = export(Fn(lambda x, norm, layer: layer(norm(x)).exp(), norm, layer), torch.zeros(1, 4, 2, 4))
+    assert ("within_domain" in fired(rewritten(program))) == needs_clamp

@@ -152,6 +152,13 @@ def test_high_rank(shape, rng):
     check(export(mixed, shape, other))
 
 
+@settings(max_examples=6)
+@given(st.integers(1, 6), st.integers(1, 6), st.booleans(), st.sampled_from([0, 1]))
+def test_topk_of_many_short_rows(size, k, largest, axis):
+    x = torch.randn(2100, size).argsort(1).float().movedim(1, axis).contiguous()
+    assert "topk.default" not in ops(check(export(lambda x: tuple(x.topk(min(k, size), axis, largest)), x)))
+
+
 def test_a_pad_that_names_more_axes_gives_the_same_graph():
     def graph(amounts):
         model = nn.Sequential(Fn(lambda x: F.pad(x, amounts)), nn.Conv2d(8, 8, 3))
