@@ -95,6 +95,7 @@ class _Rounding(TorchDispatchMode):
         first = result[0] if isinstance(result, tuple) else result
         if not op.is_view and isinstance(first, torch.Tensor) and first.is_floating_point():
             first.mul_(1 + torch.randn(first.shape) * 2.0**-11)
+            first.copy_(first.where(first.abs() >= 2.0**-14, first.half().to(first.dtype)))  # underflow
         return result
 
 

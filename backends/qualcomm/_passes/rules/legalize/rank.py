@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import ELEMENTWISE, REDUCTIONS, RESHAPES, aten, rank_limit
-from ..checks import wants_channels_last
+from ...ops import ELEMENTWISE, MAX_RANK, REDUCTIONS, RESHAPES, aten, rank_limit
+from ..checks import first_operand, wants_channels_last
 from ..shapes import around, at_rank, axes_of, channels_first, channels_last, resized
 
 
@@ -198,3 +198,9 @@ def _transposed(x: Tensor, order: Sequence[int]) -> Tensor:
         x = x.reshape([math.prod(size for _, size in piece) for piece in pieces]).permute(move)
         axes = [axis for piece in move for axis in pieces[piece]]
     return x.reshape(shape)
+
+
+@builtin(aten.unsqueeze.default, when=lambda call: call.rank > MAX_RANK, operands=first_operand, moves_data=True)
+def unsqueeze_rank(x: Tensor, *, out: Tensor) -> Tensor:
+    """Past the HTP's ranks only a reshape costs no operator."""
+    return x.reshape(out.shape)

@@ -24,13 +24,15 @@ def _multiplies_channels(call: Call) -> bool:
 @fault(
     "A dilated or strided depthwise convolution with several filters for each channel is wrong",
     "x = randn(2, 32, 8, 8); nn.Conv2d(32, 64, 3, padding=2, dilation=3, groups=32)(x)",
-    when=lambda call: max(*call["dilation"], *call["stride"]) > 1,
 )
 @fault(
-    "The compiler fails on a pad after one of a batch, with no dilation or stride",
+    "The compiler fails on a pad after any such convolution of a batch",
     "x = randn(2, 8, 8); F.pad(nn.Conv1d(8, 16, 4, groups=8)(x), (2, 0))",
     INT8 + INT16,
-    when=lambda call: len(call.x) > 1,
+)
+@fault(
+    "A grouped convolution after one is wrong",
+    "x = randn(1, 320, 7, 7); nn.Conv2d(640, 640, 3, 1, 1, groups=4)(nn.Conv2d(320, 640, 3, groups=320)(x))",
 )
 @builtin(aten.conv1d.default, aten.conv2d.default, when=_multiplies_channels)
 def depthwise_multiplier(

@@ -117,7 +117,8 @@ def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
         piece, is_moved = move.source(0), is_moved or move.op is not aten.slice.Tensor
         move = call.call_of(piece)
     cannot_rescale = _cannot_rescale(move) if move else piece.target is operator.getitem
-    return root or piece, is_at_risk or (is_moved and cannot_rescale)
+    needs_own_step = move is not None and move.op is aten.log.default
+    return root or piece, is_at_risk or needs_own_step or (is_moved and cannot_rescale)
 
 
 def _only_rescales(call: Call) -> bool:
@@ -149,6 +150,11 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
     "The same for a reshaped sum or product of rank 5",
     "x = randn(2, 4, 2, 5, 3); y = randn(8, 1, 30); torch.cat([(x + randn(5, 1)).reshape(8, 1, 30), y * 3], 1)",
     INT16 + INT8,
+)
+@fault(
+    "A `cat` gives a logarithm its own step, at which that may be a constant",
+    "x = randn(2, 18); torch.cat([x.relu(), (x.abs() + 1).log()], 1)",
+    INT16,
 )
 @builtin(aten.cat.default, when=_with_moved_slices, operands=_with_moved_slices, moves_data=True)
 def cat_of_moved_slices(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
