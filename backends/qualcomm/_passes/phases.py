@@ -71,7 +71,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.activation.tanh_of_16_rows, workarounds.activation.tanh_after_linear,
         workarounds.activation.relu_after_4_bits,
         workarounds.activation.softmax_after_factor, workarounds.depthwise.factor_after_long_depthwise,
-        workarounds.pad.slice_after_fills, workarounds.movement.gather_from_odd_rows,
+        workarounds.movement.gather_from_odd_rows,
         workarounds.movement.gather_short_rows, workarounds.linear.product_of_few_rows, legalize.blocks,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.

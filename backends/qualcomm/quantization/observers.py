@@ -19,6 +19,7 @@ _OUTPUT_ROOM = 0.5
 _EVEN = 8
 _BIAS_LIMIT = 2**30
 _FINEST_RESCALE = 2.0**-14  # from a sum to its result. Under half of it, the other channels of the layer overflow
+_SOFTMAX_UNIT = 2.0**-16  # an 8-bit softmax rounds its step down to a multiple of this, and so is too large
 _BLOCK_STEPS = 16  # a block's scale is from 1 to this many times its channel's
 
 
@@ -83,6 +84,7 @@ class Use:
     in_exp: bool = False
     is_output: bool = False
     least_span: float = 0.0  # in 16 bits
+    is_from_softmax: bool = False
     sides: frozenset[int] = frozenset()
     onward: list[Onward] = field(default_factory=list)
 
@@ -167,7 +169,10 @@ class ActivationRange(MinMaxObserver):
             return super().calculate_qparams()
         bits = (self.quant_max - self.quant_min).bit_length()
         ends = torch.tensor([each.range(bits) for each in self.tied or [self] if each._shape is not None])
-        return self._calculate_qparams(ends[:, 0].min(), ends[:, 1].max())
+        step, zero = self._calculate_qparams(ends[:, 0].min(), ends[:, 1].max())
+        if bits == 8 and self.use.is_from_softmax:
+            step = (step / _SOFTMAX_UNIT).ceil() * _SOFTMAX_UNIT
+        return step, zero
 
 
 class BiasRange(MinMaxObserver):

@@ -109,7 +109,9 @@ def _use(readers: list[Node], tensors: set[Node]) -> Use:
     in_softmax = bool(readers) and is_by_rows and all(each.meta["val"].dim() for each in tensors)
     in_exp = bool(readers) and all(reader.target is aten.exp.default for reader in readers)
     least_span = LEAST_SCORE_SPAN * any(reader.target is aten.softmax.int for reader in readers)
-    return Use(*_hull(ends), in_softmax, in_exp, all(reader.op == "output" for reader in readers), least_span)
+    is_output = all(reader.op == "output" for reader in readers)
+    is_from_softmax = any(each.target is aten.softmax.int for each in tensors)
+    return Use(*_hull(ends), in_softmax, in_exp, is_output, least_span, is_from_softmax)
 
 
 def _needed_by(reader: Node) -> tuple[float, float]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import aten, overloads
+from ...precision import INT16
 from ..shapes import along, apply_matrix, in_depth, in_planes, within_limit
 
 Scales = Sequence[float | None]
@@ -118,14 +119,23 @@ def linear_resize(x: Tensor, scales: Scales, align_corners: bool, *, out: Tensor
     )
 
 
+def _is_native_bicubic(call: Call) -> bool:
+    return call.op is aten.upsample_bicubic2d.vec and not any(_scales(call)) and not call.precision.is_among(INT16)
+
+
 @fault(
     "A bicubic resize ignores such a scale factor",
     "x = ramp(1, 1, 4, 4); F.interpolate(x, scale_factor=1.7, mode='bicubic')",
     when=lambda call: any(_scales(call)),
 )
+@fault(
+    "A bicubic resize by a whole ratio gives half of each value",
+    "x = randn(1, 3, 16, 16); F.interpolate(x, scale_factor=2.0, mode='bicubic')",
+    INT16,
+)
 @builtin(
     _FILTERS,
-    when=lambda call: call.op is not aten.upsample_bicubic2d.vec or any(_scales(call)),
+    when=lambda call: not _is_native_bicubic(call),
     operands=lambda call: (call.operand(0), _scales(call), call["align_corners"]),
 )
 def filtered_resize(x: Tensor, scales: Scales, align_corners: bool, *, op: OpOverload, out: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Faults at the ends of fp16's range."""
+"""Faults at the ends of a number format's range."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import ARG_REDUCTIONS, EXTREMES, aten, is_barrier, is_float, overloads
-from ...precision import FP16
+from ...precision import FP16, QUANTIZED
 from ..shapes import FP16_MAX, saturated, scalar
 
 _SMALL = 2.0**-10
@@ -56,3 +56,23 @@ def tiny_divisor(x: Tensor, y: Tensor, *, out: Tensor) -> Tensor:
     """The HTP multiplies by the reciprocal, which must fit fp16: lifts both operands where the divisor is small."""
     lift = torch.where(y.abs() < _SMALL, scalar(1 / _SMALL, out), scalar(1, out))
     return (x * lift) / (y * lift)
+
+
+def _divisor_may_round_to_zero(call: Call) -> bool:
+    if call.is_static(0) or call.is_static(1) or not call.x.is_floating_point():
+        return False
+    divisor = call.observed(1)
+    step = divisor.high * 2.0 ** -(call.precision.activation_bits or 8)
+    # Where a large value meets such a divisor, the largest result is the right one.
+    return 0 < divisor.low < step and call.observed().size * step < call.observed(0).size / 4
+
+
+@fault(
+    "Zero over a divisor that rounds to zero, as `y + eps` does, is the largest value of the result",
+    "x = tensor([0.0, 1, -1, 3]); y = tensor([0.0, 1, 0.5, 2]); x / (y + 1e-6)",
+    QUANTIZED,
+)
+@builtin(aten.div.Tensor, when=_divisor_may_round_to_zero, once=True)
+def guarded_division(x: Tensor, y: Tensor) -> Tensor:
+    """An epsilon is less than a step: selects the zero that it was there to keep."""
+    return torch.where(y == 0, 0.0, x / y)

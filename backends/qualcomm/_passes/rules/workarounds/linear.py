@@ -92,13 +92,21 @@ def product_before_rank_5(left: Tensor, right: Tensor, *, op: OpOverload) -> Ten
 
 def _becomes_a_cube(call: Call) -> bool:
     shapes = shapes_after(call) if call.out.is_floating_point() else []
-    return any(len(shape) == 5 and 1 < shape[-1] in shape[1:-1] for shape in shapes)
+    return any(
+        1 < shape[-1] in shape[1:-1] if len(shape) == 5 else len(shape) == 4 and 1 < shape[0] == shape[1] == shape[2]
+        for shape in shapes
+    )
 
 
 @fault(
     "A linear layer that is reshaped to rank 5 is transposed if its width equals another of those sizes",
     "x = randn(1, 4, 5, 5, 7); nn.Linear(7, 5)(x)",
     QUANTIZED + FP16,
+)
+@fault(
+    "The compiler fails on one that is split into as many heads as it has tokens and sequences",
+    "x = randn(2, 2, 8); nn.Linear(8, 32)(x.sin()).view(2, 2, 2, 16)",
+    FP16,
 )
 @builtin(aten.linear.default, when=_becomes_a_cube, operands=lambda call: call.node.args)
 def linear_before_rank_5(*args: Tensor) -> Tensor:

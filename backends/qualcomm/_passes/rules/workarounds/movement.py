@@ -117,7 +117,7 @@ def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
         piece, is_moved = move.source(0), is_moved or move.op is not aten.slice.Tensor
         move = call.call_of(piece)
     cannot_rescale = _cannot_rescale(move) if move else piece.target is operator.getitem
-    needs_own_step = move is not None and move.op is aten.log.default
+    needs_own_step = move is not None and move.op in (aten.log.default, aten.softmax.int)
     return root or piece, is_at_risk or needs_own_step or (is_moved and cannot_rescale)
 
 

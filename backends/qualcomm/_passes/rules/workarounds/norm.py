@@ -14,10 +14,20 @@ from ..decompose.norm import affine
 from ..shapes import along, axes_of, barrier, channels_first, channels_last, part
 
 
-@fault("RMSNorm over 32 values or fewer is wrong above rank 2", "x = randn(2, 32, 8); nn.RMSNorm(8, 1e-5)(x)")
-@builtin(aten.rms_norm, when=lambda call: call.rank > 2 and call.x.shape[-1] <= 32)
+@fault(
+    "RMSNorm over 32 values or fewer is wrong above rank 2",
+    "x = randn(2, 32, 8); nn.RMSNorm(8, 1e-5)(x)",
+    when=lambda call: call.x.shape[-1] <= 32,
+)
+@fault(
+    "The same at any width past the last whole tile of rows, as for the heads of 9 to 12 tokens",
+    "x = randn(1, 9, 4, 64); nn.RMSNorm(64, 1e-5)(x)",
+    FP16,
+    when=lambda call: call.rank > 2 and call.x.shape[-3] > 4 and call.x.shape[-3] % 8,
+)
+@builtin(aten.rms_norm, when=lambda call: call.rank > 2)
 def narrow_rms_norm(x: Tensor, *args: Any) -> Tensor:
-    """In fp16 an RmsNorm over 32 values or fewer can be wrong, except on a matrix."""
+    """In fp16 an RmsNorm over few values or few rows can be wrong, except on a matrix."""
     return aten.rms_norm(x.flatten(0, -2), *args).reshape(x.shape)
 
 

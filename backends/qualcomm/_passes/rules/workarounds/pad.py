@@ -112,29 +112,3 @@ def _rewraps_wide_rows(call: Call) -> bool:
 def reshape_after_pad(x: Tensor, *, out: Tensor) -> Tensor:
     """In 8 bits the compiler loses the pad's offset: puts a barrier between them."""
     return barrier(x).reshape(out.shape)
-
-
-def _filled(call: Call | None) -> Call | None:
-    """What made the only piece of a cat that is no constant."""
-    if call is None or call.op is not aten.cat.default:
-        return None
-    pieces = [piece for piece in call.operand(0) if call.data_of(piece) is None]
-    return call.call_of(pieces[0]) if len(pieces) == 1 < len(call.operand(0)) else None
-
-
-def _crops_two_fills(call: Call) -> bool:
-    inner = _filled(call.producer())
-    if inner is None or inner.op is not aten.cat.default:
-        return False
-    return any(inner.data_of(piece) is not None for piece in inner.operand(0))
-
-
-@fault(
-    "A crop is lost after two axes were padded with a fill",
-    "x = randn(2, 16, 33, 8); F.pad(x, (0, 0, 2, 2, 1, 0), value=1.5)[..., 1:]",
-    INT8 + INT16,
-)
-@builtin(aten.slice.Tensor, when=lambda call: call["start"] and _crops_two_fills(call), moves_data=True)
-def slice_after_fills(x: Tensor, *args: Any) -> Tensor:
-    """The compiler merges the three, and loses the offset of the slice: puts a barrier before it."""
-    return aten.slice.Tensor(barrier(x), *args)

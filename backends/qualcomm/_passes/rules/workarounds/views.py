@@ -5,9 +5,10 @@ their reader. Many kernels are right only at the offsets that common networks ha
 every other view is copied by a barrier.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
@@ -15,6 +16,7 @@ from ...internals import OpOverload
 from ...ops import REDUCTIONS, RESHAPES, aten
 from ...origin import origin_of, rules_of
 from ...precision import FP16, INT8, INT16
+from ..checks import behind
 from ..conv_geometry import kernel_spans, zero_padding
 from ..decompose.pad import pad_amounts
 from ..shapes import barrier
@@ -172,12 +174,15 @@ def sum_after_pad(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     return op(barrier(x), *args)
 
 
+def _is_view(pad: Call, operand: Any, padded: Iterable[int]) -> bool:
+    """The borders of a folded signal are left alone: they are small, and right."""
+    if pad.rank > 4 or not pad.out.is_floating_point() or "conv1d_in_rows" in rules_of(pad.node):
+        return False
+    return any(_views(pad.call_of(operand), {*padded, *range(2, pad.rank)}))
+
+
 def _pads_a_view(call: Call) -> bool:
-    if call["mode"] != "constant" or call.rank > 4 or not call.x.is_floating_point():
-        return False
-    if "conv1d_in_rows" in rules_of(call.node):
-        return False
-    return any(_views(call.producer(), {*pad_amounts(call.x, call[1]), *range(2, call.rank)}))
+    return call["mode"] == "constant" and _is_view(call, call.operand(0), pad_amounts(call.x, call[1]))
 
 
 @fault(
@@ -194,3 +199,34 @@ def _pads_a_view(call: Call) -> bool:
 def pad_after_view(x: Tensor, *args: Any) -> Tensor:
     """The compiler merges the two, and loses the offset of the first: puts a barrier between them."""
     return aten.pad(barrier(x), *args)
+
+
+def _with_filled_views(call: Call) -> tuple[Any, ...] | None:
+    flags = [_is_view(call, piece, [call["dim"] % call.rank]) for piece in call.operand(0)] if is_pad(call) else []
+    return (call.operand(0), call["dim"], flags) if any(flags) else None
+
+
+@fault(
+    "The same for a pad with a fill, which is a `cat` in a quantized graph",
+    "x = randn(1, 1, 10, 41); F.pad(F.pad(nn.Conv2d(1, 1, 5)(x), (2, 2, 0, 0, 2, 2), value=-2.0), (2, 0), value=1.5)",
+    INT8 + INT16 + FP16,
+)
+@builtin(aten.cat.default, when=_with_filled_views, operands=_with_filled_views, moves_data=True)
+def fill_after_view(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
+    """The compiler takes the cat for a pad: puts a barrier before it."""
+    return torch.cat([barrier(piece) if flag else piece for piece, flag in zip(tensors, flags, strict=True)], dim)
+
+
+def _crops_a_pad(call: Call) -> bool:
+    before = behind(call.producer(), (aten.slice.Tensor, aten.permute.default))
+    return bool(call["start"]) and call.x.is_floating_point() and before is not None and is_pad(before)
+
+
+@fault(
+    "A crop of a pad is misplaced",
+    "x = randn(1, 3, 10, 9); F.pad(F.pad(x, (0, 1, 0, 1, 0, 1), value=1.5), (1, 1))[..., 1:]",
+)
+@builtin(aten.slice.Tensor, when=_crops_a_pad, moves_data=True)
+def crop_after_pad(x: Tensor, *args: Any) -> Tensor:
+    """The compiler merges the two, and loses the offset of the slice: puts a barrier between them."""
+    return aten.slice.Tensor(barrier(x), *args)

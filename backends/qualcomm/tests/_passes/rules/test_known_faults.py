@@ -9,7 +9,18 @@ import torch
 import torch.nn.functional as F
 from case_table import assign
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer
-from helpers import ROOT, Fn, assert_reproducers_pass, assert_right_and_whole, compiled, export, fired, ops, rewritten
+from helpers import (
+    ROOT,
+    Fn,
+    Together,
+    assert_reproducers_pass,
+    assert_right_and_whole,
+    compiled,
+    export,
+    fired,
+    ops,
+    rewritten,
+)
 from torch import nn, tensor
 
 import qnn_passes
@@ -69,6 +80,14 @@ def test_faint_channel_of_a_strided_depthwise_layer_spares_the_others():
 def test_softmax_of_nearly_equal_scores_in_16_bits():
     forms = ["x.softmax(-1)", "x.softmax(1)", "(x * 0.1).softmax(-1)", "F.scaled_dot_product_attention(x, x, x * 50)"]
     assert not faults.wrong_ones([f"x = randn(2, 4, 8, 8) * 0.02; {form}" for form in forms], "16a8w")[0]
+
+
+def test_even_softmax_in_8_bits_adds_up_to_one():
+    ends = [lambda p: p, lambda p: torch.cat([p, p.flip(0) * 0.5])[:8], lambda p: p @ torch.eye(p.shape[1])]
+    forms = [(lambda x, end=end: end((x * 0.3).softmax(-1)), (8, size)) for end in ends for size in (64, 197, 1024)]
+    model = Together(forms)
+    for result in compiled(model, model.inputs, precision="8a8w").run(*model.inputs):
+        torch.testing.assert_close(result.sum(-1), torch.ones(8), atol=0.015, rtol=0)
 
 
 def test_page_is_current():
