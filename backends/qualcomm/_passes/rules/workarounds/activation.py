@@ -251,3 +251,17 @@ def relu_after_4_bits(x: Tensor) -> Tensor:
 def hardsigmoid_of_image(x: Tensor) -> Tensor:
     """Writes it out. A gate with one value for each channel keeps the kernel."""
     return x.clamp(-3.0, 3.0) * (1 / 6) + 0.5
+
+
+@fault(
+    "`log_softmax` over one value more than a multiple of 64, as with the blank of CTC, is wrong in the last",
+    "x = randn(1, 16, 129); x.log_softmax(-1)",
+    QUANTIZED,
+)
+@builtin(
+    aten.log_softmax.int,
+    when=lambda call: call.rank and call["dim"] in (-1, call.rank - 1) and call.x.shape[-1] % 64 == 1,
+)
+def log_softmax_past_a_vector(x: Tensor, *unused: Any) -> Tensor:
+    """Takes it over two copies, which halves each probability."""
+    return torch.cat([x, x], -1).log_softmax(-1)[..., : x.shape[-1]] + math.log(2)

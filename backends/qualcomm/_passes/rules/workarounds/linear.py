@@ -135,3 +135,18 @@ def product_of_few_rows(left: Tensor, right: Tensor, *, op: OpOverload) -> Tenso
     """Fills up a tile of rows, and drops them from the result."""
     rows = left.shape[-2]
     return part(op(barrier(pad_axis(left, -2, 0, _ROW_TILE - rows)), right), -2, 0, rows)
+
+
+def _multiplies_planes(call: Call) -> bool:
+    return call.x.dim() == 4 and call.x.shape[1] == 1 < len(call.x) and call[1].dim() == 2
+
+
+@fault(
+    "A batch of images of one channel times a matrix is wrong after a convolution",
+    "x = randn(2, 8, 13, 32); nn.Conv2d(8, 1, 3, 1, 1)(x) @ randn(32, 8)",
+    QUANTIZED,
+)
+@builtin(aten.matmul.default, when=_multiplies_planes)
+def product_of_planes(left: Tensor, right: Tensor) -> Tensor:
+    """The compiler loses the change of layout, which is only a reshape: multiplies at rank 3."""
+    return (left.flatten(0, 1) @ right).unsqueeze(1)

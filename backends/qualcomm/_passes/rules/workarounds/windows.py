@@ -1,4 +1,4 @@
-"""Faults of convolutions and pools that read a pad, a cat or a reshape in place, and of pools by themselves."""
+"""Faults of pools and resizes, and of windows over a reshaped image."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import RESHAPES, aten
-from ...precision import FP16
+from ...precision import FP16, INT16
 from ..checks import is_to_channels_first
 from ..conv_geometry import Sizes
 from ..decompose.pad import TILE
@@ -73,3 +73,20 @@ def narrow_max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, *un
     """Skips them by a slice."""
     rows, columns = per_axis(stride or kernel, 2)
     return aten.max_pool2d(x[..., ::columns], kernel, [rows, 1], padding)
+
+
+def _spreads_corners_eightfold(call: Call) -> bool:
+    sizes = zip(call.x.shape[2:], call.out.shape[2:], strict=True)
+    return call["align_corners"] and any(old % 2 == 0 and new - 1 == 8 * (old - 1) for old, new in sizes)
+
+
+@fault(
+    "A bilinear resize of an even size with aligned corners is wrong at a ratio of 8",
+    "x = randn(1, 8, 4, 4); F.interpolate(x, 25, mode='bilinear', align_corners=True)",
+    INT16,
+)
+@builtin(aten.upsample_bilinear2d.vec, when=_spreads_corners_eightfold)
+def eightfold_resize(x: Tensor, *unused: Any, out: Tensor) -> Tensor:
+    """Adds the midpoints first, which lie on the same lines."""
+    halves = aten.upsample_bilinear2d.vec(x, [2 * size - 1 for size in x.shape[2:]], True, None)
+    return aten.upsample_bilinear2d.vec(halves, list(out.shape[2:]), True, None)
