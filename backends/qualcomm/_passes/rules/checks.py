@@ -67,6 +67,11 @@ def first_operand(call: Call) -> tuple[Any]:
     return (call.operand(0),)
 
 
+def as_given(call: Call) -> tuple[Any, ...]:
+    """Its arguments with no defaults added, as some rules tell a spelling by their number."""
+    return call.node.args if not call.node.kwargs else tuple(call.operands.values())
+
+
 def largest_term(call: Call) -> float:
     """Of the constant operand of a sum at rank 5; infinity if there is none."""
     if call.rank != 5 or not call.out.is_floating_point():

@@ -87,6 +87,10 @@ def barrier(x: Tensor) -> Tensor:
     return BARRIER(x, x)
 
 
+def cat_with_barriers(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
+    return torch.cat([barrier(piece) if flag else piece for piece, flag in zip(tensors, flags, strict=True)], dim)
+
+
 def saturated(x: Tensor) -> Tensor:
     """With infinity at the end of fp16's range, on every chip. On the HTP it is unequal to itself, and a quarter of it
     is an ordinary number.

@@ -149,7 +149,7 @@ def sum_with_itself(x: Tensor, same: Tensor) -> Tensor:
     return x * 2
 
 
-def _is_joined_at_rank_5(call: Call) -> bool:
+def _touches_a_view_at_rank_5(call: Call) -> bool:
     if call.rank != 5 or not call.out.is_floating_point() or not (call.is_static(0) or call.is_static(1)):
         return False
     return any(user and user.op is aten.cat.default for user in call.consumers) or reads_a_pad(call)
@@ -166,7 +166,7 @@ def _is_joined_at_rank_5(call: Call) -> bool:
     "x = randn(1, 32, 4, 9, 17); nn.ConvTranspose3d(32, 3, 2)(nn.Conv3d(32, 32, 1, 1, 1)(x))",
     INT8 + INT16,
 )
-@builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_is_joined_at_rank_5)
+@builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_touches_a_view_at_rank_5)
 def constant_before_cat(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
     """Quantized, the compiler fails to write such a result into a cat: computes it at rank 4."""
     return in_frames(op, (x, y), out)

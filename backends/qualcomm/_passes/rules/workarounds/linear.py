@@ -92,10 +92,8 @@ def product_before_rank_5(left: Tensor, right: Tensor, *, op: OpOverload) -> Ten
 
 def _becomes_a_cube(call: Call) -> bool:
     shapes = shapes_after(call) if call.out.is_floating_point() else []
-    return any(
-        1 < shape[-1] in shape[1:-1] if len(shape) == 5 else len(shape) == 4 and 1 < shape[0] == shape[1] == shape[2]
-        for shape in shapes
-    )
+    is_volume = any(len(shape) == 5 and 1 < shape[-1] in shape[1:-1] for shape in shapes)
+    return is_volume or any(len(shape) == 4 and 1 < shape[0] == shape[1] == shape[2] for shape in shapes)
 
 
 @fault(

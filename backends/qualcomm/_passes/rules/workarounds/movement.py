@@ -13,7 +13,7 @@ from ...ops import ELEMENTWISE, MOVES, RESHAPES, aten
 from ...precision import INT8, INT16
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
-from ..shapes import along, around, barrier, indices, within_limit
+from ..shapes import along, around, barrier, cat_with_barriers, indices, within_limit
 from .views import is_pad
 
 _LONGEST_TOPK = 1 << 16
@@ -109,7 +109,7 @@ def _cannot_rescale(call: Call) -> bool:
 
 
 def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
-    """The value whose encoding a piece has, and whether it was moved after an operator that cannot rescale."""
+    """The value whose encoding a piece has, and whether a rescaling would reach an operator that cannot take it."""
     move, root, is_moved, is_at_risk = call.call_of(piece), None, False, False
     while move and (move.op in MOVES or _only_rescales(move)):
         root = root or (None if move.op in MOVES else piece)
@@ -159,7 +159,7 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
 @builtin(aten.cat.default, when=_with_moved_slices, operands=_with_moved_slices, moves_data=True)
 def cat_of_moved_slices(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
     """The compiler moves the rescaling up to the slice, and drops it there: puts a barrier before the cat."""
-    return torch.cat([barrier(piece) if flag else piece for piece, flag in zip(tensors, flags, strict=True)], dim)
+    return cat_with_barriers(tensors, dim, flags)
 
 
 def _gathers_short_rows(call: Call) -> bool:

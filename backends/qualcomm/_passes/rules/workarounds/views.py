@@ -8,7 +8,6 @@ every other view is copied by a barrier.
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
@@ -16,12 +15,13 @@ from ...internals import OpOverload
 from ...ops import REDUCTIONS, RESHAPES, aten
 from ...origin import origin_of, rules_of
 from ...precision import FP16, INT8, INT16
-from ..checks import behind
+from ..checks import as_given, behind
 from ..conv_geometry import kernel_spans, zero_padding
 from ..decompose.pad import pad_amounts
-from ..shapes import barrier
+from ..shapes import barrier, cat_with_barriers
 
-_DEEPEST = 12  # calls looked at on one path, which keeps a sweep linear
+_SEEN_THROUGH = RESHAPES | {aten.permute.default, aten.pad.default, aten.slice.Tensor, aten.cat.default}
+_NEAR = 64  # calls looked at, which keeps a sweep linear
 _NARROWEST_TILE = 4  # columns
 
 
@@ -42,29 +42,34 @@ def _axes_before(reshape: Call, axes: set[int]) -> set[int] | None:
     return {before for before, after in zip(old, new, strict=True) if after in axes}
 
 
-def _views(call: Call | None, axes: set[int], is_regrouped: bool = False, depth: int = _DEEPEST) -> Iterator[Call]:
-    """The pads that a value comes from, and its crops and cats along `axes`, the nearest first."""
-    if call is None or not depth or not isinstance(call.out, Tensor):
-        return
-    sources = [call.operand(0)] if call.operands else []
-    if call.op is aten.permute.default:
-        axes = {call[1][axis] % call.rank for axis in axes}
-    elif call.op in RESHAPES:
-        before = _axes_before(call, axes)
-        if before is None and is_regrouped:  # what lies between two regroupings is a real copy
-            return
-        axes, is_regrouped = before or set(), is_regrouped or before is None
-    elif call.op in (aten.pad.default, aten.slice.Tensor, aten.cat.default):
-        if is_pad(call) or call["dim"] % call.rank in axes:
-            yield call
-        if call.op is aten.cat.default:  # the smaller pieces of a border pad come from the largest
-            is_border = "border_pad" in rules_of(call.node)
-            pieces = call.operand(0)
-            sources = [max(pieces, key=lambda piece: call.value_of(piece).numel())] if is_border else pieces
-    else:
-        return
-    for source in dict.fromkeys(sources):
-        yield from _views(call.call_of(source), axes, is_regrouped, depth - 1)
+def _views(call: Call | None, along: set[int]) -> Iterator[Call]:
+    """The pads that a value comes from, and its crops and cats along these axes, the nearest first."""
+    queue, seen = [(call, along, False)], {call and call.node}
+    for step, axes, is_regrouped in queue:
+        if step is None or step.op not in _SEEN_THROUGH:
+            continue
+        if step.op is aten.permute.default:
+            axes = {step[1][axis] % step.rank for axis in axes}
+        elif step.op in RESHAPES:
+            before = _axes_before(step, axes)
+            if before is None and is_regrouped:  # what lies between two regroupings is a real copy
+                continue
+            axes, is_regrouped = before or set(), is_regrouped or before is None
+        elif is_pad(step) or step["dim"] % step.rank in axes:
+            yield step
+        for source in filter(None, map(step.call_of, _sources(step))):
+            if source.node not in seen and len(queue) < _NEAR:
+                seen.add(source.node)
+                queue.append((source, axes, is_regrouped))
+
+
+def _sources(move: Call) -> list[Any]:
+    """The smaller pieces of a border pad are slices of its largest."""
+    if move.op is not aten.cat.default:
+        return [move.operand(0)]
+    pieces = move.operand(0)
+    is_border = "border_pad" in rules_of(move.node)
+    return [max(pieces, key=lambda piece: move.value_of(piece).numel())] if is_border else pieces
 
 
 def views_of_image(call: Call) -> list[Call]:
@@ -86,22 +91,19 @@ def _has_usual_zeros(conv: Call, views: list[Call]) -> bool:
 
 def _has_usual_border(conv: Call, views: list[Call]) -> bool:
     """One `padding_mode` that keeps the size, which `border_pad` has laid out as the compiler does zeros."""
-    spans = dict(enumerate(kernel_spans(conv), 2))
-    if any(conv["padding"]) or any("border_pad" not in rules_of(view.node) for view in views):
+    if any(conv["padding"]) or [view.op for view in views] != [aten.slice.Tensor, aten.cat.default] * 2:
         return False
-    if len({origin_of(view.node) for view in views}) > 1 or [view.op for view in views] != _BORDER:
-        return False
-    return views[0].node is conv.source(0) and all(
-        (crop["start"] + span // 2) % _NARROWEST_TILE == 0
-        and crop.out.shape[axis] - span + 1 == max(piece.shape[axis] for piece in cat[0])
-        and span % 2 == 1
-        for crop, cat in (views[:2], views[2:])
-        for axis in [cat["dim"] % cat.rank]
-        for span in [spans[axis]]
-    )
+    is_one_pad = len({origin_of(view.node) for view in views}) == 1 and "border_pad" in rules_of(views[0].node)
+    is_adjacent = views[0].node is conv.source(0)
+    return is_one_pad and is_adjacent and _is_centred(conv, *views[:2]) and _is_centred(conv, *views[2:])
 
 
-_BORDER = [aten.slice.Tensor, aten.cat.default] * 2
+def _is_centred(conv: Call, crop: Call, cat: Call) -> bool:
+    """Whether the border is half a window on both sides, and the image inside it begins on a tile."""
+    axis = cat["dim"] % cat.rank
+    half, is_odd = divmod(kernel_spans(conv)[axis - 2], 2)
+    inner = max(piece.shape[axis] for piece in cat[0])
+    return bool(is_odd) and crop.out.shape[axis] == inner + 2 * half and (crop["start"] + half) % _NARROWEST_TILE == 0
 
 
 def _extends_signal(conv: Call, views: list[Call]) -> bool:
@@ -113,13 +115,9 @@ def _extends_signal(conv: Call, views: list[Call]) -> bool:
 
 def _reads_unusual_view(call: Call) -> bool:
     views = views_of_image(call)
-    if not views or call.op not in (aten.conv2d.default, aten.conv3d.default):
+    if not views or call.op is not aten.conv2d.default:
         return bool(views)
     return not (_has_usual_zeros(call, views) or _has_usual_border(call, views) or _extends_signal(call, views))
-
-
-def _as_given(call: Call) -> tuple[Any, ...]:
-    return call.node.args if not call.node.kwargs else tuple(call.operands.values())
 
 
 @fault(
@@ -147,7 +145,7 @@ def _as_given(call: Call) -> tuple[Any, ...]:
 @builtin(
     [op.default for op in (aten.conv2d, aten.max_pool2d, aten.avg_pool2d)],
     when=_reads_unusual_view,
-    operands=_as_given,
+    operands=as_given,
 )
 def window_after_view(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     """A convolution or a pool loses the offset of a view: puts a barrier between them."""
@@ -167,7 +165,7 @@ def reads_a_pad(call: Call) -> bool:
     REDUCTIONS,
     [op.default for op in (aten.linear, aten.layer_norm, aten.rms_norm, aten.group_norm)],
     when=lambda call: call.rank <= 4 and reads_a_pad(call),
-    operands=_as_given,
+    operands=as_given,
 )
 def sum_after_pad(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     """So does a reduction, a norm or a linear layer with that of a pad: puts a barrier between them."""
@@ -214,7 +212,7 @@ def _with_filled_views(call: Call) -> tuple[Any, ...] | None:
 @builtin(aten.cat.default, when=_with_filled_views, operands=_with_filled_views, moves_data=True)
 def fill_after_view(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
     """The compiler takes the cat for a pad: puts a barrier before it."""
-    return torch.cat([barrier(piece) if flag else piece for piece, flag in zip(tensors, flags, strict=True)], dim)
+    return cat_with_barriers(tensors, dim, flags)
 
 
 def _crops_a_pad(call: Call) -> bool:

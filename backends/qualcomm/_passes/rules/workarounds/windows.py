@@ -9,16 +9,12 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import RESHAPES, aten
 from ...precision import FP16, INT16
-from ..checks import is_to_channels_first
+from ..checks import as_given, is_to_channels_first
 from ..conv_geometry import Sizes
 from ..decompose.pad import TILE
 from ..shapes import barrier, per_axis
 
 _WINDOWS = (aten.conv2d.default, aten.max_pool2d.default, aten.avg_pool2d.default)
-
-
-def _as_given(call: Call) -> tuple[Any, ...]:
-    return call.node.args if not call.node.kwargs else tuple(call.operands.values())
 
 
 def _splits_rows_into_a_batch(call: Call) -> bool:
@@ -37,7 +33,7 @@ def _splits_rows_into_a_batch(call: Call) -> bool:
     "x = randn(1, 18, 12, 3); nn.Conv2d(3, 3, 2)(x.reshape(2, 9, 12, 3).permute(0, 3, 1, 2))",
     FP16,
 )
-@builtin(_WINDOWS, when=_splits_rows_into_a_batch, operands=_as_given)
+@builtin(_WINDOWS, when=_splits_rows_into_a_batch, operands=as_given)
 def batch_of_rows(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     """The compiler reads each image in place, from the middle of a tile: puts a barrier before the layer."""
     return op(barrier(x), *args)
