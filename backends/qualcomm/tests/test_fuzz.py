@@ -8,6 +8,9 @@ from benchmarks import fuzz
 
 FINDS = {
     "fp16": [
+        "x = randn(1, 32, 32); nn.Conv1d(32, 32, 3, padding=15)(x.mT).mT",
+        "x = randn(1, 3, 2, 2); F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 2, 1)",
+        "x = randn(1, 8, 6, 6); F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 2)",
         "x = randn(2, 49, 512); x.topk(1, -3)[0]",
         "x = randn(2, 1, 28, 8); nn.AvgPool2d(2, 1)(F.pad(x, (3, 0, 3, 0), 'circular')[..., 1:])",
         "x = randn(2, 8, 1, 16); nn.Conv2d(8, 32, 3)(F.pad(x, [0, 0, 3, 3, 0, 0]))",
@@ -56,6 +59,7 @@ FINDS = {
         "x = randn(1, 21, 4, 8, 8); nn.Conv3d(21, 3, 3)(x)",
     ],
     "8a8w": [
+        "x = randn(1, 2, 8, 16, 16); F.pad(nn.Conv3d(2, 1, 1)(x), [1] * 4) + randn(1, 1, 1, 1, 1)",
         "x = randn(2, 16, 33, 8); F.pad(x, (0, 0, 2, 2, 1, 0), value=1.5)[..., 1:]",
         "x = randn(2, 4, 12, 4); F.pad(x, (-1, 3, -1, 1))",
         "x = randn(2, 4, 12, 4); F.pad(x, (-1, 3, -1, 1), value=1.5)",
@@ -89,6 +93,12 @@ def test_short_run(precision):
 @pytest.mark.sweep
 def test_past_finds(precision):
     assert not any(fuzz.problems(FINDS[precision], precision))
+
+
+@pytest.mark.sweep
+def test_past_find_on_v69():
+    text = "x = randn(2, 32, 11, 7); nn.ConvTranspose2d(32, 8, 2, 2, 1)(F.pad(x, (-1, -1, 0, 1), 'circular'))"
+    assert fuzz.problems([text], "16a4w", soc="SM8450") == [""]
 
 
 @pytest.mark.rule_off

@@ -154,22 +154,18 @@ def adaptive_max_pool(x: Tensor, size: Sizes, values_only: bool) -> Any:
 
 
 def _box_filter(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes) -> Tensor:
-    """In place of an average pool with overlapping windows, or after a pad that the compiler would fuse into it."""
+    """In place of an average pool with overlapping windows, or with padding."""
     weight = torch.full((x.shape[1], 1, *kernel), 1 / math.prod(kernel), dtype=x.dtype)
     return aten.conv2d(x, weight, None, stride, padding, [1, 1], x.shape[1])
 
 
 def _averages_oddly(call: Call) -> bool:
-    return not _is_native(call) or any(call["padding"]) or _needs_filter(call) or len(call.node.args) > 6
+    return not _is_native(call) or any(call["padding"]) or _overlaps(call) or len(call.node.args) > 6
 
 
 def _overlaps(call: Call) -> bool:
     _, kernel, stride, _, size = _window(call)
     return any(step < length and count > 1 for length, step, count in zip(kernel, stride, size, strict=True))
-
-
-def _needs_filter(call: Call) -> bool:
-    return call.producer(0, [aten.pad.default]) is not None or _overlaps(call)
 
 
 @fault(
@@ -182,11 +178,6 @@ def _needs_filter(call: Call) -> bool:
     "x = randn(1, 8, 9, 10); F.avg_pool2d(x, 2, 2, 1)",
     when=lambda call: any(call["padding"]),
 )
-@fault(
-    "The same after a pad",
-    "x = randn(1, 3, 2, 2); F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 2, 1)",
-    when=lambda call: call.producer(0, [aten.pad.default]),
-)
 @fault("The same where its windows overlap", "x = randn(2, 1, 16, 8); F.avg_pool2d(x, 2, 1)", FP16, when=_overlaps)
 @builtin(
     *_AVERAGE.values(),
@@ -195,7 +186,7 @@ def _needs_filter(call: Call) -> bool:
         *_window(call),
         call["count_include_pad"],
         call.get("divisor_override"),
-        _needs_filter(call),
+        _overlaps(call),
     ),
 )
 def average_pool(

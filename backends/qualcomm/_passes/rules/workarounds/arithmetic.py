@@ -170,23 +170,3 @@ def _touches_a_view_at_rank_5(call: Call) -> bool:
 def constant_before_cat(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
     """Quantized, the compiler fails to write such a result into a cat: computes it at rank 4."""
     return in_frames(op, (x, y), out)
-
-
-def _single_constant(call: Call) -> tuple[Any, ...] | None:
-    """The operands, and the position of one that is a constant of one element at rank 5."""
-    found = (index for index in (0, 1) if (data := call.constant(index)) is not None and data.shape == (1,) * 5)
-    index = next(found, None)
-    return (
-        None if index is None or getattr(call[1 - index], "ndim", 0) < 5 else (call.operand(0), call.operand(1), index)
-    )
-
-
-@fault(
-    "The compiler crashes on adding a constant of one element at rank 5 to a padded volume",
-    "x = randn(1, 2, 8, 16, 16); F.pad(nn.Conv3d(2, 1, 1)(x), [1] * 4) + randn(1, 1, 1, 1, 1)",
-    INT8 + INT16,
-)
-@builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_single_constant, operands=_single_constant)
-def single_constant(x: Tensor, y: Tensor, index: int, *, op: OpOverload) -> Tensor:
-    """As with the bias of a layer that has one output: makes it a scalar."""
-    return op(x, y.reshape(())) if index else op(x.reshape(()), y)

@@ -28,11 +28,6 @@ def _with_wide_padding(call: Call) -> tuple[Any, ...] | None:
     FP16,
 )
 @fault("The same with a stride", "x = randn(2, 2, 16, 32); nn.Conv2d(2, 8, (3, 1), 2, (3, 2))(x)", INT8 + INT16)
-@fault(
-    "The same for a signal that comes channels-last",
-    "x = randn(1, 32, 32); nn.Conv1d(32, 32, 3, padding=15)(x.mT).mT",
-    FP16,
-)
 @builtin(CONVOLUTIONS, when=_with_wide_padding, operands=_with_wide_padding)
 def padding_beyond_kernel(
     x: Tensor,

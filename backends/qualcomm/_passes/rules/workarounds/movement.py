@@ -11,6 +11,7 @@ from ...engine import Call, Decline, builtin, fault
 from ...internals import OpOverload
 from ...ops import ELEMENTWISE, MOVES, RESHAPES, aten
 from ...precision import INT8, INT16
+from ..checks import wants_channels_last
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
 from ..shapes import along, around, barrier, cat_with_barriers, indices, within_limit
@@ -62,21 +63,30 @@ def gather_from_odd_rows(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return torch.cat([x, x[..., :1]], -1).index_select(dim, index)
 
 
+def _is_plane(x: Tensor) -> bool:
+    return x.dim() == 5 and x.shape[0] == x.shape[1] == x.shape[4] == 1 and x.is_floating_point()
+
+
 def _makes_column_of_plane(call: Call) -> bool:
-    plane = call.x.dim() == 5 and call.x.shape[0] == call.x.shape[1] == call.x.shape[4] == 1
-    return (
-        plane
-        and call.out.dim() in (2, 3, 4)
-        and call.out.shape[-1] == 1 < call.out.shape[0]
-        and call.x.is_floating_point()
-    )
+    return _is_plane(call.x) and call.out.dim() in (2, 3, 4) and call.out.shape[-1] == 1 < call.out.shape[0]
+
+
+def _makes_plane_of_image(call: Call) -> bool:
+    return _is_plane(call.out) and call.x.dim() == 4 and call.x.shape[3] == 1 and wants_channels_last(call.producer())
 
 
 @fault(
     "The compiler fails on a reshape from a plane at rank 5 to a column",
     "x = randn(1, 1, 5, 2, 1); x.sigmoid().reshape(10, 1) + randn(10, 1)",
+    when=_makes_column_of_plane,
 )
-@builtin(RESHAPES, when=_makes_column_of_plane, operands=lambda call: (call.operand(0),))
+@fault(
+    "The same from a convolution's result of one column to such a plane",
+    "x = randn(1, 12, 7, 1); nn.Conv2d(12, 12, 1)(x).unsqueeze(1)",
+    INT8 + INT16,
+    when=_makes_plane_of_image,
+)
+@builtin(RESHAPES, when=lambda call: call.rank == 5, operands=lambda call: (call.operand(0),))
 def column_of_plane(x: Tensor, *, out: Tensor) -> Tensor:
     """The compiler takes this reshape for a Transpose that it cannot create: goes by way of a vector, and a barrier."""
     return barrier(x.flatten()).reshape(out.shape)

@@ -48,7 +48,7 @@ def _innermost_end(call: Call) -> tuple[Any, ...] | None:
 
 @fault(
     "A constant pad of only the end of the innermost axis is not filled",
-    "x = randn(1, 2); nn.Linear(3, 8)(F.pad(x, (0, 1), value=1.5))",
+    "x = randn(1, 2); F.pad(x, (0, 1), value=1.5) @ randn(3, 8)",
     FP16,
 )
 @fault("The same beside a pad of another axis", "x = randn(1, 3, 8, 9); F.pad(x, (0, 2, 1, 3))", INT8 + INT16)

@@ -67,11 +67,6 @@ def transposed_padding(
     "x = randn(2, 16, 13, 18); nn.ConvTranspose2d(16, 8, 2)(F.pad(nn.Conv2d(16, 16, 2)(x), (1, 1, 3, 3), value=1.5))",
     INT8 + INT16 + FP16,
 )
-@fault(
-    "The same after a crop and a `cat` of rows",
-    "x = randn(2, 32, 11, 7); nn.ConvTranspose2d(32, 8, 2, 2, 1)(F.pad(x, (-1, -1, 0, 1), 'circular'))",
-    INT16 + INT8 + FP16,
-)
 @builtin(aten.conv_transpose2d.input, when=views_of_image)
 def transposed_after_pad(x: Tensor, *args: Any) -> Tensor:
     """The compiler takes the pad for the layer's own padding: puts a barrier between them."""
