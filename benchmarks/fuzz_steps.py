@@ -21,6 +21,13 @@ x.clamp(max=2).exp() x*0.01 x*3+1 1-x x/7 x+0.0 x*x.sigmoid() x+x x.contiguous()
 torch.where(x>0.3,x,x*0.5+0.15) x.sum() x.amax()-x x.flatten()""".split()
 
 
+def _pad(shape, amounts, mode, fill=""):
+    """PyTorch accepts a circular pad that wraps more than its crop leaves, and returns memory that it has not written."""
+    sides = zip(reversed(shape), amounts[::2], amounts[1::2], strict=False)
+    is_undefined = mode == "circular" and any(max(pair) > size + min(*pair, 0) for size, *pair in sides)
+    return "x" if is_undefined else f"F.pad(x, {tuple(amounts)}, {mode!r}{fill})"
+
+
 def operator_step(rng, shape):
     """Text for an operator on a tensor of this shape. It need not be valid: the caller tries it."""
     rank, pick, number = len(shape), rng.choice, rng.randint
@@ -54,7 +61,7 @@ def operator_step(rng, shape):
         f"nn.Adaptive{pick(('Max', 'Avg'))}Pool{n}d({each(1, 6)})",
         f"F.interpolate(x, {pick((f'size={each(1, 12)}', f'scale_factor={pick((0.5, 1.5, 2.0, 3.0))}'))}, mode={pick(('nearest', 'nearest-exact', linear, 'bicubic'))!r})",
         f"F.interpolate(x, size={each(1, 12)}, mode={linear!r}, align_corners=True)",
-        f"F.pad(x, {tuple(number(-1, 3) for _ in range(2 * number(1, n)))}, {pick(('constant', 'reflect', 'replicate', 'circular'))!r})",
+        _pad(shape, [number(-1, 3) for _ in range(2 * number(1, n))], pick(("constant", "reflect", "replicate", "circular"))),
         f"F.pad(x, {tuple(number(0, 2) for _ in range(2 * number(1, rank)))}, value={pick((0.0, 1.5))})",
         pick((f"nn.GroupNorm({groups}, {channels}, affine={keep})", f"nn.InstanceNorm{n}d({channels}, affine={keep})", f"nn.BatchNorm{n}d({channels})")),
         pick((f"nn.LayerNorm({shape[-number(1, 2):]})", f"nn.RMSNorm({shape[-1]}, 1e-5)", f"F.normalize(x, dim={axis})", f"nn.PReLU({channels})")),
@@ -189,7 +196,7 @@ def pad_step(rng, shape):
     for _ in range(rng.randint(1, len(shape) - 1) if mode == "constant" else len(shape) - 2):
         a, b = (0, 0) if rng.random() < 0.15 else (rng.randint(0, 3), rng.randint(0, 3))
         amounts += ((a, a), (0, b), (a, 0), (a, b), (a - 1, b - pick((0, 1))))[style]
-    return f"F.pad(x, {tuple(amounts)}, {mode!r}{pick(('', ', 1.5', ', -2.0')) * (mode == 'constant')})"
+    return _pad(shape, amounts, mode, pick(("", ", 1.5", ", -2.0")) * (mode == "constant"))
 
 
 def window_step(rng, shape):

@@ -21,6 +21,8 @@ import torch
 from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
 from executorch.exir import to_edge
 
+from qnn_passes.backend.to_edge import decompositions
+
 ROOT = Path(__file__).resolve().parents[1]
 MEMORY_LIMIT = 9 << 30
 
@@ -77,6 +79,7 @@ def warm_up():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     disable_mkldnn_on_amd()
+    decompositions()
     to_edge(torch.export.export(torch.nn.Linear(2, 2), (torch.randn(2),))).to_executorch()
     gc.freeze()
     atexit.register(gc.unfreeze)

@@ -13,8 +13,14 @@ from .._passes import origin
 from .._passes.ops import MERGES, MOVES, PRODUCTS, aten, is_barrier, is_float
 from .observers import ActivationRange
 
-# Their result is a choice among the input's values.
-_KEEP_ENCODING = MOVES | {aten.max_pool2d.default, aten.amax.default, aten.amin.default, aten.upsample_nearest2d.vec}
+# Their result is a choice among the input's values, or lies between them.
+_KEEP_ENCODING = MOVES | {
+    aten.max_pool2d.default,
+    aten.amax.default,
+    aten.amin.default,
+    aten.upsample_nearest2d.vec,
+    aten.upsample_bilinear2d.vec,  # in 8 bits it gives zeros if its result has a far finer step
+}
 _WEIGHT_POSITIONS = dict.fromkeys(PRODUCTS, 1) | {aten.layer_norm.default: 2}
 _SIGNED_BYTE = {"dtype": torch.int8, "quant_min": -127, "quant_max": 127}
 _UNSIGNED_BYTE = {"dtype": torch.uint8, "quant_min": 0, "quant_max": 255, "qscheme": torch.per_tensor_affine}

@@ -20,6 +20,7 @@ _EVEN = 8
 _BIAS_LIMIT = 2**30
 _FINEST_RESCALE = 2.0**-14  # from a sum to its result. Under half of it, the other channels of the layer overflow
 _SOFTMAX_UNIT = 2.0**-16  # an 8-bit softmax rounds its step down to a multiple of this, and so is too large
+_NEARLY_CENTRED = 16  # steps. An 8-bit product takes such a zero point of its second operand for 128, and clips
 _BLOCK_STEPS = 16  # a block's scale is from 1 to this many times its channel's
 
 
@@ -85,6 +86,7 @@ class Use:
     is_output: bool = False
     least_span: float = 0.0  # in 16 bits
     is_from_softmax: bool = False
+    is_second_factor: bool = False  # of a matrix product
     sides: frozenset[int] = frozenset()
     onward: list[Onward] = field(default_factory=list)
 
@@ -155,8 +157,14 @@ class ActivationRange(MinMaxObserver):
             low = max(low, self._all[1].top - FADED)
         return min(max(low, use.low), use.high, 0), max(min(high, use.high), use.low, 0)
 
+    @property
+    def _is_coarse_softmax(self) -> bool:
+        return self.quant_max - self.quant_min < 256 and any(each.use.is_from_softmax for each in self.tied or [self])
+
     def pin(self, scale: float, zero_point: int) -> None:
-        """Unless that encoding would clip a value that was seen."""
+        """Unless that encoding would clip a value that was seen, or a softmax would miss it by half a step."""
+        if self._is_coarse_softmax and scale % _SOFTMAX_UNIT > scale / 512:
+            return
         group, reach = self.tied or [self], (-zero_point - 0.5, self.quant_max - zero_point + 0.5)
         if all(reach[0] * scale <= each.ends[0] and each.ends[1] <= reach[1] * scale for each in group):
             for each in group:
@@ -170,9 +178,15 @@ class ActivationRange(MinMaxObserver):
         bits = (self.quant_max - self.quant_min).bit_length()
         ends = torch.tensor([each.range(bits) for each in self.tied or [self] if each._shape is not None])
         step, zero = self._calculate_qparams(ends[:, 0].min(), ends[:, 1].max())
-        if bits == 8 and self.use.is_from_softmax:
+        if bits == 8 and self._is_misread_factor(int(zero)):
+            step, zero = (ends.abs().max() / 127).maximum(step), torch.full_like(zero, 128)
+        if self._is_coarse_softmax:
             step = (step / _SOFTMAX_UNIT).ceil() * _SOFTMAX_UNIT
         return step, zero
+
+    def _is_misread_factor(self, zero_point: int) -> bool:
+        is_factor = any(each.use.is_second_factor for each in self.tied or [self])
+        return is_factor and 0 < abs(zero_point - 128) <= _NEARLY_CENTRED
 
 
 class BiasRange(MinMaxObserver):

@@ -12,13 +12,14 @@ from executorch.backends.qualcomm.quantizer.observers.per_channel_param_observer
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize, MinMaxObserver
 
-from .._passes.ops import CONVERT, LAYERS, LEAST_SCORE_SPAN, MOVES, aten, is_barrier
+from .._passes.ops import CONVERT, LAYERS, LEAST_SCORE_SPAN, MOVES, PRODUCTS, aten, is_barrier
 from .masks import Masks
 from .observers import FADED, ActivationRange, BiasRange, BlockWeights, ChannelWeights, LayerWeights, Use
 
 Observers = dict[Node | tuple[Node, Node], Any]
 _ANYTHING = -math.inf, math.inf
 _CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
+_NEVER_CLIPPED = (aten.cumsum.default, aten.log_softmax.int)  # their kernels keep partial results in the output's range
 # Beyond these, the function changes by less than a step of 16 bits.
 _FLAT_OUTSIDE: dict[Any, tuple[float, float]] = {
     aten.relu.default: (0.0, math.inf),
@@ -108,10 +109,14 @@ def _use(readers: list[Node], tensors: set[Node]) -> Use:
     is_by_rows = readers == [each for each in softmaxes if each.args[1] in (-1, each.meta["val"].dim() - 1)]
     in_softmax = bool(readers) and is_by_rows and all(each.meta["val"].dim() for each in tensors)
     in_exp = bool(readers) and all(reader.target is aten.exp.default for reader in readers)
-    least_span = LEAST_SCORE_SPAN * any(reader.target is aten.softmax.int for reader in readers)
+    is_at_elu = any(each.target is aten.elu.default for each in (*readers, *tensors))
+    least_span = LEAST_SCORE_SPAN * (is_at_elu or any(reader.target is aten.softmax.int for reader in readers))
     is_output = all(reader.op == "output" for reader in readers)
     is_from_softmax = any(each.target is aten.softmax.int for each in tensors)
-    return Use(*_hull(ends), in_softmax, in_exp, is_output, least_span, is_from_softmax)
+    is_second_factor = any(each.target in PRODUCTS and each.args[1] in tensors for each in readers)
+    if any(each.target in _NEVER_CLIPPED for each in tensors):
+        ends, in_softmax, in_exp = [], False, False
+    return Use(*_hull(ends), in_softmax, in_exp, is_output, least_span, is_from_softmax, is_second_factor)
 
 
 def _needed_by(reader: Node) -> tuple[float, float]:

@@ -115,6 +115,13 @@ def test_pad_as_wide_as_its_dimension_is_a_clear_error():
         DecomposePad()(program.graph_module)
 
 
+@pytest.mark.parametrize("amounts", [(3, -1), (-1, 3)])
+def test_circular_pad_of_more_than_its_crop_leaves_is_a_clear_error(amounts):
+    program = export(lambda x: F.pad(x, amounts, "circular"), (1, 2, 3))
+    with pytest.raises(QnnPassesError, match=r"pad of 3 must be at most dimension 2 .* size 2 after its crop"):
+        DecomposePad()(program.graph_module)
+
+
 def test_unknown_strategy():
     with pytest.raises(QnnPassesError, match="Did you mean 'slice'"):
         DecomposePad("slices")

@@ -43,6 +43,38 @@ def test_exp_keeps_its_steps_for_the_values_that_show():
     assert_reproducers_pass(texts, "16a8w")
 
 
+@pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
+def test_kernels_that_need_their_whole_range_keep_it(precision):
+    texts = [
+        "x = randn(2, 4, 14); x.cumsum(2).relu()",
+        "x = randn(2, 16, 12, 32); x.log_softmax(2).clamp(min=-2.0)",
+        *["x = randn(2, 4, 64, 14); (x * 3).cumsum(2).softmax(-1)"] * (precision == "16a8w"),
+    ]
+    assert_reproducers_pass(texts, precision)
+
+
+def test_elu_of_small_values():
+    assert_right_and_whole([(F.elu, torch.randn(4, 64) * size) for size in (0.003, 0.007, 0.01, 0.02)], "16a8w")
+
+
+def test_second_factor_that_is_nearly_centred_is_not_clipped():
+    ramps = [(torch.arange(256.0).view(1, 2, 8, 16) - zero) / 8 for zero in (111, 112, 120, 128, 144, 145)]
+    assert_right_and_whole([(lambda x, y: y @ (x * 1.5 + x), each, torch.eye(8)) for each in ramps], "8a8w", 0.02)
+
+
+def test_resize_that_picks_small_values_keeps_them():
+    x = torch.randn(2, 2, 5, 170)
+    x[..., 0] = -0.04
+    lowered = compiled(nn.Upsample((2, 1), mode="bilinear", align_corners=True), x, "SM8450", "8a8w")
+    torch.testing.assert_close(lowered(x), torch.full((2, 2, 2, 1), -0.04), atol=0.02, rtol=0)
+
+
+def test_large_value_over_a_vanishing_divisor_saturates():
+    x, y = torch.tensor([0.0, 1, -1, 3]), torch.tensor([0.0, 1, 0.5, 2])
+    lowered = compiled(Fn(lambda x, y: x / (y + 1e-6)), (x, y), precision="16a8w")
+    assert lowered(x.flip(0), y)[0] == pytest.approx(1.5, abs=1e-3)
+
+
 def test_large_gain_is_no_mask():
     assert_right_and_whole([(lambda x: (x * 20000).sigmoid(), (2, 16))], "16a8w")
 

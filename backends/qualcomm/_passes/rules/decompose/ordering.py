@@ -10,6 +10,13 @@ from ...ops import aten
 from ..shapes import EXPANSION_LIMIT, FP16_EXACT, as_rows, from_rows, indices, part, within_limit
 
 
+def _ranks(rows: Tensor, descending: bool) -> Tensor:
+    """The place of each value in a stable sort of its row, from a table of pairs. The rows become the last axis."""
+    mine, other, places = rows.t()[:, None], rows.t()[None], indices(rows.shape[1])
+    is_earlier = (places[None] < places[:, None])[..., None]
+    return ((other > mine if descending else other < mine) | ((other == mine) & is_earlier)).sum(1)
+
+
 @builtin(
     aten.sort.default,
     aten.sort.stable,
@@ -28,11 +35,8 @@ def sort(x: Tensor, dim: int, descending: bool, stable: bool | None, *, out: Any
     order = size - 1 - order
     if stable:
         within_limit(rows.numel() * size, "the table of pairs")
-        mine, other = rows[:, :, None], rows[:, None]
-        ahead = (other > mine if descending else other < mine) | (
-            (other == mine) & (indices(size) < indices(size)[:, None])
-        )
-        order = torch.zeros(rows.shape, dtype=torch.int32).scatter(1, ahead.sum(2), indices(size).expand(rows.shape))
+        places = indices(size).expand(rows.shape)
+        order = torch.zeros(rows.shape, dtype=torch.int32).scatter(1, _ranks(rows, descending).t(), places)
     return (
         from_rows(order, x, dim) if isinstance(out, Tensor) else (from_rows(values, x, dim), from_rows(order, x, dim))
     )
@@ -97,10 +101,7 @@ def _has_many_short_rows(call: Call) -> bool:
 @builtin(aten.topk.default, when=_has_many_short_rows)
 def topk_by_ranks(x: Tensor, k: int, dim: int, largest: bool, ordered: bool, *, out: Any) -> list[Tensor]:
     """The compiler makes a TopK for each row, in a time that grows with their square: ranks every pair."""
-    rows = as_rows(x, -1)
-    mine, other, places = rows.t()[:, None], rows.t()[None], indices(rows.shape[1])
-    is_earlier = (places[None] < places[:, None])[..., None]
-    ahead = (other > mine if largest else other < mine) | ((other == mine) & is_earlier)
-    hits = ahead.sum(1)[None] == indices(k)[:, None, None]
+    rows, places = as_rows(x, -1), indices(x.shape[-1])
+    hits = _ranks(rows, largest)[None] == indices(k)[:, None, None]
     order = torch.where(hits, places[None, :, None], 0).amax(1).t()
     return [each.reshape(out[0].shape) for each in (rows.gather(1, order.long()), order)]

@@ -48,11 +48,14 @@ def _copies_borders(call: Call) -> bool:
         return False
     for axis, pair in _static_amounts(call).items():
         size, reflects = call.x.shape[axis], pad_mode(call) == "reflect"
-        if pad_mode(call) != "replicate" and isinstance(size, int) and max(pair) > size - reflects:
+        # A circular pad wraps what a crop leaves. PyTorch accepts more, and returns memory that it has not written.
+        crop = -min(*pair, 0) if pad_mode(call) == "circular" and max(pair) > 0 else 0
+        if pad_mode(call) != "replicate" and isinstance(size, int) and max(pair) > size - reflects - crop:
             raise QnnPassesError(
                 f"{origin.origin_of(call.node)}: a {pad_mode(call)} pad of {max(pair)} must be "
                 f"{'smaller than' if reflects else 'at most'} "
-                f"dimension {axis} of its input, which has size {size}. Pad by less, or use mode='replicate'."
+                f"dimension {axis} of its input, which has size {size - crop}{' after its crop' * bool(crop)}. "
+                "Pad by less, or use mode='replicate'."
             )
     return True
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES, aten
+from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES, aten, is_barrier
 from ...precision import FP16, INT16, QUANTIZED
 from ..checks import LAYOUT_SENSITIVE, behind, shapes_after, shapes_before
 from ..shapes import along, barrier
@@ -265,3 +265,20 @@ def hardsigmoid_of_image(x: Tensor) -> Tensor:
 def log_softmax_past_a_vector(x: Tensor, *unused: Any) -> Tensor:
     """Takes it over two copies, which halves each probability."""
     return torch.cat([x, x], -1).log_softmax(-1)[..., : x.shape[-1]] + math.log(2)
+
+
+def _excludes_zero(call: Call) -> bool:
+    low, high = (call.number(call.operand(key)) or 0 for key in (1, 2))
+    before = call.producer()
+    return (low > 0 or high < 0) and call.x.is_floating_point() and before is not None and not is_barrier(before.node)
+
+
+@fault(
+    "A clamp to a range without zero, as of a count to 1 or more, clamps at zero after a layer or a sum",
+    "x = randn(4, 16); (x + 1.5).clamp(min=1.0)",
+    QUANTIZED,
+)
+@builtin(aten.clamp.default, aten.hardtanh.default, when=_excludes_zero)
+def clamp_without_zero(x: Tensor, low: float | None, high: float | None, *, op: OpOverload) -> Tensor:
+    """The compiler leaves the clamp to the encoding, which always holds zero: puts a barrier before it."""
+    return op(barrier(x), low, high)

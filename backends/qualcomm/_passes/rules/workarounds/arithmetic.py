@@ -170,3 +170,33 @@ def _touches_a_view_at_rank_5(call: Call) -> bool:
 def constant_before_cat(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
     """Quantized, the compiler fails to write such a result into a cat: computes it at rank 4."""
     return in_frames(op, (x, y), out)
+
+
+def _is_scaled_next(call: Call) -> bool:
+    """By one number, also past moves that the compiler may cancel."""
+    for user in filter(None, call.consumers):
+        is_move = user.op in RESHAPES or user.op is aten.permute.default
+        if _is_scaled_next(user) if is_move else user.op is aten.mul.Tensor and _has_single_operand(user):
+            return True
+    return False
+
+
+def _has_single_operand(call: Call) -> bool:
+    return any(not isinstance(call[key], Tensor) or call[key].numel() == 1 for key in (0, 1))
+
+
+def _adds_stored_tensor(call: Call) -> bool:
+    return (
+        call.is_static(1) and not call.is_static(0) and call.out.is_floating_point() and not _has_single_operand(call)
+    )
+
+
+@fault(
+    "A stored tensor that is added before a product with one number counts as its first element throughout",
+    "x = randn(4, 16); (x + randn(16)) * 0.25",
+    FP16,
+)
+@builtin(aten.add.Tensor, when=lambda call: _adds_stored_tensor(call) and _is_scaled_next(call))
+def term_before_factor(x: Tensor, term: Tensor) -> Tensor:
+    """The compiler takes the term for a number in a sum, but not in a difference."""
+    return x - (-term)

@@ -10,7 +10,8 @@ from ...internals import OpOverload
 from ...ops import CONVOLUTIONS, ELEMENTWISE, aten, is_barrier
 from ...precision import FP16, INT8, INT16
 from ..conv_geometry import Sizes, kernel_arguments, kernel_spans, with_bias, zero_padding
-from ..shapes import barrier, part, spread
+from ..decompose.depthwise import strided_dilated_depthwise
+from ..shapes import barrier, part
 
 
 def _with_wide_padding(call: Call) -> tuple[Any, ...] | None:
@@ -122,11 +123,9 @@ def _strides_and_dilates(call: Call) -> bool:
     INT16,
 )
 @builtin(aten.conv2d.default, when=_strides_and_dilates)
-def strided_and_dilated(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
-) -> Tensor:
+def strided_and_dilated(*args: Any) -> Tensor:
     """In 16 bits it has no Transpose for that kernel's result: spreads the kernel with zeros."""
-    return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
+    return strided_dilated_depthwise(*args)
 
 
 def _has_one_padded_window(call: Call) -> bool:

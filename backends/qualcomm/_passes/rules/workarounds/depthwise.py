@@ -52,7 +52,8 @@ def depthwise_multiplier(
 
 def _has_thin_last_tile(call: Call) -> bool:
     channels = call.x.shape[1]
-    return call["groups"] == channels and (1 < channels < _TILE or (channels > _TILE and 0 < channels % _TILE <= 4))
+    is_depthwise = call["groups"] == channels == len(call[1])
+    return is_depthwise and (1 < channels < _TILE or (channels > _TILE and 0 < channels % _TILE <= 4))
 
 
 def _strides_short_kernel(call: Call) -> bool:
@@ -90,10 +91,10 @@ def thin_depthwise(
     op: OpOverload,
 ) -> Tensor:
     """Some kernels are wrong on a thin last tile of channels: makes that tile dense."""
-    whole, filters = groups - groups % _TILE, len(weight) // groups
-    weights = weight[: whole * filters], weight[whole * filters :]
-    biases = (None, None) if bias is None else (bias[: whole * filters], bias[whole * filters :])
-    mask = torch.eye(groups - whole, dtype=weight.dtype).repeat_interleave(filters, 0)
+    whole = groups - groups % _TILE
+    weights = weight[:whole], weight[whole:]
+    biases = (None, None) if bias is None else (bias[:whole], bias[whole:])
+    mask = torch.eye(groups - whole, dtype=weight.dtype)
     dense = weights[1] * mask.reshape(*mask.shape, *[1] * len(stride))
     rest = op(x[:, whole:], dense, biases[1], stride, padding, dilation, 1)
     if not whole:

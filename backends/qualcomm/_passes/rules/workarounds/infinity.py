@@ -62,9 +62,7 @@ def _divisor_may_round_to_zero(call: Call) -> bool:
     if call.is_static(0) or call.is_static(1) or not call.x.is_floating_point():
         return False
     divisor = call.observed(1)
-    step = divisor.high * 2.0 ** -(call.precision.activation_bits or 8)
-    # Where a large value meets such a divisor, the largest result is the right one.
-    return 0 < divisor.low < step and call.observed().size * step < call.observed(0).size / 4
+    return 0 < divisor.low < divisor.high * 2.0 ** -(call.precision.activation_bits or 8)
 
 
 @fault(
@@ -75,4 +73,4 @@ def _divisor_may_round_to_zero(call: Call) -> bool:
 @builtin(aten.div.Tensor, when=_divisor_may_round_to_zero, once=True)
 def guarded_division(x: Tensor, y: Tensor) -> Tensor:
     """An epsilon is less than a step: selects the zero that it was there to keep."""
-    return torch.where(y == 0, 0.0, x / y)
+    return torch.where(x == 0, 0.0, x / y)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import aten
+from ...ops import RESHAPES, aten
 from ...precision import FP16, INT16, QUANTIZED
 from ...qdq import is_dequantize
-from ..checks import shapes_after, shapes_before
+from ..checks import as_given, shapes_after, shapes_before
 from ..shapes import barrier, pad_axis, part
 
 
@@ -148,3 +148,18 @@ def _multiplies_planes(call: Call) -> bool:
 def product_of_planes(left: Tensor, right: Tensor) -> Tensor:
     """The compiler loses the change of layout, which is only a reshape: multiplies at rank 3."""
     return (left.flatten(0, 1) @ right).unsqueeze(1)
+
+
+def _has_square_of_tokens(call: Call) -> bool:
+    return call.x.dim() == 3 and call.x.shape[0] == call.x.shape[1] > 16 and bool(call.producer(0, RESHAPES))
+
+
+@fault(
+    "After heads were joined, a 4-bit linear layer skips sequences if there are as many as tokens",
+    "x = randn(20, 6, 20, 16); nn.Linear(96, 32)(x.transpose(1, 2).flatten(2))",
+    ("16a4w",),
+)
+@builtin(aten.linear.default, when=_has_square_of_tokens, operands=as_given)
+def linear_of_square_batch(x: Tensor, *args: Tensor) -> Tensor:
+    """The compiler takes the reshape for a change of layout: puts a barrier after it."""
+    return aten.linear(barrier(x), *args)

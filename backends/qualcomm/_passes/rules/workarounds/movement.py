@@ -11,7 +11,7 @@ from ...engine import Call, Decline, builtin, fault
 from ...internals import OpOverload
 from ...ops import ELEMENTWISE, MOVES, RESHAPES, aten
 from ...precision import INT8, INT16
-from ..checks import wants_channels_last
+from ..checks import first_operand, wants_channels_last
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
 from ..shapes import along, around, barrier, cat_with_barriers, indices, within_limit
@@ -86,7 +86,7 @@ def _makes_plane_of_image(call: Call) -> bool:
     INT8 + INT16,
     when=_makes_plane_of_image,
 )
-@builtin(RESHAPES, when=lambda call: call.rank == 5, operands=lambda call: (call.operand(0),))
+@builtin(RESHAPES, when=lambda call: call.rank == 5, operands=first_operand)
 def column_of_plane(x: Tensor, *, out: Tensor) -> Tensor:
     """The compiler takes this reshape for a Transpose that it cannot create: goes by way of a vector, and a barrier."""
     return barrier(x.flatten()).reshape(out.shape)

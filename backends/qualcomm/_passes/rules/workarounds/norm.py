@@ -1,4 +1,4 @@
-"""Faults of LayerNorm and RmsNorm."""
+"""Faults of norms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,9 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import ELEMENTWISE, RESHAPES, aten, is_barrier
 from ...precision import FP16, INT8, INT16, QUANTIZED
+from ..checks import as_given
 from ..decompose.norm import affine
+from ..decompose.pad import TILE
 from ..shapes import along, axes_of, barrier, channels_first, channels_last, part
 
 
@@ -100,3 +102,26 @@ def deep_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, 
     else:
         result = aten.group_norm(x.reshape(batch, groups * depth, -1, width), groups, None, None, eps).reshape(x.shape)
     return affine(result, *(vector if vector is None else along(vector, 1, 4) for vector in (weight, bias)))
+
+
+def _follows_a_broadcast(call: Call | None, depth: int = 4) -> bool:
+    """Of a row, over an image with less than a tile of rows."""
+    if call is None or not depth or is_barrier(call.node) or call.op not in ELEMENTWISE | RESHAPES:
+        return False
+    is_row = any(each.shape[-1:].numel() > 1 and each.numel() < call.out.numel() for each in call.inputs)
+    return is_row or any(_follows_a_broadcast(each, depth - 1) for each in call.producers)
+
+
+@fault(
+    "Group norm of under 8 rows is wrong, or crashes, after a row was added or multiplied",
+    "x = randn(1, 16, 4, 8); nn.GroupNorm(2, 16)(x + randn(8))",
+    INT16,
+)
+@builtin(
+    aten.group_norm.default,
+    when=lambda call: call.x.shape[-2] < TILE and _follows_a_broadcast(call.producer()),
+    operands=as_given,
+)
+def group_norm_after_broadcast(x: Tensor, *args: Any) -> Tensor:
+    """The norm reads the rest of the tile, which that kernel does not write: puts a barrier between them."""
+    return aten.group_norm(barrier(x), *args)

@@ -12,6 +12,7 @@ from ...precision import FP16, INT8, INT16
 from ..checks import LAYOUT_SENSITIVE, first_operand
 from ..decompose.pad import fill_value, pad_amounts, pad_mode
 from ..shapes import around, barrier, resized
+from .views import fill_of
 
 _PADS = {aten.pad.default, aten.constant_pad_nd.default}
 _WIDE = 256  # columns. The fault has shown from 512 on
@@ -72,14 +73,11 @@ def innermost_end_pad(x: Tensor, pad: Sequence[int], value: float, axis: int) ->
 
 
 def _ends_in_fill(call: Call) -> bool:
-    first, last = (call.data_of(call.operand(0)[index]) for index in (0, -1))
-    if first is not None or last is None or not last.is_floating_point() or not last.numel():
+    pieces = call.operand(0)
+    if not call.out.is_floating_point() or call.data_of(pieces[0]) is not None:
         return False
-    return (
-        _may_be_innermost(call, call["dim"] % call.rank)
-        and bool(last.min() == last.max())
-        and (call.quantized or not last.any())
-    )
+    fill = fill_of(call, pieces[-1])
+    return fill is not None and (call.quantized or not fill) and _may_be_innermost(call, call["dim"] % call.rank)
 
 
 @fault(

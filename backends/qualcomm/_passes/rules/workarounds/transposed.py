@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import TRANSPOSED_CONVOLUTIONS, aten
-from ...precision import FP16, INT8, INT16
+from ...ops import RESHAPES, TRANSPOSED_CONVOLUTIONS, aten
+from ...precision import FP16, INT8, INT16, QUANTIZED
+from ..checks import behind
 from ..conv_geometry import Sizes, with_bias
 from ..shapes import barrier, spread
 from .views import views_of_image
@@ -71,3 +72,26 @@ def transposed_padding(
 def transposed_after_pad(x: Tensor, *args: Any) -> Tensor:
     """The compiler takes the pad for the layer's own padding: puts a barrier between them."""
     return aten.conv_transpose2d(barrier(x), *args)
+
+
+_FOLDED_THROUGH = RESHAPES | {aten.permute.default, aten.relu.default, aten.clamp.default, aten.hardtanh.default}
+
+
+def _layer_and_vector(call: Call) -> tuple[Any, Any] | None:
+    for layer, vector in ((0, 1), (1, 0)):
+        before = behind(call.producer(layer), _FOLDED_THROUGH)
+        is_vector = isinstance(call[vector], Tensor) and call.is_static(vector) and call[vector].numel() > 1
+        if is_vector and before and before.op in TRANSPOSED_CONVOLUTIONS:
+            return call.operand(layer), call.operand(vector)
+    return None
+
+
+@fault(
+    "A stored vector that is added to the channels of a transposed convolution is wrong, also after a ReLU",
+    "x = randn(1, 8, 12, 12); nn.ConvTranspose2d(8, 32, 2, 2)(x) + randn(32, 1, 1)",
+    QUANTIZED,
+)
+@builtin(aten.add.Tensor, when=_layer_and_vector, operands=_layer_and_vector)
+def bias_after_transposed(x: Tensor, vector: Tensor) -> Tensor:
+    """The compiler folds it into the layer, at the wrong scale: puts a barrier between them."""
+    return barrier(x) + vector

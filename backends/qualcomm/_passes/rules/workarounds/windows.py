@@ -13,8 +13,7 @@ from ..checks import as_given, is_to_channels_first
 from ..conv_geometry import Sizes
 from ..decompose.pad import TILE
 from ..shapes import barrier, per_axis
-
-_WINDOWS = (aten.conv2d.default, aten.max_pool2d.default, aten.avg_pool2d.default)
+from .views import WINDOWS
 
 
 def _splits_rows_into_a_batch(call: Call) -> bool:
@@ -33,7 +32,7 @@ def _splits_rows_into_a_batch(call: Call) -> bool:
     "x = randn(1, 18, 12, 3); nn.Conv2d(3, 3, 2)(x.reshape(2, 9, 12, 3).permute(0, 3, 1, 2))",
     FP16,
 )
-@builtin(_WINDOWS, when=_splits_rows_into_a_batch, operands=as_given)
+@builtin(WINDOWS, when=_splits_rows_into_a_batch, operands=as_given)
 def batch_of_rows(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     """The compiler reads each image in place, from the middle of a tile: puts a barrier before the layer."""
     return op(barrier(x), *args)

@@ -159,6 +159,48 @@ def test_topk_of_many_short_rows(size, k, largest, axis):
     assert "topk.default" not in ops(check(export(lambda x: tuple(x.topk(min(k, size), axis, largest)), x)))
 
 
+def check_rule(name, precision, function, *shapes):
+    program = export(function, *shapes)
+    result = helpers.rewritten(program, precision)
+    assert name in helpers.fired(result)
+    assert_same(program, result.program)
+
+
+FEW, SIZES = settings(max_examples=4), st.integers(2, 5)
+
+
+@FEW
+@given(SIZES, st.integers(1, 3))
+def test_log_softmax_past_a_vector(rows, vectors):
+    check_rule("log_softmax_past_a_vector", "8a8w", lambda x: x.log_softmax(-1), (rows, 64 * vectors + 1))
+
+
+@FEW
+@given(SIZES, SIZES, SIZES)
+def test_product_of_planes(batch, rows, width):
+    check_rule("product_of_planes", "8a8w", torch.matmul, (batch, 1, rows, width), (width, 3))
+
+
+@FEW
+@given(st.integers(1, 9), st.integers(1, 30), st.sampled_from([2, 4, 6]))
+def test_eightfold_resize(height, new_height, width):
+    resize = nn.Upsample((new_height, 8 * width - 7), mode="bilinear", align_corners=True)
+    check_rule("eightfold_resize", "16a8w", resize, (1, 2, height, width))
+
+
+@FEW
+@given(st.integers(3, 5), st.integers(3, 5), st.sampled_from([(1, 0), (0, 1), (1, 1)]))
+def test_one_padded_window(height, width, padding):
+    check_rule("one_padded_window", "fp16", nn.Conv2d(2, 3, (height, width), 3, padding), (1, 2, height, width))
+
+
+@FEW
+@given(SIZES, st.floats(-4, 4).filter(lambda factor: abs(factor) > 1.1), st.booleans())
+def test_term_before_factor(width, factor, is_moved):
+    model = Fn(lambda x, term: ((x + term).T if is_moved else x + term) * factor, torch.randn(width))
+    check_rule("term_before_factor", "fp16", model, (3, width))
+
+
 def test_a_pad_that_names_more_axes_gives_the_same_graph():
     def graph(amounts):
         model = nn.Sequential(Fn(lambda x: F.pad(x, amounts)), nn.Conv2d(8, 8, 3))
