@@ -61,27 +61,30 @@ def random_step(rng, shape, kept, kind):
     return (steps.token_step if len(shape) == 3 else steps.image_step)(rng, shape)
 
 
-def _result(text, values):
-    """Of a step that is valid and not too large. The meta device tells that without the work."""
+def _is_affordable(text, values):
+    """The meta device tells that without the work."""
+    made = []
+    names = NAMES | {name: each.to("meta") for name, each in values.items()}
+    with (
+        torch.device("meta"),
+        FlopCounterMode(display=False) as work,
+        torch.nn.modules.module.register_module_parameter_registration_hook(lambda *each: made.append(each[2])),
+    ):
+        size = eval(text, names).numel()
+    weights = sum(each.numel() for each in made if each is not None)
+    return size <= LARGEST and work.get_total_flops() <= MOST_WORK and weights <= MOST_WEIGHTS
+
+
+def evaluated(text, values, is_affordable=lambda text, values: True):
+    """The result of a step that is valid, not too large, and has ordinary values."""
     try:
-        with torch.device("meta"), FlopCounterMode(display=False) as work:
-            made = []
-            names = NAMES | {name: each.to("meta") for name, each in values.items()}
-            with torch.nn.modules.module.register_module_parameter_registration_hook(
-                lambda *each: made.append(each[2].numel() if each[2] is not None else 0)
-            ):
-                result = eval(text, names)
-        if (
-            not 0 < result.numel() <= LARGEST
-            or result.dim() > 6
-            or work.get_total_flops() > MOST_WORK
-            or sum(made) > MOST_WEIGHTS
-        ):
+        if not is_affordable(text, values):
             return None
         result = eval(text, NAMES | values)
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
         return None
-    return result if result.is_floating_point() and 0.01 < result.abs().max() < 1000 and _varies(result) else None
+    is_usable = 0 < result.numel() <= LARGEST and result.dim() <= 6 and result.is_floating_point()
+    return result if is_usable and 0.01 < result.abs().max() < 1000 and _varies(result) else None
 
 
 def _varies(values):
@@ -124,7 +127,9 @@ def random_graph(rng, kind=None):
         for _ in range(60):
             kept = [name for name in values if name.startswith("v")]
             text = random_step(rng, tuple(values["x"].shape), kept, kind)
-            if ("m[" not in text or "m" in values) and (result := _result(text, values)) is not None:
+            if "m[" in text and "m" not in values:
+                continue
+            if (result := evaluated(text, values, _is_affordable)) is not None:
                 name = f"v{len(lines)}"
                 values[name], values["x"] = values["x"], result
                 lines.append((name, text))

@@ -63,7 +63,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.linear.linear_before_rank_5, workarounds.linear.linear_of_square_batch,
         workarounds.norm.group_norm_after_broadcast, workarounds.transposed.bias_after_transposed,
         workarounds.arithmetic.term_before_factor, workarounds.arithmetic.outer_product,
-        workarounds.arithmetic.product_of_halves,
+        workarounds.arithmetic.product_of_halves, workarounds.arithmetic.factor_before_rank_5,
         tuning.products, tuning.layout, tuning.conv, tuning.rank, legalize.rank,
         workarounds.movement.column_of_plane, workarounds.movement.cat_of_moved_slices,
         workarounds.norm.broadcast_before_norm, workarounds.activation.activation_between_reshapes,
@@ -73,7 +73,8 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.activation.tanh_of_16_rows, workarounds.activation.tanh_after_linear,
         workarounds.activation.relu_after_4_bits, workarounds.activation.clamp_without_zero,
         workarounds.activation.softmax_after_factor, workarounds.depthwise.factor_after_long_depthwise,
-        workarounds.movement.gather_from_odd_rows,
+        workarounds.movement.gather_from_odd_rows, workarounds.movement.cat_of_stored_volume,
+        workarounds.sums.sum_of_transposed,
         workarounds.movement.gather_short_rows, workarounds.linear.product_of_few_rows, legalize.blocks,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from benchmarks import fuzz
+from benchmarks import fuzz, pairs
 
 FINDS = {
     "fp16": [
@@ -99,6 +99,14 @@ def test_past_finds(precision):
 def test_past_find_on_v69():
     text = "x = randn(2, 32, 11, 7); nn.ConvTranspose2d(32, 8, 2, 2, 1)(F.pad(x, (-1, -1, 0, 1), 'circular'))"
     assert fuzz.problems([text], "16a4w", soc="SM8450") == [""]
+
+
+@pytest.mark.sweep
+def test_pairs_find_a_fault_with_its_rule_off():
+    chains = [("x+randn({w})", "x*0.25"), ("x.relu()", "x.reshape({five})")]
+    assert [problem for _, problem in pairs.run_batch("test", chains, "fp16")] == ["", ""]
+    results = pairs.run_batch("test", chains, "fp16", skip=["term_before_factor"])
+    assert [bool(problem) for _, problem in results] == [True, False]
 
 
 @pytest.mark.rule_off

@@ -269,8 +269,9 @@ def log_softmax_past_a_vector(x: Tensor, *unused: Any) -> Tensor:
 
 def _excludes_zero(call: Call) -> bool:
     low, high = (call.number(call.operand(key)) or 0 for key in (1, 2))
-    before = call.producer()
-    return (low > 0 or high < 0) and call.x.is_floating_point() and before is not None and not is_barrier(before.node)
+    before = behind(call.producer(), RESHAPES | {aten.permute.default})
+    is_fused = call.producer() is not None and not (before and is_barrier(before.node))
+    return (low > 0 or high < 0) and call.x.is_floating_point() and is_fused
 
 
 @fault(

@@ -9,8 +9,8 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import RESHAPES, aten
 from ...precision import FP16, INT8, INT16
-from ..checks import broadcasts_both, is_integer, largest_term
-from ..shapes import FP16_TINY, apply_matrix, as_rows, barrier, from_rows, in_frames, pad_axis, part
+from ..checks import broadcasts_both, is_channels_last, is_integer, largest_term, shapes_after
+from ..shapes import FP16_TINY, along, apply_matrix, as_rows, barrier, from_rows, in_frames, pad_axis, part
 from .views import reads_a_pad
 
 _BLOCK = 64  # terms of a cumulative sum
@@ -152,7 +152,9 @@ def sum_with_itself(x: Tensor, same: Tensor) -> Tensor:
 def _touches_a_view_at_rank_5(call: Call) -> bool:
     if call.rank != 5 or not call.out.is_floating_point() or not (call.is_static(0) or call.is_static(1)):
         return False
-    return any(user and user.op is aten.cat.default for user in call.consumers) or reads_a_pad(call)
+    stored = call[0 if call.is_static(0) else 1]
+    spans_depth = isinstance(stored, Tensor) and stored.shape[-3:-2].numel() > 1 and is_channels_last(call)
+    return spans_depth or any(user and user.op is aten.cat.default for user in call.consumers) or reads_a_pad(call)
 
 
 @fault(
@@ -164,6 +166,11 @@ def _touches_a_view_at_rank_5(call: Call) -> bool:
 @fault(
     "The same for such a sum of a padded volume, before a 3-D convolution",
     "x = randn(1, 32, 4, 9, 17); nn.ConvTranspose3d(32, 3, 2)(nn.Conv3d(32, 32, 1, 1, 1)(x))",
+    INT8 + INT16,
+)
+@fault(
+    "The same for a constant along the depth, beside such a convolution",
+    "x = randn(2, 4, 4, 6, 4); nn.Conv3d(4, 32, 1)(x + randn(4, 1, 1))",
     INT8 + INT16,
 )
 @builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_touches_a_view_at_rank_5)
@@ -200,3 +207,25 @@ def _adds_stored_tensor(call: Call) -> bool:
 def term_before_factor(x: Tensor, term: Tensor) -> Tensor:
     """The compiler takes the term for a number in a sum, but not in a difference."""
     return x - (-term)
+
+
+def _number_before_volume(call: Call) -> tuple[Any, Any] | None:
+    if call.rank >= 5 or not call.out.is_floating_point() or call.out.numel() == 1:
+        return None
+    for tensor, factor in ((0, 1), (1, 0)):
+        is_number = call.number(call.operand(factor)) is not None
+        if is_number and any(len(shape) >= 5 for shape in shapes_after(call)):
+            return call.operand(tensor), call.number(call.operand(factor))
+    return None
+
+
+@fault(
+    "The compiler fails on a product with one number that is reshaped to rank 5",
+    "x = randn(4, 56); (x * 3).reshape(1, 1, 4, 4, 14)",
+    FP16,
+)
+@builtin(aten.mul.Tensor, when=_number_before_volume, operands=_number_before_volume)
+def factor_before_rank_5(x: Tensor, factor: float) -> Tensor:
+    """It moves the product behind the reshape, and has no kernel there: repeats the number along an axis."""
+    axis = max(axis for axis, size in enumerate(x.shape) if size > 1)
+    return x * along(torch.full([x.shape[axis]], factor, dtype=x.dtype), axis, x.dim())

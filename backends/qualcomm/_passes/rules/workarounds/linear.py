@@ -76,24 +76,29 @@ def product_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     return op(barrier(x), *(each for each in args if each is not None))
 
 
+def _becomes_a_cube(call: Call) -> bool:
+    shapes = shapes_after(call) if call.out.is_floating_point() else []
+    is_volume = any(len(shape) == 5 and 1 < shape[-1] in shape[1:-1] for shape in shapes)
+    return is_volume or any(len(shape) == 4 and 1 < shape[0] == shape[1] == shape[2] for shape in shapes)
+
+
 def _is_cut_into_a_volume(call: Call) -> bool:
     shapes = shapes_after(call) if call.out.is_floating_point() else []
-    return any(len(each) >= 5 and each[-1:] != call.out.shape[-1:] for each in shapes)
+    return any(len(each) >= 5 and (each[-1:] != call.out.shape[-1:] or _becomes_a_cube(call)) for each in shapes)
 
 
 @fault(
     "A matrix product reshaped to rank 5 is garbage", "x = randn(4, 3); (x @ randn(3, 6)).reshape(1, 1, 4, 6, 1)", FP16
 )
+@fault(
+    "The compiler fails on it if its width equals another of those sizes",
+    "x = randn(1, 3, 5, 7, 8); x @ randn(8, 7)",
+    FP16,
+)
 @builtin(aten.matmul.default, aten.mm.default, aten.bmm.default, when=_is_cut_into_a_volume)
 def product_before_rank_5(left: Tensor, right: Tensor, *, op: OpOverload) -> Tensor:
     """In fp16 a reshape to rank 5 that cuts the rows of a product can give garbage: puts a barrier before it."""
     return barrier(op(left, right))
-
-
-def _becomes_a_cube(call: Call) -> bool:
-    shapes = shapes_after(call) if call.out.is_floating_point() else []
-    is_volume = any(len(shape) == 5 and 1 < shape[-1] in shape[1:-1] for shape in shapes)
-    return is_volume or any(len(shape) == 4 and 1 < shape[0] == shape[1] == shape[2] for shape in shapes)
 
 
 @fault(

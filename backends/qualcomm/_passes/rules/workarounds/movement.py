@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ...engine import Call, Decline, builtin, fault
 from ...internals import OpOverload
-from ...ops import ELEMENTWISE, MOVES, RESHAPES, aten
+from ...ops import BARRIER, ELEMENTWISE, MOVES, RESHAPES, aten
 from ...precision import INT8, INT16
 from ..checks import first_operand, wants_channels_last
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
+from ..legalize.rank import cat_rank
 from ..shapes import along, around, barrier, cat_with_barriers, indices, within_limit
 from .views import is_pad
 
@@ -114,8 +115,9 @@ def long_topk(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tupl
 
 def _cannot_rescale(call: Call) -> bool:
     keeps_encoding = call.op in (aten.slice.Tensor, aten.amax.default, aten.amin.default)
-    is_fill = call.op is aten.cat.default and is_pad(call)
-    return keeps_encoding or is_fill or (call.op in ELEMENTWISE and call.out.dim() == 5)
+    if call.op is aten.cat.default:
+        return is_pad(call) or any(_only_rescales(each) or each.op in (*MOVES, BARRIER) for each in call.producers)
+    return keeps_encoding or (call.op in ELEMENTWISE and call.out.dim() == 5)
 
 
 def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
@@ -162,6 +164,11 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
     INT16 + INT8,
 )
 @fault(
+    "The same for a reshaped `cat`, if a piece of that was multiplied by a number",
+    "x = randn(8, 12); (lambda y: torch.stack([y, y * 3]))(torch.cat([x, x.sin() * 3], 1))",
+    INT8 + INT16,
+)
+@fault(
     "A `cat` gives a logarithm its own step, at which that may be a constant",
     "x = randn(2, 18); torch.cat([x.relu(), (x.abs() + 1).log()], 1)",
     INT16,
@@ -196,3 +203,25 @@ def gather_short_rows(x: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Ten
     dim, index = args
     rows = around(x, dim)
     return torch.cat([rows, rows[..., :1]], 2).index_select(1, index)[..., :-1].reshape(out.shape)
+
+
+def _has_grouped_convolution(call: Call) -> bool:
+    layers = map(call.call_of, call.node.graph.find_nodes(op="call_function", target=aten.conv2d.default))
+    return any(each and each["groups"] > 1 and each[1].shape[1] > 1 for each in layers)
+
+
+def _joins_stored_volume(call: Call) -> bool:
+    is_stored = call.rank == 5 and any(call.data_of(piece) is not None for piece in call.operand(0))
+    return is_stored and _has_grouped_convolution(call)
+
+
+@fault(
+    "The compiler crashes on a `cat` with a constant at rank 5, as in a pad, if any convolution has groups",
+    "x = randn(2, 8, 8, 4, 4); y = randn(3, 96, 7, 7); "
+    "torch.cat([randn(2, 8, 8, 4, 4), x * x], 2), nn.Conv2d(96, 96, 3, 1, 1, groups=4)(y)",
+    INT16,
+)
+@builtin(aten.cat.default, when=_joins_stored_volume, moves_data=True)
+def cat_of_stored_volume(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
+    """It crashes while it folds constants: joins at rank 3."""
+    return cat_rank(tensors, dim, out=out)

@@ -72,3 +72,15 @@ def large_average(
     stride = stride or kernel
     x = barrier(aten.avg_pool2d(x, [kernel[0], 1], [stride[0], 1], [padding[0], 0], *args))
     return aten.avg_pool2d(x, [1, kernel[-1]], [1, stride[-1]], [0, padding[-1]], *args)
+
+
+def _before_transpose(call: Call) -> tuple[Any, ...] | None:
+    before = call.producer(0, [aten.permute.default]) if call.x.dim() == 2 and call.out.dim() == 1 else None
+    return (before.operand(0), before[1][call["dim"][0]]) if before else None
+
+
+@fault("The compiler fails on the sums of a transposed matrix of 8 rows or fewer", "x = randn(4, 8); x.T.sum(1)", INT16)
+@builtin(aten.sum.dim_IntList, when=_before_transpose, operands=_before_transpose)
+def sum_of_transposed(x: Tensor, axis: int) -> Tensor:
+    """Sums along the other axis, with no transpose."""
+    return x.sum(axis)

@@ -22,8 +22,6 @@ from ..shapes import barrier, cat_with_barriers
 
 WINDOWS = (aten.conv2d.default, aten.max_pool2d.default, aten.avg_pool2d.default)
 _SEEN_THROUGH = RESHAPES | {aten.permute.default, aten.pad.default, aten.slice.Tensor, aten.cat.default}
-_VOLUMES = (aten.conv3d.default, aten.conv_transpose3d.input)
-_FUSED = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 _NEAR = 64  # calls looked at, which keeps a sweep linear
 _NARROWEST_TILE = 4  # columns
 
@@ -216,25 +214,6 @@ def _with_filled_views(call: Call) -> tuple[Any, ...] | None:
 @builtin(aten.cat.default, when=_with_filled_views, operands=_with_filled_views, moves_data=True)
 def fill_after_view(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
     """The compiler takes the cat for a pad: puts a barrier before it."""
-    return cat_with_barriers(tensors, dim, flags)
-
-
-def _with_filled_volumes(call: Call) -> tuple[Any, ...] | None:
-    layers = [behind(call.call_of(piece), _FUSED) for piece in call.operand(0)] if call.rank == 5 else []
-    flags = [layer is not None and layer.op in _VOLUMES for layer in layers]
-    return (call.operand(0), call["dim"], flags) if any(flags) and is_pad(call) else None
-
-
-@fault(
-    "The compiler crashes on a padded 3-D convolution if the graph also has one with groups",
-    "x = randn(2, 8, 4, 8, 8); y = randn(3, 96, 7, 7); "
-    "F.pad(nn.Conv3d(8, 8, 1)(x), (0, 0, 0, 0, 1, 1)), nn.Conv2d(96, 96, 3, 1, 1, groups=4)(y)",
-    INT16,
-    (68, 69),
-)
-@builtin(aten.cat.default, when=_with_filled_volumes, operands=_with_filled_volumes, moves_data=True)
-def fill_after_volume(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
-    """It misreads the fill while it folds constants: puts a barrier before the cat."""
     return cat_with_barriers(tensors, dim, flags)
 
 

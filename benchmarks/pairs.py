@@ -1,0 +1,88 @@
+"""Every ordered pair of common operators on the simulator, as the compiler's own rewrites match two or three in a row.
+
+    python -m benchmarks.pairs --seed 1
+    python -m benchmarks.pairs layers moves arithmetic --precision 8a8w
+
+Each chain runs once, at a size, a rank, a chip and a precision that the seed picks.
+"""
+
+import argparse
+import functools
+import itertools
+import random
+import sys
+
+import torch
+
+from qnn_passes.core.chips import hardware_of
+
+from . import fuzz, sweep
+from .faults import CHIPS
+from .pair_steps import SETS, filled, first_shape
+
+CHAINS_IN_A_BATCH = 20
+TRIES = 8  # for a shape that suits every step
+
+
+def graph_of(templates, rng):
+    for _ in range(TRIES):
+        x, steps = torch.randn(shape := first_shape(rng)), []
+        for template in templates:
+            steps.append(filled(template, rng, x.shape))
+            if (x := fuzz.evaluated(steps[-1], {"x": x})) is None or not x.dim():
+                break
+        else:
+            if fuzz.is_fair(text := f"x = randn{shape}; [{', '.join(f'x := {step}' for step in steps)}][-1]"):
+                return text
+    return None
+
+
+def problems(texts, precision, **options):
+    """Halves a batch whose lowering fails as a whole."""
+    found = fuzz.problems(texts, precision, **options)
+    if len(texts) == 1 or not all(found) or found[0].startswith("error"):
+        return found
+    middle = len(texts) // 2
+    halves = problems(texts[:middle], precision, **options) + problems(texts[middle:], precision, **options)
+    return halves if any(halves) else found
+
+
+@torch.no_grad()
+def run_batch(seed, chains, precision, **options):
+    """The problem of each graph, or ""."""
+    rng = random.Random(seed)
+    texts = list(filter(None, (graph_of(chain, rng) for chain in chains)))
+    return list(zip(texts, problems(texts, precision, **options), strict=True))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sets", nargs="*", default=["all", "all"], help=f"one for each step, of {', '.join(SETS)}")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--precision", nargs="+", default=["fp16", "16a8w", "8a8w"])
+    parser.add_argument("--chains", type=int, help="take only so many, at random")
+    args = parser.parse_args()
+    if unknown := set(args.sets) - set(SETS):
+        parser.error(f"{', '.join(unknown)} is not among {', '.join(SETS)}")
+
+    rng, chains = random.Random(args.seed), list(itertools.product(*map(SETS.get, args.sets)))
+    chains = rng.sample(chains, min(args.chains or len(chains), len(chains)))
+
+    def batches():
+        for start, precision in zip(range(0, len(chains), CHAINS_IN_A_BATCH), itertools.cycle(args.precision)):
+            socs = [soc for soc in CHIPS.values() if hardware_of(soc).has_fp16 or not precision.startswith("fp16")]
+            soc, batch = rng.choice(socs), chains[start : start + CHAINS_IN_A_BATCH]
+            yield f"{soc} {precision}", functools.partial(run_batch, f"{args.seed}/{start}", batch, precision, soc=soc)
+
+    graphs = finds = 0
+    for place, results in sweep.results_of(batches(), jobs=2, seconds=400):
+        for text, problem in results if isinstance(results, list) else [("the batch itself", results)]:
+            graphs, finds = graphs + 1, finds + bool(problem)
+            if problem:
+                print(f"{place} {text}\n    {problem}", flush=True)
+        print(f"{graphs} graphs, {finds} finds", file=sys.stderr, flush=True)
+    return bool(finds)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
