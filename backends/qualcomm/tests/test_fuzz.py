@@ -8,6 +8,9 @@ from benchmarks import fuzz, pairs
 
 FINDS = {
     "fp16": [
+        "x = randn(2, 16, 4, 16, 14); (x + 0.3).mean()",
+        "x = randn(1); (x + randn(16)) * 3",
+        "x = randn(1, 4, 4, 14); F.unfold(x * 3, 2)",
         "x = randn(1, 32, 32); nn.Conv1d(32, 32, 3, padding=15)(x.mT).mT",
         "x = randn(1, 3, 2, 2); F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 2, 1)",
         "x = randn(1, 8, 6, 6); F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 2)",
@@ -33,6 +36,8 @@ FINDS = {
         "x = randn(1, 6, 32, 6); nn.Conv2d(6, 4, (1, 5), 1, (2, 0), padding_mode='circular')(x)",
     ],
     "16a8w": [
+        "x = randn(1, 8, 4, 6, 12); (x + 0.25).clamp(max=-0.3)",
+        "x = randn(1, 16, 4, 1); nn.GroupNorm(1, 16, affine=False)(F.mish(x @ randn(1, 8)))",
         "x = randn(2, 4, 512, 4); F.interpolate(x, scale_factor=1.5, mode='nearest-exact')",
         "x = randn(1, 8, 20, 18); F.pad(nn.Conv2d(8, 16, 4, 2, 0, 2)(x), (0, 3, 3, 2), 'replicate')",
         "x = randn(3, 24, 7, 7); nn.Linear(2, 96)(nn.Conv2d(24, 2, (1, 5), 1, 3, bias=False)(x).permute(0, 2, 3, 1))",
@@ -59,6 +64,8 @@ FINDS = {
         "x = randn(1, 21, 4, 8, 8); nn.Conv3d(21, 3, 3)(x)",
     ],
     "8a8w": [
+        "x = randn(1, 8, 12, 12); nn.ConvTranspose2d(8, 32, 2, 2)(x).flatten(2).mT + randn(32)",
+        "x = randn(4, 32); (lambda y: torch.stack([y, -y], 2))((x**3)[None].expand(2, 4, 32))",
         "x = randn(1, 2, 8, 16, 16); F.pad(nn.Conv3d(2, 1, 1)(x), [1] * 4) + randn(1, 1, 1, 1, 1)",
         "x = randn(2, 16, 33, 8); F.pad(x, (0, 0, 2, 2, 1, 0), value=1.5)[..., 1:]",
         "x = randn(2, 4, 12, 4); F.pad(x, (-1, 3, -1, 1))",

@@ -64,9 +64,13 @@ def expand_rank_down(x: Tensor, size: Sequence[int], *, out: Tensor) -> Tensor:
 
 
 def _reduces_too_high(call: Call) -> bool:
-    """At rank 5 the compiler fails on maxima and minima over the first axis, or over several."""
-    extreme = call.rank == 5 and call.op in (aten.amax.default, aten.amin.default)
-    return is_too_high(call) or (extreme and axes_of(call.x, call["dim"]) not in ([1], [2], [3], [4]))
+    """At rank 5 the compiler fails on maxima and minima over the first axis, or over several. A sum over the first
+    stalls in fp16.
+    """
+    axes = axes_of(call.x, call["dim"])
+    if call.op in (aten.amax.default, aten.amin.default):
+        return is_too_high(call) or (call.rank == 5 and axes not in ([1], [2], [3], [4]))
+    return is_too_high(call) or (call.rank == 5 and 0 in axes)
 
 
 @builtin(REDUCTIONS, when=_reduces_too_high)

@@ -1,5 +1,6 @@
 """Faults of sums and products."""
 
+import math
 from typing import Any
 
 import torch
@@ -149,12 +150,13 @@ def sum_with_itself(x: Tensor, same: Tensor) -> Tensor:
     return x * 2
 
 
-def _touches_a_view_at_rank_5(call: Call) -> bool:
+def _is_fragile_at_rank_5(call: Call) -> bool:
     if call.rank != 5 or not call.out.is_floating_point() or not (call.is_static(0) or call.is_static(1)):
         return False
-    stored = call[0 if call.is_static(0) else 1]
-    spans_depth = isinstance(stored, Tensor) and stored.shape[-3:-2].numel() > 1 and is_channels_last(call)
-    return spans_depth or any(user and user.op is aten.cat.default for user in call.consumers) or reads_a_pad(call)
+    shape = getattr(call[0 if call.is_static(0) else 1], "shape", ())
+    spans_depth = math.prod(shape[-3:-2]) > 1 and is_channels_last(call)
+    is_joined = any(user and user.op is aten.cat.default for user in call.consumers)
+    return shape == (1,) * 5 or spans_depth or is_joined or reads_a_pad(call)
 
 
 @fault(
@@ -173,9 +175,14 @@ def _touches_a_view_at_rank_5(call: Call) -> bool:
     "x = randn(2, 4, 4, 6, 4); nn.Conv3d(4, 32, 1)(x + randn(4, 1, 1))",
     INT8 + INT16,
 )
-@builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_touches_a_view_at_rank_5)
+@fault(
+    "The compiler crashes on a sum with one value of rank 5",
+    "x = randn(1, 64, 12, 4); x.unsqueeze(2) + randn(1, 1, 1, 1, 1)",
+    INT8 + INT16,
+)
+@builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_is_fragile_at_rank_5)
 def constant_before_cat(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
-    """Quantized, the compiler fails to write such a result into a cat: computes it at rank 4."""
+    """Quantized, a constant operand at rank 5 has several faults: computes the result at rank 4."""
     return in_frames(op, (x, y), out)
 
 

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from ...engine import Call, Decline, builtin, fault
 from ...internals import OpOverload
-from ...ops import BARRIER, ELEMENTWISE, MOVES, RESHAPES, aten
+from ...ops import ELEMENTWISE, MERGES, MOVES, RESHAPES, aten
 from ...precision import INT8, INT16
 from ..checks import first_operand, wants_channels_last
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
 from ..legalize.rank import cat_rank
 from ..shapes import along, around, barrier, cat_with_barriers, indices, within_limit
-from .views import is_pad
 
 _LONGEST_TOPK = 1 << 16
 
@@ -113,11 +112,12 @@ def long_topk(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tupl
     return values, places.gather(-1, among)
 
 
+# Their kernels copy the integers as they are.
+_KEEP_ENCODING = (MOVES - RESHAPES - {aten.permute.default}) | MERGES | {aten.amax.default, aten.amin.default}
+
+
 def _cannot_rescale(call: Call) -> bool:
-    keeps_encoding = call.op in (aten.slice.Tensor, aten.amax.default, aten.amin.default)
-    if call.op is aten.cat.default:
-        return is_pad(call) or any(_only_rescales(each) or each.op in (*MOVES, BARRIER) for each in call.producers)
-    return keeps_encoding or (call.op in ELEMENTWISE and call.out.dim() == 5)
+    return call.op in _KEEP_ENCODING or (call.op in ELEMENTWISE and call.out.dim() == 5)
 
 
 def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
@@ -125,7 +125,7 @@ def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
     move, root, is_moved, is_at_risk = call.call_of(piece), None, False, False
     while move and (move.op in MOVES or _only_rescales(move)):
         root = root or (None if move.op in MOVES else piece)
-        is_at_risk |= is_moved and _cannot_rescale(move)
+        is_at_risk |= (is_moved and _cannot_rescale(move)) or (move.op is aten.index_select.default and move.rank == 5)
         piece, is_moved = move.source(0), is_moved or move.op is not aten.slice.Tensor
         move = call.call_of(piece)
     cannot_rescale = _cannot_rescale(move) if move else piece.target is operator.getitem
@@ -167,6 +167,16 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
     "The same for a reshaped `cat`, if a piece of that was multiplied by a number",
     "x = randn(8, 12); (lambda y: torch.stack([y, y * 3]))(torch.cat([x, x.sin() * 3], 1))",
     INT8 + INT16,
+)
+@fault(
+    "The same for what was flipped, expanded or shuffled",
+    "x = randn(1, 16, 4, 16); (lambda y: torch.stack([y, y * 3], 3))(x.flip(1))",
+    INT8 + INT16,
+)
+@fault(
+    "The same for what was gathered at rank 5, before a ReLU",
+    "x = randn(1, 16, 8, 8, 14); (lambda y: torch.cat([y, y.sin() * 3], 2).relu())(x.index_select(2, tensor([2, 0])))",
+    INT16 + INT8,
 )
 @fault(
     "A `cat` gives a logarithm its own step, at which that may be a constant",
