@@ -74,7 +74,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.activation.relu_after_4_bits, workarounds.activation.clamp_without_zero,
         workarounds.activation.softmax_after_factor, workarounds.depthwise.factor_after_long_depthwise,
         workarounds.movement.gather_from_odd_rows, workarounds.movement.cat_of_stored_volume,
-        workarounds.sums.sum_of_transposed,
+        workarounds.sums.sum_of_transposed, workarounds.movement.least_by_greatest,
         workarounds.movement.gather_short_rows, workarounds.linear.product_of_few_rows, legalize.blocks,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.

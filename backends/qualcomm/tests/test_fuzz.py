@@ -8,6 +8,7 @@ from benchmarks import fuzz, pairs
 
 FINDS = {
     "fp16": [
+        "x = randn(2, 4, 3, 2, 1); x.reshape(2, 4, 6, 1)",
         "x = randn(2, 16, 4, 16, 14); (x + 0.3).mean()",
         "x = randn(1); (x + randn(16)) * 3",
         "x = randn(1, 4, 4, 14); F.unfold(x * 3, 2)",
@@ -36,6 +37,7 @@ FINDS = {
         "x = randn(1, 6, 32, 6); nn.Conv2d(6, 4, (1, 5), 1, (2, 0), padding_mode='circular')(x)",
     ],
     "16a8w": [
+        "x = randn(1); nn.Linear(1, 3, bias=False)(x)",
         "x = randn(1, 8, 4, 6, 12); (x + 0.25).clamp(max=-0.3)",
         "x = randn(1, 16, 4, 1); nn.GroupNorm(1, 16, affine=False)(F.mish(x @ randn(1, 8)))",
         "x = randn(2, 4, 512, 4); F.interpolate(x, scale_factor=1.5, mode='nearest-exact')",

@@ -22,12 +22,14 @@ from ..shapes import barrier, pad_axis, part
 )
 @builtin(
     [aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default],
-    when=lambda call: call.x.shape[-1] == 1 and min(call.x.dim(), call[1].dim()) >= 2,
+    when=lambda call: call.x.shape[-1] == 1 and call[1].dim() >= 2,
 )
-def product_over_one_value(left: Tensor, right: Tensor, bias: Tensor | None = None, *, op: OpOverload) -> Tensor:
+def product_over_one_value(
+    left: Tensor, right: Tensor, bias: Tensor | None = None, *, op: OpOverload, out: Tensor
+) -> Tensor:
     """The compiler fails on some products with nothing to sum: multiplies by broadcasting."""
     product = left * (right.t() if op is aten.linear.default else right)
-    return product if bias is None else product + bias
+    return (product if bias is None else product + bias).reshape(out.shape)
 
 
 def _resembles_hadamard(call: Call) -> bool:

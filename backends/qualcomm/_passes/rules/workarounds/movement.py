@@ -10,7 +10,7 @@ from torch import Tensor
 from ...engine import Call, Decline, builtin, fault
 from ...internals import OpOverload
 from ...ops import ELEMENTWISE, MERGES, MOVES, RESHAPES, aten
-from ...precision import INT8, INT16
+from ...precision import FP16, INT8, INT16
 from ..checks import first_operand, wants_channels_last
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
@@ -68,7 +68,10 @@ def _is_plane(x: Tensor) -> bool:
 
 
 def _makes_column_of_plane(call: Call) -> bool:
-    return _is_plane(call.x) and call.out.dim() in (2, 3, 4) and call.out.shape[-1] == 1 < call.out.shape[0]
+    if call.out.dim() not in (2, 3, 4) or call.out.shape[-1] != 1:
+        return False
+    joins_pairs = call.x.shape[3:] == (2, 1) and call.out.shape[-2] > 2 and call.x.is_floating_point()
+    return joins_pairs or (_is_plane(call.x) and call.out.shape[0] > 1)
 
 
 def _makes_plane_of_image(call: Call) -> bool:
@@ -110,6 +113,18 @@ def long_topk(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tupl
     places = torch.cat([index.int() + number * _LONGEST_TOPK for number, (_, index) in enumerate(best)], -1)
     values, among = torch.cat([each for each, _ in best], -1).topk(k, -1, largest)
     return values, places.gather(-1, among)
+
+
+@fault(
+    "A power is wrong anywhere after the least values of a `topk` or a `sort`",
+    "x = randn(4, 16); x.topk(5, -1, False)[0] ** 3",
+    FP16,
+)
+@builtin(aten.topk.default, when=lambda call: not call["largest"] and call.x.is_floating_point())
+def least_by_greatest(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tuple[Tensor, Tensor]:
+    """Takes the greatest of the negated values."""
+    values, places = (-x).topk(k, dim)
+    return -values, places
 
 
 # Their kernels copy the integers as they are.

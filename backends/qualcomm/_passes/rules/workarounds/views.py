@@ -230,3 +230,22 @@ def _crops_a_pad(call: Call) -> bool:
 def crop_after_pad(x: Tensor, *args: Any) -> Tensor:
     """The compiler merges the two, and loses the offset of the slice: puts a barrier between them."""
     return aten.slice.Tensor(barrier(x), *args)
+
+
+def _with_one_image(call: Call) -> tuple[Any, Any] | None:
+    for whole, one in ((0, 1), (1, 0)):
+        cut = call.producer(one, [aten.slice.Tensor])
+        if cut and call.rank == cut.rank == 4 and len(cut.out) == 1 < min(len(cut.x), len(call.out)):
+            return (call.operand(whole), call.operand(one)) if call.out.is_floating_point() else None
+    return None
+
+
+@fault(
+    "The compiler crashes where one image of a batch is added to each result of a PReLU",
+    "x = randn(2, 8, 3, 8); y = randn(2, 8, 3, 8); nn.PReLU(8)(y) + x[:1]",
+    FP16,
+)
+@builtin(aten.add.Tensor, when=_with_one_image, operands=_with_one_image)
+def image_over_batch(x: Tensor, image: Tensor) -> Tensor:
+    """It reads the slice in place: puts a barrier after that."""
+    return x + barrier(image)
