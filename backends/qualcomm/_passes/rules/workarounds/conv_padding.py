@@ -10,8 +10,7 @@ from ...internals import OpOverload
 from ...ops import CONVOLUTIONS, ELEMENTWISE, aten, is_barrier
 from ...precision import FP16, INT8, INT16
 from ..conv_geometry import Sizes, kernel_arguments, kernel_spans, with_bias, zero_padding
-from ..decompose.depthwise import strided_dilated_depthwise
-from ..shapes import barrier, part
+from ..shapes import barrier, part, spread
 
 
 def _with_wide_padding(call: Call) -> tuple[Any, ...] | None:
@@ -123,9 +122,11 @@ def _strides_and_dilates(call: Call) -> bool:
     INT16,
 )
 @builtin(aten.conv2d.default, when=_strides_and_dilates)
-def strided_and_dilated(*args: Any) -> Tensor:
+def strided_and_dilated(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
     """In 16 bits it has no Transpose for that kernel's result: spreads the kernel with zeros."""
-    return strided_dilated_depthwise(*args)
+    return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
 
 
 def _has_one_padded_window(call: Call) -> bool:

@@ -163,7 +163,7 @@ def _has_square_of_tokens(call: Call) -> bool:
 
 @fault(
     "After heads were joined, a 4-bit linear layer skips sequences if there are as many as tokens",
-    "x = randn(20, 6, 20, 16); nn.Linear(96, 32)(x.transpose(1, 2).flatten(2))",
+    "x = randn(20, 6, 20, 16); F.linear(x.transpose(1, 2).flatten(2), torch.eye(96)[::3])",
     ("16a4w",),
 )
 @builtin(aten.linear.default, when=_has_square_of_tokens, operands=as_given)

@@ -14,7 +14,6 @@ from ...precision import FP16, INT8, INT16
 from ..checks import first_operand, wants_channels_last
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
-from ..legalize.rank import cat_rank
 from ..shapes import along, around, barrier, cat_with_barriers, indices, within_limit
 
 _LONGEST_TOPK = 1 << 16
@@ -249,4 +248,4 @@ def _joins_stored_volume(call: Call) -> bool:
 @builtin(aten.cat.default, when=_joins_stored_volume, moves_data=True)
 def cat_of_stored_volume(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
     """It crashes while it folds constants: joins at rank 3."""
-    return cat_rank(tensors, dim, out=out)
+    return torch.cat([around(each, dim) for each in tensors], 1).reshape(out.shape)
