@@ -186,23 +186,21 @@ def constant_before_cat(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tenso
     return in_frames(op, (x, y), out)
 
 
-def _is_scaled_next(call: Call) -> bool:
+def _has_several_values(operand: Any) -> bool:
+    return isinstance(operand, Tensor) and operand.numel() > 1
+
+
+def _is_scaled(call: Call) -> bool:
     """By one number, also past moves that the compiler may cancel."""
-    for user in filter(None, call.consumers):
-        is_move = user.op in RESHAPES or user.op is aten.permute.default
-        if _is_scaled_next(user) if is_move else user.op is aten.mul.Tensor and _has_single_operand(user):
-            return True
-    return False
-
-
-def _has_single_operand(call: Call) -> bool:
-    return any(not isinstance(call[key], Tensor) or call[key].numel() == 1 for key in (0, 1))
+    users = list(filter(None, call.consumers))
+    moves = [each for each in users if each.op in RESHAPES or each.op is aten.permute.default]
+    factors = [each[key] for each in users if each.op is aten.mul.Tensor for key in (0, 1)]
+    return not all(map(_has_several_values, factors)) or any(map(_is_scaled, moves))
 
 
 def _adds_stored_tensor(call: Call) -> bool:
-    return (
-        call.is_static(1) and not call.is_static(0) and call.out.is_floating_point() and not _has_single_operand(call)
-    )
+    is_stored = call.is_static(1) and not call.is_static(0)
+    return is_stored and call.out.is_floating_point() and _has_several_values(call[1])
 
 
 @fault(
@@ -210,7 +208,7 @@ def _adds_stored_tensor(call: Call) -> bool:
     "x = randn(4, 16); (x + randn(16)) * 0.25",
     FP16,
 )
-@builtin(aten.add.Tensor, when=lambda call: _adds_stored_tensor(call) and _is_scaled_next(call))
+@builtin(aten.add.Tensor, when=lambda call: _adds_stored_tensor(call) and _is_scaled(call))
 def term_before_factor(x: Tensor, term: Tensor) -> Tensor:
     """The compiler takes the term for a number in a sum, but not in a difference."""
     return x - (-term)

@@ -179,7 +179,7 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
 )
 @fault(
     "The same for a reshaped `cat`, if a piece of that was multiplied by a number",
-    "x = randn(8, 12); (lambda y: torch.stack([y, y * 3]))(torch.cat([x, x.sin() * 3], 1))",
+    "x = randn(1, 32, 4, 12); (lambda y: torch.stack([y, y * 3], 1))(torch.cat([x, x.sin() * 3], 1))",
     INT8 + INT16,
 )
 @fault(
