@@ -35,6 +35,7 @@ MOST_WORK = 1e8  # floating-point operations of one step
 MOST_WEIGHTS = 2e6
 KINDS = ("blocks", "small", "pads")
 PRECISIONS = ("fp16", "16a8w", "8a8w", "fp16", "16a4w", "8a8w", "fp16a8w")
+_INVALID = RuntimeError, ValueError, IndexError, TypeError, AssertionError
 KNOWN_LIMIT = "casts the stored integers"  # of a quantized tensor
 
 
@@ -70,18 +71,19 @@ def _is_affordable(text, values):
         FlopCounterMode(display=False) as work,
         torch.nn.modules.module.register_module_parameter_registration_hook(lambda *each: made.append(each[2])),
     ):
-        size = eval(text, names).numel()
+        try:
+            size = eval(text, names).numel()
+        except _INVALID:
+            return False
     weights = sum(each.numel() for each in made if each is not None)
     return size <= LARGEST and work.get_total_flops() <= MOST_WORK and weights <= MOST_WEIGHTS
 
 
-def evaluated(text, values, is_affordable=lambda text, values: True):
+def evaluated(text, values):
     """The result of a step that is valid, not too large, and has ordinary values."""
     try:
-        if not is_affordable(text, values):
-            return None
         result = eval(text, NAMES | values)
-    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+    except _INVALID:
         return None
     is_usable = 0 < result.numel() <= LARGEST and result.dim() <= 6 and result.is_floating_point()
     return result if is_usable and 0.01 < result.abs().max() < 1000 and _varies(result) else None
@@ -129,7 +131,7 @@ def random_graph(rng, kind=None):
             text = random_step(rng, tuple(values["x"].shape), kept, kind)
             if "m[" in text and "m" not in values:
                 continue
-            if (result := evaluated(text, values, _is_affordable)) is not None:
+            if _is_affordable(text, values) and (result := evaluated(text, values)) is not None:
                 name = f"v{len(lines)}"
                 values[name], values["x"] = values["x"], result
                 lines.append((name, text))
@@ -182,17 +184,25 @@ def minimised(text, precision, **options):
     return "\n    ".join([f"repaired by {getattr(found, 'action', 'nothing')}", *filter(None, lines)])
 
 
+def problems_apart(texts, precision, **options):
+    """Halves a batch whose lowering fails as a whole. If no half fails, they all keep the blame."""
+    found = problems(texts, precision, **options)
+    if len(texts) == 1 or not all(found) or found[0].startswith("error"):
+        return found
+    halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
+    apart = [problem for half in halves for problem in problems_apart(half, precision, **options)]
+    return apart if any(apart) else [f"only together: {problem}" for problem in found]
+
+
 def fuzz_batch(seed, precision, soc="SM8650", kind=None, cuts_down=True):
     """The failures among one batch of graphs."""
     rng = random.Random(seed)
     texts = [random_graph(rng, kind) for _ in range(GRAPHS_IN_A_BATCH)]
-    together, finds = problems(texts, precision, soc=soc), []
-    for text in (text for text, problem in zip(texts, together, strict=True) if problem):
-        if problem := problems([text], precision, soc=soc)[0]:
-            finds.append(
-                f"{text}\n    {problem}" + (f"\n    {minimised(text, precision, soc=soc)}" if cuts_down else "")
-            )
-    return finds or [f"{texts}\n    only together: {together}"] * any(together)
+    return [
+        f"{text}\n    {problem}" + (f"\n    {minimised(text, precision, soc=soc)}" if cuts_down else "")
+        for text, problem in zip(texts, problems_apart(texts, precision, soc=soc), strict=True)
+        if problem
+    ]
 
 
 def main():

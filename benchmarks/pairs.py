@@ -37,22 +37,12 @@ def graph_of(templates, rng):
     return None
 
 
-def problems(texts, precision, **options):
-    """Halves a batch whose lowering fails as a whole."""
-    found = fuzz.problems(texts, precision, **options)
-    if len(texts) == 1 or not all(found) or found[0].startswith("error"):
-        return found
-    middle = len(texts) // 2
-    halves = problems(texts[:middle], precision, **options) + problems(texts[middle:], precision, **options)
-    return halves if any(halves) else found
-
-
 @torch.no_grad()
 def run_batch(seed, chains, precision, **options):
     """The problem of each graph, or ""."""
     rng = random.Random(seed)
     texts = list(filter(None, (graph_of(chain, rng) for chain in chains)))
-    return list(zip(texts, problems(texts, precision, **options), strict=True))
+    return list(zip(texts, fuzz.problems_apart(texts, precision, **options), strict=True))
 
 
 def main():

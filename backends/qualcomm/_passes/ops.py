@@ -86,6 +86,7 @@ RESHAPES = overloads(
     [op.default for op in (aten.reshape, aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)],
     [aten.squeeze.dim, aten.squeeze.dims, aten.flatten.using_ints, aten.unflatten.int],
 )
+RESHAPES_AND_PERMUTES = RESHAPES | {aten.permute.default}  # which the compiler moves other operators across
 # The first argument is the data; any other tensor is an index.
 MOVES = RESHAPES | overloads(
     [aten.permute.default, aten.slice.Tensor, aten.flip.default, aten.expand.default],

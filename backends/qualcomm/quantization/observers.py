@@ -158,12 +158,16 @@ class ActivationRange(MinMaxObserver):
         return min(max(low, use.low), use.high, 0), max(min(high, use.high), use.low, 0)
 
     @property
+    def _bits(self) -> int:
+        return (self.quant_max - self.quant_min).bit_length()
+
+    @property
     def _is_coarse_softmax(self) -> bool:
-        return self.quant_max - self.quant_min < 256 and any(each.use.is_from_softmax for each in self.tied or [self])
+        return self._bits == 8 and any(each.use.is_from_softmax for each in self.tied or [self])
 
     def pin(self, scale: float, zero_point: int) -> None:
-        """Unless that encoding would clip a value that was seen, or a softmax would miss it by half a step."""
-        if self._is_coarse_softmax and scale % _SOFTMAX_UNIT > scale / 512:
+        """Unless that encoding would clip a value that was seen, or a kernel would misread it."""
+        if self._is_misread_factor(zero_point) or (self._is_coarse_softmax and scale % _SOFTMAX_UNIT > scale / 512):
             return
         group, reach = self.tied or [self], (-zero_point - 0.5, self.quant_max - zero_point + 0.5)
         if all(reach[0] * scale <= each.ends[0] and each.ends[1] <= reach[1] * scale for each in group):
@@ -175,10 +179,9 @@ class ActivationRange(MinMaxObserver):
             return self._pinned
         if self._shape is None:
             return super().calculate_qparams()
-        bits = (self.quant_max - self.quant_min).bit_length()
-        ends = torch.tensor([each.range(bits) for each in self.tied or [self] if each._shape is not None])
+        ends = torch.tensor([each.range(self._bits) for each in self.tied or [self] if each._shape is not None])
         step, zero = self._calculate_qparams(ends[:, 0].min(), ends[:, 1].max())
-        if bits == 8 and self._is_misread_factor(int(zero)):
+        if self._is_misread_factor(int(zero)):
             step, zero = (ends.abs().max() / 127).maximum(step), torch.full_like(zero, 128)
         if self._is_coarse_softmax:
             step = (step / _SOFTMAX_UNIT).ceil() * _SOFTMAX_UNIT
@@ -186,7 +189,7 @@ class ActivationRange(MinMaxObserver):
 
     def _is_misread_factor(self, zero_point: int) -> bool:
         is_factor = any(each.use.is_second_factor for each in self.tied or [self])
-        return is_factor and 0 < abs(zero_point - 128) <= _NEARLY_CENTRED
+        return self._bits == 8 and is_factor and 0 < abs(zero_point - 128) <= _NEARLY_CENTRED
 
 
 class BiasRange(MinMaxObserver):

@@ -111,12 +111,17 @@ def _use(readers: list[Node], tensors: set[Node]) -> Use:
     in_exp = bool(readers) and all(reader.target is aten.exp.default for reader in readers)
     is_at_elu = any(each.target is aten.elu.default for each in (*readers, *tensors))
     least_span = LEAST_SCORE_SPAN * (is_at_elu or any(reader.target is aten.softmax.int for reader in readers))
-    is_output = all(reader.op == "output" for reader in readers)
-    is_from_softmax = any(each.target is aten.softmax.int for each in tensors)
-    is_second_factor = any(each.target in PRODUCTS and each.args[1] in tensors for each in readers)
     if any(each.target in _NEVER_CLIPPED for each in tensors):
         ends, in_softmax, in_exp = [], False, False
-    return Use(*_hull(ends), in_softmax, in_exp, is_output, least_span, is_from_softmax, is_second_factor)
+    return Use(
+        *_hull(ends),
+        in_softmax=in_softmax,
+        in_exp=in_exp,
+        is_output=all(reader.op == "output" for reader in readers),
+        least_span=least_span,
+        is_from_softmax=any(each.target is aten.softmax.int for each in tensors),
+        is_second_factor=any(each.target in PRODUCTS and each.args[1] in tensors for each in readers),
+    )
 
 
 def _needed_by(reader: Node) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from .._passes.ops import CONVERT, LAYERS, RESHAPES, aten, is_barrier
+from .._passes.ops import CONVERT, LAYERS, RESHAPES_AND_PERMUTES, aten, is_barrier
 from .._passes.program import copy_program, lifted_constants
 from .._passes.qdq import encoding_of, is_dequantize, is_quantize
 from ..capture.calls import Call
@@ -20,7 +20,7 @@ from ..core.formats import Format, Formats, converted
 from .target import Outputs
 
 REFERENCE = "reference"
-_KEEP_VALUES = RESHAPES | {aten.permute.default, aten.slice.Tensor, aten.max_pool2d.default}
+_KEEP_VALUES = RESHAPES_AND_PERMUTES | {aten.slice.Tensor, aten.max_pool2d.default}
 _ALLOCATE = LAYERS | {aten.add.Tensor, aten.mul.Tensor, aten.relu.default, aten.hardtanh.default, aten.matmul.default}
 
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..engine import Call
-from ..ops import FLOAT_FUNCTIONS, RESHAPES, aten, is_float
+from ..ops import FLOAT_FUNCTIONS, RESHAPES_AND_PERMUTES, aten, is_float
 
 Cause = tuple[Any, ...]  # an operator, its arguments, and the causes of those
-_MOVES = RESHAPES | {aten.permute.default, aten.slice.Tensor, aten.expand.default}
+_MOVES = RESHAPES_AND_PERMUTES | {aten.slice.Tensor, aten.expand.default}
 _ROOTS = (aten.log.default, aten.sqrt.default, aten.rsqrt.default)
 _PRODUCTS = (aten.matmul.default, aten.bmm.default, aten.mm.default, aten.linear.default)
 _HAND_ON = {*_MOVES, *FLOAT_FUNCTIONS, *_PRODUCTS, aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor}

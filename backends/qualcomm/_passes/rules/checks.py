@@ -1,7 +1,7 @@
 """Checks that several families of rules share."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -65,6 +65,18 @@ def broadcasts_both(call: Call, shapes: Any) -> bool:
 
 def first_operand(call: Call) -> tuple[Any]:
     return (call.operand(0),)
+
+
+def either_order(check: Callable[[Call, int, int], object]) -> Callable[[Call], tuple[Any, Any] | None]:
+    """The two operands of a commutative operator, in an order whose positions pass the check."""
+
+    def operands(call: Call) -> tuple[Any, Any] | None:
+        for first, second in ((0, 1), (1, 0)):
+            if check(call, first, second):
+                return call.operand(first), call.operand(second)
+        return None
+
+    return operands
 
 
 def as_given(call: Call) -> tuple[Any, ...]:

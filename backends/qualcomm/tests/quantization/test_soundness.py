@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from helpers import Fn, assert_reproducers_pass, assert_right_and_whole, compiled
 from torch import nn
 
-from qnn_passes.quantization.observers import ChannelWeights
+from qnn_passes.quantization.observers import ActivationRange, ChannelWeights, Use
 from qnn_passes.quantization.rounding import Moments, round_weights, rows_of
 
 FLAGS = "x = randn(2, 16, 16); m = (torch.rand(2, 1, 16) > 0.3).float(); "
@@ -60,6 +60,26 @@ def test_elu_of_small_values():
 def test_second_factor_that_is_nearly_centred_is_not_clipped():
     ramps = [(torch.arange(256.0).view(1, 2, 8, 16) - zero) / 8 for zero in (111, 112, 120, 128, 144, 145)]
     assert_right_and_whole([(lambda x, y: y @ (x * 1.5 + x), each, torch.eye(8)) for each in ramps], "8a8w", 0.02)
+
+
+@pytest.mark.parametrize(
+    ("use", "scale", "zero_point", "is_kept"),
+    [
+        (Use(), 0.0003, 127, True),
+        (Use(is_second_factor=True), 0.0003, 127, False),
+        (Use(is_second_factor=True), 0.0003, 128, True),
+        (Use(is_from_softmax=True), 0.0003, 127, False),
+        (Use(is_from_softmax=True), 2.0**-12, 127, True),
+    ],
+)
+def test_named_encoding_yields_to_a_kernel_that_would_misread_it(use, scale, zero_point, is_kept):
+    own, partner = group = ActivationRange(), ActivationRange()
+    partner.use = use
+    for each in group:
+        each.tied = group
+        each(torch.tensor([-0.001, 0.02]))
+    own.pin(scale, zero_point)
+    assert (own.calculate_qparams() == (torch.tensor([scale]), zero_point)) == is_kept
 
 
 def test_resize_that_picks_small_values_keeps_them():

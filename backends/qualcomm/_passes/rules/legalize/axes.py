@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import ARG_REDUCTIONS, ARITHMETIC, ELEMENTWISE, RESHAPES, SOFTMAXES, aten
+from ...ops import ARG_REDUCTIONS, ARITHMETIC, ELEMENTWISE, RESHAPES_AND_PERMUTES, SOFTMAXES, aten
 from ...qdq import is_dequantize
 from ..conv_geometry import ALL_CONVOLUTIONS
 from ..shapes import around, as_image, as_rows, at_rank, from_image, from_rows, part, per_axis
 
-_HIDE_LAYOUT = RESHAPES | {aten.permute.default, aten.linear.default, aten.matmul.default}
+_HIDE_LAYOUT = RESHAPES_AND_PERMUTES | {aten.linear.default, aten.matmul.default}
 
 
 def _is_abbreviated(call: Call) -> bool:

@@ -7,14 +7,13 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import ELEMENTWISE, MAX_RANK, REDUCTIONS, RESHAPES, aten, rank_limit
 from ..checks import first_operand, wants_channels_last
-from ..shapes import around, at_rank, axes_of, channels_first, channels_last, resized
+from ..shapes import around, at_rank, axes_of, cat_at_rank_3, channels_first, channels_last, resized
 
 
 def is_too_high(call: Call) -> bool:
@@ -100,7 +99,7 @@ def one_axis_rank(x: Tensor, dim: int, *args: Any, op: OpOverload, out: Tensor) 
 @builtin(aten.cat.default, when=is_too_high, moves_data=True)
 def cat_rank(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
     """A cat needs only three axes."""
-    return torch.cat([around(each, dim) for each in tensors], 1).reshape(out.shape)
+    return cat_at_rank_3(tensors, dim, out)
 
 
 @builtin(aten.flip.default, when=is_too_high, moves_data=True)

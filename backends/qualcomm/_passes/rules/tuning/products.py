@@ -6,9 +6,8 @@ from torch import Tensor
 
 from ...engine import Call, builtin
 from ...internals import OpOverload
-from ...ops import RESHAPES, aten
+from ...ops import RESHAPES, RESHAPES_AND_PERMUTES, aten
 
-_MOVES = RESHAPES | {aten.permute.default}
 _DEPTH = 3  # moves between a layer and its scale
 _CACHED = 4  # keys for each query, beyond which copying them costs more than folding the queries
 _SAFE = 2.0**-6  # smaller factors would push weights under fp16's normal numbers
@@ -19,7 +18,7 @@ def _scaled_layer(call: Call) -> tuple[Any, ...] | None:
     for index in (0, 1) if call.op is aten.mul.Tensor else (0,):
         other, step, moves = call.operand(1 - index), call.producer(index), list[Any]()
         factor = call.number(other)
-        while factor and step and step.op in _MOVES and step.has_one_consumer and len(moves) < _DEPTH:
+        while factor and step and step.op in RESHAPES_AND_PERMUTES and step.has_one_consumer and len(moves) < _DEPTH:
             moves.insert(
                 0,
                 (step.op, step[1]) if step.op is aten.permute.default else (aten.reshape.default, list(step.out.shape)),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES, aten, is_barrier
+from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES_AND_PERMUTES, aten, is_barrier
 from ...precision import FP16, INT16, QUANTIZED
 from ..checks import LAYOUT_SENSITIVE, behind, shapes_after, shapes_before
 from ..shapes import along, barrier
@@ -169,7 +169,7 @@ def vanishing_power(x: Tensor, exponent: Any) -> Tensor:
     return torch.where(exponent == 0, 1.0, power) if isinstance(exponent, Tensor) else power
 
 
-_FUSED_THROUGH = RESHAPES | {aten.permute.default, aten.add.Tensor}
+_FUSED_THROUGH = RESHAPES_AND_PERMUTES | {aten.add.Tensor}
 
 
 def _ends_a_layer(call: Call | None, depth: int = 4) -> bool:
@@ -225,7 +225,7 @@ def tanh_after_linear(x: Tensor) -> Tensor:
 def _follows_narrow_weights(call: Call) -> bool:
     """Through a change of shape, of which stock adds one to a linear layer."""
     direct = call.producer()
-    before = behind(direct, RESHAPES | {aten.permute.default, aten.slice.Tensor})
+    before = behind(direct, RESHAPES_AND_PERMUTES | {aten.slice.Tensor})
     if before is None or before.op not in LAYERS or (before.precision.weight_bits or 0) >= 8:
         return False
     return before is not direct or (before.op is aten.linear.default and call.rank > 2)
@@ -269,9 +269,10 @@ def log_softmax_past_a_vector(x: Tensor, *unused: Any) -> Tensor:
 
 def _excludes_zero(call: Call) -> bool:
     low, high = (call.number(call.operand(key)) or 0 for key in (1, 2))
-    before = behind(call.producer(), RESHAPES | {aten.permute.default})
-    is_fused = call.producer() is not None and not (before and is_barrier(before.node))
-    return (low > 0 or high < 0) and call.x.is_floating_point() and is_fused
+    if low <= 0 <= high or not call.x.is_floating_point() or call.producer() is None:
+        return False
+    before = behind(call.producer(), RESHAPES_AND_PERMUTES)
+    return not (before and is_barrier(before.node))
 
 
 @fault(

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import RESHAPES, aten
+from ...ops import RESHAPES, RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16
-from ..checks import broadcasts_both, is_channels_last, is_integer, largest_term, shapes_after
-from ..shapes import FP16_TINY, along, apply_matrix, as_rows, barrier, from_rows, in_frames, pad_axis, part
+from ..checks import broadcasts_both, either_order, is_channels_last, is_integer, largest_term, shapes_after
+from ..shapes import FP16_TINY, along, apply_matrix, as_rows, as_tensor, barrier, from_rows, in_frames, pad_axis, part
 from .views import reads_a_pad
 
 _BLOCK = 64  # terms of a cumulative sum
@@ -193,7 +193,7 @@ def _has_several_values(operand: Any) -> bool:
 def _is_scaled(call: Call) -> bool:
     """By one number, also past moves that the compiler may cancel."""
     users = list(filter(None, call.consumers))
-    moves = [each for each in users if each.op in RESHAPES or each.op is aten.permute.default]
+    moves = [each for each in users if each.op in RESHAPES_AND_PERMUTES]
     factors = [each[key] for each in users if each.op is aten.mul.Tensor for key in (0, 1)]
     return not all(map(_has_several_values, factors)) or any(map(_is_scaled, moves))
 
@@ -214,14 +214,11 @@ def term_before_factor(x: Tensor, term: Tensor) -> Tensor:
     return x - (-term)
 
 
-def _number_before_volume(call: Call) -> tuple[Any, Any] | None:
+@either_order
+def _number_before_volume(call: Call, tensor: int, factor: int) -> bool:
     if call.rank >= 5 or not call.out.is_floating_point() or call.out.numel() == 1:
-        return None
-    for tensor, factor in ((0, 1), (1, 0)):
-        is_number = call.number(call.operand(factor)) is not None
-        if is_number and any(len(shape) >= 5 for shape in shapes_after(call)):
-            return call.operand(tensor), call.number(call.operand(factor))
-    return None
+        return False
+    return call.number(call.operand(factor)) is not None and any(len(shape) >= 5 for shape in shapes_after(call))
 
 
 @fault(
@@ -230,7 +227,7 @@ def _number_before_volume(call: Call) -> tuple[Any, Any] | None:
     FP16,
 )
 @builtin(aten.mul.Tensor, when=_number_before_volume, operands=_number_before_volume)
-def factor_before_rank_5(x: Tensor, factor: float) -> Tensor:
+def factor_before_rank_5(x: Tensor, factor: Any) -> Tensor:
     """It moves the product behind the reshape, and has no kernel there: repeats the number along an axis."""
     axis = max(axis for axis, size in enumerate(x.shape) if size > 1)
-    return x * along(torch.full([x.shape[axis]], factor, dtype=x.dtype), axis, x.dim())
+    return x * along(as_tensor(factor, x).reshape(1).repeat(x.shape[axis]), axis, x.dim())

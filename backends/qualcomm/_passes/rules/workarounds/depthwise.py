@@ -1,6 +1,5 @@
 """Faults of depthwise convolutions."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -8,9 +7,9 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import RESHAPES, aten
+from ...ops import RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16
-from ..checks import behind
+from ..checks import behind, either_order
 from ..conv_geometry import Sizes
 from ..shapes import barrier, spread
 
@@ -152,17 +151,15 @@ def strided_by_image(x: Tensor, *args: Any) -> Tensor:
 
 
 def _is_long_depthwise(call: Call | None) -> bool:
-    before = behind(call, RESHAPES | {aten.permute.default})
+    before = behind(call, RESHAPES_AND_PERMUTES)
     if before is None or before.op is not aten.conv2d.default:
         return False
     return before[1].shape[1] == 1 < before["groups"] and max(before[1].shape[2:]) > 7
 
 
-def _layer_and_factor(call: Call) -> tuple[Any, Any] | None:
-    for layer, factor in itertools.permutations((call.operand(0), call.operand(1))):
-        if _is_long_depthwise(call.call_of(layer)) and call.number(factor) is not None:
-            return layer, factor
-    return None
+@either_order
+def _layer_and_factor(call: Call, layer: int, factor: int) -> bool:
+    return call.number(call.operand(factor)) is not None and _is_long_depthwise(call.producer(layer))
 
 
 @fault(

@@ -86,7 +86,8 @@ def _becomes_a_cube(call: Call) -> bool:
 
 def _is_cut_into_a_volume(call: Call) -> bool:
     shapes = shapes_after(call) if call.out.is_floating_point() else []
-    return any(len(each) >= 5 and (each[-1:] != call.out.shape[-1:] or _becomes_a_cube(call)) for each in shapes)
+    widths = {shape[-1:] for shape in shapes if len(shape) >= 5}
+    return bool(widths) and (widths != {call.out.shape[-1:]} or _becomes_a_cube(call))
 
 
 @fault(

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ...engine import Call, Decline, builtin, fault
 from ...internals import OpOverload
-from ...ops import ELEMENTWISE, MERGES, MOVES, RESHAPES, aten
+from ...ops import ELEMENTWISE, MERGES, MOVES, RESHAPES, RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16
 from ..checks import first_operand, wants_channels_last
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
-from ..shapes import along, around, barrier, cat_with_barriers, indices, within_limit
+from ..shapes import along, around, barrier, cat_at_rank_3, cat_with_barriers, indices, within_limit
 
 _LONGEST_TOPK = 1 << 16
 
@@ -126,12 +126,11 @@ def least_by_greatest(x: Tensor, k: int, dim: int, largest: bool, ordered: bool)
     return -values, places
 
 
-# Their kernels copy the integers as they are.
-_KEEP_ENCODING = (MOVES - RESHAPES - {aten.permute.default}) | MERGES | {aten.amax.default, aten.amin.default}
+_COPY_INTEGERS = (MOVES - RESHAPES_AND_PERMUTES) | MERGES | {aten.amax.default, aten.amin.default}
 
 
 def _cannot_rescale(call: Call) -> bool:
-    return call.op in _KEEP_ENCODING or (call.op in ELEMENTWISE and call.out.dim() == 5)
+    return call.op in _COPY_INTEGERS or (call.op in ELEMENTWISE and call.out.dim() == 5)
 
 
 def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
@@ -248,4 +247,4 @@ def _joins_stored_volume(call: Call) -> bool:
 @builtin(aten.cat.default, when=_joins_stored_volume, moves_data=True)
 def cat_of_stored_volume(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
     """It crashes while it folds constants: joins at rank 3."""
-    return torch.cat([around(each, dim) for each in tensors], 1).reshape(out.shape)
+    return cat_at_rank_3(tensors, dim, out)

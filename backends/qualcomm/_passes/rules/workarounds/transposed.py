@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import RESHAPES, TRANSPOSED_CONVOLUTIONS, aten
+from ...ops import RESHAPES_AND_PERMUTES, TRANSPOSED_CONVOLUTIONS, aten
 from ...precision import FP16, INT8, INT16, QUANTIZED
-from ..checks import behind
+from ..checks import behind, either_order
 from ..conv_geometry import Sizes, with_bias
 from ..shapes import barrier, spread
 from .views import views_of_image
@@ -74,16 +74,14 @@ def transposed_after_pad(x: Tensor, *args: Any) -> Tensor:
     return aten.conv_transpose2d(barrier(x), *args)
 
 
-_FOLDED_THROUGH = RESHAPES | {aten.permute.default, aten.relu.default, aten.clamp.default, aten.hardtanh.default}
+_FOLDED_THROUGH = RESHAPES_AND_PERMUTES | {aten.relu.default, aten.clamp.default, aten.hardtanh.default}
 
 
-def _layer_and_vector(call: Call) -> tuple[Any, Any] | None:
-    for layer, vector in ((0, 1), (1, 0)):
-        before = behind(call.producer(layer), _FOLDED_THROUGH)
-        is_vector = isinstance(call[vector], Tensor) and call.is_static(vector) and call[vector].numel() > 1
-        if is_vector and before and before.op in TRANSPOSED_CONVOLUTIONS:
-            return call.operand(layer), call.operand(vector)
-    return None
+@either_order
+def _layer_and_vector(call: Call, layer: int, vector: int) -> bool:
+    is_vector = isinstance(call[vector], Tensor) and call.is_static(vector) and call[vector].numel() > 1
+    before = behind(call.producer(layer), _FOLDED_THROUGH) if is_vector else None
+    return before is not None and before.op in TRANSPOSED_CONVOLUTIONS
 
 
 @fault(

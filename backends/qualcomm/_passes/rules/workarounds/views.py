@@ -12,16 +12,16 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import REDUCTIONS, RESHAPES, aten
+from ...ops import REDUCTIONS, RESHAPES, RESHAPES_AND_PERMUTES, aten
 from ...origin import origin_of, rules_of
 from ...precision import FP16, INT8, INT16
-from ..checks import as_given, behind
+from ..checks import as_given, behind, either_order
 from ..conv_geometry import kernel_spans, zero_padding
 from ..decompose.pad import pad_amounts
 from ..shapes import barrier, cat_with_barriers
 
 WINDOWS = (aten.conv2d.default, aten.max_pool2d.default, aten.avg_pool2d.default)
-_SEEN_THROUGH = RESHAPES | {aten.permute.default, aten.pad.default, aten.slice.Tensor, aten.cat.default}
+_SEEN_THROUGH = RESHAPES_AND_PERMUTES | {aten.pad.default, aten.slice.Tensor, aten.cat.default}
 _NEAR = 64  # calls looked at, which keeps a sweep linear
 _NARROWEST_TILE = 4  # columns
 
@@ -232,12 +232,12 @@ def crop_after_pad(x: Tensor, *args: Any) -> Tensor:
     return aten.slice.Tensor(barrier(x), *args)
 
 
-def _with_one_image(call: Call) -> tuple[Any, Any] | None:
-    for whole, one in ((0, 1), (1, 0)):
-        cut = call.producer(one, [aten.slice.Tensor])
-        if cut and call.rank == cut.rank == 4 and len(cut.out) == 1 < min(len(cut.x), len(call.out)):
-            return (call.operand(whole), call.operand(one)) if call.out.is_floating_point() else None
-    return None
+@either_order
+def _with_one_image(call: Call, whole: int, one: int) -> bool:
+    cut = call.producer(one, [aten.slice.Tensor])
+    if cut is None or not call.rank == cut.rank == 4:
+        return False
+    return call.out.is_floating_point() and len(cut.out) == 1 < min(len(cut.x), len(call.out))
 
 
 @fault(
