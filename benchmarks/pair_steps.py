@@ -20,7 +20,11 @@ x.sigmoid() x.tanh() x.abs() x.abs().sqrt() x.clamp(max=2).exp() (x.abs()+0.5).l
 MOVES = """x.permute({order}) x.reshape({low}) x.reshape({three}) x.reshape({four}) x.reshape({five}) x.unsqueeze({axis})
 x.narrow({axis},1,3) x[...,::2] x.flip({axis}) torch.cat([x,x.sin()*3],{axis}) torch.cat([randn{shape},x],{axis})
 torch.stack([x,-x],{axis}) F.pad(x,{pad}) F.pad(x,{border},'reflect') F.pixel_shuffle(x,2) F.pixel_unshuffle(x,2)
-x.repeat_interleave(2,{axis}) x[None].expand(2,*{shape}) x.index_select({axis},tensor([2,0,3,1]))""".split()
+x.repeat_interleave(2,{axis}) x[None].expand(2,*{shape}) x.index_select({axis},tensor([2,0,3,1]))
+x.select({axis},-1)""".split()
+# `y` is a second input, so that `x` has one reader and another range beside it.
+JOINS = """torch.cat([x,y*5],{axis}) torch.cat([y.abs()*9,x],{axis}) torch.stack([y*0.1,x],{axis}) x+y x*y y-x y/(x.abs()+1)
+torch.maximum(x,y) torch.where(y>0.3,x,y) x@y.mT*0.2 y@x.mT*0.2""".split()
 RANGES = "x*0.02 x*60 x.abs()+1 -x.abs()-1 x+10 -x.relu()".split()
 SETS = {
     "all": LAYERS + REDUCTIONS + ARITHMETIC + ACTIVATIONS + MOVES,
@@ -28,6 +32,7 @@ SETS = {
     "arithmetic": ARITHMETIC,
     "activations": ACTIVATIONS,
     "moves": MOVES,
+    "joins": JOINS,
     "ranges": RANGES,
 }
 

@@ -27,12 +27,15 @@ TRIES = 8  # for a shape that suits every step
 def graph_of(templates, rng):
     for _ in range(TRIES):
         x, steps = torch.randn(shape := first_shape(rng)), []
+        inputs = [f"x = randn{shape}"]
         for template in templates:
+            if template in SETS["joins"]:
+                inputs[1:] = [f"y = randn({list(x.shape)})"]
             steps.append(filled(template, rng, x.shape))
-            if (x := fuzz.evaluated(steps[-1], {"x": x})) is None or not x.dim():
+            if (x := fuzz.evaluated(steps[-1], {"x": x, "y": torch.randn_like(x)})) is None or not x.dim():
                 break
         else:
-            if fuzz.is_fair(text := f"x = randn{shape}; [{', '.join(f'x := {step}' for step in steps)}][-1]"):
+            if fuzz.is_fair(text := f"{'; '.join(inputs)}; [{', '.join(f'x := {step}' for step in steps)}][-1]"):
                 return text
     return None
 
@@ -54,6 +57,9 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.sets) - set(SETS):
         parser.error(f"{', '.join(unknown)} is not among {', '.join(SETS)}")
+
+    if args.sets.count("joins") > 1:
+        parser.error("a chain has one second input: name joins once")
 
     rng, chains = random.Random(args.seed), list(itertools.product(*map(SETS.get, args.sets)))
     chains = rng.sample(chains, min(args.chains or len(chains), len(chains)))

@@ -61,6 +61,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.views, workarounds.transposed.transposed_after_pad,
         workarounds.linear.product_between_reshapes, workarounds.linear.product_before_rank_5,
         workarounds.linear.linear_before_rank_5, workarounds.linear.linear_of_square_batch,
+        workarounds.linear.linear_after_crop, workarounds.activation.negative_hardswish,
         workarounds.norm.group_norm_after_broadcast, workarounds.transposed.bias_after_transposed,
         workarounds.arithmetic.term_before_factor, workarounds.arithmetic.outer_product,
         workarounds.arithmetic.product_of_halves, workarounds.arithmetic.factor_before_rank_5,
@@ -75,6 +76,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.activation.softmax_after_factor, workarounds.depthwise.factor_after_long_depthwise,
         workarounds.movement.gather_from_odd_rows, workarounds.movement.cat_of_stored_volume,
         workarounds.sums.sum_of_transposed, workarounds.movement.least_by_greatest,
+        workarounds.movement.topk_of_whole_vectors,
         workarounds.movement.gather_short_rows, workarounds.linear.product_of_few_rows, legalize.blocks,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.

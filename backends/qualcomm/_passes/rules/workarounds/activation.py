@@ -10,7 +10,7 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES_AND_PERMUTES, aten, is_barrier
-from ...precision import FP16, INT16, QUANTIZED
+from ...precision import FP16, INT8, INT16, QUANTIZED
 from ..checks import LAYOUT_SENSITIVE, behind, shapes_after, shapes_before
 from ..shapes import along, barrier
 
@@ -284,3 +284,19 @@ def _excludes_zero(call: Call) -> bool:
 def clamp_without_zero(x: Tensor, low: float | None, high: float | None, *, op: OpOverload) -> Tensor:
     """The compiler leaves the clamp to the encoding, which always holds zero: puts a barrier before it."""
     return op(barrier(x), low, high)
+
+
+def _is_mostly_negative(call: Call) -> bool:
+    before = behind(call.producer(), RESHAPES_AND_PERMUTES)
+    return before is not None and before.op in LAYERS and call.observed(0).high < 0.75 * min(-call.observed(0).low, 3)
+
+
+@fault(
+    "`hardswish` is wrong after a layer whose results are mostly negative",
+    "x = randn(1, 8, 4, 4); F.hardswish(F.conv2d(x, randn(8, 8, 1, 1) * 0.05, -torch.ones(8)))",
+    INT8,
+)
+@builtin(aten.hardswish.default, when=_is_mostly_negative)
+def negative_hardswish(x: Tensor) -> Tensor:
+    """The fused kernel clips its input: puts a barrier before it."""
+    return F.hardswish(barrier(x))

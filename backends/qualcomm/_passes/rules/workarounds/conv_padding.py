@@ -130,8 +130,8 @@ def strided_and_dilated(
 
 
 def _has_one_padded_window(call: Call) -> bool:
-    is_dense = call["groups"] == 1 and max(call["dilation"]) == 1
-    return is_dense and any(call["padding"]) and call.out.shape[2:] == (1, 1) and call.x.shape[2:] == call[1].shape[2:]
+    is_whole = call["groups"] == 1 and call.x.shape[2:] == call[1].shape[2:]
+    return is_whole and any(call["padding"]) and call.out.shape[2:] == (1, 1)
 
 
 @fault(
@@ -139,10 +139,12 @@ def _has_one_padded_window(call: Call) -> bool:
     "x = randn(1, 8, 3, 3); nn.Conv2d(8, 8, 3, 3, 1)(x)",
     FP16,
 )
+@fault("The same with a dilation", "x = randn(1, 2, 5); nn.Conv1d(2, 4, 5, 3, 3, 2)(x)", FP16)
 @builtin(aten.conv2d.default, when=_has_one_padded_window)
 def one_padded_window(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *unused: Any
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
-    """The compiler takes it for a linear layer: shifts the kernel by the padding."""
-    rows, columns = padding
-    return aten.conv2d(x, F.pad(weight, [-columns, columns, -rows, rows]), bias)
+    """The compiler takes it for a linear layer: keeps the part of the kernel that lies on the input."""
+    (top, left), (rows, columns) = padding, x.shape[2:]
+    kernel = F.pad(spread(weight, dilation), [0, left, 0, top])
+    return aten.conv2d(x, kernel[:, :, top : top + rows, left : left + columns], bias)

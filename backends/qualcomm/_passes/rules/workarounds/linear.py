@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import RESHAPES, aten
+from ...ops import MOVED_ACROSS, RESHAPES, aten
 from ...precision import FP16, INT16, QUANTIZED
 from ...qdq import is_dequantize
-from ..checks import as_given, shapes_after, shapes_before
+from ..checks import as_given, behind, shapes_after, shapes_before
 from ..shapes import barrier, pad_axis, part
 
 
@@ -170,4 +170,22 @@ def _has_square_of_tokens(call: Call) -> bool:
 @builtin(aten.linear.default, when=_has_square_of_tokens, operands=as_given)
 def linear_of_square_batch(x: Tensor, *args: Tensor) -> Tensor:
     """The compiler takes the reshape for a change of layout: puts a barrier after it."""
+    return aten.linear(barrier(x), *args)
+
+
+def _reads_cropped_rows(call: Call) -> bool:
+    cut = behind(call.producer(), MOVED_ACROSS)
+    if cut is None or cut.op is not aten.slice.Tensor:
+        return False
+    return bool(cut["start"]) or _reads_cropped_rows(cut)
+
+
+@fault(
+    "A 4-bit linear layer reads the wrong rows of a slice, as of the last token or of all but the first",
+    "x = randn(1, 32, 128); F.linear(x.sin()[:, 1:], torch.eye(128)[::2])",
+    ("16a4w",),
+)
+@builtin(aten.linear.default, when=_reads_cropped_rows, operands=as_given)
+def linear_after_crop(x: Tensor, *args: Tensor) -> Tensor:
+    """That kernel loses the offset of the slice: puts a barrier between them."""
     return aten.linear(barrier(x), *args)

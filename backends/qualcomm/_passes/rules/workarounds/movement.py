@@ -126,6 +126,24 @@ def least_by_greatest(x: Tensor, k: int, dim: int, largest: bool, ordered: bool)
     return -values, places
 
 
+def _has_rows_of_whole_vectors(call: Call) -> bool:
+    size = call.x.shape[-1:].numel()
+    return call["k"] > 64 and size > 512 and size % 64 == 0 and call.x.numel() > size and call.x.is_floating_point()
+
+
+@fault(
+    "A `topk` of more than 64 among 576, 640, 704 and so on is right only in the first row",
+    "x = randn(2, 1024); x.topk(100)[0]",
+    INT16,
+)
+@builtin(aten.topk.default, when=_has_rows_of_whole_vectors)
+def topk_of_whole_vectors(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tuple[Tensor, Tensor]:
+    """Puts a copy of the worst value before each row. Of equal values that kernel takes the later."""
+    worst = x.amin(-1, keepdim=True) if largest else x.amax(-1, keepdim=True)
+    values, places = torch.cat([worst, x], -1).topk(k, -1, largest)
+    return values, (places.int() - 1).clamp(min=0)
+
+
 _COPY_INTEGERS = (MOVES - RESHAPES_AND_PERMUTES) | MERGES | {aten.amax.default, aten.amin.default}
 
 
@@ -142,8 +160,14 @@ def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
         piece, is_moved = move.source(0), is_moved or move.op is not aten.slice.Tensor
         move = call.call_of(piece)
     cannot_rescale = _cannot_rescale(move) if move else piece.target is operator.getitem
-    needs_own_step = move is not None and move.op in (aten.log.default, aten.softmax.int)
-    return root or piece, is_at_risk or needs_own_step or (is_moved and cannot_rescale)
+    return root or piece, is_at_risk or _needs_own_encoding(move) or (is_moved and cannot_rescale)
+
+
+def _needs_own_encoding(call: Call | None) -> bool:
+    """In 16 bits the compiler leaves a clamp to the ends of its encoding."""
+    if call is not None and call.op in (aten.clamp.default, aten.hardtanh.default, aten.hardsigmoid.default):
+        return call.precision.activation_bits == 16
+    return call is not None and call.op in (aten.log.default, aten.softmax.int)
 
 
 def _only_rescales(call: Call) -> bool:
@@ -196,6 +220,12 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
     "x = randn(2, 18); torch.cat([x.relu(), (x.abs() + 1).log()], 1)",
     INT16,
 )
+@fault(
+    "It drops a clamp or a ReLU6 before it if another piece has a wider range",
+    "x = randn(1, 8, 8, 8); torch.cat([x, nn.Conv2d(8, 8, 1)(x).clamp(-0.5, 0.8)], 1)",
+    INT16,
+)
+@fault("The same for `hardsigmoid`", "x = randn(2, 16, 8, 8); torch.cat([F.hardsigmoid(x), x.exp()], 1)", INT16)
 @builtin(aten.cat.default, when=_with_moved_slices, operands=_with_moved_slices, moves_data=True)
 def cat_of_moved_slices(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
     """The compiler moves the rescaling up to the slice, and drops it there: puts a barrier before the cat."""

@@ -1,5 +1,6 @@
 """Faults of norms."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,12 +25,12 @@ from ..shapes import along, axes_of, barrier, channels_first, channels_last, par
 @fault(
     "The same at any width past the last whole tile of rows, as for the heads of 9 to 12 tokens",
     "x = randn(1, 9, 4, 64); nn.RMSNorm(64, 1e-5)(x)",
-    FP16,
+    FP16 + INT8,
     when=lambda call: call.rank > 2 and call.x.shape[-3] > 4 and call.x.shape[-3] % 8,
 )
 @builtin(aten.rms_norm, when=lambda call: call.rank > 2)
 def narrow_rms_norm(x: Tensor, *args: Any) -> Tensor:
-    """In fp16 an RmsNorm over few values or few rows can be wrong, except on a matrix."""
+    """An RmsNorm over few values or few rows can be wrong, except on a matrix."""
     return aten.rms_norm(x.flatten(0, -2), *args).reshape(x.shape)
 
 
@@ -40,6 +41,50 @@ def rms_norm_of_one_value(x: Tensor, shape: Sequence[int], weight: Tensor, eps: 
     """The compiler cuts the rows into pieces of 256, and fails on a piece of one value: takes it over two copies."""
     width = x.shape[-1]
     return part(aten.rms_norm(torch.cat([x, x], -1), [2 * width], weight.repeat(2), eps), -1, 0, width)
+
+
+_LONGEST = 2**15  # values under one norm
+
+
+@fault("Layer norm of 65,536 values or more gives zeros", "x = randn(1, 65536); F.layer_norm(x, [65536])", INT8)
+@fault(
+    "RMSNorm of more than 65,536 values overflows", "x = randn(1, 98304); F.rms_norm(x, [98304], eps=1e-5)", QUANTIZED
+)
+@builtin(
+    aten.layer_norm.default,
+    aten.rms_norm.default,
+    when=lambda call: math.prod(call["normalized_shape"]) > _LONGEST,
+    operands=lambda call: (call.operand(0), call[1], call.operand("weight"), call.operands.get("bias"), call["eps"]),
+)
+def long_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float, *, op: OpOverload) -> Tensor:
+    """Quantized, their sums overflow: writes the norm out."""
+    axes = list(range(x.dim() - len(shape), x.dim()))
+    x = x - x.mean(axes, keepdim=True) if op is aten.layer_norm.default else x
+    spread = (x * x).mean(axes, keepdim=True)
+    return affine(x * (spread + eps).rsqrt(), weight, bias)
+
+
+def _least_eps(call: Call) -> float:
+    """The square of half a step of 8 bits, at a width whose reciprocal rounds down in fp32."""
+    width = math.prod(call["normalized_shape"])
+    if torch.tensor(1 / width, dtype=torch.float32).item() >= 1 / width or not (seen := call.observed(0)):
+        return 0.0
+    return ((max(seen.high, 0) - min(seen.low, 0)) / 255 / 2) ** 2
+
+
+@fault(
+    "Layer norm blows up a constant row, as of padding, at widths such as 100, 200 and 800",
+    "x = randn(1, 8, 100) * tensor([1.0, 0] * 4)[:, None]; nn.LayerNorm(100, 1e-12)(x)",
+    INT8,
+)
+@builtin(
+    aten.layer_norm.default,
+    when=lambda call: call["eps"] < _least_eps(call),
+    operands=lambda call: (*map(call.operand, range(4)), _least_eps(call)),
+)
+def constant_row(x: Tensor, *args: Any) -> Tensor:
+    """In 8 bits the mean is a 64th of a step too low there: raises `eps` to what rounding hides anyway."""
+    return aten.layer_norm(x, *args)
 
 
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import RESHAPES_AND_PERMUTES, TRANSPOSED_CONVOLUTIONS, aten
+from ...ops import MOVED_ACROSS, TRANSPOSED_CONVOLUTIONS, aten
 from ...precision import FP16, INT8, INT16, QUANTIZED
 from ..checks import behind, either_order
 from ..conv_geometry import Sizes, with_bias
@@ -74,13 +74,10 @@ def transposed_after_pad(x: Tensor, *args: Any) -> Tensor:
     return aten.conv_transpose2d(barrier(x), *args)
 
 
-_FOLDED_THROUGH = RESHAPES_AND_PERMUTES | {aten.relu.default, aten.clamp.default, aten.hardtanh.default}
-
-
 @either_order
 def _layer_and_vector(call: Call, layer: int, vector: int) -> bool:
     is_vector = isinstance(call[vector], Tensor) and call.is_static(vector) and call[vector].numel() > 1
-    before = behind(call.producer(layer), _FOLDED_THROUGH) if is_vector else None
+    before = behind(call.producer(layer), MOVED_ACROSS) if is_vector else None
     return before is not None and before.op in TRANSPOSED_CONVOLUTIONS
 
 
