@@ -24,7 +24,7 @@ x.repeat_interleave(2,{axis}) x[None].expand(2,*{shape}) x.index_select({axis},t
 x.select({axis},-1)""".split()
 # `y` is a second input, so that `x` has one reader and another range beside it.
 JOINS = """torch.cat([x,y*5],{axis}) torch.cat([y.abs()*9,x],{axis}) torch.stack([y*0.1,x],{axis}) x+y x*y y-x y/(x.abs()+1)
-torch.maximum(x,y) torch.where(y>0.3,x,y) x@y.mT*0.2 y@x.mT*0.2""".split()
+torch.maximum(x,y) torch.where(y>0,x,y) x@y.mT*0.2 y@x.mT*0.2""".split()
 RANGES = "x*0.02 x*60 x.abs()+1 -x.abs()-1 x+10 -x.relu()".split()
 SETS = {
     "all": LAYERS + REDUCTIONS + ARITHMETIC + ACTIVATIONS + MOVES,

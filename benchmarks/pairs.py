@@ -30,7 +30,7 @@ def graph_of(templates, rng):
         inputs = [f"x = randn{shape}"]
         for template in templates:
             if template in SETS["joins"]:
-                inputs[1:] = [f"y = randn({list(x.shape)})"]
+                inputs[1:] = [f"y = randn{tuple(x.shape)}"]
             steps.append(filled(template, rng, x.shape))
             if (x := fuzz.evaluated(steps[-1], {"x": x, "y": torch.randn_like(x)})) is None or not x.dim():
                 break

@@ -62,6 +62,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.linear.product_between_reshapes, workarounds.linear.product_before_rank_5,
         workarounds.linear.linear_before_rank_5, workarounds.linear.linear_of_square_batch,
         workarounds.linear.linear_after_crop, workarounds.activation.negative_hardswish,
+        workarounds.activation.sigmoid_after_broadcast, workarounds.arithmetic.select_of_planes,
         workarounds.norm.group_norm_after_broadcast, workarounds.transposed.bias_after_transposed,
         workarounds.arithmetic.term_before_factor, workarounds.arithmetic.outer_product,
         workarounds.arithmetic.product_of_halves, workarounds.arithmetic.factor_before_rank_5,

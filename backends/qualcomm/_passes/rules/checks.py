@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..engine import Call
-from ..ops import CONVOLUTIONS, ELEMENTWISE, RESHAPES, TRANSPOSED_CONVOLUTIONS, aten
+from ..ops import CONVOLUTIONS, ELEMENTWISE, RESHAPES, TRANSPOSED_CONVOLUTIONS, aten, is_barrier
 
 _KEEP_LAYOUT = ELEMENTWISE | {
     aten.cat.default,
@@ -97,6 +97,14 @@ def behind(call: Call | None, skipped: Container[Any]) -> Call | None:
     while call and call.op in skipped:
         call = call.producer()
     return call
+
+
+def follows_a_broadcast(call: Call | None, counts: Callable[[Tensor], bool], depth: int = 4) -> bool:
+    """Whether a value comes from the broadcast of an operand that counts, by elementwise operators and reshapes."""
+    if call is None or not depth or is_barrier(call.node) or call.op not in ELEMENTWISE | RESHAPES:
+        return False
+    is_here = any(each.numel() < call.out.numel() and counts(each) for each in call.inputs)
+    return is_here or any(follows_a_broadcast(each, counts, depth - 1) for each in call.producers)
 
 
 def only_reshapes(call: Call | None) -> bool:

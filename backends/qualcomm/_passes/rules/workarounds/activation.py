@@ -11,7 +11,8 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES_AND_PERMUTES, aten, is_barrier
 from ...precision import FP16, INT8, INT16, QUANTIZED
-from ..checks import LAYOUT_SENSITIVE, behind, shapes_after, shapes_before
+from ..checks import LAYOUT_SENSITIVE, behind, follows_a_broadcast, shapes_after, shapes_before
+from ..decompose.pad import TILE
 from ..shapes import along, barrier
 
 
@@ -300,3 +301,22 @@ def _is_mostly_negative(call: Call) -> bool:
 def negative_hardswish(x: Tensor) -> Tensor:
     """The fused kernel clips its input: puts a barrier before it."""
     return F.hardswish(barrier(x))
+
+
+def _refolds_a_broadcast(call: Call) -> bool:
+    """Rows and columns are the last two axes beside a convolution, and else the two before the last."""
+    shapes = call.x.shape, *shapes_before(call.producer())
+    planes = [each[-3:-1] for each in shapes if len(each) > 2] + [each[-2:] for each in shapes if len(each) == 4]
+    is_flat = any(1 < rows < TILE < columns and columns % TILE == 0 for rows, columns in planes)
+    return is_flat and follows_a_broadcast(call.producer(), lambda operand: operand.numel() > 1)
+
+
+@fault(
+    "A table that is broadcast over 2 to 7 sequences before a sigmoid meets the wrong rows",
+    "x = randn(3, 16, 64); (x + randn(16, 64)).sigmoid()",
+    FP16,
+)
+@builtin(aten.sigmoid.default, when=_refolds_a_broadcast)
+def sigmoid_after_broadcast(x: Tensor) -> Tensor:
+    """It refolds its rows to fill a tile, and with them those of the sum or product before it: puts a barrier there."""
+    return barrier(x).sigmoid()

@@ -231,3 +231,19 @@ def factor_before_rank_5(x: Tensor, factor: Any) -> Tensor:
     """It moves the product behind the reshape, and has no kernel there: repeats the number along an axis."""
     axis = max(axis for axis, size in enumerate(x.shape) if size > 1)
     return x * along(as_tensor(factor, x).reshape(1).repeat(x.shape[axis]), axis, x.dim())
+
+
+def _selects_scaled_planes(call: Call) -> bool:
+    is_scaled = any(each.op is aten.mul.Tensor for each in call.producers)
+    return is_scaled and call.out.dim() == 4 and call.out.shape[1] == 1 < len(call.out)
+
+
+@fault(
+    "A select from a scaled batch of images of one channel fails when it runs",
+    "x = randn(2, 1, 16, 8); torch.where(x > 0.3, x * 0.3, x)",
+    INT16,
+)
+@builtin(aten.where.self, when=_selects_scaled_planes)
+def select_of_planes(*operands: Tensor) -> Tensor:
+    """The compiler reshapes one operand and not the others: selects at rank 3."""
+    return torch.where(*(each.squeeze(1) if each.dim() == 4 else each for each in operands)).unsqueeze(1)

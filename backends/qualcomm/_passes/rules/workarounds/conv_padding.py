@@ -129,6 +129,22 @@ def strided_and_dilated(
     return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
 
 
+def _strides_along_one_column(call: Call) -> bool:
+    (down, across), is_padded = call["stride"], call["padding"][1] > 0
+    return down == 1 < across and call.x.shape[3] == call[1].shape[3] == 1 and not is_padded
+
+
+@fault(
+    "A 1 x 1 convolution of one column takes its stride along the columns for one along the rows",
+    "x = randn(1, 8, 32, 1); nn.Conv2d(8, 8, 1, (1, 2))(x)",
+    FP16,
+)
+@builtin(aten.conv2d.default, when=_strides_along_one_column)
+def idle_stride(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *args: Any) -> Tensor:
+    """Drops the stride, as there is one window anyway."""
+    return aten.conv2d(x, weight, bias, [1, 1], padding, *args)
+
+
 def _has_one_padded_window(call: Call) -> bool:
     is_whole = call["groups"] == 1 and call.x.shape[2:] == call[1].shape[2:]
     return is_whole and any(call["padding"]) and call.out.shape[2:] == (1, 1)

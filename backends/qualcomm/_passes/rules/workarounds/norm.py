@@ -11,7 +11,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import ELEMENTWISE, RESHAPES, aten, is_barrier
 from ...precision import FP16, INT8, INT16, QUANTIZED
-from ..checks import as_given
+from ..checks import as_given, follows_a_broadcast
 from ..decompose.norm import affine
 from ..decompose.pad import TILE
 from ..shapes import along, axes_of, barrier, channels_first, channels_last, part
@@ -60,7 +60,7 @@ def long_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: floa
     """Quantized, their sums overflow: writes the norm out."""
     axes = list(range(x.dim() - len(shape), x.dim()))
     x = x - x.mean(axes, keepdim=True) if op is aten.layer_norm.default else x
-    spread = (x * x).mean(axes, keepdim=True)
+    spread = barrier(x * x).mean(axes, keepdim=True)  # or the compiler makes it one norm again
     return affine(x * (spread + eps).rsqrt(), weight, bias)
 
 
@@ -149,12 +149,8 @@ def deep_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, 
     return affine(result, *(vector if vector is None else along(vector, 1, 4) for vector in (weight, bias)))
 
 
-def _follows_a_broadcast(call: Call | None, depth: int = 4) -> bool:
-    """Of a row, over an image with less than a tile of rows."""
-    if call is None or not depth or is_barrier(call.node) or call.op not in ELEMENTWISE | RESHAPES:
-        return False
-    is_row = any(each.shape[-1:].numel() > 1 and each.numel() < call.out.numel() for each in call.inputs)
-    return is_row or any(_follows_a_broadcast(each, depth - 1) for each in call.producers)
+def _has_few_rows_after_broadcast(call: Call) -> bool:
+    return call.x.shape[-2] < TILE and follows_a_broadcast(call.producer(), lambda row: row.shape[-1:].numel() > 1)
 
 
 @fault(
@@ -162,11 +158,7 @@ def _follows_a_broadcast(call: Call | None, depth: int = 4) -> bool:
     "x = randn(1, 16, 4, 8); nn.GroupNorm(2, 16)(x + randn(8))",
     INT16,
 )
-@builtin(
-    aten.group_norm.default,
-    when=lambda call: call.x.shape[-2] < TILE and _follows_a_broadcast(call.producer()),
-    operands=as_given,
-)
+@builtin(aten.group_norm.default, when=_has_few_rows_after_broadcast, operands=as_given)
 def group_norm_after_broadcast(x: Tensor, *args: Any) -> Tensor:
     """The norm reads the rest of the tile, which that kernel does not write: puts a barrier between them."""
     return aten.group_norm(barrier(x), *args)
