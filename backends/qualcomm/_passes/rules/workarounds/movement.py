@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...engine import Call, Decline, builtin, fault
 from ...internals import OpOverload
-from ...ops import ELEMENTWISE, MERGES, MOVES, RESHAPES, RESHAPES_AND_PERMUTES, aten
+from ...ops import ELEMENTWISE, MERGES, MOVES, PRODUCTS, RESHAPES, RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16
 from ..checks import first_operand, wants_channels_last
 from ..decompose.indexing import wrap
@@ -160,14 +160,16 @@ def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
         piece, is_moved = move.source(0), is_moved or move.op is not aten.slice.Tensor
         move = call.call_of(piece)
     cannot_rescale = _cannot_rescale(move) if move else piece.target is operator.getitem
-    return root or piece, is_at_risk or _needs_own_encoding(move) or (is_moved and cannot_rescale)
+    is_at_risk |= move is not None and _needs_own_encoding(move)
+    return root or piece, is_at_risk or (is_moved and cannot_rescale)
 
 
-def _needs_own_encoding(call: Call | None) -> bool:
-    """In 16 bits the compiler leaves a clamp to the ends of its encoding."""
-    if call is not None and call.op in (aten.clamp.default, aten.hardtanh.default, aten.hardsigmoid.default):
-        return call.precision.activation_bits == 16
-    return call is not None and call.op in (aten.log.default, aten.softmax.int)
+def _needs_own_encoding(call: Call) -> bool:
+    if call.op in (aten.clamp.default, aten.hardtanh.default, aten.hardsigmoid.default):
+        return call.precision.activation_bits == 16  # the compiler leaves the clamp to the ends of the encoding
+    if call.op in PRODUCTS:
+        return call.out.shape[:-2].numel() > 4  # it computes those in pieces
+    return call.op in (aten.log.default, aten.softmax.int)
 
 
 def _only_rescales(call: Call) -> bool:
@@ -226,6 +228,11 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
     INT16,
 )
 @fault("The same for `hardsigmoid`", "x = randn(2, 16, 8, 8); torch.cat([F.hardsigmoid(x), x.exp()], 1)", INT16)
+@fault(
+    "It does not rescale a batch of 8 or more matrix products",
+    "x = randn(1, 8, 16, 32); y = randn(1, 8, 32, 32); torch.cat([x @ y, x * 30], 3)",
+    INT16 + INT8,
+)
 @builtin(aten.cat.default, when=_with_moved_slices, operands=_with_moved_slices, moves_data=True)
 def cat_of_moved_slices(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
     """The compiler moves the rescaling up to the slice, and drops it there: puts a barrier before the cat."""
