@@ -246,4 +246,5 @@ def _selects_scaled_planes(call: Call) -> bool:
 @builtin(aten.where.self, when=_selects_scaled_planes)
 def select_of_planes(*operands: Tensor) -> Tensor:
     """The compiler reshapes one operand and not the others: selects at rank 3."""
-    return torch.where(*(each.squeeze(1) if each.dim() == 4 else each for each in operands)).unsqueeze(1)
+    mask, x, y = (each.squeeze(1) if each.dim() == 4 else each for each in operands)
+    return torch.where(mask, x, y).unsqueeze(1)
