@@ -20,6 +20,7 @@ _EVEN = 8
 _BIAS_LIMIT = 2**30
 _FINEST_RESCALE = 2.0**-14  # from a sum to its result. Under half of it, the other channels of the layer overflow
 _SOFTMAX_UNIT = 2.0**-16  # an 8-bit softmax rounds its step down to a multiple of this, and so is too large
+_GREATEST_FACTOR = 0x7F7F  # a product takes a signed 16-bit operand as two signed bytes
 _NEARLY_CENTRED = 16  # steps. An 8-bit product takes such a zero point of its second operand for 128, and clips
 _BLOCK_STEPS = 16  # a block's scale is from 1 to this many times its channel's
 
@@ -185,6 +186,8 @@ class ActivationRange(MinMaxObserver):
             step, zero = (ends.abs().max() / 127).maximum(step), torch.full_like(zero, 128)
         if self._is_coarse_softmax:
             step = (step / _SOFTMAX_UNIT).ceil() * _SOFTMAX_UNIT
+        if self.dtype == torch.int16:
+            step = step.maximum(ends.max() / _GREATEST_FACTOR)
         return step, zero
 
     def _is_misread_factor(self, zero_point: int) -> bool:
@@ -224,7 +227,7 @@ class LayerWeights:
             finest = finest.maximum(largest / (source.calculate_qparams()[0] * _BIAS_LIMIT))
         for source, result in self.strided:
             finest = finest.maximum(_FINEST_RESCALE * result.calculate_qparams()[0] / source.calculate_qparams()[0])
-        steps = sizes / self.quant_max
+        steps = sizes / min(self.quant_max, _GREATEST_FACTOR)
         if steps.shape[1] == 1:
             return steps.maximum(finest)
         unit = (steps.amax(1, keepdim=True) / _BLOCK_STEPS).maximum(finest)

@@ -75,8 +75,10 @@ def _own_observers(observers: Observers) -> Iterator[tuple[Any, Any]]:
             yield old, BlockWeights(block_size=old.block_size, **shared)
         elif type(old) is MinMaxObserver and old.quant_max >= 2**30:
             yield old, BiasRange(qscheme=old.qscheme, eps=float(old.eps), **shared)
-        elif type(old) is MinMaxObserver and isinstance(observers.get(place[0]), ActivationRange):
-            # Stock's choice for the second operand of a product, which would clip the headroom.
+        elif type(old) is MinMaxObserver and (
+            place[1].target in PRODUCTS or isinstance(observers.get(place[0]), ActivationRange)
+        ):
+            # Stock's choice for the second operand of a product, which would clip the headroom and the greatest value.
             yield old, ActivationRange(qscheme=old.qscheme, eps=float(old.eps), **shared)
 
 

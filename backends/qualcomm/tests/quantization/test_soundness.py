@@ -235,3 +235,10 @@ def test_product_with_a_tensor_centred_on_zero_has_its_estimate():
     lowered = compiled(Fn(lambda x: x @ x.tanh().transpose(1, 2)), x, precision="16a8w")
     assert lowered.verify(tolerance=0.002, locate_fault=False).ok
     assert lowered.estimate().cycles > 0
+
+
+@pytest.mark.parametrize("precision", ["16a8w", "16a16w"])
+def test_greatest_value_of_a_16_bit_factor_is_not_clipped(precision):
+    forms = [(torch.matmul, (2, 8, 8), torch.eye(8).repeat(2, 1, 1)), (lambda x: x @ x.sigmoid().pow(0.1), (2, 8, 8))]
+    forms += [(Fn(torch.matmul, torch.eye(8).repeat(2, 1, 1)), (2, 8, 8)), (Fn(F.linear, torch.eye(8)), (4, 8))]
+    assert_right_and_whole(forms, precision, 0.0005)
