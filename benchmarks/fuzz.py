@@ -224,11 +224,11 @@ def main():
                 return
             if hardware_of(soc).has_fp16 or not precision.startswith("fp16"):
                 work = functools.partial(fuzz_batch, f"{args.seed}/{number}", precision, soc, args.kind, not args.whole)
-                yield f"{soc} {precision}", work
+                yield (f"{soc} {precision}", number), work
 
     graphs = finds = clean = 0
-    for place, found in sweep.results_of(batches(), args.jobs, seconds=400):
-        found = found if isinstance(found, list) else [f"the batch itself failed: {found}"]
+    for (place, number), found in sweep.results_of(batches(), args.jobs, seconds=400):
+        found = found if isinstance(found, list) else [f"batch {number} itself failed: {found}"]
         graphs, finds, clean = graphs + GRAPHS_IN_A_BATCH, finds + len(found), 0 if found else clean + GRAPHS_IN_A_BATCH
         for each in found:
             print(f"{place} {each}", flush=True)
