@@ -118,6 +118,6 @@ def shapes_before(call: Call | None) -> list[Sequence[int]]:
     return [call.x.shape, *shapes_before(call.producer())] if call and only_reshapes(call) else []
 
 
-def shapes_after(call: Call) -> list[Sequence[int]]:
-    reshapes = [each for each in call.consumers if each and only_reshapes(each)]
-    return [shape for each in reshapes for shape in (each.out.shape, *shapes_after(each))]
+def shapes_after(call: Call, past: Container[Any] = ()) -> list[Sequence[int]]:
+    reshapes = [each for each in call.consumers if each and (only_reshapes(each) or each.op in past)]
+    return [shape for each in reshapes for shape in (each.out.shape, *shapes_after(each, past))]

@@ -6,7 +6,7 @@ from ...engine import Call, builtin
 from ...internals import OpOverload
 from ...ops import aten
 from ...precision import INT16
-from ..shapes import barrier
+from ..shapes import EXPANSION_LIMIT, barrier
 
 
 @builtin(
@@ -44,6 +44,28 @@ def _squares_in_two_widths(call: Call) -> bool:
 def matrix_square(left: Tensor, right: Tensor) -> Tensor:
     """Before v73 the second operand has 8 bits, so it needs a tensor of its own."""
     return left @ barrier(right)
+
+
+_MANY_MATRICES = 1024
+_SMALL_PRODUCT = 512  # multiplications
+
+
+def _has_many_small_matrices(call: Call) -> bool:
+    if call.symbolic or min(call.x.dim(), call[1].dim()) < 3:
+        return False
+    count, terms = call.out.shape[:-2].numel(), call.out.numel() * call.x.shape[-1]
+    is_batched = min(each.shape[:-2].numel() for each in call.inputs) > 1
+    return is_batched and count > _MANY_MATRICES and terms <= min(count * _SMALL_PRODUCT, EXPANSION_LIMIT)
+
+
+@builtin(aten.matmul.default, aten.bmm.default, when=_has_many_small_matrices)
+def many_small_products(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
+    """The compiler makes a MatMul for each, in a time that grows with their square: multiplies and sums, with the
+    batch as the last axis.
+    """
+    rows, columns = (each.expand(*out.shape[:-2], -1, -1).flatten(0, -3) for each in (left, right))
+    terms = rows.permute(1, 2, 0)[:, :, None] * columns.permute(1, 2, 0)[None]
+    return terms.sum(1).permute(2, 0, 1).reshape(out.shape)
 
 
 @builtin(aten.bilinear)

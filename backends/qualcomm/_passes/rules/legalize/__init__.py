@@ -16,6 +16,7 @@ from . import (
     logic,
     periodic,
     rank,
+    ranking,
     routing,
     running_phase,
     scaling,

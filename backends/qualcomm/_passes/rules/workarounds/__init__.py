@@ -3,6 +3,7 @@
 from . import (
     activation,
     arithmetic,
+    broadcast,
     cleanup,
     conv_padding,
     depthwise,
@@ -11,6 +12,7 @@ from . import (
     linear,
     movement,
     norm,
+    operand_order,
     pad,
     sums,
     transposed,

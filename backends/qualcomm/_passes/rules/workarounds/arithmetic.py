@@ -10,7 +10,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import RESHAPES, RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16
-from ..checks import broadcasts_both, either_order, is_channels_last, is_integer, largest_term, shapes_after
+from ..checks import either_order, is_channels_last, largest_term, shapes_after
 from ..shapes import FP16_TINY, along, apply_matrix, as_rows, as_tensor, barrier, from_rows, in_frames, pad_axis, part
 from .views import reads_a_pad
 
@@ -26,47 +26,6 @@ _BLOCK = 64  # terms of a cumulative sum
 def vanishing_term(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
     """At rank 5 the compiler makes garbage of adding a constant that is zero in fp16: adds it at rank 4."""
     return in_frames(op, (x, y), out)
-
-
-@fault(
-    "A product whose operands both broadcast is wrong",
-    "x = randn(384); x[:192].reshape(4, 1, 48) * x[192:].reshape(1, 4, 48)",
-    INT8 + INT16,
-)
-@builtin(
-    aten.mul.Tensor,
-    when=lambda call: (
-        len(call.inputs) == 2 and call.rank <= 5 and broadcasts_both(call, [each.shape for each in call.inputs])
-    ),
-)
-def outer_product(x: Tensor, y: Tensor, *, out: Tensor) -> Tensor:
-    """A quantized Multiply can be wrong when both operands broadcast: expands one of them."""
-    return x.expand(out.shape) * y
-
-
-def _behind_reshapes(call: Call, key: int) -> Any:
-    before = call.producer(key, RESHAPES)
-    return _behind_reshapes(before, 0) if before else call.source(key)
-
-
-def _multiplies_by_itself(call: Call) -> bool:
-    both_broadcast = len(call.inputs) == 2 and all(each.numel() < call.out.numel() for each in call.inputs)
-    return (
-        both_broadcast
-        and call.rank <= 4
-        and is_integer(call)
-        and _behind_reshapes(call, 0) is _behind_reshapes(call, 1)
-    )
-
-
-@fault(
-    "The outer product of an integer tensor with itself, as of a padding mask, is its square",
-    "x = (ramp(2, 16) % 5).int(); x[:, None] * x[:, :, None]",
-)
-@builtin(aten.mul.Tensor, when=_multiplies_by_itself)
-def outer_square(x: Tensor, y: Tensor) -> Tensor:
-    """The compiler looks through the reshapes and sees one operand twice: puts a barrier before one."""
-    return x * barrier(y)
 
 
 def _slice_behind(call: Call | None) -> Call | None:
@@ -231,20 +190,3 @@ def factor_before_rank_5(x: Tensor, factor: Any) -> Tensor:
     """It moves the product behind the reshape, and has no kernel there: repeats the number along an axis."""
     axis = max(axis for axis, size in enumerate(x.shape) if size > 1)
     return x * along(as_tensor(factor, x).reshape(1).repeat(x.shape[axis]), axis, x.dim())
-
-
-def _selects_scaled_planes(call: Call) -> bool:
-    is_scaled = any(each.op is aten.mul.Tensor for each in call.producers)
-    return is_scaled and call.out.dim() == 4 and call.out.shape[1] == 1 < len(call.out)
-
-
-@fault(
-    "A select from a scaled batch of images of one channel fails when it runs",
-    "x = randn(2, 1, 16, 8); torch.where(x > 0.3, x * 0.3, x)",
-    INT16,
-)
-@builtin(aten.where.self, when=_selects_scaled_planes)
-def select_of_planes(*operands: Tensor) -> Tensor:
-    """The compiler reshapes one operand and not the others: selects at rank 3."""
-    mask, x, y = (each.squeeze(1) if each.dim() == 4 else each for each in operands)
-    return torch.where(mask, x, y).unsqueeze(1)

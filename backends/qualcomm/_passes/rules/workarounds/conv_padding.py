@@ -9,6 +9,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import CONVOLUTIONS, ELEMENTWISE, aten, is_barrier
 from ...precision import FP16, INT8, INT16
+from ..checks import as_given, shapes_after
 from ..conv_geometry import Sizes, kernel_arguments, kernel_spans, with_bias, zero_padding
 from ..shapes import barrier, part, spread
 
@@ -145,6 +146,19 @@ def idle_stride(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, p
     return aten.conv2d(x, weight, bias, [1, 1], padding, *args)
 
 
+@fault(
+    "The compiler fails on a padded and dilated 1 x 1 convolution of one value",
+    "x = randn(1, 1); nn.Conv1d(1, 4, 1, 1, 2, 2)(x)",
+    FP16,
+)
+@builtin(aten.conv2d.default, when=lambda call: call[1].shape[2:] == (1, 1) and max(call["dilation"]) > 1)
+def idle_dilation(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
+    """Drops the dilation, as there is one tap anyway."""
+    return aten.conv2d(x, weight, bias, stride, padding, [1, 1], groups)
+
+
 def _has_one_padded_window(call: Call) -> bool:
     is_whole = call["groups"] == 1 and call.x.shape[2:] == call[1].shape[2:]
     return is_whole and any(call["padding"]) and call.out.shape[2:] == (1, 1)
@@ -164,3 +178,22 @@ def one_padded_window(
     (top, left), (rows, columns) = padding, x.shape[2:]
     kernel = F.pad(spread(weight, dilation), [0, left, 0, top])
     return aten.conv2d(x, kernel[:, :, top : top + rows, left : left + columns], bias)
+
+
+def _is_folded_after(call: Call) -> bool:
+    batch, channels, *sizes = call.out.shape
+    if call[1].shape[1] == 1 < call["groups"] or 1 not in sizes or not any(call["padding"]):
+        return False
+    shapes = [each for each in shapes_after(call, past=[aten.permute.default]) if len(each) == 4]
+    return any((each[0], each[3]) == (batch, channels) and [*each[1:3]] != sizes for each in shapes)
+
+
+@fault(
+    "A padded 1-D convolution whose tokens are then cut into chunks runs on each chunk by itself",
+    "x = randn(1, 32, 100); nn.Conv1d(32, 64, 3, padding=1)(x).mT.reshape(1, 10, 10, 64)",
+    FP16,
+)
+@builtin(aten.conv2d.default, when=_is_folded_after, operands=as_given)
+def signal_before_chunks(*args: Any) -> Tensor:
+    """The compiler moves the reshape before it, as for a kernel of one: puts a barrier between them."""
+    return barrier(aten.conv2d(*args))

@@ -72,6 +72,12 @@ def _strides_short_kernel(call: Call) -> bool:
     when=_strides_short_kernel,
 )
 @fault(
+    "The same for a kernel of 8 or more",
+    "x = randn(1, 3, 22, 20); nn.Conv2d(3, 3, 9, 2, groups=3)(x)",
+    INT8,
+    when=lambda call: max(call["stride"]) > 1 and max(call[1].shape[2:]) > 7,
+)
+@fault(
     "A depthwise convolution is wrong in 1 or 2 channels past a multiple of 256, as over the bins of a spectrum",
     "x = randn(1, 257, 16); nn.Conv1d(257, 257, 7, groups=257)(x)",
     FP16,
@@ -148,6 +154,26 @@ def _is_large_depthwise(call: Call) -> bool:
 def strided_by_image(x: Tensor, *args: Any) -> Tensor:
     """Takes one image at a time."""
     return torch.cat([aten.conv2d(x[index : index + 1], *args) for index in range(len(x))])
+
+
+def _strides_over_signals(call: Call) -> bool:
+    is_thin = any(size == 1 and not pad for size, pad in zip(call.x.shape[2:], call["padding"], strict=True))
+    return is_thin and len(call.x) > 1 and max(call["stride"]) > 2 and call["groups"] == call.x.shape[1]
+
+
+@fault(
+    "The compiler fails on a pad after a depthwise convolution of a batch of signals with a stride of 3 or more",
+    "x = randn(2, 8, 48); F.pad(nn.Conv1d(8, 8, 3, 3, groups=8)(x), (1, 1))",
+    INT16 + INT8,
+)
+@builtin(aten.conv2d.default, when=_strides_over_signals)
+def signals_as_image(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *args: Any
+) -> Tensor:
+    """It has no Transpose for the joined results of the batch: lays the signals side by side in one image."""
+    is_row = x.shape[2] == 1 and not padding[0]
+    order, stride = ([2, 1, 0, 3], [1, stride[1]]) if is_row else ([3, 1, 2, 0], [stride[0], 1])
+    return aten.conv2d(x.permute(order), weight, bias, stride, padding, *args).permute(order)
 
 
 def _is_long_depthwise(call: Call | None) -> bool:

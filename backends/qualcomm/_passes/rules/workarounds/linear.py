@@ -85,7 +85,7 @@ def _becomes_a_cube(call: Call) -> bool:
 
 
 def _is_cut_into_a_volume(call: Call) -> bool:
-    shapes = shapes_after(call) if call.out.is_floating_point() else []
+    shapes = shapes_after(call, past=[aten.pad.default]) if call.out.is_floating_point() else []
     widths = {shape[-1:] for shape in shapes if len(shape) >= 5}
     return bool(widths) and (widths != {call.out.shape[-1:]} or _becomes_a_cube(call))
 

@@ -279,7 +279,7 @@ def _joins_stored_volume(call: Call) -> bool:
     "The compiler crashes on a `cat` with a constant at rank 5, as in a pad, if any convolution has groups",
     "x = randn(2, 8, 8, 4, 4); y = randn(3, 96, 7, 7); "
     "torch.cat([randn(2, 8, 8, 4, 4), x * x], 2), nn.Conv2d(96, 96, 3, 1, 1, groups=4)(y)",
-    INT16,
+    INT16 + INT8,
 )
 @builtin(aten.cat.default, when=_joins_stored_volume, moves_data=True)
 def cat_of_stored_volume(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:

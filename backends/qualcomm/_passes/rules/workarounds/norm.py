@@ -149,6 +149,29 @@ def deep_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, 
     return affine(result, *(vector if vector is None else along(vector, 1, 4) for vector in (weight, bias)))
 
 
+def _has_groups_across_tiles(call: Call) -> bool:
+    channels = call.x.shape[1]
+    size = channels // call["num_groups"]
+    return call.rank == 4 and size < _DEPTH and _DEPTH % size > 0 and channels >= 3 * _DEPTH and channels % 64 > 0
+
+
+@fault(
+    "Group norm of 96, 224, 288 and more such channels is wrong if the size of its groups does not divide 32",
+    "x = randn(1, 96, 8, 8); nn.GroupNorm(32, 96)(F.avg_pool2d(x, 2) * x[..., ::2, ::2])",
+    INT8 + INT16,
+)
+@builtin(aten.group_norm.default, when=_has_groups_across_tiles)
+def uneven_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unused: Any) -> Tensor:
+    """Takes up to two tiles of channels at a time."""
+    size = x.shape[1] // groups
+    step, pieces = 2 * _DEPTH // size * size, []
+    for start in range(0, x.shape[1], step):
+        vectors = (vector if vector is None else vector[start : start + step] for vector in (weight, bias))
+        piece = x[:, start : start + step]
+        pieces.append(aten.group_norm(piece, piece.shape[1] // size, *vectors, eps))
+    return torch.cat(pieces, 1)
+
+
 def _has_few_rows_after_broadcast(call: Call) -> bool:
     return call.x.shape[-2] < TILE and follows_a_broadcast(call.producer(), lambda row: row.shape[-1:].numel() > 1)
 

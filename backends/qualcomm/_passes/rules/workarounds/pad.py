@@ -11,11 +11,12 @@ from ...ops import RESHAPES, aten
 from ...precision import FP16, INT8, INT16
 from ..checks import LAYOUT_SENSITIVE, first_operand
 from ..decompose.pad import fill_value, pad_amounts, pad_mode
-from ..shapes import around, barrier, resized
+from ..shapes import around, barrier, part, resized
 from .views import fill_of
 
 _PADS = {aten.pad.default, aten.constant_pad_nd.default}
 _WIDE = 256  # columns. The fault has shown from 512 on
+_MANY_ROWS = 8192
 
 
 def _may_be_innermost(call: Call, axis: int) -> bool:
@@ -26,6 +27,11 @@ def _may_be_innermost(call: Call, axis: int) -> bool:
     if call.rank == 3 and axis == 1 and beside & RESHAPES:  # a 1-D convolution lies behind a reshape
         return True
     return axis == call.rank - 1 or aten.permute.default in beside  # the compiler moves a pad across a transpose
+
+
+def _has_many_rows(x: Tensor, axis: int) -> bool:
+    """In another shape each row would take a tile of its own, which keeps the compiler busy for minutes."""
+    return x.shape[:axis].numel() > _MANY_ROWS
 
 
 def _off_innermost(x: Tensor, axis: int) -> Tensor:
@@ -61,9 +67,12 @@ def _innermost_end(call: Call) -> tuple[Any, ...] | None:
 @builtin(aten.pad.default, aten.constant_pad_nd, when=_innermost_end, operands=_innermost_end, moves_data=True)
 def innermost_end_pad(x: Tensor, pad: Sequence[int], value: float, axis: int) -> Tensor:
     """The compiler does not fill the end of the innermost axis when only that end is padded: pads it in another
-    shape.
+    shape, or at both ends.
     """
     others, at = list(pad), 2 * (x.dim() - 1 - axis) + 1
+    if _has_many_rows(x, axis):
+        others[at - 1] = 1
+        return part(aten.constant_pad_nd(x, others, float(value)), axis, 1, x.shape[axis] + pad[at] + 1)
     others[at] = 0
     other = _off_innermost(x, axis)
     if x.dim() == 4 and axis == 1 and 1 in x.shape[2:]:  # the compiler would see through the change of shape
@@ -88,6 +97,8 @@ def _ends_in_fill(call: Call) -> bool:
 @builtin(aten.cat.default, when=_ends_in_fill, moves_data=True)
 def innermost_end_fill(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
     """The compiler takes a cat that ends in a uniform constant for such a pad."""
+    if _has_many_rows(out, dim):
+        return torch.cat([tensors[-1], *tensors], dim).narrow(dim, tensors[-1].shape[dim], out.shape[dim])
     return torch.cat([_off_innermost(each, dim) for each in tensors if each.numel()], -2).reshape(out.shape)
 
 
@@ -110,3 +121,21 @@ def _rewraps_wide_rows(call: Call) -> bool:
 def reshape_after_pad(x: Tensor, *, out: Tensor) -> Tensor:
     """In 8 bits the compiler loses the pad's offset: puts a barrier between them."""
     return barrier(x).reshape(out.shape)
+
+
+def _pads_the_batch(call: Call) -> bool:
+    is_constant = call.rank == 4 and pad_mode(call) == "constant" and call.x.is_floating_point()
+    return is_constant and max(pad_amounts(call.x, call[1]).get(0, (0, 0))) > 0
+
+
+@fault(
+    "The compiler fails on a layer norm after a convolution of images that a pad added to the batch",
+    "x = randn(3, 67, 5, 6); "
+    "nn.LayerNorm(67)(nn.Conv2d(67, 67, 3, 2, groups=67)(F.pad(x, (0,) * 6 + (1, 2))).movedim(1, 3))",
+    FP16,
+)
+@builtin(aten.pad.default, when=_pads_the_batch, moves_data=True)
+def batch_pad(x: Tensor, pad: Sequence[int], mode: str, value: float | None) -> Tensor:
+    """It folds those images into constants: pads the batch as the rows of a matrix."""
+    x = aten.pad(x, pad[:6], mode, value) if any(pad[:6]) else x
+    return aten.pad(x.flatten(1), [0, 0, *pad[6:]], mode, value).unflatten(1, x.shape[1:])

@@ -1,19 +1,23 @@
-"""Sums that outgrow the HTP's accumulator."""
+"""Faults of sums, means and averages."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import aten
 from ...precision import INT8, INT16
-from ..shapes import barrier, pad_axis
+from ...qdq import is_dequantize
+from ..shapes import axes_of, barrier, pad_axis, part
 
 _MOST_TERMS = 2**15  # of 16 bits each, in 31
 _BLOCK = 1024
+_FEW_TERMS = 4
 
 
 def _has_many_terms(call: Call) -> bool:
@@ -39,6 +43,43 @@ def long_sum(x: Tensor, dim: Sequence[int] | None, keepdim: bool, *, op: OpOverl
             x = op(x, [axis], True)
         x = barrier(x) if size > 1 and x.dim() <= 4 and x.numel() > out.numel() else x
     return x.reshape(out.shape)
+
+
+def _sums_an_idle_axis(call: Call) -> bool:
+    sizes = [call.x.shape[axis] for axis in axes_of(call.x, call["dim"])]
+    return call.rank == 4 and call.x.is_floating_point() and min(sizes) == 1 < max(sizes)
+
+
+@fault(
+    "A mean over the rows and the one column of an image can be garbage",
+    "x = randn(1, 64, 14, 1); (x * x).mean((2, 3), keepdim=True).sqrt()",
+    INT16,
+)
+@builtin(aten.sum.dim_IntList, aten.mean.dim, when=_sums_an_idle_axis)
+def idle_axis(x: Tensor, dim: Sequence[int] | None, *unused: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """Leaves out the axes of size 1."""
+    return op(x, [axis for axis in axes_of(x, dim) if x.shape[axis] > 1], True).reshape(out.shape)
+
+
+def _has_few_terms(call: Call) -> bool:
+    """A graph that is already quantized has no ranges for the partial sums, and the bias is not worth the CPU."""
+    axes = [axis for axis in axes_of(call.x, call["dim"]) if call.x.shape[axis] > 1]
+    if len(axes) != 1 or call.rank < 3 or not call.x.is_floating_point() or is_dequantize(call.operand(0)):
+        return False
+    return call.x.shape[axes[0]] <= _FEW_TERMS and call.x.shape[axes[0] + 1 :].numel() > 1
+
+
+@fault(
+    "A sum of 2 to 4 rows, as of the experts of a token, is up to 0.8 steps too large on average",
+    "x = randn(3, 2, 320); x.sum(1).tanh().mean(1)",
+    INT8,
+)
+@builtin(aten.sum.dim_IntList, aten.mean.dim, when=_has_few_terms)
+def short_sum(x: Tensor, dim: Sequence[int] | None, *unused: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """That kernel rounds up: adds the slices."""
+    axis = max(axes_of(x, dim), key=x.size)
+    total = functools.reduce(torch.add, [part(x, axis, index, index + 1) for index in range(x.shape[axis])])
+    return (total * (1 / x.shape[axis]) if op is aten.mean.dim else total).reshape(out.shape)
 
 
 def _has_large_window(call: Call) -> bool:

@@ -174,6 +174,24 @@ def sum_after_pad(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     return op(barrier(x), *args)
 
 
+@either_order
+def _shifts_a_moved_pad(call: Call, padded: int, term: int) -> bool:
+    move = behind(call.producer(padded), RESHAPES)
+    is_transposed = move is not None and move.op is aten.permute.default
+    return call.rank <= 4 and call.is_static(term) and is_transposed and any(_views(move, set()))
+
+
+@fault(
+    "A stored vector that is added after a pad and a transpose is wrong, as is the bias of a padded volume",
+    "x = randn(1, 16, 3, 4, 3); F.pad(x, (0, 0, 0, 2)) + randn(16, 1, 1, 1)",
+    INT8,
+)
+@builtin(aten.add.Tensor, when=_shifts_a_moved_pad, operands=_shifts_a_moved_pad)
+def term_after_pad(x: Tensor, term: Any) -> Tensor:
+    """The sum reads the pad in place: puts a barrier between them."""
+    return barrier(x) + term
+
+
 def _is_view(pad: Call, operand: Any, padded: Iterable[int]) -> bool:
     """The borders of a folded signal are left alone: they are small, and right."""
     if pad.rank > 4 or not pad.out.is_floating_point() or "conv1d_in_rows" in rules_of(pad.node):

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import Together, assert_reproducers_pass, compiled
+from helpers import Fn, Together, assert_reproducers_pass, compiled
+from torch import nn
 
 pytestmark = pytest.mark.sweep
 
@@ -39,3 +40,46 @@ def test_4_bit_layer_after_any_slice():
     slices = ["[:, -1]", "[:, -1:]", "[:, 8:24].relu()", "[:, 1:][:, :5]", "[1:]"]
     form = "x = randn(2, 32, 128); F.linear(x.sin(){}, torch.eye(128)[::2])"
     assert_reproducers_pass(list(map(form.format, slices)), "16a4w")
+
+
+@pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
+def test_group_norm_of_any_width(precision):
+    form = "x = randn(1, {1}, 8, 8); F.group_norm(F.avg_pool2d(x, 2) * x[..., ::2, ::2], {0}, randn({1}), randn({1}))"
+    sizes = [(4, 96), (6, 108), (16, 112), (3, 120), (32, 160), (32, 224), (32, 288), (32, 992)]
+    assert_reproducers_pass([form.format(*each) for each in sizes], precision)
+
+
+def test_chunks_of_any_padded_signal():
+    layers = ["nn.Conv1d(32, 64, 3, 1, 2, 2)", "nn.Conv1d(32, 64, 7, 1, 3)", "nn.Conv1d(32, 64, 3, 1, 1, groups=2)"]
+    texts = [f"x = randn(2, 32, 96); {layer}(x).mT.reshape(2, {n}, -1, 64)" for layer in layers for n in (2, 96)]
+    column = "x = randn(1, 32, 100, 1); nn.Conv2d(32, 64, (3, 1), 1, (1, 0))(x).movedim(1, 3).reshape(1, 10, 10, 64)"
+    assert_reproducers_pass([*texts, column], "fp16")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "8a8w"])
+def test_end_pad_of_many_rows(precision):
+    forms = ["F.pad(x, (0, 1), value=1.0)", "F.pad(x, (0, 2, -1, 3))", "torch.cat([x, torch.zeros(1, 100000, 1)], -1)"]
+    assert_reproducers_pass([f"x = randn(1, 100000, 3); {each}" for each in forms], precision, timeout=120)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
+def test_products_of_many_small_matrices(precision):
+    text = "x = randn(3, 4096, 2, 4); y = randn(4096, 4, 3); x @ y"
+    assert_reproducers_pass([text], precision, timeout=120)
+
+
+def test_short_sum_in_8_bits_is_right_on_average():
+    forms = [(lambda x, op=op: op(x, 1), (3, terms, 320)) for op in (torch.sum, torch.mean) for terms in (2, 3, 4)]
+    model = Together(forms)
+    results = compiled(model, model.inputs, precision="8a8w").run(*model.inputs)
+    for got, want in zip(results, model(*model.inputs), strict=True):
+        assert (got - want).mean().abs() < 0.1 * (want.max() - want.min()) / 255
+
+
+def test_classes_that_8_bits_round_to_zero_keep_their_order():
+    layer, x = nn.Linear(32, 32, bias=False), torch.randperm(32).float()[None] * 3
+    layer.weight.data = torch.eye(32)
+    model = Together([(Fn(lambda x, layer: tuple(layer(x).softmax(-1).topk(5)), layer), x)])
+    values, classes = compiled(model, model.inputs, precision="8a8w").run(x)
+    assert torch.equal(classes, x.topk(5).indices)
+    torch.testing.assert_close(values, x.softmax(-1).topk(5).values, atol=0.02, rtol=0)

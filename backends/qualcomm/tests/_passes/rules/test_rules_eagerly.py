@@ -13,6 +13,7 @@ from helpers import Fn, assert_same, export, ops
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from benchmarks import fuzz, opinfo_cases
 from benchmarks.outcome import instantiate
@@ -290,3 +291,28 @@ def test_pytorchs_own_samples(part):
             check(torch.export.export(module, inputs), atol=2e-3, rtol=2e-3)
         except AssertionError as error:
             raise AssertionError(name) from error
+
+
+@given(
+    st.sampled_from(["softmax(-1)", "softmax(0)", "sigmoid()"]),
+    st.sampled_from(["", ".add(tensor([0.0] * 6))", ".add(ramp(6) / 9)"]),
+    st.sampled_from(["topk(2)", "topk(3, 1, False)", "argmax(1, keepdim=True)", "argmin(-1)"]),
+)
+def test_ranking_of_probabilities(curve, bias, ranking):
+    model = Reproducer(f"x = randn(5, 8); nn.Linear(8, 6)(x).{curve}{bias}.{ranking}")
+    program = export(lambda x: tuple(tree_leaves(model(x))), *model.inputs)
+    check(program)
+    keeps_order = curve != "softmax(0)" and "ramp" not in bias
+    assert ("rank_logits" in helpers.fired(helpers.rewritten(program))) == keeps_order
+
+
+@given(st.tuples(*[st.integers(1, 4)] * 3), st.sampled_from([(2, 600), (600,), (2, 1)]), st.booleans())
+def test_products_of_many_small_matrices(sizes, batch, quantized):
+    rows, inner, columns = sizes
+    program = export(torch.matmul, (2, 600, rows, inner), (*batch, inner, columns))
+    assert not {"matmul.default", "bmm.default"} & set(ops(check(program, quantized)))
+
+
+@given(st.integers(1, 3), st.integers(-1, 2), st.sampled_from([0.0, 1.5]), st.booleans())
+def test_end_pad_of_many_rows(after, top, fill, quantized):
+    check_if_valid(lambda x: F.pad(x, (0, after, top, 1), value=fill), (3, 3000, 2), quantized=quantized)

@@ -1,0 +1,109 @@
+"""Faults of elementwise operators that broadcast."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ...engine import Call, builtin, fault
+from ...internals import OpOverload
+from ...ops import RESHAPES, aten, is_barrier
+from ...precision import FP16, INT8, INT16
+from ..checks import behind, broadcasts_both, either_order, is_integer
+from ..decompose.pad import TILE
+from ..shapes import at_rank, barrier
+
+
+@fault(
+    "A product whose operands both broadcast is wrong",
+    "x = randn(384); x[:192].reshape(4, 1, 48) * x[192:].reshape(1, 4, 48)",
+    INT8 + INT16,
+)
+@builtin(
+    aten.mul.Tensor,
+    when=lambda call: (
+        len(call.inputs) == 2 and call.rank <= 5 and broadcasts_both(call, [each.shape for each in call.inputs])
+    ),
+)
+def outer_product(x: Tensor, y: Tensor, *, out: Tensor) -> Tensor:
+    """A quantized Multiply can be wrong when both operands broadcast: expands one of them."""
+    return x.expand(out.shape) * y
+
+
+@either_order
+def _column_and_row(call: Call, column: int, row: int) -> bool:
+    before, vector = behind(call.producer(column), [aten.expand.default]), call[row]
+    if before is None or is_barrier(before.node) or not isinstance(vector, Tensor):
+        return False
+    rows = before.out.numel()
+    is_column = before.out.shape[-2:] == (rows, 1) and rows % TILE == 0 and before.out.is_floating_point()
+    return is_column and 1 < vector.numel() == vector.shape[-1]
+
+
+@fault(
+    "A computed column that meets a row is scrambled, as in a linear layer over one value of a time series",
+    "x = randn(1, 16, 1); nn.Linear(1, 32)(x * 3 + 1)",
+    INT16,
+)
+@builtin(aten.mul.Tensor, aten.add.Tensor, when=_column_and_row, operands=_column_and_row)
+def column_before_row(column: Tensor, row: Tensor, *, op: OpOverload) -> Tensor:
+    """The compiler refolds the column to fill a tile, and with it the result: puts a barrier between them."""
+    return op(barrier(column), row)
+
+
+def _behind_reshapes(call: Call, key: int) -> Any:
+    before = call.producer(key, RESHAPES)
+    return _behind_reshapes(before, 0) if before else call.source(key)
+
+
+def _multiplies_by_itself(call: Call) -> bool:
+    both_broadcast = len(call.inputs) == 2 and all(each.numel() < call.out.numel() for each in call.inputs)
+    return (
+        both_broadcast
+        and call.rank <= 4
+        and is_integer(call)
+        and _behind_reshapes(call, 0) is _behind_reshapes(call, 1)
+    )
+
+
+@fault(
+    "The outer product of an integer tensor with itself, as of a padding mask, is its square",
+    "x = (ramp(2, 16) % 5).int(); x[:, None] * x[:, :, None]",
+)
+@builtin(aten.mul.Tensor, when=_multiplies_by_itself)
+def outer_square(x: Tensor, y: Tensor) -> Tensor:
+    """The compiler looks through the reshapes and sees one operand twice: puts a barrier before one."""
+    return x * barrier(y)
+
+
+def _selects_scaled_planes(call: Call) -> bool:
+    is_scaled = any(each.op is aten.mul.Tensor for each in call.producers)
+    return call.op is aten.where.self and is_scaled and call.rank == 4 and call.out.shape[1] == 1
+
+
+def _scales_narrow_planes(call: Call) -> bool:
+    """Each by a row of its own: of the last axis, or of the channels beside a convolution."""
+    if call.op is not aten.mul.Tensor or call.rank < 4:
+        return False
+    *batch, channels, rows, columns = call.out.shape
+    factors = {tuple(each.shape) for each in call.inputs if each.numel() < call.out.numel()}
+    is_plane = channels == 1 and columns < TILE and (*batch, 1, 1, columns) in factors
+    return is_plane or (rows == 1 and channels < TILE and (*batch, channels, 1, 1) in factors)
+
+
+@fault(
+    "A select from a scaled batch of images of one channel fails when it runs",
+    "x = randn(2, 1, 16, 8); torch.where(x > 0.3, x * 0.3, x)",
+    INT16,
+    when=_selects_scaled_planes,
+)
+@fault(
+    "A batch of such images of under 8 columns, each times a row of its own, is wrong",
+    "x = randn(2, 1, 5, 4); x * x.mean(2, keepdim=True)",
+    FP16,
+    when=_scales_narrow_planes,
+)
+@builtin(aten.where.self, aten.mul.Tensor, when=lambda call: call.out.shape[:-3].numel() > 1)
+def batch_of_planes(*operands: Tensor, op: OpOverload, out: Tensor) -> Tensor:
+    """The compiler reshapes one operand and not the others: computes without the axis of size 1."""
+    axis = -3 if out.shape[-3] == 1 else -2
+    return op(*(at_rank(each, out.dim()).squeeze(axis) for each in operands)).unsqueeze(axis)
