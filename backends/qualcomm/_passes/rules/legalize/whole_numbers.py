@@ -165,6 +165,32 @@ def compare_as_integers(x: Tensor, y: Any, *, op: OpOverload, out: Tensor) -> Te
     return compare(x.int(), math.ceil(y) if compare in (aten.lt, aten.ge) else math.floor(y)).reshape(out.shape)
 
 
+_MIRRORED = {aten.lt: aten.gt, aten.le: aten.ge, aten.gt: aten.lt, aten.ge: aten.le}
+_FAR = 2.0**30
+
+
+def _with_close_edges(call: Call) -> tuple[Any, ...] | None:
+    """The comparison, its whole operand and the constant one, if rounding may take a fraction of that for none."""
+    for whole, other in ((0, 1), (1, 0)) if call.op.overloadpacket in _MIRRORED else ():
+        edges, number = call.constant(other), call.number(call.operand(other))
+        edges = torch.tensor(number) if edges is None and number is not None else edges
+        if edges is None or not edges.is_floating_point() or not _is_exact(call, whole) or call.is_static(whole):
+            continue
+        gaps, size = (edges - edges.round()).abs(), call.bounds(whole).size
+        step = 2 * size / 2 ** (call.precision.activation_bits or 8) if call.quantized else edges.abs() / FP16_EXACT
+        if ((gaps > 0) & (gaps <= step)).any():
+            compare = call.op.overloadpacket
+            return _MIRRORED[compare] if whole else compare, call.operand(whole), call.operand(other)
+    return None
+
+
+@builtin(COMPARISONS, when=_with_close_edges, operands=_with_close_edges)
+def compare_with_whole_edges(compare: Any, x: Tensor, edges: Any) -> Tensor:
+    """In fp16 an edge of 62.016 is 62, so an id would fall into the next bin: compares integers."""
+    edges = torch.as_tensor(edges).clamp(-_FAR, _FAR)
+    return compare(x.int(), (edges.ceil() if compare in (aten.lt, aten.ge) else edges.floor()).int())
+
+
 def _shrunk(call: Call) -> tuple[Any, ...] | None:
     """With no bound, a small factor is the sign of large numbers."""
     is_rounded_next = _divides_integers(call) and all(user and user.op in _ROUNDED_AS for user in call.consumers)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import Fn, assert_right_and_whole, assert_same, compiled, export, rewritten
+from helpers import Fn, Together, assert_right_and_whole, assert_same, compiled, export, rewritten
 from torch import nn, tensor
 
 
@@ -93,3 +93,18 @@ def test_rows_that_are_picked_by_a_mask_and_its_negation():
 
     model = Fn(two_kinds, nn.Linear(4, 4), nn.Linear(4, 4))
     assert_right_and_whole([(model, (2, 3, 4), torch.tensor([[True, False, True], [False, False, True]]))])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "8a8w"])
+def test_tokens_of_many_experts_are_counted_exactly(precision):
+    forms = [
+        lambda ids: ids.float().histc(64, 0, 63).long(),
+        lambda ids: (ids * 2 + 1).float().histc(128, 0, 127).long(),
+        lambda ids: torch.bucketize(ids.float(), torch.linspace(0, 63, 65), right=True),
+        lambda ids: (ids.clamp(0, 100).float() >= 62.01).long(),
+        lambda ids: (ids.clamp(0, 100).float() > 61.99).long(),
+    ]
+    model = Together([(form, torch.arange(64).repeat(2)) for form in forms])
+    lowered = compiled(model, model.inputs, precision=precision)
+    assert lowered.report.fully_delegated
+    assert all(map(torch.equal, lowered.run(*model.inputs), model(*model.inputs)))
