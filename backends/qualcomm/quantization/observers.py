@@ -22,6 +22,7 @@ _FINEST_RESCALE = 2.0**-14  # from a sum to its result. Under half of it, the ot
 _SOFTMAX_UNIT = 2.0**-16  # an 8-bit softmax rounds its step down to a multiple of this, and so is too large
 _GREATEST_FACTOR = 0x7F7F  # a product takes a signed 16-bit operand as two signed bytes
 _NEARLY_CENTRED = 16  # steps. An 8-bit product takes such a zero point of its second operand for 128, and clips
+_FACTOR_STEPS = 2**11
 _BLOCK_STEPS = 16  # a block's scale is from 1 to this many times its channel's
 
 
@@ -213,6 +214,7 @@ class LayerWeights:
     quant_max: int
     readers: list[tuple[Any, Callable[[], Tensor]]]
     strided: tuple[tuple[Any, Any], ...] = ()  # the observers before and after each strided depthwise layer
+    rescaled: tuple[Any, Any] | None = None  # the same of a layer whose factor from sum to result has 11 bits
     sizes: Tensor | None = None
     block: int | None = None
 
@@ -229,11 +231,19 @@ class LayerWeights:
             finest = finest.maximum(_FINEST_RESCALE * result.calculate_qparams()[0] / source.calculate_qparams()[0])
         steps = sizes / min(self.quant_max, _GREATEST_FACTOR)
         if steps.shape[1] == 1:
-            return steps.maximum(finest)
+            return self._with_short_factor(steps.maximum(finest))
         unit = (steps.amax(1, keepdim=True) / _BLOCK_STEPS).maximum(finest)
         multiples = (steps / unit - 1e-3).ceil().clamp(1, _BLOCK_STEPS)
         # The backend finds the unit again from the greatest block.
         return multiples.scatter(1, steps.argmax(1, keepdim=True), _BLOCK_STEPS) * unit
+
+    def _with_short_factor(self, steps: Tensor) -> Tensor:
+        """The next steps at which the HTP need not round that factor, which would shift a channel by up to 30 steps."""
+        if self.rescaled is None:
+            return steps
+        source, result = (each.calculate_qparams()[0].double() for each in self.rescaled)
+        fraction, exponent = torch.frexp(steps * source / result)
+        return (torch.ldexp((fraction * _FACTOR_STEPS).ceil() / _FACTOR_STEPS, exponent) * result / source).float()
 
 
 class ChannelWeights(LayerWeights, PerChannelMinMaxObserver):

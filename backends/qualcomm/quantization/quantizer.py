@@ -92,7 +92,7 @@ class Annotator(QnnQuantizer):
 
     def prepare_obs_or_fq_callback(self, model: GraphModule, edge_or_node_to_obs_or_fq: Observers) -> None:
         if self._masks:
-            refine(model, edge_or_node_to_obs_or_fq, self._masks)
+            refine(model, edge_or_node_to_obs_or_fq, self._masks, has_short_factors=not self._has_16_bit_weights)
 
     def _stays_float(self, node: Node) -> bool:
         """With fp16 activations the HTP takes integer weights in few layers, and stock raises on some others."""

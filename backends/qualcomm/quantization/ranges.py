@@ -12,7 +12,7 @@ from executorch.backends.qualcomm.quantizer.observers.per_channel_param_observer
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize, MinMaxObserver
 
-from .._passes.ops import CONVERT, LAYERS, LEAST_SCORE_SPAN, MOVES, PRODUCTS, aten, is_barrier
+from .._passes.ops import CONVERT, LAYERS, LEAST_SCORE_SPAN, MOVES, PRODUCTS, aten, has_static_shape, is_barrier
 from .masks import Masks
 from .observers import FADED, ActivationRange, BiasRange, BlockWeights, ChannelWeights, LayerWeights, Use
 
@@ -32,7 +32,7 @@ _FLAT_OUTSIDE: dict[Any, tuple[float, float]] = {
 }
 
 
-def refine(module: GraphModule, observers: Observers, masks: Masks) -> None:
+def refine(module: GraphModule, observers: Observers, masks: Masks, has_short_factors: bool) -> None:
     """In place. Observers that the user named stay as they are."""
     _replace(observers, dict(_own_observers(observers)))
     tensors, readers = collections.defaultdict[Any, set[Node]](set), collections.defaultdict[Any, set[Any]](set)
@@ -57,6 +57,19 @@ def refine(module: GraphModule, observers: Observers, masks: Masks) -> None:
                 for layer in users
                 if layer in observers and _is_strided_depthwise(layer)
             )
+            if has_short_factors:  # of the layers that share these weights, only one can be suited
+                observer.rescaled = _in_16_bits(max(sorted(users), key=_result_size), observers)
+
+
+def _result_size(layer: Node) -> int:
+    value = layer.meta.get("val")
+    return value.numel() if value is not None and has_static_shape(value) else 0
+
+
+def _in_16_bits(layer: Node, observers: Observers) -> tuple[Any, Any] | None:
+    """The observers before and after a layer, if it has them at that width."""
+    ends = observers.get((layer.all_input_nodes[0], layer)), observers.get(layer)
+    return ends if all(isinstance(each, ActivationRange) and each.quant_max > 255 for each in ends) else None
 
 
 def _is_strided_depthwise(layer: Node) -> bool:
