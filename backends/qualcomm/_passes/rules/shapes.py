@@ -120,14 +120,19 @@ def between_fills(x: Tensor, axis: int, before: int, after: int, value: float) -
     return torch.cat([*ends[0], x, *ends[1]], axis)
 
 
-def spread(x: Tensor, steps: Sequence[int]) -> Tensor:
+def spread(x: Tensor, steps: Sequence[int], first: int = 2) -> Tensor:
     """Puts step - 1 zeros between neighbours on each spatial axis."""
-    for axis, step in enumerate(steps, 2):
+    for axis, step in enumerate(steps, first):
         size = x.shape[axis]
         if step > 1 and size > 1:
             spaced = pad_axis(x.unsqueeze(axis + 1), axis + 1, 0, step - 1).reshape(resized(x.shape, axis, size * step))
             x = part(spaced, axis, 0, (size - 1) * step + 1)
     return x
+
+
+def spread_image(x: Tensor, steps: Sequence[int]) -> Tensor:
+    """Channels-last, as along the innermost axis each value would take a tile of its own."""
+    return channels_first(spread(channels_last(x), steps, first=1)) if steps[-1] > 1 else spread(x, steps)
 
 
 def take_windows(x: Tensor, axis: int, table: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...ops import TRANSPOSED_CONVOLUTIONS, aten
 from ..conv_geometry import FORWARD, Sizes
-from ..shapes import spread
+from ..shapes import spread_image
 
 
 def _has_no_transposed_form(call: Call) -> bool:
@@ -38,7 +38,7 @@ def transposed_as_forward(
     """
     reach = [each * (size - 1) for each, size in zip(dilation, weight.shape[2:], strict=True)]
     amounts = [(full - cut, full - cut + more) for full, cut, more in zip(reach, padding, extra, strict=True)]
-    x = F.pad(spread(x, stride), [amount for pair in reversed(amounts) for amount in pair])
+    x = F.pad(spread_image(x, stride), [amount for pair in reversed(amounts) for amount in pair])
     kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.dim())))
     return FORWARD[weight.dim()](x, kernel, bias, [1] * len(stride), [0] * len(stride), dilation, groups)
 

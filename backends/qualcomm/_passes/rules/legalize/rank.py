@@ -15,6 +15,8 @@ from ...ops import ELEMENTWISE, MAX_RANK, REDUCTIONS, RESHAPES, aten, rank_limit
 from ..checks import first_operand, wants_channels_last
 from ..shapes import around, at_rank, axes_of, cat_at_rank_3, channels_first, channels_last, resized
 
+_DEEP = 16  # values of the last axis, from which its rows fill tiles better than one long row
+
 
 def is_too_high(call: Call) -> bool:
     return call.rank > rank_limit(call.op, [each for each in call.tensors if each.dim() > 4])
@@ -24,6 +26,15 @@ def _runs(shape: Sequence[int], kinds: Sequence[Hashable]) -> list[list[int]]:
     """Neighbouring axes of one kind, which can merge. Axes of size 1 belong to none."""
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     return [list(run) for _, run in itertools.groupby(axes, kinds.__getitem__)]
+
+
+def _with_last_axes_apart(runs: list[list[int]]) -> list[list[int]]:
+    """As far as rank 4 allows."""
+    spare, split = 4 - len(runs), list[list[int]]()
+    for run in reversed(runs):
+        kept = len(run) - max(min(spare, len(run) - 1), 0)
+        split, spare = [run[:kept], *([axis] for axis in run[kept:]), *split], spare - (len(run) - kept)
+    return split
 
 
 def _merged(x: Tensor, runs: Sequence[Sequence[int]]) -> Tensor:
@@ -42,7 +53,8 @@ def elementwise_rank(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> 
         tensors = [each for each in operands if isinstance(each, Tensor) and each.dim()]
         runs = _runs(out.shape, [tuple(each.shape[axis] == 1 for each in tensors) for axis in range(out.dim())])
         if len(runs) <= rank_limit(op, [*tensors, out]):
-            return op(*_map_tensors(operands, functools.partial(_merged, runs=runs)), **kwargs).reshape(out.shape)
+            merged = functools.partial(_merged, runs=_with_last_axes_apart(runs) if out.shape[-1] >= _DEEP else runs)
+            return op(*_map_tensors(operands, merged), **kwargs).reshape(out.shape)
         leading = runs[1][-1] + 1
         operands = _map_tensors(
             operands, lambda each, leading=leading: each.expand(*out.shape[:leading], *each.shape[leading:])

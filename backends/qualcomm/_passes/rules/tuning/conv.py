@@ -1,5 +1,6 @@
 """Cheaper convolutions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,9 @@ from torch import Tensor
 from ...engine import Call, builtin
 from ...internals import OpOverload
 from ...ops import CONVOLUTIONS, RESHAPES, TRANSPOSED_CONVOLUTIONS, aten
-from ..conv_geometry import Sizes
+from ..conv_geometry import Sizes, kernel_spans
 from ..decompose.norm import BATCH_NORMS, norm_statistics, scale_and_shift, uses_running_statistics
-from ..shapes import along, as_image, from_image, pad_axis, part
+from ..shapes import along, as_image, channels_first, channels_last, from_image, pad_axis, part, spread
 
 
 def _is_wide_stem(call: Call) -> bool:
@@ -33,6 +34,24 @@ def stem_conv3d(
     planes = as_image(torch.cat(frames, 1).reshape(x.shape[0], -1, depth, *x.shape[3:]), -1, *x.shape[3:])
     result = aten.conv2d(planes, weight.transpose(1, 2).flatten(1, 2), bias, stride[1:], padding[1:])
     return from_image(result, x.shape[0], *out.shape[2:])
+
+
+_MANY_IMAGES = 256
+
+
+def _has_many_pixels_as_images(call: Call) -> bool:
+    is_covered = all(zeros < span for zeros, span in zip(call["padding"], kernel_spans(call), strict=True))
+    return len(call.x) > _MANY_IMAGES and call.x.shape[2:] == call.out.shape[2:] == (1, 1) and is_covered
+
+
+@builtin(aten.conv2d.default, when=_has_many_pixels_as_images)
+def batch_of_pixels(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
+    """The compiler takes milliseconds for each image of a batch: makes one image of those that have one pixel."""
+    (top, left), image = padding, channels_first(x.reshape(1, -1, math.gcd(len(x), 8), x.shape[1]))
+    tap = spread(weight, dilation)[:, :, top : top + 1, left : left + 1]
+    return channels_last(aten.conv2d(image, tap, bias, groups=groups)).reshape(len(x), -1, 1, 1)
 
 
 def _convolution_before(call: Call) -> Call | None:

@@ -12,7 +12,7 @@ from ...ops import MOVED_ACROSS, TRANSPOSED_CONVOLUTIONS, aten
 from ...precision import FP16, INT8, INT16, QUANTIZED
 from ..checks import behind, either_order
 from ..conv_geometry import Sizes, with_bias
-from ..shapes import barrier, spread
+from ..shapes import barrier, spread_image
 from .views import views_of_image
 
 
@@ -24,7 +24,7 @@ from .views import views_of_image
 def uneven_transposed_stride(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, *args: Any) -> Tensor:
     """TransposeConv3d is wrong when height and width differ in stride: spreads the input by the difference."""
     common = math.gcd(*stride[1:])
-    x = spread(x, [1, stride[1] // common, stride[2] // common])
+    x = spread_image(x, [1, stride[1] // common, stride[2] // common])
     return aten.conv_transpose3d(x, weight, bias, [stride[0], common, common], *args)
 
 
