@@ -110,7 +110,7 @@ def is_fair(text):
     exact = model(*model.inputs)
     with _Rounding():
         noisy = model(*model.inputs)
-    return exact.isfinite().all() and error_of([noisy], [exact]) < OPERATOR_TOLERANCE["fp16"] / 4
+    return exact.half().isfinite().all() and error_of([noisy], [exact]) < OPERATOR_TOLERANCE["fp16"] / 4
 
 
 @torch.no_grad()

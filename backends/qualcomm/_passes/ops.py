@@ -57,6 +57,16 @@ _convert.register_autograd(lambda _, gradient: gradient)
 CONVERT = torch.ops.qnn_passes.convert.default
 
 
+@torch.library.custom_op("qnn_passes::rounded_rms_norm", mutates_args=())
+def _rounded_rms_norm(x: torch.Tensor, shape: list[int], weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """A quantized RmsNorm with a bias of half a step, for which ATen's has no argument."""
+    return torch.rms_norm(x, shape, weight, eps)
+
+
+_rounded_rms_norm.register_fake(lambda x, *_: torch.empty_like(x))
+ROUNDED_RMS_NORM = torch.ops.qnn_passes.rounded_rms_norm.default
+
+
 @torch.library.custom_op("qnn_passes::unfold_rows", mutates_args=())
 def _unfold_rows(image: torch.Tensor, length: int) -> torch.Tensor:
     """The first steps of a signal that lies in the rows of an image. It lives only between two phases of rules."""

@@ -55,6 +55,7 @@ class NodeRecord(NamedTuple):
     rewritten_for: Sequence[int] = ()  # HTP architectures, once the Quantizer has applied all rules
     kept_whole: str = ""  # its name in edge dialect, if ExecuTorch did not decompose it
     widens_index: bool = False
+    adds_half_step: bool = False  # to the result of a kernel that rounds down
     delegated: bool = False
 
 

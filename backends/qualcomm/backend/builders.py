@@ -2,20 +2,24 @@
 
 from typing import Any
 
+import torch
 from executorch.backends.qualcomm.builders import qnn_constants as names
 from executorch.backends.qualcomm.builders.node_visitor import NodeVisitor
 from executorch.backends.qualcomm.builders.node_visitor_manager import register_node_visitor
 from executorch.backends.qualcomm.python import PyQnnManagerAdaptor as qnn
-from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS, QCOM_SCALE
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from .._passes import origin
-from .._passes.ops import CONVERT, DIVIDE_INTEGERS
+from .._passes.ops import CONVERT, DIVIDE_INTEGERS, ROUNDED_RMS_NORM, aten
 from ..internals import ANY_LAYOUT, BUILDERS, index_signature
 
 _Divide: Any = BUILDERS["aten.div.Tensor"]
+_RmsNorm: Any = BUILDERS["aten.rms_norm.default"]
+_HALF_STEP = 7 / 16  # the kernel has four bits under the step, and has rounded to those
 _CONVERSIONS: dict[tuple[bool, ...], Any] = {
     (False, True): names.OpQuantize,
     (True, False): names.OpDequantize,
@@ -53,7 +57,29 @@ class Convert(NodeVisitor):
         return built
 
 
+class RoundedRmsNorm(_RmsNorm):
+    """Stock's, but for the bias. Stock makes that of zeros, with the result's step."""
+
+    target = [str(ROUNDED_RMS_NORM)]
+
+    def define_tensor(self, source: Node, user: Node, tensor: Tensor, *args: Any) -> Any:
+        if source.name.endswith("_runtime_bias"):
+            source.meta[QCOM_QUANT_ATTRS][QCOM_SCALE] *= _HALF_STEP
+            tensor = torch.ones_like(tensor)
+        return super().define_tensor(source, user, tensor, *args)
+
+
+def round_rms_norms(program: ExportedProgram) -> ExportedProgram:
+    """In place, once QNN has taken them. Until then they are ATen's, which stock can annotate and decompose."""
+    for node in program.graph.find_nodes(op="call_function", target=aten_to_edge(aten.rms_norm.default)):
+        is_quantized = len(node.args) == 4 and node.args[2] is not None and node.meta.get(QCOM_QUANT_ATTRS)
+        if is_quantized and origin.record(node).adds_half_step:
+            node.target = aten_to_edge(ROUNDED_RMS_NORM)
+    return program
+
+
 register_node_visitor(DivideIntegers)
+register_node_visitor(RoundedRmsNorm)
 register_node_visitor(Convert)
 # Or else stock puts a Transpose on both sides of it, which costs a third of a convolutional network's cycles.
 ANY_LAYOUT.add(aten_to_edge(CONVERT))

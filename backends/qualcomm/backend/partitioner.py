@@ -27,7 +27,7 @@ from ..core.chips import hardware_of
 from ..errors import QnnPassesError
 from ..internals import drop_unusable, lift_constant_tensor_pass
 from ..support.host import deep_recursion
-from . import builders  # noqa: F401 (registers them)
+from .builders import round_rms_norms
 from .edge_dialect import narrow_indices, passes_check, unchecked_verifier, widen_indices, with_dim_order_casts
 from .partitions import partition_graph
 from .refusals import refusals
@@ -92,7 +92,7 @@ class HtpPartitioner(QnnPartitioner):
         candidates = [node for node in stamped if aten_op(node.target) in kept_whole]
         refused = refusals(result, candidates, self, self._taken) if candidates else {}
         reasons = {origin.record(node).kept_whole: reason for node, reason in refused.items()}
-        return self._run_stock_passes(decompose_refused(program, reasons)) if reasons else result
+        return round_rms_norms(self._run_stock_passes(decompose_refused(program, reasons)) if reasons else result)
 
     def _run_stock_passes(self, program: ExportedProgram) -> ExportedProgram:
         skipped = {"skip_node_id_set": self.skip_node_id_set, "skip_node_op_set": self.skip_node_op_set}

@@ -73,11 +73,13 @@ FINDS = {
         "x = randn(1, 32, 8, 8); nn.Conv2d(32, 16, 1, dilation=2)(x)",
     ],
     "16a4w": [
+        "x = randn(24576, 2, 1, 1); nn.Conv2d(2, 2, 3, padding=1, groups=2)(x)",
         "x = randn(1, 40, 1, 1); F.gelu(nn.Conv2d(40, 40, 1, groups=40)(x))",
         "x = randn(1, 4, 3, 5, 9); nn.ConvTranspose3d(4, 8, 3)(x)",
         "x = randn(1, 21, 4, 8, 8); nn.Conv3d(21, 3, 3)(x)",
     ],
     "8a8w": [
+        "x = randn(2, 64, 5, 7, 3); nn.ConvTranspose3d(64, 6, (5, 4, 3), (2, 1, 3), groups=2)(x)",
         "x = randn(1, 8, 12, 12); nn.ConvTranspose2d(8, 32, 2, 2)(x).flatten(2).mT + randn(32)",
         "x = randn(4, 32); (lambda y: torch.stack([y, -y], 2))((x**3)[None].expand(2, 4, 32))",
         "x = randn(1, 2, 8, 16, 16); F.pad(nn.Conv3d(2, 1, 1)(x), [1] * 4) + randn(1, 1, 1, 1, 1)",

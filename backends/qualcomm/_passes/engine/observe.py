@@ -20,13 +20,16 @@ from ..program import run_watched
 INFINITE = 1e30  # beyond this a value stands for infinity, as torch.finfo().min does in an attention mask
 _GLANCE = 64  # elements, in which most tensors show a fraction
 _LOOK_NEAR_ZERO = overloads(aten.div, aten.true_divide, aten.divide, aten.reciprocal, aten.copysign, aten.signbit)
+# Norms, and the first steps of one that is written out.
+_LOOK_AT_ROWS = overloads(aten.rms_norm, aten.layer_norm, aten.linalg_vector_norm, aten.pow, aten.square, aten.mean)
 
 
 @dataclass(frozen=True)
 class Observation:
     """`low` and `high` are of the finite values. It is false where no sample reached the tensor.
 
-    `tiniest` is the least size other than zero. It and `has_negative_zero` are known only where a reader cares.
+    `tiniest` is the least size other than zero, and `faintest_row` the same of the greatest sizes of rows. They,
+    `has_negative_zero` and `has_blank_row` are known only where a reader cares.
     """
 
     low: float = math.inf
@@ -37,6 +40,8 @@ class Observation:
     has_plus_infinity: bool = False
     tiniest: float = math.inf
     has_negative_zero: bool = False
+    faintest_row: float = math.inf
+    has_blank_row: bool = False
 
     @property
     def size(self) -> float:
@@ -55,6 +60,8 @@ class Observation:
             self.has_plus_infinity or other.has_plus_infinity,
             min(self.tiniest, other.tiniest),
             self.has_negative_zero or other.has_negative_zero,
+            min(self.faintest_row, other.faintest_row),
+            self.has_blank_row or other.has_blank_row,
         )
 
 
@@ -86,8 +93,10 @@ class Observations:
         def see(node: Node, value: Any) -> Any:
             is_known_weight = isinstance(value, torch.nn.Parameter) and node in known
             if isinstance(value, Tensor) and value.numel() and not value.is_complex() and not is_known_weight:
-                near_zero = any(aten_op(user.target) in _LOOK_NEAR_ZERO for user in node.users)
-                known[node] = known.get(node, Observation()) | _of_tensor(value, near_zero)
+                readers = {aten_op(user.target) for user in node.users}
+                known[node] = known.get(node, Observation()) | _of_tensor(value, bool(readers & _LOOK_NEAR_ZERO))
+                if readers & _LOOK_AT_ROWS and value.is_floating_point():
+                    known[node] |= _of_rows(value)
             return value
 
         for arguments in self._samples():
@@ -113,3 +122,9 @@ def _of_tensor(x: Tensor, near_zero: bool) -> Observation:
     is_zero = x == 0
     tiniest = float(x.abs().masked_fill(is_zero, math.inf).min())
     return Observation(low, high, is_whole, tiniest=tiniest, has_negative_zero=bool((is_zero & x.signbit()).any()))
+
+
+def _of_rows(x: Tensor) -> Observation:
+    sizes = x.abs().amax(-1)
+    faintest = float(sizes.where(sizes > 0, math.inf).min())
+    return Observation(faintest_row=faintest, has_blank_row=bool((sizes == 0).any()))

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, assert_reproducers_pass, assert_right_and_whole, compiled
+from helpers import Fn, Together, assert_reproducers_pass, assert_right_and_whole, compiled
 from torch import nn
 
 from qnn_passes.quantization.observers import ActivationRange, ChannelWeights, Use
@@ -242,3 +242,18 @@ def test_greatest_value_of_a_16_bit_factor_is_not_clipped(precision):
     forms = [(torch.matmul, (2, 8, 8), torch.eye(8).repeat(2, 1, 1)), (lambda x: x @ x.sigmoid().pow(0.1), (2, 8, 8))]
     forms += [(Fn(torch.matmul, torch.eye(8).repeat(2, 1, 1)), (2, 8, 8)), (Fn(F.linear, torch.eye(8)), (4, 8))]
     assert_right_and_whole(forms, precision, 0.0005)
+
+
+@pytest.mark.parametrize("soc", ["SM8350", "SM8450"])
+def test_16_bit_layers_before_v73_shift_no_channel(soc):
+    model = Together([(nn.Linear(32, 16), (512, 32)), (nn.Conv2d(8, 16, 3), (1, 8, 24, 24))])
+    lowered = compiled(model, model.inputs, precision="16a8w", soc=soc)
+    for got, want in zip(lowered.run(*model.inputs), lowered.run(*model.inputs, target="reference"), strict=True):
+        assert (got - want).abs().max() < 5 * want.unique().diff().min()
+
+
+def test_8_bit_rms_norm_is_right_on_average():
+    model = Together([(nn.RMSNorm(24, 1e-5), (1, 256, 24)), (nn.RMSNorm(128, 1e-5), (1, 8, 16, 128))])
+    inputs = [x * (torch.rand(*x.shape[:-1], 1) + 0.3) for x in model.inputs]
+    for got, want in zip(compiled(model, tuple(inputs), precision="8a8w").run(*inputs), model(*inputs), strict=True):
+        assert (got - want).mean().abs() < 0.25 * (want.max() - want.min()) / 255

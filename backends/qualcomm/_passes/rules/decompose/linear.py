@@ -51,7 +51,7 @@ _SMALL_PRODUCT = 512  # multiplications
 
 
 def _has_many_small_matrices(call: Call) -> bool:
-    if call.symbolic or min(call.x.dim(), call[1].dim()) < 3:
+    if min(call.x.dim(), call[1].dim()) < 3:
         return False
     count, terms = call.out.shape[:-2].numel(), call.out.numel() * call.x.shape[-1]
     is_batched = min(each.shape[:-2].numel() for each in call.inputs) > 1

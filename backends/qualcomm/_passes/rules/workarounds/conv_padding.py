@@ -130,9 +130,11 @@ def strided_and_dilated(
     return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
 
 
-def _strides_along_one_column(call: Call) -> bool:
-    (down, across), is_padded = call["stride"], call["padding"][1] > 0
-    return down == 1 < across and call.x.shape[3] == call[1].shape[3] == 1 and not is_padded
+def _strides_across_a_line(call: Call) -> bool:
+    """Whether the image is one row or one column, and only that axis has a stride."""
+    axes = zip(call.x.shape[2:], call[1].shape[2:], call["padding"], call["stride"], strict=True)
+    idle = [size == taps == 1 and not padding for size, taps, padding, step in axes if step > 1]
+    return bool(idle) and all(idle)
 
 
 @fault(
@@ -140,10 +142,35 @@ def _strides_along_one_column(call: Call) -> bool:
     "x = randn(1, 8, 32, 1); nn.Conv2d(8, 8, 1, (1, 2))(x)",
     FP16,
 )
-@builtin(aten.conv2d.default, when=_strides_along_one_column)
+@fault(
+    "The same for one row, after a product",
+    "x = randn(1, 1, 32, 64); nn.Conv2d(64, 64, 1, (2, 1))((x * 3).permute(0, 3, 1, 2))",
+    INT16 + INT8,
+)
+@builtin(aten.conv2d.default, when=_strides_across_a_line)
 def idle_stride(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *args: Any) -> Tensor:
     """Drops the stride, as there is one window anyway."""
     return aten.conv2d(x, weight, bias, [1, 1], padding, *args)
+
+
+def _skips_steps_of_a_signal(call: Call) -> bool:
+    is_pointwise = call[1].shape[2:] == (1, 1) and not any(call["padding"])
+    is_depthwise = call[1].shape[1] == 1 < call["groups"]
+    return is_pointwise and not is_depthwise and call.x.shape[2] == 1 < min(call["stride"][1], call.x.shape[3])
+
+
+@fault(
+    "A strided 1-D convolution with a kernel of one takes the wrong tokens after a product or a norm",
+    "x = randn(1, 32, 32); nn.Conv1d(32, 16, 1, 2)((x * 3).mT)",
+    INT16 + INT8 + FP16,
+)
+@builtin(aten.conv2d.default, when=_skips_steps_of_a_signal)
+def strided_pointwise(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
+    """The compiler folds the signal into rows, as if there were no stride: widens the kernel with zeros."""
+    before = int((x.shape[3] - 1) % stride[1] == 0)  # the last window ends on the last step
+    return aten.conv2d(x, F.pad(weight, [before, 1]), bias, [1, stride[1]], [0, before], [1, 1], groups)
 
 
 @fault(

@@ -159,13 +159,19 @@ def product_of_planes(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _has_square_of_tokens(call: Call) -> bool:
-    return call.x.dim() == 3 and call.x.shape[0] == call.x.shape[1] > 16 and bool(call.producer(0, RESHAPES))
+    return call.x.dim() == 3 and call.x.shape[0] == call.x.shape[1] > 1 and bool(call.producer(0, RESHAPES))
 
 
 @fault(
     "After heads were joined, a 4-bit linear layer skips sequences if there are as many as tokens",
     "x = randn(20, 6, 20, 16); F.linear(x.transpose(1, 2).flatten(2), torch.eye(96)[::3])",
     ("16a4w",),
+    when=lambda call: len(call.x) > 16,
+)
+@fault(
+    "The compiler fails on such a layer after a 1-D convolution, if its tokens are then joined",
+    "x = randn(2, 2, 48); nn.Linear(48, 16)(nn.Conv1d(2, 2, 1)(x)).view(2, 1, 32)",
+    FP16,
 )
 @builtin(aten.linear.default, when=_has_square_of_tokens, operands=as_given)
 def linear_of_square_batch(x: Tensor, *args: Tensor) -> Tensor:

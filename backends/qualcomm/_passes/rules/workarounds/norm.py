@@ -7,14 +7,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine import Call, builtin, fault
-from ...internals import OpOverload
-from ...ops import ELEMENTWISE, RESHAPES, aten, is_barrier
+from ... import origin
+from ...engine import Call, Editor, builtin, fault, graph_rule
+from ...internals import OpOverload, aten_op
+from ...ops import ELEMENTWISE, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
 from ...precision import FP16, INT8, INT16, QUANTIZED
-from ..checks import as_given, follows_a_broadcast
+from ...qdq import is_dequantize
+from ..checks import as_given, behind, follows_a_broadcast
 from ..decompose.norm import affine
 from ..decompose.pad import TILE
 from ..shapes import along, axes_of, barrier, channels_first, channels_last, part
+
+_NORMS = (aten.layer_norm.default, aten.rms_norm.default)
+_STRAY_STEPS = 64  # of 16 bits, by which a product may miss zero
+_UNDER_FAINTEST = 4
+
+
+def _with_stray_size(call: Call) -> tuple[Any, ...] | None:
+    """If some sample has a computed blank row. A graph that is already quantized has no ranges for the test."""
+    source = behind(call.producer(), RESHAPES_AND_PERMUTES)
+    if source is None or source.op is aten.embedding.default or is_dequantize(call.operand(0)):
+        return None
+    if len(call["normalized_shape"]) > 1 or not (seen := call.observed(0)).has_blank_row or not seen.size:
+        return None
+    step = (max(seen.high, 0) - min(seen.low, 0)) / 2**16
+    return min(_STRAY_STEPS * step, seen.faintest_row / _UNDER_FAINTEST), *as_given(call)
+
+
+@fault(
+    "A product of zeros, as of masked tokens, is a few steps off, and a norm makes that as large as any token",
+    "x = randn(1, 16, 64) * tensor([9.0, 0] * 8)[:, None]; nn.RMSNorm(64, 1e-6)(x @ x.mT @ randn(16, 64))",
+    INT16,
+)
+@builtin(_NORMS, when=_with_stray_size, operands=_with_stray_size)
+def blank_row(stray: float, x: Tensor, *args: Any, op: OpOverload) -> Tensor:
+    """Clears the rows that are within the HTP's rounding of zero, and far under every other row of the samples."""
+    return op(torch.where(x.abs().amax(-1, keepdim=True) > stray, x, 0.0), *args)
 
 
 @fault(
@@ -41,6 +69,21 @@ def rms_norm_of_one_value(x: Tensor, shape: Sequence[int], weight: Tensor, eps: 
     """The compiler cuts the rows into pieces of 256, and fails on a piece of one value: takes it over two copies."""
     width = x.shape[-1]
     return part(aten.rms_norm(torch.cat([x, x], -1), [2 * width], weight.repeat(2), eps), -1, 0, width)
+
+
+@fault(
+    "RMSNorm rounds down, so it is 0.44 steps too small on average",
+    "x = randn(4, 8, 512); nn.RMSNorm(512, 1e-5)(x).tanh().mean(-1)",
+    INT8,
+)
+@graph_rule
+def round_rms_norm(editor: Editor) -> None:
+    """A quantized RmsNorm rounds down: gives it a bias of half a step, which costs no cycles."""
+    for node in editor.graph.nodes:
+        call = Call.of(node, editor) if aten_op(node.target) is aten.rms_norm.default else None
+        if call and call.precision.is_among(INT8) and not origin.record(node).adds_half_step:
+            origin.stamp(node, adds_half_step=True)
+            editor.fired("round_rms_norm", node)
 
 
 _LONGEST = 2**15  # values under one norm
@@ -87,7 +130,6 @@ def constant_row(x: Tensor, *args: Any) -> Tensor:
     return aten.layer_norm(x, *args)
 
 
-_NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 _NEAR = 32  # calls looked at, which keeps a sweep linear
 
 

@@ -177,8 +177,9 @@ def sum_after_pad(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
 @either_order
 def _shifts_a_moved_pad(call: Call, padded: int, term: int) -> bool:
     move = behind(call.producer(padded), RESHAPES)
-    is_transposed = move is not None and move.op is aten.permute.default
-    return call.rank <= 4 and call.is_static(term) and is_transposed and any(_views(move, set()))
+    if move is None or move.op is not aten.permute.default:
+        return False
+    return call.rank <= 4 and call.is_static(term) and reads_a_pad(move)
 
 
 @fault(

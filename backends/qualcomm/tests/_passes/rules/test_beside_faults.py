@@ -68,6 +68,23 @@ def test_products_of_many_small_matrices(precision):
     assert_reproducers_pass([text], precision, timeout=120)
 
 
+@pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
+def test_strided_pointwise_convolution_of_tokens(precision):
+    form = "x = randn(1, {}, 64); nn.Conv1d(64, 32, 1, {}, groups={})(nn.RMSNorm(64, 1e-5)(x * 3).mT)"
+    sizes = [(32, 2, 1), (88, 2, 1), (33, 2, 2), (32, 3, 2)]
+    assert_reproducers_pass([form.format(*each) for each in sizes], precision)
+
+
+def test_blank_rows_stay_blank_under_any_norm():
+    form = "x = randn(2, 16, 64) * tensor([9.0, 0] * 8)[:, None]; {}"
+    norms = [
+        "nn.LayerNorm(64, 1e-6)(x @ x.mT @ randn(16, 64))",
+        "F.normalize((x @ x.mT)[:, 1:], dim=-1)",
+        "(lambda y: y * (y.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt())(nn.Linear(64, 32, bias=False)(x))",
+    ]
+    assert_reproducers_pass([form.format(each) for each in norms], "16a8w")
+
+
 def test_short_sum_in_8_bits_is_right_on_average():
     forms = [(lambda x, op=op: op(x, 1), (3, terms, 320)) for op in (torch.sum, torch.mean) for terms in (2, 3, 4)]
     model = Together(forms)

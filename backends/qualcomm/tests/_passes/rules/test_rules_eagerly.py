@@ -316,3 +316,28 @@ def test_products_of_many_small_matrices(sizes, batch, quantized):
 @given(st.integers(1, 3), st.integers(-1, 2), st.sampled_from([0.0, 1.5]), st.booleans())
 def test_end_pad_of_many_rows(after, top, fill, quantized):
     check_if_valid(lambda x: F.pad(x, (0, after, top, 1), value=fill), (3, 3000, 2), quantized=quantized)
+
+
+@given(st.integers(1, 9), st.integers(1, 3), st.integers(1, 3), st.sampled_from([1, 2, 4]), st.booleans())
+def test_strided_pointwise_convolution(length, down, across, groups, quantized):
+    layer = nn.Conv2d(4, 8, 1, (down, across), groups=groups)
+    check(export(layer, (2, 4, 1, length)), quantized)
+
+
+@given(st.integers(257, 264), st.integers(1, 3), st.integers(0, 3), st.integers(1, 2), st.sampled_from([1, 2]))
+def test_batch_of_pixels(batch, kernel, padding, dilation, groups):
+    check_if_valid(nn.Conv2d(4, 6, kernel, 4, padding, dilation, groups), (batch, 4, 1, 1))
+
+
+@given(
+    st.sampled_from([operator.lt, operator.le, operator.gt, operator.ge]), st.booleans(), st.booleans(), st.booleans()
+)
+def test_whole_numbers_against_close_edges(compare, is_mirrored, is_tensor, quantized):
+    edges = torch.tensor([[-torch.inf], [-61.99], [3], [62.01], [torch.inf]]) if is_tensor else torch.tensor(62.01)
+    pair = (lambda ids: (edges, ids.float())) if is_mirrored else (lambda ids: (ids.float(), edges))
+    check(export(lambda ids: compare(*pair(ids)), torch.arange(-64, 64)), quantized)
+
+
+def test_pad_of_integers_before_a_stored_term_gets_no_barrier():
+    program = export(lambda x: F.pad(x, (0, 0, 1, 0)).mT + torch.arange(4), torch.arange(6).view(3, 2))
+    assert "term_after_pad" not in helpers.fired(helpers.rewritten(program, "8a8w"))
