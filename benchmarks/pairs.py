@@ -48,6 +48,22 @@ def run_batch(seed, chains, precision, **options):
     return list(zip(texts, fuzz.problems_apart(texts, precision, **options), strict=True))
 
 
+def chip_for(precision, rng):
+    return rng.choice([soc for soc in CHIPS.values() if hardware_of(soc).has_fp16 or not precision.startswith("fp16")])
+
+
+def print_finds(batches):
+    """Runs them. Returns whether there was a find."""
+    graphs = finds = 0
+    for place, results in sweep.results_of(batches, jobs=2, seconds=400):
+        for text, problem in results if isinstance(results, list) else [("the batch itself", results)]:
+            graphs, finds = graphs + 1, finds + bool(problem)
+            if problem:
+                print(f"{place} {text}\n    {problem}", flush=True)
+        print(f"{graphs} graphs, {finds} finds", file=sys.stderr, flush=True)
+    return bool(finds)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sets", nargs="*", default=["all", "all"], help=f"one for each step, of {', '.join(SETS)}")
@@ -66,18 +82,10 @@ def main():
 
     def batches():
         for start, precision in zip(range(0, len(chains), CHAINS_IN_A_BATCH), itertools.cycle(args.precision)):
-            socs = [soc for soc in CHIPS.values() if hardware_of(soc).has_fp16 or not precision.startswith("fp16")]
-            soc, batch = rng.choice(socs), chains[start : start + CHAINS_IN_A_BATCH]
+            soc, batch = chip_for(precision, rng), chains[start : start + CHAINS_IN_A_BATCH]
             yield f"{soc} {precision}", functools.partial(run_batch, f"{args.seed}/{start}", batch, precision, soc=soc)
 
-    graphs = finds = 0
-    for place, results in sweep.results_of(batches(), jobs=2, seconds=400):
-        for text, problem in results if isinstance(results, list) else [("the batch itself", results)]:
-            graphs, finds = graphs + 1, finds + bool(problem)
-            if problem:
-                print(f"{place} {text}\n    {problem}", flush=True)
-        print(f"{graphs} graphs, {finds} finds", file=sys.stderr, flush=True)
-    return bool(finds)
+    return print_finds(batches())
 
 
 if __name__ == "__main__":

@@ -4,10 +4,13 @@ import re
 
 import pytest
 
-from benchmarks import fuzz, pairs
+from benchmarks import fuzz, pairs, singles
 
 FINDS = {
     "fp16": [
+        "x = randn(2, 8, 3, 1, 2); nn.ConvTranspose3d(8, 2, 4, (3, 3, 2), 1, 1)(x)",
+        "x = randn(2, 1, 128); (lambda f: f((f(x) * x[..., :1].sin())[:, None].transpose(1, 2).flatten(2)))(nn.Linear(128, 128))",
+        "x = randn(1, 3, 17, 8); F.pad(x, (1, 2, 1, 1), 'circular')",
         "x = randn(2, 4, 3, 2, 1); x.reshape(2, 4, 6, 1)",
         "x = randn(2, 16, 4, 16, 14); (x + 0.3).mean()",
         "x = randn(1); (x + randn(16)) * 3",
@@ -42,6 +45,9 @@ FINDS = {
         "x = randn(3, 24, 56, 20); nn.ConvTranspose2d(24, 4, 1, 2, 2, groups=2, dilation=3, output_padding=1)(x)",
     ],
     "16a8w": [
+        "x = randn(1, 1, 14, 4); F.pad(x, (1, 2, 2, 1), 'replicate')",
+        "x = randn(96, 1, 18, 18); F.pad(nn.Conv2d(1, 1, 1)(x)[..., 1:], (0, 2))",
+        "x = randn(1, 16, 16); nn.ConvTranspose1d(16, 16, 4, 2, 1, groups=2)(x)",
         "x = randn(1, 16, 1); nn.Linear(1, 4)(x + x + x).tril()",
         "x = randn(24, 1); y = randn(4); (x * 3 + 1).relu().expand(24, 4) * y",
         "x = randn(1, 512, 1); x * 3 + randn(4)",
@@ -130,6 +136,11 @@ def test_pairs_find_a_fault_with_its_rule_off():
     assert [problem for _, problem in pairs.run_batch("test", chains, "fp16")] == ["", ""]
     results = pairs.run_batch("test", chains, "fp16", skip=["term_before_factor"])
     assert [bool(problem) for _, problem in results] == [True, False]
+
+
+@pytest.mark.sweep
+def test_short_run_of_single_operators():
+    assert {problem for _, problem in singles.run_batch("test", list(singles.KINDS), "8a8w")} == {""}
 
 
 @pytest.mark.rule_off
