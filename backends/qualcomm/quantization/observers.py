@@ -22,7 +22,7 @@ _FINEST_RESCALE = 2.0**-14  # from a sum to its result. Under half of it, the ot
 _SOFTMAX_UNIT = 2.0**-16  # an 8-bit softmax rounds its step down to a multiple of this, and so is too large
 _GREATEST_FACTOR = 0x7F7F  # a product takes a signed 16-bit operand as two signed bytes
 _NEARLY_CENTRED = 16  # steps. An 8-bit product takes such a zero point of its second operand for 128, and clips
-_FACTOR_STEPS = 2**11
+_FACTOR_STEPS = 2**11  # before v73 the factor from a sum to its result has the precision of fp16
 _BLOCK_STEPS = 16  # a block's scale is from 1 to this many times its channel's
 
 

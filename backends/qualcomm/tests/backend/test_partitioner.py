@@ -39,6 +39,16 @@ def test_to_edge_transform_and_lower(precision):
     assert str(program) == before
 
 
+def test_rounded_norm_and_router_on_the_stock_route():
+    def routed(x, norm, router):
+        return norm(x).gather(1, router(x).topk(2)[1])
+
+    router = nn.Linear(64, 4)
+    router.bias.data = tensor([-3.0, 9, 3, -9])
+    program = export(Fn(routed, nn.RMSNorm(64, 1e-5), router), (8, 64))
+    assert_edge_is_right(routes.our_edge(program, program.example_inputs[0], "8a8w"), program, "8a8w")
+
+
 @pytest.mark.parametrize("precision", ["fp16", *(pytest.param(p, marks=pytest.mark.sweep) for p in ("16a8w", "8a8w"))])
 def test_rewrite_then_stock(precision):
     program = export(block(), VOLUME)

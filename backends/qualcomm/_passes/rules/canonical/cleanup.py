@@ -12,7 +12,7 @@ from ... import origin
 from ...engine import Call, Editor, builtin, graph_rule
 from ...internals import OpOverload
 from ...ops import ELEMENTWISE, NATIVE, RESHAPES, aten
-from ..checks import broadcasts_both
+from ..checks import broadcasts_both, first_operand, only_reshapes
 from ..legalize.complex import made_of
 from ..shapes import at_rank, part
 
@@ -46,6 +46,17 @@ def _combined_order(call: Call) -> tuple[Any, ...]:
 def merge_permutes(x: Tensor, order: list[int]) -> Tensor:
     """Two permutes are one."""
     return x if order == sorted(order) else x.permute(order)
+
+
+@builtin(
+    _PERMUTE,
+    when=lambda call: call.x.shape == call.out.shape and only_reshapes(call),
+    operands=first_operand,
+    moves_data=True,
+)
+def idle_permute(x: Tensor) -> Tensor:
+    """A permute that only swaps axes of size 1, as of one head and one token, does nothing."""
+    return x
 
 
 def _only_spreads(call: Call) -> list[Any] | None:

@@ -8,12 +8,18 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...ops import TRANSPOSED_CONVOLUTIONS, aten
-from ..conv_geometry import FORWARD, Sizes
+from ...precision import FP16
+from ..conv_geometry import FORWARD, Sizes, kernel_spans
 from ..shapes import spread_image
 
 
+def _is_long_and_thin(call: Call) -> bool:
+    return 1 < call["groups"] <= 4 and max(kernel_spans(call)) >= 5
+
+
 def _has_no_transposed_form(call: Call) -> bool:
-    grouped = call["groups"] > 1 and (call.rank == 5 or call.quantized or any(call["output_padding"]))
+    is_unusual = call.rank == 5 or call.quantized or any(call["output_padding"]) or _is_long_and_thin(call)
+    grouped = call["groups"] > 1 and is_unusual
     return grouped or not call.is_static("weight")
 
 
@@ -21,6 +27,12 @@ def _has_no_transposed_form(call: Call) -> bool:
     "A grouped transposed convolution with output padding is wrong",
     "x = randn(1, 4, 5, 8); nn.ConvTranspose2d(4, 4, 3, 2, (0, 1), (0, 1), 4)(x)",
     when=lambda call: any(call["output_padding"]),
+)
+@fault(
+    "The same for 2 or 4 groups and a kernel of 5 or more",
+    "x = randn(1, 4, 32, 32); nn.ConvTranspose2d(4, 4, 5, 2, 1, groups=4)(x)",
+    FP16,
+    when=_is_long_and_thin,
 )
 @builtin(TRANSPOSED_CONVOLUTIONS, when=_has_no_transposed_form)
 def transposed_as_forward(

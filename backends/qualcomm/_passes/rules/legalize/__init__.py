@@ -17,6 +17,7 @@ from . import (
     periodic,
     rank,
     ranking,
+    routers,
     routing,
     running_phase,
     scaling,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES_AND_PERMUTES, aten, is_barrier
+from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
 from ...precision import FP16, INT8, INT16, QUANTIZED
 from ..checks import LAYOUT_SENSITIVE, behind, follows_a_broadcast, shapes_after, shapes_before
 from ..decompose.pad import TILE
@@ -155,6 +155,22 @@ def _returns_to_rank_5(call: Call) -> bool:
 def activation_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     """The compiler drops both reshapes, and then has no kernel for that rank: puts a barrier after it."""
     return barrier(op(x, *args))
+
+
+def _reads_moved_volume(call: Call) -> bool:
+    move = behind(call.producer(), RESHAPES)
+    return call.rank == 3 and move is not None and move.op is aten.permute.default and move.rank == 5
+
+
+@fault(
+    "The compiler fails on a sigmoid of a batch of transposed volumes at rank 3",
+    "x = randn(2, 7, 17, 7, 6); x.permute(0, 4, 1, 2, 3).flatten(2).sigmoid()",
+    FP16,
+)
+@builtin(aten.sigmoid.default, aten.silu.default, when=lambda call: _reads_moved_volume(call) and len(call.x) > 1)
+def sigmoid_after_volume(x: Tensor, *, op: OpOverload) -> Tensor:
+    """It moves the sigmoid before the reshape, and has no kernel for that rank: puts a barrier between them."""
+    return op(barrier(x))
 
 
 def _may_underflow(call: Call) -> bool:

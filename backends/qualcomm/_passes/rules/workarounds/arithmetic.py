@@ -10,7 +10,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import RESHAPES, RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16
-from ..checks import either_order, is_channels_last, largest_term, shapes_after
+from ..checks import behind, either_order, is_channels_last, largest_term, shapes_after
 from ..shapes import FP16_TINY, along, apply_matrix, as_rows, as_tensor, barrier, from_rows, in_frames, pad_axis, part
 from .views import reads_a_pad
 
@@ -190,3 +190,20 @@ def factor_before_rank_5(x: Tensor, factor: Any) -> Tensor:
     """It moves the product behind the reshape, and has no kernel there: repeats the number along an axis."""
     axis = max(axis for axis, size in enumerate(x.shape) if size > 1)
     return x * along(as_tensor(factor, x).reshape(1).repeat(x.shape[axis]), axis, x.dim())
+
+
+def _selects_a_short_sum(call: Call) -> bool:
+    total = behind(call.producer(1), RESHAPES)
+    is_sum = total is not None and total.op is aten.add.Tensor and total.out.is_floating_point()
+    return is_sum and call[1].shape[:-1].numel() in (8, 16)
+
+
+@fault(
+    "A `where` that takes a sum of 8 or 16 rows, as of masked tokens, fails when it runs",
+    "x = randn(1, 16, 32); torch.where(x[..., :1] > 0, x + x.sin(), 0.0)",
+    INT16,
+)
+@builtin(aten.where.self, when=_selects_a_short_sum)
+def select_after_sum(condition: Tensor, total: Tensor, other: Tensor) -> Tensor:
+    """The compiler refolds the rows of the sum, and not those of the condition: puts a barrier between them."""
+    return torch.where(condition, barrier(total), other)

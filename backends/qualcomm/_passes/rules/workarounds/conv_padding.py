@@ -130,6 +130,23 @@ def strided_and_dilated(
     return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
 
 
+@fault(
+    "A 9 x 9 convolution with a stride of 2, as in a capsule network, is wrong",
+    "x = randn(1, 32, 16, 16); nn.Conv2d(32, 8, 9, 2)(x)",
+    when=lambda call: list(call["stride"]) == [2, 2] and not call[1].shape[1] == 1 < call["groups"],
+)
+@fault(
+    "The same for three channels at any stride, as in the first layer of style transfer and SRGAN",
+    "x = randn(1, 3, 16, 16); nn.Conv2d(3, 32, 9, padding=4)(x)",
+    INT16 + INT8,
+    when=lambda call: call.x.shape[1] == 3,
+)
+@builtin(aten.conv2d.default, when=lambda call: call[1].shape[2:] == (9, 9) and max(call["dilation"]) == 1)
+def kernel_of_9(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *args: Any) -> Tensor:
+    """The compiler has faulty forms for that size alone: puts zeros around the kernel."""
+    return aten.conv2d(x, F.pad(weight, [1] * 4), bias, stride, [each + 1 for each in padding], *args)
+
+
 def _strides_across_a_line(call: Call) -> bool:
     """Whether the image is one row or one column, and only that axis has a stride."""
     axes = zip(call.x.shape[2:], call[1].shape[2:], call["padding"], call["stride"], strict=True)

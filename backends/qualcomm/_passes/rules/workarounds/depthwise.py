@@ -9,8 +9,9 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16
+from ...qdq import is_dequantize
 from ..checks import behind, either_order
-from ..conv_geometry import Sizes
+from ..conv_geometry import Sizes, with_bias
 from ..shapes import barrier, spread
 
 _TILE = 32  # channels
@@ -47,6 +48,22 @@ def depthwise_multiplier(
 ) -> Tensor:
     """A depthwise convolution can be wrong if a channel has several filters: repeats it."""
     return op(x.repeat_interleave(len(weight) // groups, 1), weight, bias, stride, padding, dilation, len(weight))
+
+
+def _only_scales_channels(call: Call) -> bool:
+    is_plain = max(call["stride"]) == 1 and not any(call["padding"]) and not is_dequantize(call.operand(0))
+    return is_plain and call[1].shape[1:] == (1, 1, 1) and 1 < call["groups"] == len(call[1])
+
+
+@fault(
+    "A 1 x 1 depthwise convolution is wrong, or crashes the compiler, if its bias is far larger than its input",
+    "x = randn(1, 32, 8, 8) * 0.01; nn.Conv2d(32, 32, 1, groups=32)(x)",
+    INT16,
+)
+@builtin(aten.conv2d.default, when=_only_scales_channels)
+def depthwise_of_one_tap(x: Tensor, weight: Tensor, bias: Tensor | None, *unused: Any) -> Tensor:
+    """It is a product and a sum."""
+    return with_bias(x * weight.transpose(0, 1), bias)
 
 
 def _has_thin_last_tile(call: Call) -> bool:
@@ -111,7 +128,8 @@ def _has_long_kernel(call: Call) -> bool:
     kernel = call[1].shape[2:]
     halves_dilation = any(size >= 9 and step == 2 for size, step in zip(kernel, call["dilation"], strict=True))
     is_depthwise = 1 < call["groups"] == call.x.shape[1]
-    return is_depthwise and (halves_dilation or (kernel == (9, 9) and max(call["dilation"]) == 1 < max(call["stride"])))
+    is_strided = (kernel == (9, 9) and max(call["stride"]) > 1) or (kernel == (3, 3) and 4 in call["stride"])
+    return is_depthwise and (halves_dilation or (is_strided and max(call["dilation"]) == 1))
 
 
 @fault(
@@ -122,6 +140,11 @@ def _has_long_kernel(call: Call) -> bool:
 @fault(
     "The same at 9 x 9 with a stride, as in MixNet",
     "x = randn(1, 32, 8, 8); nn.Conv2d(32, 32, 9, 2, 4, groups=32)(x)",
+    FP16,
+)
+@fault(
+    "The same at 3 x 3 with a stride of 4, over more than 32 channels",
+    "x = randn(1, 64, 16, 16); nn.Conv2d(64, 64, 3, 4, 1, groups=64)(x)",
     FP16,
 )
 @builtin(aten.conv2d.default, when=_has_long_kernel)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ...engine import Call, Decline, builtin, fault
 from ...internals import OpOverload
-from ...ops import ELEMENTWISE, MERGES, MOVES, PRODUCTS, RESHAPES, RESHAPES_AND_PERMUTES, aten
+from ...ops import ELEMENTWISE, MERGES, MOVES, PRODUCTS, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
 from ...precision import FP16, INT8, INT16
-from ..checks import first_operand, wants_channels_last
+from ..checks import first_operand, only_reshapes, wants_channels_last
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
 from ..shapes import along, around, barrier, cat_at_rank_3, cat_with_barriers, indices, within_limit
@@ -94,6 +94,24 @@ def column_of_plane(x: Tensor, *, out: Tensor) -> Tensor:
     return barrier(x.flatten()).reshape(out.shape)
 
 
+def _restores_a_square_signal(call: Call) -> bool:
+    layout = call.producer(0, [aten.permute.default])
+    if layout is None or layout.x.shape != call.out.shape or layout.rank != 4 or only_reshapes(layout):
+        return False
+    _, channels, height, width = call.out.shape
+    return call.out.is_floating_point() and height == 1 and channels == width
+
+
+@fault(
+    "A transpose of a signal with as many channels as steps is dropped if a reshape restores the shape",
+    "x = randn(1, 16, 1, 16); x.permute(0, 2, 3, 1).reshape(1, 16, 1, 16).sin()",
+)
+@builtin(RESHAPES, when=_restores_a_square_signal, operands=first_operand, moves_data=True)
+def reshape_of_square_signal(x: Tensor, *, out: Tensor) -> Tensor:
+    """The compiler takes the reshape for the inverse transpose: puts a barrier between them."""
+    return barrier(x).reshape(out.shape)
+
+
 @fault(
     "The indices of `topk` wrap at 65,536",
     "x = (ramp(1, 70000) == 69000) * 2.0 + (ramp(1, 70000) == 7); x.topk(2)[1]",
@@ -148,7 +166,9 @@ _COPY_INTEGERS = (MOVES - RESHAPES_AND_PERMUTES) | MERGES | {aten.amax.default, 
 
 
 def _cannot_rescale(call: Call) -> bool:
-    return call.op in _COPY_INTEGERS or (call.op in ELEMENTWISE and call.out.dim() == 5)
+    if call.op not in ELEMENTWISE:
+        return call.op in _COPY_INTEGERS
+    return call.out.dim() == 5 or (call.out.dim() == 1 and not is_barrier(call.node))
 
 
 def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
@@ -201,6 +221,11 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
     "The same for a reshaped sum or product of rank 5",
     "x = randn(2, 4, 2, 5, 3); y = randn(8, 1, 30); torch.cat([(x + randn(5, 1)).reshape(8, 1, 30), y * 3], 1)",
     INT16 + INT8,
+)
+@fault(
+    "The same for a reshaped function of a vector",
+    "x = randn(480); torch.cat([x.view(1, 2, 240), x.sin().view(1, 2, 240)], 1)",
+    INT8 + INT16,
 )
 @fault(
     "The same for a reshaped `cat`, if a piece of that was multiplied by a number",

@@ -194,19 +194,27 @@ def deep_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, 
 def _has_groups_across_tiles(call: Call) -> bool:
     channels = call.x.shape[1]
     size = channels // call["num_groups"]
-    return call.rank == 4 and size < _DEPTH and _DEPTH % size > 0 and channels >= 3 * _DEPTH and channels % 64 > 0
+    return call.rank == 4 and size < _DEPTH and _DEPTH % size > 0 and channels > _DEPTH and channels % 64 > 0
 
 
 @fault(
     "Group norm of 96, 224, 288 and more such channels is wrong if the size of its groups does not divide 32",
     "x = randn(1, 96, 8, 8); nn.GroupNorm(32, 96)(F.avg_pool2d(x, 2) * x[..., ::2, ::2])",
     INT8 + INT16,
+    when=lambda call: call.x.shape[1] >= 3 * _DEPTH,
+)
+@fault(
+    "The same from 33 channels on, in an image of 8 rows or fewer",
+    "x = randn(1, 40, 8, 8); nn.GroupNorm(2, 40)(x.sigmoid())",
+    INT8,
+    (81,),
+    when=lambda call: call.rank == 4 and call.x.shape[2] <= TILE,
 )
 @builtin(aten.group_norm.default, when=_has_groups_across_tiles)
 def uneven_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unused: Any) -> Tensor:
-    """Takes up to two tiles of channels at a time."""
-    size = x.shape[1] // groups
-    step, pieces = 2 * _DEPTH // size * size, []
+    """Takes up to two tiles of channels at a time, or one of fewer than three."""
+    size, tiles = x.shape[1] // groups, 2 if x.shape[1] >= 3 * _DEPTH else 1
+    step, pieces = tiles * _DEPTH // size * size, []
     for start in range(0, x.shape[1], step):
         vectors = (vector if vector is None else vector[start : start + step] for vector in (weight, bias))
         piece = x[:, start : start + step]

@@ -16,11 +16,15 @@ from ..shapes import barrier, spread_image
 from .views import views_of_image
 
 
+def _strides_unevenly(call: Call) -> bool:
+    return call.rank == 5 and call["stride"][1] != call["stride"][2]
+
+
 @fault(
     "`ConvTranspose3d` is wrong if height and width differ in stride",
     "x = randn(1, 4, 3, 6, 8); nn.ConvTranspose3d(4, 2, (2, 2, 1), (2, 2, 1))(x)",
 )
-@builtin(aten.conv_transpose3d.input, when=lambda call: call["stride"][1] != call["stride"][2])
+@builtin(aten.conv_transpose3d.input, when=lambda call: _strides_unevenly(call) and not any(call["output_padding"]))
 def uneven_transposed_stride(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, *args: Any) -> Tensor:
     """TransposeConv3d is wrong when height and width differ in stride: spreads the input by the difference."""
     common = math.gcd(*stride[1:])
@@ -31,7 +35,8 @@ def uneven_transposed_stride(x: Tensor, weight: Tensor, bias: Tensor | None, str
 def _pads_oddly(call: Call) -> bool:
     sides = list(zip(call["output_padding"], call["padding"], strict=True))
     wide = any(more > cut or more >= step for (more, cut), step in zip(sides, call["stride"], strict=True))
-    return wide or (len(sides) == 3 and len(set(sides)) > 1)
+    loses_its_stride = _strides_unevenly(call) and any(call["output_padding"])
+    return wide or loses_its_stride or (len(sides) == 3 and len(set(sides)) > 1)
 
 
 @fault(

@@ -5,9 +5,11 @@ their reader. Many kernels are right only at the offsets that common networks ha
 every other view is copied by a barrier.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
@@ -17,8 +19,8 @@ from ...origin import origin_of, rules_of
 from ...precision import FP16, INT8, INT16
 from ..checks import as_given, behind, either_order
 from ..conv_geometry import kernel_spans, zero_padding
-from ..decompose.pad import pad_amounts
-from ..shapes import barrier, cat_with_barriers
+from ..decompose.pad import TILE, pad_amounts
+from ..shapes import barrier, cat_with_barriers, part
 
 WINDOWS = (aten.conv2d.default, aten.max_pool2d.default, aten.avg_pool2d.default)
 _SEEN_THROUGH = RESHAPES_AND_PERMUTES | {aten.pad.default, aten.slice.Tensor, aten.cat.default}
@@ -39,13 +41,9 @@ def is_pad(call: Call) -> bool:
     return call.op is aten.pad.default
 
 
-def _axes_before(reshape: Call, axes: set[int]) -> set[int] | None:
-    """Where these axes were, if the reshape only adds or drops axes of size 1."""
-    shapes = reshape.x.shape, reshape.out.shape
-    old, new = ([axis for axis, size in enumerate(shape) if size != 1] for shape in shapes)
-    if [shapes[0][axis] for axis in old] != [shapes[1][axis] for axis in new]:
-        return None
-    return {before for before, after in zip(old, new, strict=True) if after in axes}
+def _places(x: Tensor) -> dict[tuple[int, int], int]:
+    """Each axis of more than one value, by what a reshape that leaves it whole keeps of it."""
+    return {(x.shape[:axis].numel(), size): axis for axis, size in enumerate(x.shape) if size != 1}
 
 
 def _views(call: Call | None, along: set[int]) -> Iterator[Call]:
@@ -57,10 +55,12 @@ def _views(call: Call | None, along: set[int]) -> Iterator[Call]:
         if step.op is aten.permute.default:
             axes = {step[1][axis] % step.rank for axis in axes}
         elif step.op in RESHAPES:
-            before = _axes_before(step, axes)
-            if before is None and is_regrouped:  # what lies between two regroupings is a real copy
+            old, new = _places(step.x), _places(step.out)
+            regroups = old.keys() != new.keys()
+            if regroups and is_regrouped:  # what lies between two regroupings is a real copy
                 continue
-            axes, is_regrouped = before or set(), is_regrouped or before is None
+            axes = {axis for place, axis in old.items() if new.get(place) in axes}
+            is_regrouped |= regroups
         elif is_pad(step) or step["dim"] % step.rank in axes:
             yield step
         for source in filter(None, map(step.call_of, _sources(step))):
@@ -214,6 +214,11 @@ def _pads_a_view(call: Call) -> bool:
     INT8 + INT16 + FP16,
 )
 @fault("The same after a crop", "x = randn(2, 3, 12, 18); F.pad(nn.Conv2d(3, 32, 7, 1, 1)(x)[..., 1:], (2, 0))")
+@fault(
+    "The same after a crop of a volume",
+    "x = randn(1, 1, 96, 16, 16); F.pad(nn.Conv3d(1, 1, 3, 1, (1, 2, 2))(x)[..., 1:], (0, 2))",
+    INT16,
+)
 @builtin(aten.pad.default, when=_pads_a_view, moves_data=True)
 def pad_after_view(x: Tensor, *args: Any) -> Tensor:
     """The compiler merges the two, and loses the offset of the first: puts a barrier between them."""
@@ -268,3 +273,27 @@ def _with_one_image(call: Call, whole: int, one: int) -> bool:
 def image_over_batch(x: Tensor, image: Tensor) -> Tensor:
     """It reads the slice in place: puts a barrier after that."""
     return x + barrier(image)
+
+
+def _takes_a_first_quarter(call: Call) -> bool:
+    """Along any axis, as a transpose or a layout may make it the innermost."""
+    size, kept = (each.shape[call["dim"]] for each in (call.x, call.out))
+    start, _, step = slice(call["start"], call["end"], call["step"]).indices(size)
+    if (start, step) != (0, 1) or kept not in (1, 2, 4, 8, 16) or kept == size or call.x.dtype == torch.bool:
+        return False
+    whole = call.producer(0, [aten.slice.Tensor]) or call  # the compiler merges two slices
+    others = [each for axis, each in enumerate(call.x.shape) if axis != call["dim"] % call.rank]
+    tile = TILE if call.x.is_floating_point() else TILE // 2
+    has_lone_row = any(rows % tile == 1 < rows for rows in (math.prod(others), math.prod(others[-2:])))
+    return has_lone_row and 4 * kept in (size, whole.x.shape[call["dim"]])
+
+
+@fault(
+    "The first quarter of 4 to 64 columns is wrong in the last of 17, 33, 49 and so on rows",
+    "x = randn(17, 32); x[:, :8]",
+)
+@builtin(aten.slice.Tensor, when=_takes_a_first_quarter, moves_data=True)
+def first_quarter(x: Tensor, dim: int, *unused: Any, out: Tensor) -> Tensor:
+    """That kernel leaves out a last tile of one row: takes half of the first half."""
+    kept = out.shape[dim]
+    return part(barrier(part(x, dim, 0, min(2 * kept, x.shape[dim]))), dim, 0, kept)

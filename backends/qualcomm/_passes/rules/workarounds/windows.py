@@ -38,21 +38,55 @@ def batch_of_rows(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     return op(barrier(x), *args)
 
 
-def _pads_whole_windows(call: Call) -> bool:
+def _has_touching_windows(call: Call) -> bool:
     kernel, stride = per_axis(call["kernel_size"], 2), per_axis(call["stride"] or call["kernel_size"], 2)
-    return call.rank == 4 and any(call["padding"]) and kernel == stride and max(call["dilation"]) == 1
+    return call.rank == 4 and kernel == stride and max(call["dilation"]) == 1
+
+
+def _leaves_a_rest(call: Call) -> bool:
+    axes = zip(call.x.shape[-2:], per_axis(call["kernel_size"], 2), per_axis(call["padding"], 2), strict=True)
+    return any(window >= 4 and (size + 2 * padding) % window for size, window, padding in axes)
 
 
 @fault(
     "A max pool with padding is wrong if its windows just touch",
     "x = randn(1, 8, 8, 8); F.max_pool2d(x, 2, 2, 1)",
     FP16,
+    when=lambda call: any(call["padding"]),
 )
-@builtin(aten.max_pool2d.default, when=_pads_whole_windows)
-def padded_max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, *unused: Any) -> Tensor:
-    """Repeats the edge in place of the padding, which changes no maximum."""
-    rows, columns = per_axis(padding, 2)
-    return aten.max_pool2d(barrier(F.pad(x, [columns, columns, rows, rows], "replicate")), kernel, stride)
+@fault(
+    "One with such windows of 4 crashes if they leave rows or columns over",
+    "x = randn(1, 8, 18, 34); F.max_pool2d(x, 4)",
+    INT16,
+    when=_leaves_a_rest,
+)
+@builtin(aten.max_pool2d.default, when=_has_touching_windows)
+def padded_max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, *unused: Any, out: Tensor) -> Tensor:
+    """Repeats the edge in place of the padding, which changes no maximum, and crops what no window reads."""
+    axes = zip(x.shape[2:], out.shape[2:], per_axis(kernel, 2), per_axis(padding, 2), strict=True)
+    rows, columns = ([before, count * window - size - before] for size, count, window, before in axes)
+    return aten.max_pool2d(barrier(F.pad(x, [*columns, *rows], "replicate")), kernel, stride)
+
+
+def _halves_with_odd_columns(call: Call) -> bool:
+    stride = per_axis(call["stride"] or call["kernel_size"], 2)
+    columns, padding = per_axis(call["kernel_size"], 2)[1], per_axis(call["padding"], 2)[1]
+    is_faulty = columns in (7, 8) or (columns in (2, 4, 6) and padding % 2 == 1)
+    is_plain = call.rank == 4 and max(call["dilation"]) == 1 and not _has_touching_windows(call)
+    return is_plain and list(stride) == [2, 2] and is_faulty
+
+
+@fault(
+    "A max pool with a stride of 2 is wrong over 7 or 8 columns, or over an even number with odd padding",
+    "x = randn(1, 8, 20, 32); F.max_pool2d(x, 7, 2, 3)",
+    FP16,
+)
+@builtin(aten.max_pool2d.default, when=_halves_with_odd_columns)
+def halving_max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool) -> Tensor:
+    """That kernel is only for a stride on both axes: pools the rows, and then the columns."""
+    (rows, columns), (top, left) = per_axis(kernel, 2), per_axis(padding, 2)
+    x = aten.max_pool2d(x, [rows, 1], [2, 1], [top, 0], dilation, ceil)
+    return aten.max_pool2d(x, [1, columns], [1, 2], [0, left], dilation, ceil)
 
 
 def _skips_columns(call: Call) -> bool:

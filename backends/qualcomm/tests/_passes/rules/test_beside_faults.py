@@ -75,6 +75,14 @@ def test_strided_pointwise_convolution_of_tokens(precision):
     assert_reproducers_pass([form.format(*each) for each in sizes], precision)
 
 
+@pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
+def test_first_quarter_in_any_spelling(precision):
+    spellings = ["x.T[:2]", "x[:, :4][:, :2]", "x.chunk(4, 1)[0]"]
+    texts = [f"x = randn(17, 8); {each}" for each in spellings]
+    texts += [f"x = randn{shape}; x[..., :{shape[-1] // 4}]" for shape in [(2, 2, 1, 17, 8), (2, 3, 11, 32), (65, 64)]]
+    assert_reproducers_pass(texts, precision)
+
+
 def test_blank_rows_stay_blank_under_any_norm():
     form = "x = randn(2, 16, 64) * tensor([9.0, 0] * 8)[:, None]; {}"
     norms = [

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import Fn, Together, assert_right_and_whole, assert_same, compiled, export, rewritten
+from helpers import Fn, Together, assert_right_and_whole, assert_same, compiled, export, fired, rewritten
 from torch import nn, tensor
 
 
@@ -108,3 +108,24 @@ def test_tokens_of_many_experts_are_counted_exactly(precision):
     lowered = compiled(model, model.inputs, precision=precision)
     assert lowered.report.fully_delegated
     assert all(map(torch.equal, lowered.run(*model.inputs), model(*model.inputs)))
+
+
+@pytest.mark.parametrize(("precision", "rule"), [("fp16", "attention_before_router"), ("8a8w", "router_in_16_bits")])
+def test_only_a_choice_that_is_used_gets_finer_scores(precision, rule):
+    def choice(x, router):
+        return router((x @ x.mT).softmax(-1) @ x).sigmoid().topk(2)[1]
+
+    x, router = torch.randn(6, 8) * 0.5, nn.Linear(8, 4)
+    routed = export(Fn(lambda x, router: x.gather(1, choice(x, router)), router), x)
+    result = rewritten(routed, precision)
+    assert rule in fired(result)
+    assert_same(routed, result.program)
+    assert rule not in fired(rewritten(export(Fn(choice, router), x), precision))
+
+
+def test_8_bit_router_tells_close_experts_apart():
+    router = nn.Linear(4, 4)
+    router.weight.data, router.bias.data = torch.ones(4, 4), tensor([0.0, 0.006, 0.002, 0.004])
+    model = Fn(lambda x, router: x.gather(1, router(x).topk(1)[1]), router)
+    x = torch.randn(64, 4)
+    torch.testing.assert_close(compiled(model, x, precision="8a8w").run(x)[0], x[:, 1:2], atol=0.03, rtol=0)

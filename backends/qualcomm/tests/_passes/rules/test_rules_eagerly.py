@@ -341,3 +341,18 @@ def test_whole_numbers_against_close_edges(compare, is_mirrored, is_tensor, quan
 def test_pad_of_integers_before_a_stored_term_gets_no_barrier():
     program = export(lambda x: F.pad(x, (0, 0, 1, 0)).mT + torch.arange(4), torch.arange(6).view(3, 2))
     assert "term_after_pad" not in helpers.fired(helpers.rewritten(program, "8a8w"))
+
+
+@given(
+    st.integers(1, 8), st.integers(1, 8), st.sampled_from([2, None]), st.integers(0, 3), st.booleans(), st.booleans()
+)
+def test_max_pool_that_halves_or_tiles(rows, columns, stride, padding, ceil_mode, quantized):
+    pool = nn.MaxPool2d(
+        (rows, columns), stride, (min(padding, rows // 2), min(padding, columns // 2)), ceil_mode=ceil_mode
+    )
+    check_if_valid(pool, (1, 2, 9, 18), quantized=quantized)
+
+
+@given(st.sampled_from([1, 3, 9]), st.integers(1, 4), st.integers(0, 4), st.sampled_from([1, 3]), st.booleans())
+def test_kernels_of_a_faulty_size(kernel, stride, padding, groups, quantized):
+    check(export(nn.Conv2d(3, 3, kernel, stride, padding, groups=groups), (1, 3, 12, 11)), quantized)

@@ -1,0 +1,64 @@
+"""Routers of experts. A small error in their scores picks another expert, which is a large error in that token."""
+
+from torch import Tensor
+from torch.fx import Node
+
+from ... import origin
+from ...engine import Call, Editor, builtin, graph_rule
+from ...internals import OpOverload
+from ...ops import ELEMENTWISE, MOVES, PRODUCTS, aten, is_float
+from ...precision import A16W8
+from ...qdq import is_dequantize
+
+_SCORING = ELEMENTWISE | MOVES | {aten.softmax.int}
+_COPIES = MOVES | {aten._to_copy.default}
+_LONGEST = 8  # operators from a router's layer to its choice
+
+
+def _is_used(index: Node) -> bool:
+    """In the graph, and not only returned as a class beside its probability."""
+    readers = (each for each in index.users if each.op != "output" and not _reads_probability(each))
+    return any(_is_used(each) if each.target in _COPIES and each.args[0] is index else True for each in readers)
+
+
+def _reads_probability(node: Node) -> bool:
+    return node.target is aten.gather.default and "rank_logits" in origin.rules_of(node)
+
+
+def _router(choice: Call | None) -> list[Call]:
+    """The operators from a `topk` back to its linear layer. Empty if it is no router."""
+    indices = [item for item in choice.node.users if item.args[1] == 1] if choice else []
+    if choice is None or not any(map(_is_used, indices)):
+        return []
+    path = [choice]
+    while len(path) <= _LONGEST and (path[-1] is choice or path[-1].op in _SCORING):
+        scores = [each for each in path[-1].producers if each and is_float(each.out)]
+        if not scores:
+            break
+        path.append(scores[0])
+    return path if path[-1].op is aten.linear.default else []
+
+
+@graph_rule
+def router_in_16_bits(editor: Editor) -> None:
+    """In 8 bits the scores of experts often tie: a router's one small layer and its choice get 16."""
+    for node in editor.graph.find_nodes(op="call_function", target=aten.topk.default):
+        path = _router(Call.of(node, editor))
+        if path and all(each.precision.activation_bits == 8 and not is_dequantize(each.operand(0)) for each in path):
+            for each in path:
+                origin.stamp(each.node, precision=A16W8)
+            editor.fired("router_in_16_bits", node)
+
+
+def _attends_before_router(call: Call) -> bool:
+    weights = None if call.quantized else call.producer(0, [aten.softmax.int])
+    if weights is None or weights["dim"] not in (-1, weights.rank - 1) or call[1].dim() < 2:
+        return False
+    choices = call.node.graph.find_nodes(op="call_function", target=aten.topk.default)
+    return any(_router(call.call_of(each)) for each in choices if each > call.node)
+
+
+@builtin(PRODUCTS, when=_attends_before_router, once=True)
+def attention_before_router(weights: Tensor, values: Tensor, *, op: OpOverload) -> Tensor:
+    """An fp16 softmax sums to 0.999, which is a third of the error that reaches a router: divides by that sum."""
+    return op(weights, values) / weights.sum(-1, keepdim=True)
