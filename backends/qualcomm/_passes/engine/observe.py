@@ -47,6 +47,11 @@ class Observation:
     def size(self) -> float:
         return max(-self.low, self.high, 0.0)
 
+    @property
+    def span(self) -> float:
+        """Of an encoding, which always holds zero."""
+        return max(self.high, 0) - min(self.low, 0)
+
     def __bool__(self) -> bool:
         return self.low <= self.high
 

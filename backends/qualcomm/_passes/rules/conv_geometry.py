@@ -46,3 +46,8 @@ def kernel_arguments(call: Call) -> list[Any]:
 def kernel_spans(call: Call) -> list[int]:
     """How far the dilated kernel reaches on each axis."""
     return [step * (size - 1) + 1 for step, size in zip(call["dilation"], call[1].shape[2:], strict=True)]
+
+
+def is_depthwise(call: Call) -> bool:
+    """Whether each filter of a forward convolution reads one of several channels."""
+    return call[1].shape[1] == 1 < call["groups"]

@@ -32,11 +32,15 @@ def _out(call: Call) -> Tensor:
     return call.out if isinstance(call.out, Tensor) else call.out[0]
 
 
+def pool_geometry(call: Call) -> list[Sizes]:
+    """Kernel, stride and padding, with one entry for each axis."""
+    lists = (call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"])
+    return [per_axis(each, _SPATIAL[call.op]) for each in lists]
+
+
 def _window(call: Call) -> tuple[Any, ...]:
     """The input, then kernel, stride, padding and output size with one entry for each axis."""
-    count = _SPATIAL[call.op]
-    lists = (call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"])
-    return call.operand(0), *(per_axis(each, count) for each in lists), list(_out(call).shape[-count:])
+    return call.operand(0), *pool_geometry(call), list(_out(call).shape[-_SPATIAL[call.op] :])
 
 
 def _overhangs(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, size: Sizes) -> list[int]:

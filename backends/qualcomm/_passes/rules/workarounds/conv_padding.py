@@ -10,7 +10,7 @@ from ...internals import OpOverload
 from ...ops import CONVOLUTIONS, ELEMENTWISE, aten, is_barrier
 from ...precision import FP16, INT8, INT16
 from ..checks import as_given, shapes_after
-from ..conv_geometry import Sizes, kernel_arguments, kernel_spans, with_bias, zero_padding
+from ..conv_geometry import Sizes, is_depthwise, kernel_arguments, kernel_spans, with_bias, zero_padding
 from ..shapes import barrier, part, spread
 
 
@@ -133,7 +133,7 @@ def strided_and_dilated(
 @fault(
     "A 9 x 9 convolution with a stride of 2, as in a capsule network, is wrong",
     "x = randn(1, 32, 16, 16); nn.Conv2d(32, 8, 9, 2)(x)",
-    when=lambda call: list(call["stride"]) == [2, 2] and not call[1].shape[1] == 1 < call["groups"],
+    when=lambda call: list(call["stride"]) == [2, 2] and not is_depthwise(call),
 )
 @fault(
     "The same for three channels at any stride, as in the first layer of style transfer and SRGAN",
@@ -172,8 +172,7 @@ def idle_stride(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, p
 
 def _skips_steps_of_a_signal(call: Call) -> bool:
     is_pointwise = call[1].shape[2:] == (1, 1) and not any(call["padding"])
-    is_depthwise = call[1].shape[1] == 1 < call["groups"]
-    return is_pointwise and not is_depthwise and call.x.shape[2] == 1 < min(call["stride"][1], call.x.shape[3])
+    return is_pointwise and not is_depthwise(call) and call.x.shape[2] == 1 < min(call["stride"][1], call.x.shape[3])
 
 
 @fault(
@@ -226,7 +225,7 @@ def one_padded_window(
 
 def _is_folded_after(call: Call) -> bool:
     batch, channels, *sizes = call.out.shape
-    if call[1].shape[1] == 1 < call["groups"] or 1 not in sizes or not any(call["padding"]):
+    if is_depthwise(call) or 1 not in sizes or not any(call["padding"]):
         return False
     shapes = [each for each in shapes_after(call, past=[aten.permute.default]) if len(each) == 4]
     return any((each[0], each[3]) == (batch, channels) and [*each[1:3]] != sizes for each in shapes)

@@ -11,7 +11,7 @@ from ...ops import RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16
 from ...qdq import is_dequantize
 from ..checks import behind, either_order
-from ..conv_geometry import Sizes, with_bias
+from ..conv_geometry import Sizes, is_depthwise, with_bias
 from ..shapes import barrier, spread
 
 _TILE = 32  # channels
@@ -68,8 +68,8 @@ def depthwise_of_one_tap(x: Tensor, weight: Tensor, bias: Tensor | None, *unused
 
 def _has_thin_last_tile(call: Call) -> bool:
     channels = call.x.shape[1]
-    is_depthwise = call["groups"] == channels == len(call[1])
-    return is_depthwise and (1 < channels < _TILE or (channels > _TILE and 0 < channels % _TILE <= 4))
+    is_one_to_one = call["groups"] == channels == len(call[1])
+    return is_one_to_one and (1 < channels < _TILE or (channels > _TILE and 0 < channels % _TILE <= 4))
 
 
 def _strides_short_kernel(call: Call) -> bool:
@@ -127,9 +127,8 @@ def thin_depthwise(
 def _has_long_kernel(call: Call) -> bool:
     kernel = call[1].shape[2:]
     halves_dilation = any(size >= 9 and step == 2 for size, step in zip(kernel, call["dilation"], strict=True))
-    is_depthwise = 1 < call["groups"] == call.x.shape[1]
     is_strided = (kernel == (9, 9) and max(call["stride"]) > 1) or (kernel == (3, 3) and 4 in call["stride"])
-    return is_depthwise and (halves_dilation or (is_strided and max(call["dilation"]) == 1))
+    return is_depthwise(call) and (halves_dilation or (is_strided and max(call["dilation"]) == 1))
 
 
 @fault(

@@ -30,7 +30,7 @@ def _with_stray_size(call: Call) -> tuple[Any, ...] | None:
         return None
     if len(call["normalized_shape"]) > 1 or not (seen := call.observed(0)).has_blank_row or not seen.size:
         return None
-    step = (max(seen.high, 0) - min(seen.low, 0)) / 2**16
+    step = seen.span / 2**16
     return min(_STRAY_STEPS * step, seen.faintest_row / _UNDER_FAINTEST), *as_given(call)
 
 
@@ -112,7 +112,7 @@ def _least_eps(call: Call) -> float:
     width = math.prod(call["normalized_shape"])
     if torch.tensor(1 / width, dtype=torch.float32).item() >= 1 / width or not (seen := call.observed(0)):
         return 0.0
-    return ((max(seen.high, 0) - min(seen.low, 0)) / 255 / 2) ** 2
+    return (seen.span / 255 / 2) ** 2
 
 
 @fault(

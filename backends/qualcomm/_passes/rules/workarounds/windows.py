@@ -12,6 +12,7 @@ from ...precision import FP16, INT16
 from ..checks import as_given, is_to_channels_first
 from ..conv_geometry import Sizes
 from ..decompose.pad import TILE
+from ..decompose.pooling import pool_geometry
 from ..shapes import barrier, per_axis
 from .views import WINDOWS
 
@@ -39,12 +40,13 @@ def batch_of_rows(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
 
 
 def _has_touching_windows(call: Call) -> bool:
-    kernel, stride = per_axis(call["kernel_size"], 2), per_axis(call["stride"] or call["kernel_size"], 2)
+    kernel, stride, _ = pool_geometry(call)
     return call.rank == 4 and kernel == stride and max(call["dilation"]) == 1
 
 
 def _leaves_a_rest(call: Call) -> bool:
-    axes = zip(call.x.shape[-2:], per_axis(call["kernel_size"], 2), per_axis(call["padding"], 2), strict=True)
+    kernel, _, paddings = pool_geometry(call)
+    axes = zip(call.x.shape[-2:], kernel, paddings, strict=True)
     return any(window >= 4 and (size + 2 * padding) % window for size, window, padding in axes)
 
 
@@ -69,8 +71,7 @@ def padded_max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, *un
 
 
 def _halves_with_odd_columns(call: Call) -> bool:
-    stride = per_axis(call["stride"] or call["kernel_size"], 2)
-    columns, padding = per_axis(call["kernel_size"], 2)[1], per_axis(call["padding"], 2)[1]
+    (_, columns), stride, (_, padding) = pool_geometry(call)
     is_faulty = columns in (7, 8) or (columns in (2, 4, 6) and padding % 2 == 1)
     is_plain = call.rank == 4 and max(call["dilation"]) == 1 and not _has_touching_windows(call)
     return is_plain and list(stride) == [2, 2] and is_faulty
@@ -90,7 +91,7 @@ def halving_max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, di
 
 
 def _skips_columns(call: Call) -> bool:
-    kernel, stride = per_axis(call["kernel_size"], 2), per_axis(call["stride"] or call["kernel_size"], 2)
+    kernel, stride, _ = pool_geometry(call)
     return call.rank == 4 and kernel[1] == 1 < stride[1] and kernel[0] > 1
 
 
