@@ -1,6 +1,6 @@
 """Lowers architectures of transformers and timm with no repair, and runs them on the simulator. It resumes.
 
-python -m benchmarks.architectures [first] [second] [timm] [16a8w] [8a8w]
+python -m benchmarks.architectures [first] [second] [odd] [timm] [timm-batch] [16a8w] [8a8w]
 
 With a precision they are judged against the Q/DQ model, and the table is only printed.
 """
@@ -17,9 +17,11 @@ from .routes import ROUTES
 SUITES = {
     "first": (transformers_models.make, transformers_models.FIRST),
     "second": (transformers_models.make, transformers_models.SECOND),
+    "odd": (functools.partial(transformers_models.make, is_odd=True), transformers_models.NAMES),
     "timm": (timm_models.make, timm_models.NAMES),
+    "timm-batch": (functools.partial(timm_models.make, batch=2, side=64), timm_models.NAMES),
 }
-BESIDE_STOCK, IN_THE_DOCS = ("first",), ("first", "second", "timm")
+BESIDE_STOCK, IN_THE_DOCS = ("first",), ("first", "second", "timm", "timm-batch")
 SECONDS = 300
 
 

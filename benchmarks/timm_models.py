@@ -10,10 +10,10 @@ mobilevit_xxs efficientvit_b0 levit_128s pvt_v2_b0 vit_tiny_patch16_224 swin_tin
 """.split()
 
 
-def make(name):
+def make(name, batch=1, side=128):
     """Fresh layers hide faults: zero scales mute whole blocks, and default statistics let values grow or vanish."""
     model = timm.create_model(name)
-    side = model.pretrained_cfg["input_size"][-1] if model.pretrained_cfg.get("fixed_input_size") else 128
+    side = model.pretrained_cfg["input_size"][-1] if model.pretrained_cfg.get("fixed_input_size") else side
     with torch.no_grad():
         for weight in model.parameters():
             if weight.squeeze().dim() <= 1 and weight.abs().max() < 1e-3:
@@ -22,4 +22,4 @@ def make(name):
             if isinstance(layer, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
                 layer.momentum = 1.0
         model.train()(torch.randn(8, 3, side, side))
-    return model.eval(), (torch.randn(1, 3, side, side),)
+    return model.eval(), (torch.randn(batch, 3, side, side),)

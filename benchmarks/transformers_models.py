@@ -35,6 +35,7 @@ recurrent_gemma roberta roformer sam3_vit_model sam_vision_model sarvam_moe segf
 swiftformer switch_transformers tapas tipsv2_vision_model umt5 unispeech-sat visual_bert vit_mae vit_msn wav2vec2
 wavlm xlm xlm-roberta-xl xlstm yoso
 """.split()
+NAMES = FIRST + SECOND
 SMALL = {
     64: "hidden_size d_model n_embd dim embed_dim emb_dim embedding_size word_embed_proj_dim",
     128: "intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim d_ff n_inner hidden_dim dim_ff ffn_hidden_size",
@@ -47,13 +48,16 @@ SMALL = {
     "num_experts_per_tok",
     256: "vocab_size max_position_embeddings n_positions",
 }
+_ODD = {64: 96, 128: 200, 32: 48, 16: 24}  # widths that fill no whole tile
+_RIGHT_PADDED = [[1] * 16, [1] * 11 + [0] * 5]
+_LEFT_PADDED = [[0] * padding + [1] * (13 - padding) for padding in (4, 0, 10)]
 
 
-def shrunk(name):
+def shrunk(name, is_odd):
     config = AutoConfig.for_model(name)
     given = config.to_dict()
     changes = {
-        key: size
+        key: _ODD.get(size, size) if is_odd else size
         for size, keys in SMALL.items()
         for key in keys.split()
         if type(given.get(key)) is int and given[key] > size
@@ -63,7 +67,7 @@ def shrunk(name):
     }
     changes |= {key: value for key, value in {"initializer_range": 0.1, "use_cache": False}.items() if key in given}
     if type(given.get("image_size")) is int and type(given.get("patch_size")) is int and "window_size" not in given:
-        changes["image_size"] = 4 * given["patch_size"]
+        changes["image_size"] = (5 if is_odd else 4) * given["patch_size"]
     return AutoConfig.for_model(name, **changes)
 
 
@@ -78,18 +82,19 @@ class Called(nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
 
 
-def make(name):
-    config = shrunk(name)
+def make(name, is_odd=False):
+    """With `is_odd` the widths and lengths are others, the batch is three, and the padding is on the left."""
+    config, batch = shrunk(name, is_odd), 3 if is_odd else 1
     model = AutoModel.from_config(config, dtype=torch.float32).eval()
     if model.main_input_name == "input_ids":
-        mask = (torch.arange(16) < torch.tensor([[16], [11]])).long()
-        inputs = {"input_ids": torch.randint(4, min(config.vocab_size, 200), (2, 16)), "attention_mask": mask}
+        mask = torch.tensor(_LEFT_PADDED if is_odd else _RIGHT_PADDED)
+        inputs = {"input_ids": torch.randint(4, min(config.vocab_size, 200), mask.shape), "attention_mask": mask}
     elif model.main_input_name == "pixel_values":
         side = getattr(config, "image_size", 64)
         side = side if isinstance(side, int) and hasattr(config, "patch_size") else 64
-        inputs = {"pixel_values": torch.randn(1, getattr(config, "num_channels", 3), side, side)}
+        inputs = {"pixel_values": torch.randn(batch, getattr(config, "num_channels", 3), side, side)}
     else:
-        inputs = {"input_values": torch.randn(1, 2000)}
+        inputs = {"input_values": torch.randn(batch, 2000)}
     if config.is_encoder_decoder and "input_ids" in inputs:
-        inputs["decoder_input_ids"] = torch.randint(4, 200, (2, 8))
+        inputs["decoder_input_ids"] = torch.randint(4, 200, (len(mask), 7 if is_odd else 8))
     return Called(model, list(inputs)).eval(), tuple(inputs.values())
