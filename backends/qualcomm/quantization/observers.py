@@ -18,7 +18,6 @@ _UNOBSERVED = 200.0  # taken for the spread of scores in fp16
 _OUTPUT_ROOM = 0.5
 _EVEN = 8
 _BIAS_LIMIT = 2**30
-_FINEST_RESCALE = 2.0**-14  # from a sum to its result. Under half of it, the other channels of the layer overflow
 _SOFTMAX_UNIT = 2.0**-16  # an 8-bit softmax rounds its step down to a multiple of this, and so is too large
 _GREATEST_FACTOR = 0x7F7F  # a product takes a signed 16-bit operand as two signed bytes
 _NEARLY_CENTRED = 16  # steps. An 8-bit product takes such a zero point of its second operand for 128, and clips
@@ -86,7 +85,7 @@ class Use:
     in_softmax: bool = False
     in_exp: bool = False
     is_output: bool = False
-    least_span: float = 0.0  # in 16 bits
+    least_spans: tuple[float, float] = (0.0, 0.0)  # in 8 bits, and in 16
     is_from_softmax: bool = False
     is_second_factor: bool = False  # of a matrix product
     sides: frozenset[int] = frozenset()
@@ -152,7 +151,7 @@ class ActivationRange(MinMaxObserver):
         lows, highs = self._ordinary if holds_fill else self._all
         below, above = (self.depth if holds_fill and side in self._fills else 0 for side in (-1, 1))
         low = -(lows.beyond(deviations, least, most) if lows.top else 0) - below
-        high = max(highs.beyond(deviations, least, most) + above, low + use.least_span * (bits > 8))
+        high = max(highs.beyond(deviations, least, most) + above, low + use.least_spans[bits > 8])
         if use.in_softmax and (holds_fill or not self._fills):
             low = max(low, -self._least_top.beyond(deviations) - FADED)
         if use.in_exp:  # what lies further down is less than a step of the result
@@ -213,8 +212,8 @@ class LayerWeights:
 
     quant_max: int
     readers: list[tuple[Any, Callable[[], Tensor]]]
-    strided: tuple[tuple[Any, Any], ...] = ()  # the observers before and after each strided depthwise layer
-    rescaled: tuple[Any, Any] | None = None  # the same of a layer whose factor from sum to result has 11 bits
+    ends: tuple[tuple[Any, Any, float], ...] = ()  # the observers around each layer, and its least factor between them
+    rescaled: tuple[Any, Any] | None = None  # those around a layer whose factor from sum to result has 11 bits
     sizes: Tensor | None = None
     block: int | None = None
 
@@ -227,8 +226,8 @@ class LayerWeights:
         for source, bias in self.readers:
             largest = bias().detach().abs().reshape(-1, len(sizes)).amax(0)[:, None]
             finest = finest.maximum(largest / (source.calculate_qparams()[0] * _BIAS_LIMIT))
-        for source, result in self.strided:
-            finest = finest.maximum(_FINEST_RESCALE * result.calculate_qparams()[0] / source.calculate_qparams()[0])
+        for source, result, factor in self.ends:
+            finest = finest.maximum(factor * result.calculate_qparams()[0] / source.calculate_qparams()[0])
         steps = sizes / min(self.quant_max, _GREATEST_FACTOR)
         if steps.shape[1] == 1:
             return self._with_short_factor(steps.maximum(finest))

@@ -20,6 +20,12 @@ Observers = dict[Node | tuple[Node, Node], Any]
 _ANYTHING = -math.inf, math.inf
 _CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 _NEVER_CLIPPED = (aten.cumsum.default, aten.log_softmax.int)  # their kernels keep partial results in the output's range
+# The kernels are wrong on a range that spans less than these, in 8 bits and in 16.
+_LEAST_BEFORE: dict[Any, tuple[float, float]] = {
+    aten.softmax.int: (2.0**-5, LEAST_SCORE_SPAN),
+    aten.elu.default: (0.0, 0.5),
+}
+_LEAST_AFTER: dict[Any, tuple[float, float]] = {aten.elu.default: (0.0, 0.5), aten.log_softmax.int: (0.0, 2.0)}
 # Beyond these, the function changes by less than a step of 16 bits.
 _FLAT_OUTSIDE: dict[Any, tuple[float, float]] = {
     aten.relu.default: (0.0, math.inf),
@@ -45,17 +51,17 @@ def refine(module: GraphModule, observers: Observers, masks: Masks, has_short_fa
             observer.use = _use(ends, tensors[observer])
             masks.describe(observer.use, tensors[observer], observers)
         elif isinstance(observer, LayerWeights):
+            layers = [each for each in users if each.target in LAYERS and (each.args[0], each) in observers]
             observer.readers = [
                 (observers[layer.args[0], layer], functools.partial(operator.attrgetter(bias.target), module))
-                for layer in users
-                if layer.target in LAYERS and (layer.args[0], layer) in observers
+                for layer in layers
                 for bias in layer.args[2:3]
                 if bias is not None and bias.op == "get_attr"
             ]
-            observer.strided = tuple(
-                (observers[layer.args[0], layer], observers[layer])
-                for layer in users
-                if layer in observers and _is_strided_depthwise(layer)
+            observer.ends = tuple(
+                (observers[layer.args[0], layer], observers[layer], _least_factor(layer))
+                for layer in layers
+                if layer in observers
             )
             if has_short_factors:  # of the layers that share these weights, only one can be suited
                 observer.rescaled = _in_16_bits(max(sorted(users), key=_result_size), observers)
@@ -72,9 +78,10 @@ def _in_16_bits(layer: Node, observers: Observers) -> tuple[Any, Any] | None:
     return ends if all(isinstance(each, ActivationRange) and each.quant_max > 255 for each in ends) else None
 
 
-def _is_strided_depthwise(layer: Node) -> bool:
+def _least_factor(layer: Node) -> float:
+    """From a channel's sum to its result. Well under it that channel overflows, or its neighbours do."""
     is_strided = layer.target is aten.conv2d.default and layer.args[3:4] not in ((), ([1, 1],))
-    return is_strided and layer.all_input_nodes[1].meta["val"].shape[1] == 1
+    return 2.0**-14 if is_strided and layer.all_input_nodes[1].meta["val"].shape[1] == 1 else 2.0**-22
 
 
 def _own_observers(observers: Observers) -> Iterator[tuple[Any, Any]]:
@@ -124,8 +131,8 @@ def _use(readers: list[Node], tensors: set[Node]) -> Use:
     is_by_rows = readers == [each for each in softmaxes if each.args[1] in (-1, each.meta["val"].dim() - 1)]
     in_softmax = bool(readers) and is_by_rows and all(each.meta["val"].dim() for each in tensors)
     in_exp = bool(readers) and all(reader.target is aten.exp.default for reader in readers)
-    is_at_elu = any(each.target is aten.elu.default for each in (*readers, *tensors))
-    least_span = LEAST_SCORE_SPAN * (is_at_elu or any(reader.target is aten.softmax.int for reader in readers))
+    spans = [_LEAST_BEFORE.get(each.target) for each in readers] + [_LEAST_AFTER.get(each.target) for each in tensors]
+    in_8_bits, in_16_bits = zip((0.0, 0.0), *filter(None, spans), strict=True)
     if any(each.target in _NEVER_CLIPPED for each in tensors):
         ends, in_softmax, in_exp = [], False, False
     return Use(
@@ -133,7 +140,7 @@ def _use(readers: list[Node], tensors: set[Node]) -> Use:
         in_softmax=in_softmax,
         in_exp=in_exp,
         is_output=all(reader.op == "output" for reader in readers),
-        least_span=least_span,
+        least_spans=(max(in_8_bits), max(in_16_bits)),
         is_from_softmax=any(each.target is aten.softmax.int for each in tensors),
         is_second_factor=any(each.target in PRODUCTS and each.args[1] in tensors for each in readers),
     )
