@@ -8,6 +8,13 @@ from benchmarks import fuzz, pairs, singles
 
 FINDS = {
     "fp16": [
+        "x = torch.randint(-1, 140, (2, 50000)); torch.searchsorted(torch.arange(402).view(2, 201) // 3, x, right=True)",
+        "x = randn(3, 416, 16); nn.Linear(512, 32)((x * x.sin()).reshape(3, 13, 512))",
+        "x = randn(20, 1, 20); (x + randn(20)).permute(1, 2, 0).flatten()",
+        "x = randn(1, 16, 1, 16); x.permute(0, 2, 3, 1).reshape(1, 16, 1, 16).sin()",
+        "x = randn(2, 2, 5, 8); (nn.PReLU(2)(x) + x.mean(0, keepdim=True)) @ x.mT * 0.354",
+        "x = randn(2, 8, 3, 8); y = randn(2, 8, 3, 8); nn.PReLU(8)(y) + x[:1]",
+        "x = randn(1, 64, 1, 16); x.sort(0)[0][..., 7:15]",
         "x = randn(2, 8, 3, 1, 2); nn.ConvTranspose3d(8, 2, 4, (3, 3, 2), 1, 1)(x)",
         "x = randn(2, 1, 128); (lambda f: f((f(x) * x[..., :1].sin())[:, None].transpose(1, 2).flatten(2)))(nn.Linear(128, 128))",
         "x = randn(1, 3, 17, 8); F.pad(x, (1, 2, 1, 1), 'circular')",
@@ -85,6 +92,7 @@ FINDS = {
         "x = randn(1, 21, 4, 8, 8); nn.Conv3d(21, 3, 3)(x)",
     ],
     "8a8w": [
+        "x = randn(1, 32, 68); F.pad(nn.Conv1d(32, 32, 3, 2)(x).unsqueeze(1), (1, 1, 3, 3))",
         "x = randn(2, 64, 5, 7, 3); nn.ConvTranspose3d(64, 6, (5, 4, 3), (2, 1, 3), groups=2)(x)",
         "x = randn(1, 8, 12, 12); nn.ConvTranspose2d(8, 32, 2, 2)(x).flatten(2).mT + randn(32)",
         "x = randn(4, 32); (lambda y: torch.stack([y, -y], 2))((x**3)[None].expand(2, 4, 32))",

@@ -57,6 +57,16 @@ def test_elu_of_small_values():
     assert_right_and_whole([(F.elu, torch.randn(4, 64) * size) for size in (0.003, 0.007, 0.01, 0.02)], "16a8w")
 
 
+@pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
+def test_nearly_equal_scores(precision):
+    texts = [
+        *(f"x = randn(64, 2) * {size}; x.log_softmax(-1)" for size in (0.01, 0.1)),
+        *(f"x = randn(64, {classes}) * 0.0005; x.softmax(-1)" for classes in (10, 100)),
+        "x = randn(64, 10); (x * 0.0005).softmax(-1)",
+    ]
+    assert_reproducers_pass(texts, precision)
+
+
 def test_second_factor_that_is_nearly_centred_is_not_clipped():
     ramps = [(torch.arange(256.0).view(1, 2, 8, 16) - zero) / 8 for zero in (111, 112, 120, 128, 144, 145)]
     assert_right_and_whole([(lambda x, y: y @ (x * 1.5 + x), each, torch.eye(8)) for each in ramps], "8a8w", 0.02)
@@ -114,6 +124,17 @@ def test_biases_keep_their_values(precision):
         (with_weights(nn.Linear(8, 8), **dead), (3, 8)),
         (with_weights(nn.LayerNorm(64), **largest), (1, 5, 64)),
         (with_weights(nn.GroupNorm(2, 8), **largest), (1, 8, 4, 4)),
+    ]
+    assert_right_and_whole(forms, precision)
+
+
+@pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
+def test_dead_channels_with_small_biases(precision):
+    dead = {"weight": lambda each: each[1:].zero_(), "bias": lambda each: each.copy_(torch.logspace(0, -8, len(each)))}
+    forms = [
+        (with_weights(nn.Linear(64, 32), **dead), (3, 64)),
+        (nn.Sequential(with_weights(nn.Conv2d(8, 32, 3), **dead), nn.ReLU()), (1, 8, 6, 6)),
+        (with_weights(nn.Conv2d(32, 32, 3, groups=32), **dead), (1, 32, 6, 6)),
     ]
     assert_right_and_whole(forms, precision)
 

@@ -74,6 +74,27 @@ def quantile(
     return (weights.to(x.dtype) @ rows.topk(size, -1, largest=False)[0].t()).reshape(out.shape)
 
 
+def _has_many_pairs(call: Call) -> bool:
+    return call.out.numel() * call.x.shape[-1] > EXPANSION_LIMIT and call.get("sorter") is None
+
+
+@builtin(aten.searchsorted.Tensor, when=_has_many_pairs)
+def binary_search(
+    edges: Tensor, values: Tensor, right: bool = False, side: str | None = None, *, out: Tensor
+) -> Tensor:
+    """Where a table of all pairs is too large: halves the edges, which are filled up to a power of two."""
+    edges = as_rows(edges, -1)
+    rows, size = edges.shape
+    width = 1 << size.bit_length()
+    table = torch.cat([edges, edges[:, -1:].expand(rows, width - size)], 1).flatten()
+    values, starts = values.reshape(rows, -1), indices(rows)[:, None] * width
+    place = starts.expand(values.shape)
+    for bit in reversed(range(size.bit_length())):
+        edge = table[place + (2**bit - 1)]
+        place = torch.where(edge <= values if right or side == "right" else edge < values, place + 2**bit, place)
+    return (place - starts).clamp(max=size).reshape(out.shape)
+
+
 @builtin(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def searchsorted(edges: Tensor, values: Any, right: bool = False, side: str | None = None, *, out: Tensor) -> Tensor:
     """Counts the edges below each value, up to a limit. The count does not depend on their order."""

@@ -11,7 +11,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
 from ...precision import FP16, INT8, INT16, QUANTIZED
-from ..checks import LAYOUT_SENSITIVE, behind, follows_a_broadcast, shapes_after, shapes_before
+from ..checks import LAYOUT_SENSITIVE, as_given, behind, follows_a_broadcast, shapes_after, shapes_before
 from ..decompose.pad import TILE
 from ..shapes import along, barrier
 
@@ -38,10 +38,31 @@ def _slopes_miss_their_axis(call: Call) -> bool:
     "PReLU away from a convolution lays its slopes on the last axis",
     "x = -torch.ones(1, 4, 6); F.prelu(x, tensor([0.1, 0.5, 1, 2]))",
 )
-@builtin(aten.prelu, when=_slopes_miss_their_axis)
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    """The HTP lays the slopes along the last axis, which holds the channels only right beside a convolution."""
-    return x.relu() + x.clamp(max=0.0) * (along(slope, 1, x.dim()) if slope.numel() > 1 else slope.reshape(()))
+@builtin(aten.prelu, when=_slopes_miss_their_axis, operands=lambda call: (*as_given(call), call.quantized))
+def prelu(x: Tensor, slope: Tensor, quantized: bool) -> Tensor:
+    """The HTP lays the slopes along the last axis, which holds the channels only right beside a convolution.
+
+    A select takes half the cycles of the sum in fp16, and more than it when quantized.
+    """
+    slope = along(slope, 1, x.dim()) if slope.numel() > 1 else slope.reshape(())
+    return x.relu() + x.clamp(max=0.0) * slope if quantized else torch.where(x > 0, x, x * slope)
+
+
+def _adds_both_sides(call: Call) -> bool:
+    sides = [behind(call.producer(index), [aten.mul.Tensor]) for index in (0, 1)]
+    clamped = [each.source(0) for each in sides if each and each.op in (aten.relu.default, aten.clamp.default)]
+    return len(clamped) == 2 and clamped[0] is clamped[1] and call.out.shape[:-3].numel() > 1
+
+
+@fault(
+    "The compiler crashes on a sum after a batch of PReLUs that are written out",
+    "x = randn(2, 8, 3, 8); y = randn(2, 8, 3, 8); x.relu() + x.clamp(max=0) * 0.25 + y[:1]",
+    FP16,
+)
+@builtin(aten.add.Tensor, aten.sub.Tensor, when=_adds_both_sides, operands=as_given, once=True)
+def written_prelu(*sides: Tensor, op: OpOverload) -> Tensor:
+    """It fuses them into one operator, which it cannot split by image: puts a barrier after them."""
+    return barrier(op(*sides))
 
 
 def _gates_its_input(call: Call) -> bool:
@@ -103,6 +124,12 @@ def _has_nearly_equal_scores(call: Call) -> bool:
     "A softmax is wrong after a factor that leaves its scores within about 0.2",
     "x = randn(2, 4, 8, 8); (x * 0.01).softmax(-1)",
     INT16,
+    when=_has_nearly_equal_scores,
+)
+@fault(
+    "The same within about 0.01",
+    "x = randn(64, 10); (x * 0.0005).softmax(-1)",
+    INT8,
     when=_has_nearly_equal_scores,
 )
 @builtin(aten.softmax.int, aten.log_softmax.int, when=_follows_a_factor)

@@ -98,14 +98,22 @@ def affine_after_reshape(x: Tensor, scale: Any) -> Tensor:
     return barrier(x * scale)
 
 
+def _adds_to_itself(call: Call) -> bool:
+    """The compiler makes one of two equal slices."""
+    first, second = (call.producer(index, [aten.slice.Tensor]) for index in (0, 1))
+    is_same_slice = first is not None and second is not None and first.node.args == second.node.args
+    return (is_same_slice or call.source(0) is call.source(1)) and call.x.is_floating_point()
+
+
 @fault(
     "The compiler fails on a padded tensor that is added to itself",
     "x = randn(1, 16, 12, 16); nn.Conv2d(16, 16, 1)((lambda y: y + y)(F.pad(x, (3, 3))))",
     INT8,
 )
-@builtin(aten.add.Tensor, when=lambda call: call.source(0) is call.source(1) and call.x.is_floating_point())
+@fault("A slice that is added to itself loses its offset", "x = randn(1, 64, 128); x[:, 1:] + x[:, 1:]", FP16)
+@builtin(aten.add.Tensor, when=_adds_to_itself)
 def sum_with_itself(x: Tensor, same: Tensor) -> Tensor:
-    """In 8 bits one tensor as both operands can fail: doubles it."""
+    """One tensor as both operands can fail: doubles it."""
     return x * 2
 
 

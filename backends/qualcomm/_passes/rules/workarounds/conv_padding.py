@@ -223,6 +223,23 @@ def one_padded_window(
     return aten.conv2d(x, kernel[:, :, top : top + rows, left : left + columns], bias)
 
 
+def _makes_one_column(call: Call) -> bool:
+    return call.x.shape[3] == len(call[1]) == 1 < call.x.shape[2] and any(call["padding"])
+
+
+@fault(
+    "A padded convolution from one column to one channel is wrong",
+    "x = randn(1, 7, 9, 1); nn.Conv2d(7, 1, 3, padding=1)(x)",
+    FP16,
+)
+@builtin(aten.conv2d.default, when=_makes_one_column)
+def column_as_row(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
+    """Swaps the two axes, as the kernel for one row is right."""
+    return aten.conv2d(x.mT, weight.mT, bias, stride[::-1], padding[::-1], dilation[::-1], groups).mT
+
+
 def _is_folded_after(call: Call) -> bool:
     batch, channels, *sizes = call.out.shape
     if is_depthwise(call) or 1 not in sizes or not any(call["padding"]):

@@ -195,3 +195,22 @@ def _reads_cropped_rows(call: Call) -> bool:
 def linear_after_crop(x: Tensor, *args: Tensor) -> Tensor:
     """That kernel loses the offset of the slice: puts a barrier between them."""
     return aten.linear(barrier(x), *args)
+
+
+def _joins_many_rows(call: Call) -> bool:
+    """Into a batch, and from an axis that holds more than one token's heads."""
+    width, sources = call.x.shape[-1], shapes_before(call.producer())
+    if call.x.shape[:-2].numel() == 1 or not sources or len(source := sources[-1]) < 2:
+        return False
+    return math.prod(source[:-1]) > 1024 and source[-1] < width < source[-2] * source[-1]
+
+
+@fault(
+    "A linear layer on a batch is wrong if it joins over 1,024 rows of a sum or a product, as in Qwen3.5's gated norm",
+    "x = randn(1248, 16); nn.Linear(512, 32)((x * x.sin()).reshape(3, 13, 512))",
+    FP16,
+)
+@builtin(aten.linear.default, when=_joins_many_rows, operands=as_given)
+def linear_of_joined_rows(x: Tensor, *args: Tensor, out: Tensor) -> Tensor:
+    """The compiler refolds those rows, and loses that in the reshape: copies them into one matrix."""
+    return aten.linear(barrier(x.flatten(0, -2)), *args).reshape(out.shape)

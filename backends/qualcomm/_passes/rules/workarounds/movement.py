@@ -94,19 +94,19 @@ def column_of_plane(x: Tensor, *, out: Tensor) -> Tensor:
     return barrier(x.flatten()).reshape(out.shape)
 
 
-def _restores_a_square_signal(call: Call) -> bool:
+def _regroups_a_square_signal(call: Call) -> bool:
     layout = call.producer(0, [aten.permute.default])
-    if layout is None or layout.x.shape != call.out.shape or layout.rank != 4 or only_reshapes(layout):
+    if layout is None or layout.rank not in (3, 4) or only_reshapes(layout) or not call.out.is_floating_point():
         return False
-    _, channels, height, width = call.out.shape
-    return call.out.is_floating_point() and height == 1 and channels == width
+    channels, height, width = layout.x.shape[-3:]
+    return height == 1 and channels == width and call.out.shape[-2:] != (width, width)
 
 
 @fault(
-    "A transpose of a signal with as many channels as steps is dropped if a reshape restores the shape",
-    "x = randn(1, 16, 1, 16); x.permute(0, 2, 3, 1).reshape(1, 16, 1, 16).sin()",
+    "A transpose of a signal with as many channels as steps is dropped if a reshape follows",
+    "x = randn(1, 16, 1, 16); x.permute(0, 2, 3, 1).flatten().sin()",
 )
-@builtin(RESHAPES, when=_restores_a_square_signal, operands=first_operand, moves_data=True)
+@builtin(RESHAPES, when=_regroups_a_square_signal, operands=first_operand, moves_data=True)
 def reshape_of_square_signal(x: Tensor, *, out: Tensor) -> Tensor:
     """The compiler takes the reshape for the inverse transpose: puts a barrier between them."""
     return barrier(x).reshape(out.shape)
@@ -162,7 +162,8 @@ def topk_of_whole_vectors(x: Tensor, k: int, dim: int, largest: bool, ordered: b
     return values, (places.int() - 1).clamp(min=0)
 
 
-_COPY_INTEGERS = (MOVES - RESHAPES_AND_PERMUTES) | MERGES | {aten.amax.default, aten.amin.default}
+_PICKS = {aten.amax.default, aten.amin.default, aten.upsample_nearest2d.vec}
+_COPY_INTEGERS = (MOVES - RESHAPES_AND_PERMUTES) | MERGES | _PICKS
 
 
 def _cannot_rescale(call: Call) -> bool:
@@ -187,6 +188,8 @@ def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
 def _needs_own_encoding(call: Call) -> bool:
     if call.op in (aten.clamp.default, aten.hardtanh.default, aten.hardsigmoid.default):
         return call.precision.activation_bits == 16  # the compiler leaves the clamp to the ends of the encoding
+    if call.op is aten.where.self:
+        return call.precision.activation_bits == 16
     if call.op in PRODUCTS:
         return call.out.shape[:-2].numel() > 4  # it computes those in pieces
     return call.op in (aten.log.default, aten.softmax.int)
@@ -257,6 +260,16 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
     "It does not rescale a batch of 8 or more matrix products",
     "x = randn(1, 8, 16, 32); y = randn(1, 8, 32, 32); torch.cat([x @ y, x * 30], 3)",
     INT16 + INT8,
+)
+@fault(
+    "Nor a reshaped resize of gathered values",
+    "x = randn(1, 1, 1, 8); (lambda y: torch.stack([y, -y], 3))(F.interpolate(x, 11))",
+    INT16 + INT8,
+)
+@fault(
+    "The compiler crashes on a `cat` of a `where` and a sum with it",
+    "x = randn(1, 8, 7, 8); (lambda y: torch.cat([y, y + y.amax(3, True)], 1))(x.where(x > 0.3, x * 0.5 + 0.15))",
+    INT16,
 )
 @builtin(aten.cat.default, when=_with_moved_slices, operands=_with_moved_slices, moves_data=True)
 def cat_of_moved_slices(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:

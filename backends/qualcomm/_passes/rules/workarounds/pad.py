@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
-from ...ops import RESHAPES, aten
+from ...ops import ELEMENTWISE, RESHAPES, aten
 from ...precision import FP16, INT8, INT16
-from ..checks import LAYOUT_SENSITIVE, first_operand
-from ..decompose.pad import fill_value, pad_amounts, pad_mode
+from ..checks import LAYOUT_SENSITIVE, behind, first_operand
+from ..decompose.pad import TILE, fill_value, pad_amounts, pad_mode
 from ..shapes import around, barrier, part, resized
 from .views import fill_of
 
@@ -139,3 +139,41 @@ def batch_pad(x: Tensor, pad: Sequence[int], mode: str, value: float | None) -> 
     """It folds those images into constants: pads the batch as the rows of a matrix."""
     x = aten.pad(x, pad[:6], mode, value) if any(pad[:6]) else x
     return aten.pad(x.flatten(1), [0, 0, *pad[6:]], mode, value).unflatten(1, x.shape[1:])
+
+
+def _surrounds_a_transpose(call: Call) -> bool:
+    """Before a signal, the transpose may be the one that stock puts after a convolution or a pool."""
+    amounts = list(call[1])[:4]
+    if len(amounts) < 4 or min(amounts) < 1 or (call.x.shape[-1] - amounts[0]) % TILE or pad_mode(call) != "constant":
+        return False
+    move = behind(call.producer(), ELEMENTWISE | RESHAPES)
+    is_transposed = move is not None and move.op is aten.permute.default and move[1][-2] % move.rank == move.rank - 1
+    return is_transposed or call.x.shape[1:-2].numel() == 1
+
+
+@fault(
+    "A pad on all sides of a transposed matrix is wrong if its columns, less the first amount, fill whole tiles",
+    "x = randn(1, 33, 32); F.pad(x.sin().mT, (1, 1, 3, 3))",
+    INT8 + INT16 + FP16,
+)
+@builtin(aten.pad.default, when=_surrounds_a_transpose, moves_data=True)
+def pad_around_transpose(x: Tensor, pad: Sequence[int], *rest: Any) -> Tensor:
+    """The compiler moves it before the transpose, where that kernel is wrong: pads the rows, and then the columns."""
+    return aten.pad(barrier(aten.pad(x, [0, 0, *pad[2:]], *rest)), pad[:2], *rest)
+
+
+def _follows_a_pad(call: Call | None, depth: int = 6) -> bool:
+    if call and depth and call.op in ELEMENTWISE:
+        return any(_follows_a_pad(each, depth - 1) for each in call.producers)
+    return call is not None and call.op in _PADS
+
+
+@fault(
+    "The compiler fails on the least value of padded rows, after a product or a select",
+    "x = randn(4, 16); (F.pad(x, (1, 2)) * x[:, :1]).amin(-1, True)",
+    FP16,
+)
+@builtin(aten.amin.default, when=lambda call: call.x.is_floating_point() and _follows_a_pad(call.producer()))
+def least_after_pad(x: Tensor, *args: Any) -> Tensor:
+    """Only the kernel for the greatest takes the offset of the pad: negates twice."""
+    return -aten.amax(-x, *args)

@@ -95,3 +95,21 @@ def _layer_and_vector(call: Call, layer: int, vector: int) -> bool:
 def bias_after_transposed(x: Tensor, vector: Tensor) -> Tensor:
     """The compiler folds it into the layer, at the wrong scale: puts a barrier between them."""
     return barrier(x) + vector
+
+
+def _multiplies_channels(call: Call) -> bool:
+    return call["groups"] == call.x.shape[1] > 1 and call[1].shape[1] > 1
+
+
+@fault(
+    "A depthwise layer or an average pool is wrong after a transposed one with several filters for each channel",
+    "x = randn(1, 5, 16); F.avg_pool1d(nn.ConvTranspose1d(5, 20, 4, 2, 1, groups=5)(x), 3, 2)",
+    FP16,
+)
+@builtin(aten.conv_transpose2d.input, when=_multiplies_channels)
+def transposed_multiplier(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, extra: Sizes, groups: int, *args: Any
+) -> Tensor:
+    """Repeats each channel, as `depthwise_multiplier` does."""
+    x, weight = x.repeat_interleave(weight.shape[1], 1), weight.flatten(0, 1)[:, None]
+    return aten.conv_transpose2d(x, weight, bias, stride, padding, extra, len(weight), *args)

@@ -256,25 +256,6 @@ def crop_after_pad(x: Tensor, *args: Any) -> Tensor:
     return aten.slice.Tensor(barrier(x), *args)
 
 
-@either_order
-def _with_one_image(call: Call, whole: int, one: int) -> bool:
-    cut = call.producer(one, [aten.slice.Tensor])
-    if cut is None or not call.rank == cut.rank == 4:
-        return False
-    return call.out.is_floating_point() and len(cut.out) == 1 < min(len(cut.x), len(call.out))
-
-
-@fault(
-    "The compiler crashes where one image of a batch is added to each result of a PReLU",
-    "x = randn(2, 8, 3, 8); y = randn(2, 8, 3, 8); nn.PReLU(8)(y) + x[:1]",
-    FP16,
-)
-@builtin(aten.add.Tensor, when=_with_one_image, operands=_with_one_image)
-def image_over_batch(x: Tensor, image: Tensor) -> Tensor:
-    """It reads the slice in place: puts a barrier after that."""
-    return x + barrier(image)
-
-
 def _takes_a_first_quarter(call: Call) -> bool:
     """Along any axis, as a transpose or a layout may make it the innermost."""
     size, kept = (each.shape[call["dim"]] for each in (call.x, call.out))
@@ -297,3 +278,21 @@ def first_quarter(x: Tensor, dim: int, *unused: Any, out: Tensor) -> Tensor:
     """That kernel leaves out a last tile of one row: takes half of the first half."""
     kept = out.shape[dim]
     return part(barrier(part(x, dim, 0, min(2 * kept, x.shape[dim]))), dim, 0, kept)
+
+
+def _cuts_rows_of_a_split_batch(call: Call) -> bool:
+    move = call.producer(0, [aten.permute.default])
+    split = move and move.producer(0, RESHAPES)
+    if not move or not split or split.rank != 4 or move[1][call["dim"]] % 4 != 2:
+        return False
+    return len(split.out) > 1 == split.out.shape[1] and split.out.shape[2] not in split.x.shape[-2:-1]
+
+
+@fault(
+    "A slice of tokens is wrong after a reshape to a batch of one head each and a transpose",
+    "x = randn(48, 32); x.sin().reshape(3, 1, 16, 32).transpose(1, 2)[:, :8]",
+)
+@builtin(aten.slice.Tensor, when=_cuts_rows_of_a_split_batch, moves_data=True)
+def rows_of_split_batch(x: Tensor, *args: Any) -> Tensor:
+    """The compiler moves the slice before both, where its axis holds the whole batch: puts a barrier between them."""
+    return aten.slice.Tensor(barrier(x), *args)

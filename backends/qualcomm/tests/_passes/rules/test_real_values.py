@@ -12,6 +12,8 @@ from benchmarks import faults
 IDS = "i = tensor([[1, 2049, 50257], [70001, -4099, 151935]])"
 BYTES = "x = torch.randint(256, (2, 8, 8, 3)).byte()"
 MASK = "x = randn(2, 8, 8) * 4; m = (torch.ones(8, 8).tril() * (torch.arange(8) >= 3)).long()"
+LEFT_PADDING = "x = randn(2, 8, 8); m = (torch.arange(8) < tensor([[[3]], [[0]]])).float()"
+FUTURE = "torch.ones(8, 8).triu(1)"
 LOWEST = "torch.finfo(torch.float32).min"
 CASES = {
     "bytes": [
@@ -50,6 +52,10 @@ CASES = {
         f"{MASK}; x.masked_fill(m == 0, -torch.inf).log_softmax(-1)[:, 3:, 3]",
         f"{MASK}; (lambda y: (y < 0, y == {LOWEST}, y.sign()))((1.0 - m) * {LOWEST})",
         f"{MASK}; (x + m.float().log())[:, 3:].softmax(-1)",
+        f"{LEFT_PADDING}; (x.masked_fill({FUTURE} > 0, {LOWEST}) + m * {LOWEST}).softmax(-1)",
+        f"{LEFT_PADDING}; (x.masked_fill({FUTURE} > 0, -torch.inf) + m * -1e9).softmax(-1)",
+        f"{LEFT_PADDING}; (x + m * {LOWEST}).masked_fill({FUTURE} > 0, -torch.inf).softmax(-1)",
+        f"{LEFT_PADDING}; (x + m * -1e9 + {FUTURE} * {LOWEST}).softmax(-1)",
     ],
     "ends of the range": [
         "x = tensor([torch.inf, -torch.inf, 2]); (x.nan_to_num(0, 9, -9), x.isinf(), ~x.isfinite(), x.isneginf())",

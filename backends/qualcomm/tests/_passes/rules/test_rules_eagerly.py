@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import fuzz, opinfo_cases
 from benchmarks.outcome import instantiate
 from qnn_passes._passes.ops import NATIVE, RESHAPES, rank_limit
+from qnn_passes._passes.rules.decompose.ordering import binary_search
 from qnn_passes.verification.snippets import Reproducer
 
 
@@ -356,3 +357,20 @@ def test_max_pool_that_halves_or_tiles(rows, columns, stride, padding, ceil_mode
 @given(st.sampled_from([1, 3, 9]), st.integers(1, 4), st.integers(0, 4), st.sampled_from([1, 3]), st.booleans())
 def test_kernels_of_a_faulty_size(kernel, stride, padding, groups, quantized):
     check(export(nn.Conv2d(3, 3, kernel, stride, padding, groups=groups), (1, 3, 12, 11)), quantized)
+
+
+@given(st.integers(1, 17), st.sampled_from([(), (2,), (2, 3)]), st.booleans())
+def test_binary_search(size, batch, right):
+    edges, values = torch.randint(8, (*batch, size)).sort()[0], torch.randint(-1, 10, (*batch, 20))
+    expected = torch.searchsorted(edges, values, right=right)
+    assert binary_search(edges, values, right, out=expected).tolist() == expected.tolist()
+
+
+@given(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.integers(1, 2))
+def test_one_column_to_one_channel(kernel, stride, padding, dilation):
+    check_if_valid(nn.Conv2d(3, 1, (3, kernel), (stride, 1), (1, padding), (dilation, 1)), (2, 3, 9, 1))
+
+
+@given(st.integers(1, 3), st.integers(1, 2), st.integers(0, 1))
+def test_transposed_with_several_filters_for_each_channel(filters, stride, padding):
+    check(export(nn.ConvTranspose2d(3, 3 * filters, (2, 3), stride, padding, groups=3), (1, 3, 4, 5)))
