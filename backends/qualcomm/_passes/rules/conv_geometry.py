@@ -51,3 +51,10 @@ def kernel_spans(call: Call) -> list[int]:
 def is_depthwise(call: Call) -> bool:
     """Whether each filter of a forward convolution reads one of several channels."""
     return call[1].shape[1] == 1 < call["groups"]
+
+
+def conv_with_zero_rim(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *args: Any
+) -> Tensor:
+    """The same undilated 2-D convolution, by a kernel with one zero more on each side."""
+    return aten.conv2d(x, aten.pad(weight, [1] * 4), bias, stride, [each + 1 for each in padding], *args)

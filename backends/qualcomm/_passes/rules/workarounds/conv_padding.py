@@ -10,7 +10,15 @@ from ...internals import OpOverload
 from ...ops import CONVOLUTIONS, ELEMENTWISE, aten, is_barrier
 from ...precision import FP16, INT8, INT16
 from ..checks import as_given, shapes_after
-from ..conv_geometry import Sizes, is_depthwise, kernel_arguments, kernel_spans, with_bias, zero_padding
+from ..conv_geometry import (
+    Sizes,
+    conv_with_zero_rim,
+    is_depthwise,
+    kernel_arguments,
+    kernel_spans,
+    with_bias,
+    zero_padding,
+)
 from ..shapes import barrier, part, spread
 
 
@@ -144,7 +152,7 @@ def strided_and_dilated(
 @builtin(aten.conv2d.default, when=lambda call: call[1].shape[2:] == (9, 9) and max(call["dilation"]) == 1)
 def kernel_of_9(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *args: Any) -> Tensor:
     """The compiler has faulty forms for that size alone: puts zeros around the kernel."""
-    return aten.conv2d(x, F.pad(weight, [1] * 4), bias, stride, [each + 1 for each in padding], *args)
+    return conv_with_zero_rim(x, weight, bias, stride, padding, *args)
 
 
 def _strides_across_a_line(call: Call) -> bool:

@@ -11,7 +11,7 @@ from ...ops import RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16
 from ...qdq import is_dequantize
 from ..checks import behind, either_order
-from ..conv_geometry import Sizes, is_depthwise, with_bias
+from ..conv_geometry import Sizes, conv_with_zero_rim, is_depthwise, with_bias
 from ..shapes import barrier, spread
 
 _TILE = 32  # channels
@@ -153,7 +153,7 @@ def long_depthwise(
     """Fills the kernel with zeros: between its taps in place of the dilation, or else around it."""
     if max(dilation) > 1:
         return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
-    return aten.conv2d(x, aten.pad(weight, [1] * 4), bias, stride, [each + 1 for each in padding], dilation, groups)
+    return conv_with_zero_rim(x, weight, bias, stride, padding, dilation, groups)
 
 
 def _is_large_depthwise(call: Call) -> bool:
@@ -202,7 +202,7 @@ def _is_long_depthwise(call: Call | None) -> bool:
     before = behind(call, RESHAPES_AND_PERMUTES)
     if before is None or before.op is not aten.conv2d.default:
         return False
-    return before[1].shape[1] == 1 < before["groups"] and max(before[1].shape[2:]) > 7
+    return is_depthwise(before) and max(before[1].shape[2:]) > 7
 
 
 @either_order
