@@ -128,6 +128,7 @@ ARG_REDUCTIONS = overloads(aten.argmax.default, aten.argmin.default)
 SOFTMAXES = overloads(aten.softmax.int, aten.log_softmax.int)
 CONVOLUTIONS = overloads(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 TRANSPOSED_CONVOLUTIONS = overloads(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+CONSTANT_PADS = {aten.pad.default, aten.constant_pad_nd.default}  # once the rules have taken the other modes
 LAYERS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {aten.linear.default}
 PRODUCTS = overloads(aten.matmul.default, aten.mm.default, aten.bmm.default)
 TAKE_STORED_WEIGHTS = LAYERS | {op.default for op in (aten.prelu, aten.group_norm, aten.layer_norm, aten.rms_norm)}

@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 
 from .._passes import origin
 from .._passes.engine.editor import Editor
-from .._passes.ops import CONVERT, is_float
+from .._passes.ops import CONVERT, aten, is_float
 from .._passes.precision import planned_precision
 from .._passes.qdq import encoding_of, is_dequantize, is_quantize, unquantized
 
@@ -38,11 +38,14 @@ def _is_planned(node: Node) -> bool:
 
 
 def convert_signs(module: GraphModule) -> None:
-    """After conversion. Between unsigned and signed integers stock takes scales within 1e-6 for equal, and casts."""
+    """After conversion, where stock would not requantize between unsigned and signed integers."""
     for node in filter(is_quantize, list(module.graph.nodes)):
         source = node.all_input_nodes[0]
         old, new = encoding_of(source) if is_dequantize(source) else None, encoding_of(node)
-        if old and new and abs(old[0] - new[0]) < 1e-6 and abs(old[1] - new[1]) in (2**7, 2**15) and old[4] != new[4]:
+        if not old or not new or old[4] == new[4]:
+            continue
+        is_cast = abs(old[0] - new[0]) < 1e-6 and abs(old[1] - new[1]) in (2**7, 2**15)  # it takes the scales for equal
+        if is_cast or unquantized(source).target is aten.sigmoid.default:  # which it never requantizes
             with module.graph.inserting_before(node):
                 border = module.graph.call_function(CONVERT, (source,))
             origin.inherit(border, unquantized(source))

@@ -133,9 +133,12 @@ def test_past_finds(precision):
 
 
 @pytest.mark.sweep
-def test_past_find_on_v69():
-    text = "x = randn(2, 32, 11, 7); nn.ConvTranspose2d(32, 8, 2, 2, 1)(F.pad(x, (-1, -1, 0, 1), 'circular'))"
-    assert fuzz.problems([text], "16a4w", soc="SM8450") == [""]
+def test_past_finds_on_v69():
+    texts = [
+        "x = randn(2, 32, 11, 7); nn.ConvTranspose2d(32, 8, 2, 2, 1)(F.pad(x, (-1, -1, 0, 1), 'circular'))",
+        "x = randn(64, 16); x.mT @ x.sigmoid()",
+    ]
+    assert fuzz.problems(texts, "16a4w", soc="SM8450") == ["", ""]
 
 
 @pytest.mark.sweep

@@ -99,6 +99,24 @@ def behind(call: Call | None, skipped: Container[Any]) -> Call | None:
     return call
 
 
+_NEAR = 32  # calls looked at, which keeps a sweep linear
+
+
+def reaches(call: Call, is_goal: Callable[[Call], bool]) -> bool:
+    """Through elementwise operators and reshapes, across which the compiler moves a kernel's own reshape."""
+    queue, seen = [call], {call.node}
+    for each in queue:
+        for user in each.consumers:
+            if user is None or user.node in seen or is_barrier(user.node):
+                continue
+            if is_goal(user):
+                return True
+            seen.add(user.node)
+            if (user.op in ELEMENTWISE or user.op in RESHAPES) and len(queue) < _NEAR:
+                queue.append(user)
+    return False
+
+
 def follows_a_broadcast(call: Call | None, counts: Callable[[Tensor], bool], depth: int = 4) -> bool:
     """Whether a value comes from the broadcast of an operand that counts, by elementwise operators and reshapes."""
     if call is None or not depth or is_barrier(call.node) or call.op not in ELEMENTWISE | RESHAPES:

@@ -234,6 +234,12 @@ def adaptive_average_pool(x: Tensor, size: Sizes) -> Tensor:
     x = _separably(x, aten.avg_pool2d, kernel, kernel, [0] * len(size))
     for axis, n in zip(axes, size, strict=True):
         if x.shape[axis] != n:
-            within_limit(x.shape[axis] ** 2, "the pooling matrix")
-            x = apply_matrix(x, axis, F.adaptive_avg_pool1d(torch.eye(x.shape[axis]), n))
+            x = apply_matrix(x, axis, _pooling_matrix(x.shape[axis], n))
     return x
+
+
+def _pooling_matrix(length: int, count: int) -> Tensor:
+    within_limit(length * count, "the pooling matrix")
+    steps, windows = torch.arange(length)[:, None], torch.arange(count)
+    starts, ends = windows * length // count, ((windows + 1) * length + count - 1) // count
+    return ((starts <= steps) & (steps < ends)) / (ends - starts)

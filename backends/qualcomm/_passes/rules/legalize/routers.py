@@ -1,5 +1,7 @@
 """Routers of experts. A small error in their scores picks another expert, which is a large error in that token."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.fx import Node
 
@@ -9,9 +11,13 @@ from ...internals import OpOverload
 from ...ops import ELEMENTWISE, MOVES, PRODUCTS, aten, is_float
 from ...precision import A16W8
 from ...qdq import is_dequantize
+from ..checks import behind
+from ..shapes import FP16_MAX
 
 _SCORING = ELEMENTWISE | MOVES | {aten.softmax.int}
 _COPIES = MOVES | {aten._to_copy.default}
+_FUSED_THROUGH = MOVES | {aten.add.Tensor}
+_COARSE_WHEN_FUSED = aten.silu.default, aten.gelu.default, aten.sigmoid.default
 _LONGEST = 8  # operators from a router's layer to its choice
 
 
@@ -50,15 +56,30 @@ def router_in_16_bits(editor: Editor) -> None:
             editor.fired("router_in_16_bits", node)
 
 
+def _is_before_router(call: Call) -> bool:
+    choices = call.node.graph.find_nodes(op="call_function", target=aten.topk.default)
+    return not call.quantized and any(_router(call.call_of(each)) for each in choices if each > call.node)
+
+
 def _attends_before_router(call: Call) -> bool:
-    weights = None if call.quantized else call.producer(0, [aten.softmax.int])
+    weights = call.producer(0, [aten.softmax.int])
     if weights is None or weights["dim"] not in (-1, weights.rank - 1) or call[1].dim() < 2:
         return False
-    choices = call.node.graph.find_nodes(op="call_function", target=aten.topk.default)
-    return any(_router(call.call_of(each)) for each in choices if each > call.node)
+    return _is_before_router(call)
 
 
 @builtin(PRODUCTS, when=_attends_before_router, once=True)
 def attention_before_router(weights: Tensor, values: Tensor, *, op: OpOverload) -> Tensor:
     """An fp16 softmax sums to 0.999, which is a third of the error that reaches a router: divides by that sum."""
     return op(weights, values) / weights.sum(-1, keepdim=True)
+
+
+def _activates_before_router(call: Call) -> bool:
+    layer = behind(call.producer(), _FUSED_THROUGH)
+    return layer is not None and layer.op in PRODUCTS | {aten.linear.default} and _is_before_router(call)
+
+
+@builtin(_COARSE_WHEN_FUSED, when=_activates_before_router, once=True)
+def activation_before_router(x: Tensor, *, op: OpOverload, **keywords: Any) -> Tensor:
+    """Fused into a layer, it triples the error that reaches a router: gives the layer an idle clamp to fuse instead."""
+    return op(x.clamp(min=-FP16_MAX), **keywords)

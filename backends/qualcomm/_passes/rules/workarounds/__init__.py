@@ -8,6 +8,7 @@ from . import (
     conv_padding,
     depthwise,
     dtypes,
+    group_norm,
     infinity,
     linear,
     movement,

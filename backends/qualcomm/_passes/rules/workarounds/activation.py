@@ -13,7 +13,7 @@ from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES, RESHAPES_AND_PERM
 from ...precision import FP16, INT8, INT16, QUANTIZED
 from ..checks import LAYOUT_SENSITIVE, as_given, behind, follows_a_broadcast, shapes_after, shapes_before
 from ..decompose.pad import TILE
-from ..shapes import along, barrier
+from ..shapes import along, as_tensor, barrier, part
 
 
 @fault("The scales of SELU and ELU are dropped", "x = randn(2, 8); F.selu(x * 4)")
@@ -211,6 +211,30 @@ def vanishing_power(x: Tensor, exponent: Any) -> Tensor:
     """The HTP takes a power by way of `exp`: selects zero where that would leave its domain."""
     power = torch.where((x.abs().log() * exponent).clamp(min=-100.0) < -60, 0.0, x.pow(exponent))
     return torch.where(exponent == 0, 1.0, power) if isinstance(exponent, Tensor) else power
+
+
+_ONE_TILE = 1024  # values of fp16
+
+
+def _is_small_with_one_exponent(call: Call) -> bool:
+    has_one_exponent = not isinstance(call[1], Tensor) or call[1].numel() == 1
+    return has_one_exponent and call.out.is_floating_point() and call.out.numel() <= _ONE_TILE
+
+
+@fault(
+    "A power of a few hundred values or fewer is wrong after a pad",
+    "x = randn(1, 4, 4, 12); F.pad(x, (1, 0))[:, :, :1, :4] ** 3",
+    FP16,
+)
+@fault(
+    "The same after the least values of a `topk` or a `sort`", "x = randn(4, 16); x.topk(5, -1, False)[0] ** 3", FP16
+)
+@builtin(POWERS, when=_is_small_with_one_exponent)
+def small_power(x: Tensor, exponent: Any, *, out: Tensor) -> Tensor:
+    """The kernel for one exponent depends on what ran before it: gives each value its own."""
+    row = x.flatten().expand(max(x.numel(), 2))
+    exponents = as_tensor(exponent, row).flatten() * torch.ones(row.shape, dtype=row.dtype)
+    return part(row.pow(exponents), 0, 0, x.numel()).reshape(out.shape)
 
 
 _FUSED_THROUGH = RESHAPES_AND_PERMUTES | {aten.add.Tensor}

@@ -8,10 +8,22 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import RESHAPES, RESHAPES_AND_PERMUTES, aten
+from ...ops import ARITHMETIC, FLOAT_FUNCTIONS, PRODUCTS, RESHAPES, RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16
-from ..checks import behind, either_order, is_channels_last, largest_term, shapes_after
-from ..shapes import FP16_TINY, along, apply_matrix, as_rows, as_tensor, barrier, from_rows, in_frames, pad_axis, part
+from ..checks import behind, either_order, is_channels_last, largest_term, reaches, shapes_after
+from ..shapes import (
+    FP16_TINY,
+    along,
+    apply_matrix,
+    as_rows,
+    as_tensor,
+    at_rank,
+    barrier,
+    from_rows,
+    in_frames,
+    pad_axis,
+    part,
+)
 from .views import reads_a_pad
 
 _BLOCK = 64  # terms of a cumulative sum
@@ -96,6 +108,53 @@ def _scales_and_shifts_after_reshape(call: Call) -> bool:
 def affine_after_reshape(x: Tensor, scale: Any) -> Tensor:
     """In 8 bits the compiler loses the shift when it moves the two across the reshape: puts a barrier between them."""
     return barrier(x * scale)
+
+
+def _refolds_rows(call: Call) -> bool:
+    """The compiler folds the rows of one matrix into 8 for these kernels, and moves that reshape up the graph."""
+    return call.op in PRODUCTS or call.op is aten.cumsum.default
+
+
+def _shifts_a_matrix(call: Call) -> bool:
+    rows = call.out.shape[-2:-1].numel()
+    is_matrix = call.out.is_floating_point() and call.out.shape[:-1].numel() == rows > 8 and rows % 8 == 0
+    adds_a_number = not (_has_several_values(call[0]) and _has_several_values(call[1]))
+    return is_matrix and adds_a_number and reaches(call, _refolds_rows)
+
+
+@fault(
+    "A number that is added to one matrix of 16, 24 or more such rows is lost before a product with it",
+    "x = randn(32, 64); y = randn(64, 32); (F.elu(x) + 1) @ y",
+    INT8,
+)
+@fault("The same before a cumulative sum", "x = randn(32, 64); (x + 1).cumsum(-1)", INT8)
+@builtin(aten.add.Tensor, when=_shifts_a_matrix)
+def shift_before_product(x: Any, y: Any) -> Tensor:
+    """The compiler keeps the shift in the encoding alone, and drops it at a reshape: puts a barrier after it."""
+    return barrier(x + y)
+
+
+_LONGEST_SIGNAL = 2**14
+
+
+def _idle_height(call: Call) -> tuple[Any, ...] | None:
+    """Beside a convolution, the HTP's height and width are the last two axes."""
+    shape = call.out.shape
+    is_batch = len(shape) == 4 and shape[0] > 1 and call.out.is_floating_point()
+    axes = [axis for axis in (1, 2) if is_batch and shape[axis] == 1 and shape[axis + 1] > _LONGEST_SIGNAL]
+    return (axes[0], *call.node.args) if axes and not call.node.kwargs else None
+
+
+@fault(
+    "A product, a quotient or SiLU is garbage on a batch of signals of more than 16,384 steps at rank 4",
+    "x = randn(2, 1, 16392, 1); x * x.tanh()",
+)
+@fault("The same for `tanh`", "x = randn(2, 1, 16392, 1); x.tanh()", INT8 + INT16)
+@builtin(ARITHMETIC, FLOAT_FUNCTIONS, when=_idle_height, operands=_idle_height)
+def batch_of_long_signals(axis: int, *operands: Any, op: OpOverload) -> Tensor:
+    """Computes it at rank 3."""
+    squeezed = (at_rank(each, 4).squeeze(axis) if isinstance(each, Tensor) else each for each in operands)
+    return op(*squeezed).unsqueeze(axis)
 
 
 def _adds_to_itself(call: Call) -> bool:

@@ -51,7 +51,7 @@ def depthwise_multiplier(
 
 
 def _only_scales_channels(call: Call) -> bool:
-    is_plain = max(call["stride"]) == 1 and not any(call["padding"]) and not is_dequantize(call.operand(0))
+    is_plain = not any(call["padding"]) and not is_dequantize(call.operand(0))
     return is_plain and call[1].shape[1:] == (1, 1, 1) and 1 < call["groups"] == len(call[1])
 
 
@@ -59,11 +59,18 @@ def _only_scales_channels(call: Call) -> bool:
     "A 1 x 1 depthwise convolution is wrong, or crashes the compiler, if its bias is far larger than its input",
     "x = randn(1, 32, 8, 8) * 0.01; nn.Conv2d(32, 32, 1, groups=32)(x)",
     INT16,
+    when=lambda call: max(call["stride"]) == 1,
+)
+@fault(
+    "With a stride it is wrong past 32 channels",
+    "x = randn(1, 64, 16); nn.Conv1d(64, 64, 1, 2, groups=64)(x)",
+    FP16,
+    when=lambda call: max(call["stride"]) > 1 and call["groups"] > _TILE,
 )
 @builtin(aten.conv2d.default, when=_only_scales_channels)
-def depthwise_of_one_tap(x: Tensor, weight: Tensor, bias: Tensor | None, *unused: Any) -> Tensor:
+def depthwise_of_one_tap(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, *unused: Any) -> Tensor:
     """It is a product and a sum."""
-    return with_bias(x * weight.transpose(0, 1), bias)
+    return with_bias(x[:, :, :: stride[0], :: stride[1]] * weight.transpose(0, 1), bias)
 
 
 def _has_thin_last_tile(call: Call) -> bool:

@@ -59,7 +59,9 @@ def _may_lose_its_reshapes(call: Call) -> bool:
     results = [each for each in (call.out.shape, *shapes_after(call)) if math.prod(each[-2:-1]) != rows]
     batches = {math.prod(each[:-2]) for each in results}
     sources = shapes_before(call.producer())
-    return any(each[-1:] != call.x.shape[-1:] and math.prod(each[:-2]) in batches for each in sources)
+    is_squeezed = any(len(each) == 5 and 1 in each[2:4] for each in sources) and 4 in map(len, results)
+    is_cut = any(each[-1:] != call.x.shape[-1:] and math.prod(each[:-2]) in batches for each in sources)
+    return is_cut or (is_squeezed and call.op is not aten.linear.default)
 
 
 @fault(
@@ -70,6 +72,11 @@ def _may_lose_its_reshapes(call: Call) -> bool:
 @fault(
     "The compiler fails on the same around a linear layer",
     "x = randn(2, 3, 24); nn.Linear(6, 5)(x.tanh().reshape(2, 3, 4, 6)).flatten(2)",
+    FP16,
+)
+@fault(
+    "It fails on a product that takes rank 5 to rank 4",
+    "x = randn(2, 4, 1, 8, 32); (x.reshape(64, 32) @ randn(32, 6)).reshape(2, 4, 8, 6)",
     FP16,
 )
 @builtin(aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default, when=_may_lose_its_reshapes)
@@ -86,8 +93,9 @@ def _becomes_a_cube(call: Call) -> bool:
 
 def _is_cut_into_a_volume(call: Call) -> bool:
     shapes = shapes_after(call, past=[aten.pad.default]) if call.out.is_floating_point() else []
-    widths = {shape[-1:] for shape in shapes if len(shape) >= 5}
-    return bool(widths) and (widths != {call.out.shape[-1:]} or _becomes_a_cube(call))
+    volumes = [shape for shape in shapes if len(shape) >= 5]
+    is_cut = any(shape[-1:] != call.out.shape[-1:] or shape[-2:] == (1, 1) for shape in volumes)
+    return is_cut or (bool(volumes) and _becomes_a_cube(call))
 
 
 @fault(
@@ -98,6 +106,7 @@ def _is_cut_into_a_volume(call: Call) -> bool:
     "x = randn(1, 3, 5, 7, 8); x @ randn(8, 7)",
     FP16,
 )
+@fault("The same if its last two sizes are 1", "x = randn(1, 4, 8, 1, 12); x @ randn(12, 1)", FP16)
 @builtin(aten.matmul.default, aten.mm.default, aten.bmm.default, when=_is_cut_into_a_volume)
 def product_before_rank_5(left: Tensor, right: Tensor, *, op: OpOverload) -> Tensor:
     """In fp16 a reshape to rank 5 that cuts the rows of a product can give garbage: puts a barrier before it."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...engine import Call, Decline, builtin, fault
 from ...internals import OpOverload
 from ...ops import ELEMENTWISE, MERGES, MOVES, PRODUCTS, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
-from ...precision import FP16, INT8, INT16
+from ...precision import INT8, INT16
 from ..checks import first_operand, only_reshapes, wants_channels_last
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
@@ -132,18 +132,6 @@ def long_topk(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tupl
     return values, places.gather(-1, among)
 
 
-@fault(
-    "A power is wrong anywhere after the least values of a `topk` or a `sort`",
-    "x = randn(4, 16); x.topk(5, -1, False)[0] ** 3",
-    FP16,
-)
-@builtin(aten.topk.default, when=lambda call: not call["largest"] and call.x.is_floating_point())
-def least_by_greatest(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tuple[Tensor, Tensor]:
-    """Takes the greatest of the negated values."""
-    values, places = (-x).topk(k, dim)
-    return -values, places
-
-
 def _has_rows_of_whole_vectors(call: Call) -> bool:
     size = call.x.shape[-1:].numel()
     return call["k"] > 64 and size > 512 and size % 64 == 0 and call.x.numel() > size and call.x.is_floating_point()
@@ -190,6 +178,8 @@ def _needs_own_encoding(call: Call) -> bool:
         return call.precision.activation_bits == 16  # the compiler leaves the clamp to the ends of the encoding
     if call.op is aten.where.self:
         return call.precision.activation_bits == 16
+    if call.op in _PICKS:
+        return call.rank == 5  # as if a reshape came after it
     if call.op in PRODUCTS:
         return call.out.shape[:-2].numel() > 4  # it computes those in pieces
     return call.op in (aten.log.default, aten.softmax.int)
@@ -218,6 +208,11 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
 @fault(
     "The same for a reshaped maximum",
     "x = randn(64, 4, 6); y = randn(32, 12); torch.cat([x.amax(1).view(32, 12), y * 3], 1)",
+    INT8 + INT16,
+)
+@fault(
+    "The same for a maximum over a volume's depth, before a convolution or a pool",
+    "x = randn(2, 2, 16, 12, 8); y = randn(2, 2, 12, 8); F.max_pool2d(torch.cat([x.amax(2), y * 3]), 2)",
     INT8 + INT16,
 )
 @fault(

@@ -1,4 +1,4 @@
-"""Faults of norms."""
+"""Faults of layer norm and RMSNorm."""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +10,12 @@ from torch import Tensor
 from ... import origin
 from ...engine import Call, Editor, builtin, fault, graph_rule
 from ...internals import OpOverload, aten_op
-from ...ops import ELEMENTWISE, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
+from ...ops import RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16, QUANTIZED
 from ...qdq import is_dequantize
-from ..checks import as_given, behind, follows_a_broadcast
+from ..checks import as_given, behind, reaches
 from ..decompose.norm import affine
-from ..decompose.pad import TILE
-from ..shapes import along, axes_of, barrier, channels_first, channels_last, part
+from ..shapes import axes_of, barrier, part
 
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 _STRAY_STEPS = 64  # of 16 bits, by which a product may miss zero
@@ -130,28 +129,15 @@ def constant_row(x: Tensor, *args: Any) -> Tensor:
     return aten.layer_norm(x, *args)
 
 
-_NEAR = 32  # calls looked at, which keeps a sweep linear
-
-
 def _repeats_rows(call: Call) -> bool:
     """Whether an operand has several rows, and is broadcast over more."""
     rows = call.out.shape[:-1].numel()
     return call.out.is_floating_point() and any(1 < each.shape[:-1].numel() < rows for each in call.inputs)
 
 
-def _reaches_a_norm(call: Call) -> bool:
-    """Through the operators that the compiler moves the norm's reshape across. A mean ends a norm written out."""
-    queue, seen = [call], {call.node}
-    for each in queue:
-        for user in each.consumers:
-            if user is None or user.node in seen or is_barrier(user.node):
-                continue
-            if user.op in _NORMS or (user.op is aten.mean.dim and axes_of(user.x, user["dim"]) == [user.rank - 1]):
-                return True
-            seen.add(user.node)
-            if (user.op in ELEMENTWISE or user.op in RESHAPES) and len(queue) < _NEAR:
-                queue.append(user)
-    return False
+def _is_norm(call: Call) -> bool:
+    """A mean ends a norm written out."""
+    return call.op in _NORMS or (call.op is aten.mean.dim and axes_of(call.x, call["dim"]) == [call.rank - 1])
 
 
 @fault(
@@ -160,78 +146,7 @@ def _reaches_a_norm(call: Call) -> bool:
     FP16 + INT16,
 )
 @fault("The same before RMSNorm", "x = randn(4, 32, 384); nn.RMSNorm(384, 1e-5)(x + randn(1, 32, 384))")
-@builtin(aten.add.Tensor, aten.mul.Tensor, when=lambda call: _repeats_rows(call) and _reaches_a_norm(call))
+@builtin(aten.add.Tensor, aten.mul.Tensor, when=lambda call: _repeats_rows(call) and reaches(call, _is_norm))
 def broadcast_before_norm(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
     """A norm regroups its rows, and with them those of a sum or product before it, whose broadcast is then lost."""
     return barrier(op(x, y))
-
-
-_DEPTH = 32  # channels of a tile
-
-
-def _has_deep_groups(call: Call) -> bool:
-    return call.rank == 4 and call.x.shape[1] // call["num_groups"] > _DEPTH
-
-
-@fault(
-    "Group norm with more than 32 channels in a group can take garbage into its mean",
-    "x = randn(1, 96, 8, 8); nn.GroupNorm(2, 96)(x * randn(96, 1, 1) + x)",
-    INT8 + INT16,
-)
-@builtin(aten.group_norm.default, when=_has_deep_groups)
-def deep_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unused: Any) -> Tensor:
-    """Folds the channels of a group into its pixels, down to the depth of one tile."""
-    (batch, channels, height, width), per_group = x.shape, x.shape[1] // groups
-    depth = max(size for size in range(1, _DEPTH + 1) if per_group % size == 0)
-    if groups == 1:  # channels-last, this needs no Transpose
-        result = aten.group_norm(channels_first(channels_last(x).reshape(batch, height, -1, depth)), 1, None, None, eps)
-        result = channels_first(channels_last(result).reshape(batch, height, width, channels))
-    else:
-        result = aten.group_norm(x.reshape(batch, groups * depth, -1, width), groups, None, None, eps).reshape(x.shape)
-    return affine(result, *(vector if vector is None else along(vector, 1, 4) for vector in (weight, bias)))
-
-
-def _has_groups_across_tiles(call: Call) -> bool:
-    channels = call.x.shape[1]
-    size = channels // call["num_groups"]
-    return call.rank == 4 and size < _DEPTH and _DEPTH % size > 0 and channels > _DEPTH and channels % 64 > 0
-
-
-@fault(
-    "Group norm of 96, 224, 288 and more such channels is wrong if the size of its groups does not divide 32",
-    "x = randn(1, 96, 8, 8); nn.GroupNorm(32, 96)(F.avg_pool2d(x, 2) * x[..., ::2, ::2])",
-    INT8 + INT16,
-    when=lambda call: call.x.shape[1] >= 3 * _DEPTH,
-)
-@fault(
-    "The same from 33 channels on, in an image of 8 rows or fewer",
-    "x = randn(1, 40, 8, 8); nn.GroupNorm(2, 40)(x.sigmoid())",
-    INT8,
-    (81,),
-    when=lambda call: call.rank == 4 and call.x.shape[2] <= TILE,
-)
-@builtin(aten.group_norm.default, when=_has_groups_across_tiles)
-def uneven_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unused: Any) -> Tensor:
-    """Takes up to two tiles of channels at a time, or one of fewer than three."""
-    size, tiles = x.shape[1] // groups, 2 if x.shape[1] >= 3 * _DEPTH else 1
-    step, pieces = tiles * _DEPTH // size * size, []
-    for start in range(0, x.shape[1], step):
-        vectors = (vector if vector is None else vector[start : start + step] for vector in (weight, bias))
-        piece = x[:, start : start + step]
-        pieces.append(aten.group_norm(piece, piece.shape[1] // size, *vectors, eps))
-    return torch.cat(pieces, 1)
-
-
-def _has_few_rows_after_broadcast(call: Call) -> bool:
-    return call.x.shape[-2] < TILE and follows_a_broadcast(call.producer(), lambda row: row.shape[-1:].numel() > 1)
-
-
-@fault(
-    "Group norm of under 8 rows is wrong, or crashes, after a row was added or multiplied",
-    "x = randn(1, 16, 4, 8); nn.GroupNorm(2, 16)(x + randn(8))",
-    INT16,
-)
-@builtin(aten.group_norm.default, when=_has_few_rows_after_broadcast, operands=as_given)
-def group_norm_after_broadcast(x: Tensor, *args: Any) -> Tensor:
-    """The norm reads the rest of the tile, which that kernel does not write: puts a barrier between them."""
-    return aten.group_norm(barrier(x), *args)

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
-from ...ops import ELEMENTWISE, RESHAPES, aten
+from ...ops import CONSTANT_PADS, ELEMENTWISE, RESHAPES, aten
 from ...precision import FP16, INT8, INT16
 from ..checks import LAYOUT_SENSITIVE, behind, first_operand
 from ..decompose.pad import TILE, fill_value, pad_amounts, pad_mode
 from ..shapes import around, barrier, part, resized
 from .views import fill_of
 
-_PADS = {aten.pad.default, aten.constant_pad_nd.default}
 _WIDE = 256  # columns. The fault has shown from 512 on
 _MANY_ROWS = 8192
 
@@ -106,7 +105,7 @@ def _rewraps_wide_rows(call: Call) -> bool:
     old, new = call.x.shape, call.out.shape
     if len(old) not in (3, 4) or not 2 <= len(new) <= 4 or old[-1] != new[-1] or old[-2] == new[-2] or old[-2] <= _WIDE:
         return False
-    before = call.producer(0, _PADS | {aten.cat.default})
+    before = call.producer(0, CONSTANT_PADS | {aten.cat.default})
     if before is None or not call.x.is_floating_point():
         return False
     return before.op is not aten.cat.default or any(before.data_of(piece) is not None for piece in before.operand(0))
@@ -165,7 +164,7 @@ def pad_around_transpose(x: Tensor, pad: Sequence[int], *rest: Any) -> Tensor:
 def _follows_a_pad(call: Call | None, depth: int = 6) -> bool:
     if call and depth and call.op in ELEMENTWISE:
         return any(_follows_a_pad(each, depth - 1) for each in call.producers)
-    return call is not None and call.op in _PADS
+    return call is not None and call.op in CONSTANT_PADS
 
 
 @fault(

@@ -13,7 +13,7 @@ from ...internals import OpOverload
 from ...ops import aten
 from ...precision import INT8, INT16
 from ...qdq import is_dequantize
-from ..shapes import axes_of, barrier, pad_axis, part
+from ..shapes import apply_matrix, axes_of, barrier, pad_axis, part
 
 _MOST_TERMS = 2**15  # of 16 bits each, in 31
 _BLOCK = 1024
@@ -80,6 +80,37 @@ def short_sum(x: Tensor, dim: Sequence[int] | None, *unused: Any, op: OpOverload
     axis = max(axes_of(x, dim), key=x.size)
     total = functools.reduce(torch.add, [part(x, axis, index, index + 1) for index in range(x.shape[axis])])
     return (total * (1 / x.shape[axis]) if op is aten.mean.dim else total).reshape(out.shape)
+
+
+_FOLDED_ROWS = 8192  # the compiler folds about so many rows into whole tiles
+
+
+def _sums_short_rows(call: Call) -> bool:
+    """Beside a convolution, the channels of a long signal are such rows."""
+    axes = axes_of(call.x, call["dim"])
+    is_innermost = axes == [call.rank - 1] or (axes == [1] and call.x.shape[-1] >= 1024)
+    return is_innermost and call.x.is_floating_point() and _FEW_TERMS < call.x.shape[axes[0]] < 128
+
+
+@fault(
+    "A sum of rows of 16 or 32 values is one step too large, also of zeros",
+    "x = randn(8, 64, 16); x.sum(-1).tanh().mean(-1)",
+    INT8,
+    # As for `short_sum`, the bias is not worth the CPU.
+    when=lambda call: call.x.shape[-1] in (16, 32) and call.out.numel() >= 128 and not is_dequantize(call.operand(0)),
+)
+@fault(
+    "A sum of about 8,192 short rows, or a multiple of that, is garbage",
+    "x = randn(8192, 8); x.sum(-1)",
+    INT8,
+    when=lambda call: -call.out.numel() % _FOLDED_ROWS <= 128,
+)
+@builtin(aten.sum.dim_IntList, aten.mean.dim, when=_sums_short_rows)
+def sum_of_short_rows(x: Tensor, dim: Sequence[int] | None, *unused: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """A matrix product, which is also faster."""
+    (axis,) = axes_of(x, dim)
+    width = x.shape[axis]
+    return apply_matrix(x, axis, torch.full((width, 1), 1 / width if op is aten.mean.dim else 1.0)).reshape(out.shape)
 
 
 def _has_large_window(call: Call) -> bool:

@@ -108,3 +108,30 @@ def test_classes_that_8_bits_round_to_zero_keep_their_order():
     values, classes = compiled(model, model.inputs, precision="8a8w").run(x)
     assert torch.equal(classes, x.topk(5).indices)
     torch.testing.assert_close(values, x.softmax(-1).topk(5).values, atol=0.02, rtol=0)
+
+
+def test_shifted_matrix_before_any_product():
+    forms = ["x.erf() @ y", "(1 + x).sin() @ y", "((x + torch.ones(1)) * x) @ y", "(x + 9).view(1, 1, 32, 64) @ y"]
+    assert_reproducers_pass([f"x = randn(32, 64); y = randn(64, 32); {each}" for each in forms], "8a8w")
+
+
+def test_8_bit_sum_of_any_tall_matrix():
+    texts = [f"x = randn{shape}; x.mean(-1)" for shape in [(8128, 5), (4, 2048, 16), (16384, 20)]]
+    assert_reproducers_pass([*texts, "x = randn(1, 8, 1, 8192); nn.Conv2d(8, 16, 1)(x).mean(1, True)"], "8a8w")
+
+
+def test_batch_of_long_signals():
+    forms = ["F.silu(x)", "x / (x.abs() + 1)", "x.tanh() * randn(2)", "F.adaptive_avg_pool2d(x + 1, (6, 2))"]
+    assert_reproducers_pass([f"x = randn(2, 1, 20000, 2); {each}" for each in forms], "fp16")
+
+
+@pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
+def test_norm_after_any_join_of_channels(precision):
+    forms = ["F.instance_norm(x.sin().roll(3, 1))", "F.group_norm(x.sin().repeat(1, 2, 1, 1), 4)"]
+    assert_reproducers_pass([f"x = randn(1, 16, 8, 8); {each}" for each in forms], precision)
+
+
+def test_any_power_of_few_values():
+    forms = ["{}[0, 0, 0, 1] ** 3", "{}.relu() ** 0.3", "{} ** 7", "({}.abs() + 1) ** -3", "{}.abs() ** (y + 1)"]
+    inputs, few = "x = randn(1, 4, 4, 12); y = torch.rand(1); ", "F.pad(x, (1, 0))[:, :, :1, :4]"
+    assert_reproducers_pass([inputs + form.format(few) for form in forms], "fp16")

@@ -123,6 +123,19 @@ def test_only_a_choice_that_is_used_gets_finer_scores(precision, rule):
     assert rule not in fired(rewritten(export(Fn(choice, router), x), precision))
 
 
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.GELU()])
+def test_activation_before_a_router_is_as_fine_as_fp16(activation):
+    def block(x, layers, router):
+        hidden = layers(x)
+        return hidden, hidden.gather(1, router(hidden).topk(2)[1])
+
+    model = Fn(block, nn.Sequential(nn.Linear(64, 128), activation, nn.Linear(128, 64, bias=False)), nn.Linear(64, 4))
+    x = torch.randn(32, 64) * 2
+    expected = model(x)[0].detach()
+    error = compiled(model, x).run(x)[0] - expected
+    assert error.norm() < 1e-3 * expected.norm()  # fused, it is 2e-3 or more
+
+
 def test_8_bit_router_tells_close_experts_apart():
     router = nn.Linear(4, 4)
     router.weight.data, router.bias.data = torch.ones(4, 4), tensor([0.0, 0.006, 0.002, 0.004])
