@@ -62,7 +62,7 @@ def random_step(rng, shape, kept, kind):
     return (steps.token_step if len(shape) == 3 else steps.image_step)(rng, shape)
 
 
-def _is_affordable(text, values):
+def is_affordable(text, values, largest=LARGEST):
     """The meta device tells that without the work."""
     made = []
     names = NAMES | {name: each.to("meta") for name, each in values.items()}
@@ -76,16 +76,16 @@ def _is_affordable(text, values):
         except _INVALID:
             return False
     weights = sum(each.numel() for each in made if each is not None)
-    return size <= LARGEST and work.get_total_flops() <= MOST_WORK and weights <= MOST_WEIGHTS
+    return size <= largest and work.get_total_flops() <= MOST_WORK and weights <= MOST_WEIGHTS
 
 
-def evaluated(text, values):
+def evaluated(text, values, largest=LARGEST):
     """The result of a step that is valid, not too large, and has ordinary values."""
     try:
         result = eval(text, NAMES | values)
     except _INVALID:
         return None
-    is_usable = 0 < result.numel() <= LARGEST and result.dim() <= 6 and result.is_floating_point()
+    is_usable = 0 < result.numel() <= largest and result.dim() <= 6 and result.is_floating_point()
     return result if is_usable and 0.01 < result.abs().max() < 1000 and _varies(result) else None
 
 
@@ -131,7 +131,7 @@ def random_graph(rng, kind=None):
             text = random_step(rng, tuple(values["x"].shape), kept, kind)
             if "m[" in text and "m" not in values:
                 continue
-            if _is_affordable(text, values) and (result := evaluated(text, values)) is not None:
+            if is_affordable(text, values) and (result := evaluated(text, values)) is not None:
                 name = f"v{len(lines)}"
                 values[name], values["x"] = values["x"], result
                 lines.append((name, text))

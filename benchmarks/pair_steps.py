@@ -37,11 +37,12 @@ SETS = {
 }
 
 
-def first_shape(rng):
+def first_shape(rng, rank=None):
     pick = rng.choice
-    sides = [pick((1, 4, 4, 6, 8, 12, 14, 16)) for _ in range(pick((0, 1, 1, 1, 2)))]
+    rank = rank or pick((2, 3, 4, 4, 4, 5))
+    sides = [pick((1, 4, 4, 6, 8, 12, 14, 16)) for _ in range(rank - 3)]
     shape = pick((1, 1, 2)), pick((4, 8, 16, 32, 32, 64)), *sides, pick((4, 8, 8, 12, 14, 16, 32))
-    return shape if rng.random() < 0.85 else (shape[1], shape[-1])
+    return shape[-rank:]
 
 
 def _regrouped(rng, shape, rank):

@@ -24,9 +24,9 @@ CHAINS_IN_A_BATCH = 20
 TRIES = 8  # for a shape that suits every step
 
 
-def graph_of(templates, rng):
+def graph_of(templates, rng, rank=None):
     for _ in range(TRIES):
-        x, steps = torch.randn(shape := first_shape(rng)), []
+        x, steps = torch.randn(shape := first_shape(rng, rank)), []
         inputs = [f"x = randn{shape}"]
         for template in templates:
             if template in SETS["joins"]:
@@ -41,10 +41,10 @@ def graph_of(templates, rng):
 
 
 @torch.no_grad()
-def run_batch(seed, chains, precision, **options):
+def run_batch(seed, chains, precision, rank=None, **options):
     """The problem of each graph, or ""."""
     rng = random.Random(seed)
-    texts = list(filter(None, (graph_of(chain, rng) for chain in chains)))
+    texts = list(filter(None, (graph_of(chain, rng, rank) for chain in chains)))
     return list(zip(texts, fuzz.problems_apart(texts, precision, **options), strict=True))
 
 
@@ -70,6 +70,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--precision", nargs="+", default=["fp16", "16a8w", "8a8w"])
     parser.add_argument("--chains", type=int, help="take only so many, at random")
+    parser.add_argument("--rank", type=int, choices=range(2, 6), help="of the input")
     args = parser.parse_args()
     if unknown := set(args.sets) - set(SETS):
         parser.error(f"{', '.join(unknown)} is not among {', '.join(SETS)}")
@@ -83,7 +84,8 @@ def main():
     def batches():
         for start, precision in zip(range(0, len(chains), CHAINS_IN_A_BATCH), itertools.cycle(args.precision)):
             soc, batch = chip_for(precision, rng), chains[start : start + CHAINS_IN_A_BATCH]
-            yield f"{soc} {precision}", functools.partial(run_batch, f"{args.seed}/{start}", batch, precision, soc=soc)
+            work = functools.partial(run_batch, f"{args.seed}/{start}", batch, precision, args.rank, soc=soc)
+            yield f"{soc} {precision}", work
 
     return print_finds(batches())
 

@@ -13,11 +13,11 @@ import sys
 
 import torch
 
-from . import fuzz
+from . import fuzz, fuzz_steps
 from .pairs import chip_for, print_finds
 
 GRAPHS_IN_A_BATCH = 24
-LARGEST = 40_000  # elements of the input
+LARGEST, LARGEST_TALL = 40_000, 300_000  # elements of the input
 SIDES = (4, 7, 8, 9, 12, 14, 16, 17, 20, 24, 32, 33)
 LENGTHS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 24, 32, 33, 49, 64, 65, 96, 128, 197, 256)
 
@@ -29,11 +29,14 @@ def _image(rng, channels):
 
 def convolution(rng):
     pick = rng.choice
-    inputs, axes = pick((1, 2, 3, 3, 4, 8, 16, 32, 40, 64)), pick((1, 2, 2))
-    groups = pick((1, 1, 1, 2, inputs, inputs))
-    outputs = inputs if groups == inputs else pick((1, 2, 3, 4, 8, 12, 16, 32))
+    inputs, axes = pick((1, 2, 3, 3, 4, 8, 16, 32, 40, 64, 96, 256)), pick((1, 2, 2))
+    groups = pick((1, 1, 1, 2, 4, inputs, inputs))
+    outputs = inputs if groups == inputs else pick((1, 2, 3, 4, 8, 12, 16, 32, 72))
     kernel, dilation = pick((1, 1, 2, 3, 3, 4, 5, 5, 6, 7, 7, 8, 9, 11, 13, 16)), pick((1, 1, 1, 1, 2, 3, 4))
     stride, padding = pick((1, 1, 1, 2, 2, 3, 4, kernel)), pick((0, 1, kernel // 2 * dilation))
+    if axes == 2 and rng.random() < 0.4:  # the two axes differ
+        one, other = (kernel, stride, padding, dilation), (pick((1, 1, 2, 3, 5)), pick((1, 2)), pick((0, 1)), 1)
+        kernel, stride, padding, dilation = zip(*rng.sample([one, other], 2), strict=True)
     shape = _image(rng, inputs) if axes == 2 else (pick((1, 2)), inputs, pick(LENGTHS))
     layer = f"nn.Conv{pick(('', '', '', 'Transpose'))}{axes}d"
     return shape, f"{layer}({inputs}, {outputs}, {kernel}, {stride}, {padding}, {groups=}, {dilation=})(x)"
@@ -77,13 +80,30 @@ def axis(rng):
     return shape, rng.choice(steps)
 
 
-KINDS = {each.__name__: each for each in (convolution, pool, pad, group_norm, axis)}
+def thin(rng):
+    """Sizes of 1, which the compiler takes for other ranks and layouts, under any of the fuzzer's operators."""
+    shape = tuple(rng.choices((1, 1, 1, 2, 3, 4, 8, 12, 32), k=rng.choice((3, 4, 4, 5, 5))))
+    return shape, rng.choice((fuzz_steps.operator_step, fuzz_steps.window_step))(rng, shape)
+
+
+def tall(rng):
+    """One long axis, as of anchors, points or samples of sound, which the compiler cuts into pieces."""
+    shape = [*rng.choices((1, 1, 2), k=rng.randint(0, 2)), rng.choice((1, 2, 3, 4, 8, 16, 20, 32))]
+    shape.insert(len(shape) - rng.choice((0, 1, 1)), rng.choice((2100, 4096, 5000, 8192, 8400, 16384, 25200, 70000)))
+    return tuple(shape), fuzz_steps.operator_step(rng, tuple(shape))
+
+
+KINDS = {each.__name__: each for each in (convolution, pool, pad, group_norm, axis, thin, tall)}
 
 
 def random_graph(rng, kinds):
     while True:
-        shape, step = KINDS[rng.choice(kinds)](rng)
-        if math.prod(shape) <= LARGEST and fuzz.evaluated(step, {"x": torch.randn(shape)}) is not None:
+        shape, step = KINDS[kind := rng.choice(kinds)](rng)
+        if math.prod(shape) > (LARGEST_TALL if kind == "tall" else LARGEST):
+            continue
+        values = {"x": torch.randn(shape)}
+        result = fuzz.evaluated(step, values, LARGEST_TALL) if fuzz.is_affordable(step, values, LARGEST_TALL) else None
+        if result is not None and result.dim() <= 5:  # a lone reshape past that leaves the HTP nothing to do
             return f"x = randn{shape}; {step}"
 
 
