@@ -11,7 +11,7 @@ import sys
 
 from . import pages, sweep, timm_models, transformers_models
 from .census import NEVER, summary
-from .outcome import OPERATOR_TOLERANCE, fp16_error, measure, measure_quantized
+from .outcome import OPERATOR_TOLERANCE, measure, measure_quantized, resample
 from .routes import ROUTES
 
 SUITES = {
@@ -25,22 +25,23 @@ BESIDE_STOCK, IN_THE_DOCS = ("first",), ("first", "second", "timm", "timm-batch"
 SECONDS = 300
 
 
-def measure_fp16(make, route):
-    result = measure(make, ROUTES[route], "fp16", OPERATOR_TOLERANCE["fp16"])
-    is_ours_wrong = result["outcome"] == "wrong" and route != "stock"
-    return result | {"pytorch": round(fp16_error(make), 4)} if is_ours_wrong else result
-
-
-def run(suite, route):
+def run(suite, route, precision="fp16"):
     make, names = SUITES[suite]
-    works = {name: functools.partial(measure_fp16, functools.partial(make, name), route) for name in names}
-    return sweep.run(works, sweep.journal(f"architectures-{suite}", route), seconds=SECONDS)
+    if precision == "fp16":
+        judge = functools.partial(measure, route=ROUTES[route], precision="fp16", tolerance=OPERATOR_TOLERANCE["fp16"])
+    else:
+        judge = functools.partial(measure_quantized, precision=precision)
+    works = {name: functools.partial(judge, functools.partial(make, name)) for name in names}
+    return sweep.run(works, sweep.journal(f"architectures-{suite}-{precision}", route), seconds=SECONDS)
 
 
-def run_quantized(suite, precision):
-    make, names = SUITES[suite]
-    works = {name: functools.partial(measure_quantized, functools.partial(make, name), precision) for name in names}
-    return sweep.run(works, sweep.journal(f"architectures-{suite}-{precision}", "qnn_passes"), seconds=SECONDS)
+def run_ours(suite, precision):
+    """A wrong case is run again on many inputs."""
+    make, results = SUITES[suite][0], run(suite, "qnn_passes", precision)
+    wrong = [name for name, result in results.items() if result["outcome"] == "wrong"]
+    works = {name: functools.partial(resample, functools.partial(make, name), precision) for name in wrong}
+    again = sweep.run(works, sweep.journal(f"resampled-{suite}-{precision}", "qnn_passes"), seconds=3 * SECONDS)
+    return {name: result | again.get(name, {}) for name, result in results.items()}
 
 
 def counted(results):
@@ -49,8 +50,7 @@ def counted(results):
 
 
 def described(name, result):
-    figures = f" ({result['error']:.2g}; PyTorch's fp16: {result['pytorch']:.2g})" if "pytorch" in result else ""
-    return f"`{name}`{figures}"
+    return f"`{name}` ({result['ours']:.2g} against {result['peer']:.2g})" if "peer" in result else f"`{name}`"
 
 
 def names_by_outcome(results):
@@ -63,11 +63,11 @@ def main():
     failed, precisions = False, [word for word in sys.argv[1:] if word not in SUITES]
     suites = [word for word in sys.argv[1:] if word in SUITES] or IN_THE_DOCS
     for suite, precision in itertools.product(suites, precisions):
-        results = run_quantized(suite, precision)
+        results = run_ours(suite, precision)
         print(f"{suite}, {precision}: {counted(results)}. {names_by_outcome(results)}")
         failed |= any(result["outcome"] in NEVER for result in results.values())
     for suite in () if precisions else suites:
-        ours = run(suite, "qnn_passes")
+        ours = run_ours(suite, "fp16")
         rows = [["qnn_passes", counted(ours), names_by_outcome(ours)]]
         if suite in BESIDE_STOCK:
             rows.insert(0, ["Stock", counted(run(suite, "stock")), ""])

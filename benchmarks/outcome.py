@@ -1,6 +1,8 @@
 """Judges one case from outside the package: lower it, run it on the simulator, compare it with eager PyTorch."""
 
+import copy
 import math
+import statistics
 import time
 
 import torch
@@ -14,6 +16,7 @@ from . import routes
 
 OPERATOR_TOLERANCE = {"fp16": 0.02, "16a8w": 0.02, "8a8w": 0.05}
 MODEL_TOLERANCE = {"fp16": 0.05, "16a8w": 0.1, "8a8w": 0.3}
+SAMPLES = 200
 
 
 def instantiate(make):
@@ -52,15 +55,6 @@ def measure(make, route, precision, tolerance):
     return {"outcome": "wrong" if error > tolerance else "ok" if whole else "cpu", "error": round(error, 4)} | result
 
 
-def fp16_error(make):
-    """How far PyTorch's own fp16 is off on the CPU."""
-    module, inputs = instantiate(make)
-    with torch.no_grad():
-        expected = tree_leaves(module(*inputs))
-        outputs = tree_leaves(module.half()(*(x.half() if x.is_floating_point() else x for x in inputs)))
-    return error_of([got.to(want.dtype) for got, want in zip(outputs, expected, strict=True)], expected)
-
-
 def measure_quantized(make, precision, soc="SM8650"):
     """Against the Q/DQ model in PyTorch. Two roundings of one deep network drift apart by about as much as either is
     off, so the HTP may differ from that model by twice the model's own error.
@@ -76,3 +70,36 @@ def measure_quantized(make, precision, soc="SM8650"):
     is_wrong = math.isinf(own) or added > max(OPERATOR_TOLERANCE[precision], 2 * own)
     outcome = "wrong" if is_wrong else "ok" if lowered.report.fully_delegated else "cpu"
     return {"outcome": outcome, "error": round(added, 4), "quantization": round(own, 4)}
+
+
+def _drawn_anew(x):
+    """Token ids are drawn from the example's range. A mask stays."""
+    if x.is_floating_point():
+        return torch.randn_like(x).half().to(x.dtype)
+    return torch.randint_like(x, int(x.min()), int(x.max()) + 1) if x.max() > 1 else x
+
+
+def _in_fp16(module):
+    half = copy.deepcopy(module).half()
+    return lambda *inputs: [
+        each.float() for each in tree_leaves(half(*(x.half() if x.is_floating_point() else x for x in inputs)))
+    ]
+
+
+@torch.no_grad()
+def resample(make, precision):
+    """The mean error against eager PyTorch on fresh inputs, of the HTP and of PyTorch's own fp16 or the Q/DQ model.
+
+    One input says little of a model with experts, as any rounding now and then sends a token to another one.
+    """
+    module, inputs = instantiate(make)
+    lowered = routes.compiled(torch.export.export(module, inputs), inputs, precision, locate_fault=False)
+    peer = _in_fp16(module) if precision == "fp16" else lowered.session("reference").run
+    with lowered.session() as session:
+        errors = {"ours": [], "peer": []}
+        for _ in range(SAMPLES):
+            sample = [_drawn_anew(x) for x in inputs]
+            expected = tree_leaves(module(*sample))
+            errors["ours"].append(error_of(session.run(*sample), expected))
+            errors["peer"].append(error_of(peer(*sample), expected))
+    return {name: round(statistics.fmean(each), 4) for name, each in errors.items()}
