@@ -144,8 +144,8 @@ def test_past_finds_on_v69():
 @pytest.mark.sweep
 def test_pairs_find_a_fault_with_its_rule_off():
     chains = [("x+randn({w})", "x*0.25"), ("x.relu()", "x.reshape({five})")]
-    assert [problem for _, problem in pairs.run_batch("test", chains, "fp16")] == ["", ""]
-    results = pairs.run_batch("test", chains, "fp16", skip=["term_before_factor"])
+    assert [problem for _, problem in pairs.run_batch("test", chains, "fp16", rank=4)] == ["", ""]
+    results = pairs.run_batch("test", chains, "fp16", rank=4, skip=["term_before_factor"])
     assert [bool(problem) for _, problem in results] == [True, False]
 
 
