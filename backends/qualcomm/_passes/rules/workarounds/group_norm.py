@@ -17,6 +17,10 @@ _DEPTH = 32  # channels of a tile
 _MOST_IMAGES = 2000
 
 
+def _affine_by_channel(x: Tensor, weight: Any, bias: Any) -> Tensor:
+    return affine(x, *(vector if vector is None else along(vector, 1, x.dim()) for vector in (weight, bias)))
+
+
 @fault(
     "Group norm of a batch of 2,048 or more, as of points, gives zeros",
     "x = randn(2048, 16); nn.GroupNorm(2, 16)(x)",
@@ -27,7 +31,7 @@ def group_norm_of_many(x: Tensor, groups: int, weight: Any, bias: Any, eps: floa
     """A layer norm, with each group as a row."""
     rows = x.reshape(len(x) * groups, -1)
     result = aten.layer_norm(rows, rows.shape[1:], None, None, eps).reshape(x.shape)
-    return affine(result, *(vector if vector is None else along(vector, 1, x.dim()) for vector in (weight, bias)))
+    return _affine_by_channel(result, weight, bias)
 
 
 def _has_deep_groups(call: Call) -> bool:
@@ -49,7 +53,7 @@ def deep_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, 
         result = channels_first(channels_last(result).reshape(batch, height, width, channels))
     else:
         result = aten.group_norm(x.reshape(batch, groups * depth, -1, width), groups, None, None, eps).reshape(x.shape)
-    return affine(result, *(vector if vector is None else along(vector, 1, 4) for vector in (weight, bias)))
+    return _affine_by_channel(result, weight, bias)
 
 
 def _has_groups_across_tiles(call: Call) -> bool:
@@ -87,30 +91,26 @@ def _has_few_rows_after_broadcast(call: Call) -> bool:
     return call.x.shape[-2] < TILE and follows_a_broadcast(call.producer(), lambda row: row.shape[-1:].numel() > 1)
 
 
-@fault(
-    "Group norm of under 8 rows is wrong, or crashes, after a row was added or multiplied",
-    "x = randn(1, 16, 4, 8); nn.GroupNorm(2, 16)(x + randn(8))",
-    INT16,
-)
-@builtin(aten.group_norm.default, when=_has_few_rows_after_broadcast, operands=as_given)
-def group_norm_after_broadcast(x: Tensor, *args: Any) -> Tensor:
-    """The norm reads the rest of the tile, which that kernel does not write: puts a barrier between them."""
-    return aten.group_norm(barrier(x), *args)
-
-
 def _follows_a_cat_inside_tiles(call: Call) -> bool:
     before = call.producer(0, [aten.cat.default]) if call.rank == 4 else None
     return before is not None and before["dim"] % 4 == 1 and any(piece.shape[1] % _DEPTH for piece in before[0])
 
 
 @fault(
+    "Group norm of under 8 rows is wrong, or crashes, after a row was added or multiplied",
+    "x = randn(1, 16, 4, 8); nn.GroupNorm(2, 16)(x + randn(8))",
+    INT16,
+    when=_has_few_rows_after_broadcast,
+)
+@fault(
     "Group norm is garbage after a `cat` of channels that are no multiple of 32, as in a narrow U-Net",
     "x = randn(1, 16, 8, 8); y = randn(1, 16, 8, 8); nn.GroupNorm(4, 32)(torch.cat([x.cos(), y.sin()], 1))",
     INT16 + INT8,
+    when=_follows_a_cat_inside_tiles,
 )
-@builtin(aten.group_norm.default, when=_follows_a_cat_inside_tiles, operands=as_given)
-def group_norm_after_cat(x: Tensor, *args: Any) -> Tensor:
-    """Puts a barrier between them."""
+@builtin(aten.group_norm.default, operands=as_given)
+def group_norm_of_partial_tiles(x: Tensor, *args: Any) -> Tensor:
+    """The norm reads the rest of the tile, which those kernels do not write: puts a barrier between them."""
     return aten.group_norm(barrier(x), *args)
 
 
