@@ -26,11 +26,19 @@ x.select({axis},-1)""".split()
 JOINS = """torch.cat([x,y*5],{axis}) torch.cat([y.abs()*9,x],{axis}) torch.stack([y*0.1,x],{axis}) x+y x*y y-x y/(x.abs()+1)
 torch.maximum(x,y) torch.where(y>0,x,y) x@y.mT*0.2 y@x.mT*0.2""".split()
 RANGES = "x*0.02 x*60 x.abs()+1 -x.abs()-1 x+10 -x.relu()".split()
+# What mobile networks are made of. The compiler fuses each of these by chip and precision.
+BLOCKS = """nn.Conv{n}d({c},{o},1)(x) nn.Conv{n}d({c},{o},3,{stride},1)(x) nn.Conv{n}d({c},{c},3,{stride},1,groups={c})(x)
+nn.Conv{n}d({c},{c},5,{stride},2,groups={c})(x) nn.ConvTranspose{n}d({c},{o},{spread})(x) nn.Linear({w},{o})(x)
+F.max_pool{n}d(x,{window}) x+nn.Conv{n}d({c},{c},1)(x) x*x.mean((-2,-1),keepdim=True).sigmoid()
+x*randn({channels})+randn({channels})""".split()
+GATES = "x x.relu() F.relu6(x) F.hardswish(x) F.hardsigmoid(x) F.silu(x) F.gelu(x) F.leaky_relu(x,0.1)".split()
 SETS = {
     "all": LAYERS + REDUCTIONS + ARITHMETIC + ACTIVATIONS + MOVES,
     "layers": LAYERS,
     "arithmetic": ARITHMETIC,
     "activations": ACTIVATIONS,
+    "blocks": BLOCKS,
+    "gates": GATES,
     "moves": MOVES,
     "joins": JOINS,
     "ranges": RANGES,

@@ -48,8 +48,10 @@ def run_batch(seed, chains, precision, rank=None, **options):
     return list(zip(texts, fuzz.problems_apart(texts, precision, **options), strict=True))
 
 
-def chip_for(precision, rng):
-    return rng.choice([soc for soc in CHIPS.values() if hardware_of(soc).has_fp16 or not precision.startswith("fp16")])
+def chip_for(precision, rng, chips=()):
+    return rng.choice(
+        [soc for soc in chips or CHIPS.values() if hardware_of(soc).has_fp16 or not precision.startswith("fp16")]
+    )
 
 
 def print_finds(batches):
@@ -69,6 +71,7 @@ def main():
     parser.add_argument("sets", nargs="*", default=["all", "all"], help=f"one for each step, of {', '.join(SETS)}")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--precision", nargs="+", default=["fp16", "16a8w", "8a8w"])
+    parser.add_argument("--soc", nargs="+", help="by default one of each architecture")
     parser.add_argument("--chains", type=int, help="take only so many, at random")
     parser.add_argument("--rank", type=int, choices=range(2, 6), help="of the input")
     args = parser.parse_args()
@@ -83,7 +86,7 @@ def main():
 
     def batches():
         for start, precision in zip(range(0, len(chains), CHAINS_IN_A_BATCH), itertools.cycle(args.precision)):
-            soc, batch = chip_for(precision, rng), chains[start : start + CHAINS_IN_A_BATCH]
+            soc, batch = chip_for(precision, rng, args.soc), chains[start : start + CHAINS_IN_A_BATCH]
             work = functools.partial(run_batch, f"{args.seed}/{start}", batch, precision, args.rank, soc=soc)
             yield f"{soc} {precision}", work
 

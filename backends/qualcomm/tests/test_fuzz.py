@@ -8,6 +8,7 @@ from benchmarks import fuzz, pairs, singles
 
 FINDS = {
     "fp16": [
+        "x = randn(1, 1, 8, 1, 2); F.group_norm(x, 1)",
         "x = torch.randint(-1, 140, (2, 50000)); torch.searchsorted(torch.arange(402).view(2, 201) // 3, x, right=True)",
         "x = randn(3, 416, 16); nn.Linear(512, 32)((x * x.sin()).reshape(3, 13, 512))",
         "x = randn(20, 1, 20); (x + randn(20)).permute(1, 2, 0).flatten()",
@@ -52,6 +53,8 @@ FINDS = {
         "x = randn(3, 24, 56, 20); nn.ConvTranspose2d(24, 4, 1, 2, 2, groups=2, dilation=3, output_padding=1)(x)",
     ],
     "16a8w": [
+        "x = randn(2, 1, 1, 6); nn.GroupNorm(3, 3)(torch.mul(*F.pad(x, (1, 1, 2, 1, 1, 1, 2, 0)).chunk(2, -1)))",
+        "x = randn(2, 1, 2, 2); (lambda y: torch.stack([y, -y], -1))(F.interpolate(x, (12, 5), mode='bilinear'))",
         "x = randn(1, 1, 14, 4); F.pad(x, (1, 2, 2, 1), 'replicate')",
         "x = randn(96, 1, 18, 18); F.pad(nn.Conv2d(1, 1, 1)(x)[..., 1:], (0, 2))",
         "x = randn(1, 16, 16); nn.ConvTranspose1d(16, 16, 4, 2, 1, groups=2)(x)",

@@ -139,3 +139,10 @@ def shapes_before(call: Call | None) -> list[Sequence[int]]:
 def shapes_after(call: Call, past: Container[Any] = ()) -> list[Sequence[int]]:
     reshapes = [each for each in call.consumers if each and (only_reshapes(each) or each.op in past)]
     return [shape for each in reshapes for shape in (each.out.shape, *shapes_after(each, past))]
+
+
+def is_plain_sum(call: Call | None) -> bool:
+    """With no broadcast. In fp16 the HTP runs it as a convolution, into which it fuses an activation."""
+    if call is None or call.op is not aten.add.Tensor or not call.has_one_consumer:
+        return False
+    return all(isinstance(each, Tensor) and each.numel() == call.out.numel() for each in (call[0], call[1]))

@@ -24,6 +24,14 @@ def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
     return result if threshold >= 8 else torch.where(scaled > threshold, x, result)
 
 
+@builtin(aten.mish.default, when=lambda call: not call.quantized)
+def mish(x: Tensor) -> Tensor:
+    """By one exponential, in a third of the cycles. Past 4.8 the gate is 1 in fp16, which has no larger divisor."""
+    power = x.clamp(max=4.8).exp()
+    odds = power * (power + 2)
+    return x * (odds / (odds + 2))
+
+
 @builtin(aten.log_sigmoid.default, aten.log_sigmoid_forward.default)
 def log_sigmoid(x: Tensor) -> Tensor:
     """As softplus."""

@@ -11,7 +11,7 @@ from ...internals import OpOverload
 from ...ops import ELEMENTWISE, MOVES, PRODUCTS, aten, is_float
 from ...precision import A16W8
 from ...qdq import is_dequantize
-from ..checks import behind
+from ..checks import behind, is_plain_sum
 from ..shapes import FP16_MAX
 
 _SCORING = ELEMENTWISE | MOVES | {aten.softmax.int}
@@ -76,7 +76,8 @@ def attention_before_router(weights: Tensor, values: Tensor, *, op: OpOverload) 
 
 def _activates_before_router(call: Call) -> bool:
     layer = behind(call.producer(), _FUSED_THROUGH)
-    return layer is not None and layer.op in PRODUCTS | {aten.linear.default} and _is_before_router(call)
+    is_fused = is_plain_sum(call.producer()) or (layer is not None and layer.op in PRODUCTS | {aten.linear.default})
+    return is_fused and _is_before_router(call)
 
 
 @builtin(_COARSE_WHEN_FUSED, when=_activates_before_router, once=True)

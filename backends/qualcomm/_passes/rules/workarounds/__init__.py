@@ -10,6 +10,7 @@ from . import (
     dtypes,
     group_norm,
     infinity,
+    large_kernels,
     linear,
     movement,
     norm,

@@ -11,7 +11,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
 from ...precision import FP16, INT8, INT16, QUANTIZED
-from ..checks import LAYOUT_SENSITIVE, as_given, behind, follows_a_broadcast, shapes_after, shapes_before
+from ..checks import LAYOUT_SENSITIVE, as_given, behind, follows_a_broadcast, is_plain_sum, shapes_after, shapes_before
 from ..decompose.pad import TILE
 from ..shapes import along, as_tensor, barrier, part
 
@@ -283,8 +283,15 @@ def _follows_a_linear_layer(call: Call | None, depth: int = 5) -> bool:
     "Fused into a linear layer, `tanh` is off by 0.005, which a soft cap multiplies",
     "x = randn(2, 16, 64); (nn.Linear(64, 4)(x) / 30).tanh() * 30",
     FP16,
+    when=lambda call: _follows_a_linear_layer(call.producer()),
 )
-@builtin(aten.tanh.default, when=lambda call: _follows_a_linear_layer(call.producer()))
+@fault(
+    "The same after a sum of two tensors of one shape, as in a recurrent cell",
+    "x = randn(1, 8, 8, 32) / 40; y = randn(1, 8, 8, 32) / 40; (x + y).tanh()",
+    FP16,
+    when=lambda call: is_plain_sum(call.producer()),
+)
+@builtin(aten.tanh.default)
 def tanh_after_linear(x: Tensor) -> Tensor:
     """The fused kernel is coarse: puts a barrier before it."""
     return barrier(x).tanh()
@@ -387,3 +394,21 @@ def _refolds_a_broadcast(call: Call) -> bool:
 def sigmoid_after_broadcast(x: Tensor) -> Tensor:
     """It refolds its rows to fill a tile, and with them those of the sum or product before it: puts a barrier there."""
     return barrier(x).sigmoid()
+
+
+def _is_relu6_between_layers(call: Call) -> bool:
+    layer = call.producer(0, [aten.conv2d.default])
+    is_relu6 = [call.number(call.operand(key)) for key in (1, 2)] == [0, 6]
+    return is_relu6 and layer is not None and layer[1].shape[2:].numel() == 1
+
+
+@fault(
+    "The compiler fails on ReLU6 between a 1 x 1 convolution and a depthwise one, as in MobileNetV2",
+    "x = randn(1, 32, 8, 8); nn.Conv2d(32, 32, 3, groups=32)(F.relu6(nn.Conv2d(32, 32, 1)(x)))",
+    ("fp16a8w",),
+    (69,),
+)
+@builtin(aten.clamp.default, aten.hardtanh.default, when=_is_relu6_between_layers)
+def relu6_between_layers(x: Tensor, *limits: float) -> Tensor:
+    """It has a kernel of its own for exactly 0 and 6: moves the upper limit by less than fp16 resolves."""
+    return x.clamp(0.0, 6.0001)

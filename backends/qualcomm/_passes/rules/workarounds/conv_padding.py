@@ -248,11 +248,14 @@ def column_as_row(
     return aten.conv2d(x.mT, weight.mT, bias, stride[::-1], padding[::-1], dilation[::-1], groups).mT
 
 
+def _shapes_of_signal(call: Call) -> list[Sizes]:
+    is_signal = not is_depthwise(call) and 1 in call.out.shape[2:]
+    return shapes_after(call, past=[aten.permute.default]) if is_signal else []
+
+
 def _is_folded_after(call: Call) -> bool:
     batch, channels, *sizes = call.out.shape
-    if is_depthwise(call) or 1 not in sizes or not any(call["padding"]):
-        return False
-    shapes = [each for each in shapes_after(call, past=[aten.permute.default]) if len(each) == 4]
+    shapes = [each for each in _shapes_of_signal(call) if len(each) == 4] if any(call["padding"]) else []
     return any((each[0], each[3]) == (batch, channels) and [*each[1:3]] != sizes for each in shapes)
 
 
@@ -260,8 +263,15 @@ def _is_folded_after(call: Call) -> bool:
     "A padded 1-D convolution whose tokens are then cut into chunks runs on each chunk by itself",
     "x = randn(1, 32, 100); nn.Conv1d(32, 64, 3, padding=1)(x).mT.reshape(1, 10, 10, 64)",
     FP16,
+    when=_is_folded_after,
 )
-@builtin(aten.conv2d.default, when=_is_folded_after, operands=as_given)
+@fault(
+    "The compiler fails on one whose tokens are reshaped to rank 5",
+    "x = randn(2, 3, 22); nn.Conv1d(3, 12, 1)(x).mT.reshape(2, 2, 11, 2, 6)",
+    FP16,
+    when=lambda call: any(len(shape) >= 5 for shape in _shapes_of_signal(call)),
+)
+@builtin(aten.conv2d.default, operands=as_given)
 def signal_before_chunks(*args: Any) -> Tensor:
     """The compiler moves the reshape before it, as for a kernel of one: puts a barrier between them."""
     return barrier(aten.conv2d(*args))

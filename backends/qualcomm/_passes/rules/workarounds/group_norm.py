@@ -15,6 +15,7 @@ from ..shapes import along, barrier, channels_first, channels_last
 
 _DEPTH = 32  # channels of a tile
 _MOST_IMAGES = 2000
+_KEEP_IMAGES = ELEMENTWISE | {aten.slice.Tensor, aten.permute.default, aten.flip.default}
 
 
 def _affine_by_channel(x: Tensor, weight: Any, bias: Any) -> Tensor:
@@ -70,9 +71,8 @@ def _has_groups_across_tiles(call: Call) -> bool:
 )
 @fault(
     "The same from 33 channels on, in an image of 8 rows or fewer",
-    "x = randn(1, 40, 8, 8); nn.GroupNorm(2, 40)(x.sigmoid())",
-    INT8,
-    (81,),
+    "x = randn(1, 40, 13, 13); nn.GroupNorm(4, 40)(nn.Conv2d(40, 40, 5, 2, groups=40)(x))",
+    INT8 + INT16,
     when=lambda call: call.rank == 4 and call.x.shape[2] <= TILE,
 )
 @builtin(aten.group_norm.default, when=_has_groups_across_tiles)
@@ -115,7 +115,7 @@ def group_norm_of_partial_tiles(x: Tensor, *args: Any) -> Tensor:
 
 
 def _has_constant_image(call: Call) -> bool:
-    before = behind(call.producer(), ELEMENTWISE) if call.rank == 4 and len(call.x) > 1 else None
+    before = behind(call.producer(), _KEEP_IMAGES) if call.rank == 4 and len(call.x) > 1 else None
     if before and before.op is aten.cat.default:
         return before["dim"] % 4 == 0 and any(before.data_of(piece) is not None for piece in before.operand(0))
     return before is not None and before.op in CONSTANT_PADS and len(before.out) > len(before.x)

@@ -167,6 +167,22 @@ def product_of_planes(left: Tensor, right: Tensor) -> Tensor:
     return (left.flatten(0, 1) @ right).unsqueeze(1)
 
 
+def _has_rows_as_long_as_the_batch(call: Call) -> bool:
+    is_square = call.x.dim() == 4 and call.x.shape[2] == 1 < len(call.x) == call.x.shape[3]
+    return is_square and bool(shapes_before(call.producer()))
+
+
+@fault(
+    "A product of single rows that were reshaped is wrong if they are as long as the batch",
+    "x = randn(4, 16, 4); x.sin()[:, :, None] @ randn(4, 8)",
+    QUANTIZED,
+)
+@builtin(aten.matmul.default, when=_has_rows_as_long_as_the_batch)
+def product_of_square_batch(left: Tensor, right: Tensor) -> Tensor:
+    """The compiler takes the reshape for a change of layout: puts a barrier after it."""
+    return barrier(left) @ right
+
+
 def _has_square_of_tokens(call: Call) -> bool:
     return call.x.dim() == 3 and call.x.shape[0] == call.x.shape[1] > 1 and bool(call.producer(0, RESHAPES))
 
@@ -186,6 +202,21 @@ def _has_square_of_tokens(call: Call) -> bool:
 def linear_of_square_batch(x: Tensor, *args: Tensor) -> Tensor:
     """The compiler takes the reshape for a change of layout: puts a barrier after it."""
     return aten.linear(barrier(x), *args)
+
+
+def _makes_one_head(call: Call) -> bool:
+    return any(len(each) == 4 and each[2] == 1 < each[1] for each in shapes_after(call))
+
+
+@fault(
+    "A 4-bit linear layer can be wrong if its result is taken for one head, as in multi-query attention",
+    "x = randn(1, 4, 37, 32); F.linear(F.pixel_shuffle(x, 2), torch.eye(64)[:16]).view(1, -1, 1, 16).sin()",
+    ("16a4w",),
+)
+@builtin(aten.linear.default, when=_makes_one_head, operands=as_given)
+def linear_before_one_head(*args: Tensor) -> Tensor:
+    """The compiler moves the reshape before the layer, and loses the layout: puts a barrier between them."""
+    return barrier(aten.linear(*args))
 
 
 def _reads_cropped_rows(call: Call) -> bool:

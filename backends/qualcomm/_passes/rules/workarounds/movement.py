@@ -69,7 +69,7 @@ def _is_plane(x: Tensor) -> bool:
 def _makes_column_of_plane(call: Call) -> bool:
     if call.out.dim() not in (2, 3, 4) or call.out.shape[-1] != 1:
         return False
-    joins_pairs = call.x.shape[3:] == (2, 1) and call.out.shape[-2] > 2 and call.x.is_floating_point()
+    joins_pairs = call.x.shape[3:] == (2, 1) and call.out.shape[-2] > 1 and call.x.is_floating_point()
     return joins_pairs or (_is_plane(call.x) and call.out.shape[0] > 1)
 
 
@@ -156,7 +156,7 @@ _COPY_INTEGERS = (MOVES - RESHAPES_AND_PERMUTES) | MERGES | _PICKS
 
 def _cannot_rescale(call: Call) -> bool:
     if call.op not in ELEMENTWISE:
-        return call.op in _COPY_INTEGERS
+        return call.op in _COPY_INTEGERS or call.op is aten.upsample_bilinear2d.vec
     return call.out.dim() == 5 or (call.out.dim() == 1 and not is_barrier(call.node))
 
 
@@ -174,9 +174,9 @@ def _trail(call: Call, piece: Any) -> tuple[Any, bool]:
 
 
 def _needs_own_encoding(call: Call) -> bool:
-    if call.op in (aten.clamp.default, aten.hardtanh.default, aten.hardsigmoid.default):
-        return call.precision.activation_bits == 16  # the compiler leaves the clamp to the ends of the encoding
-    if call.op is aten.where.self:
+    if call.op in (aten.clamp.default, aten.hardtanh.default):
+        return True  # the compiler leaves the clamp to the ends of the encoding
+    if call.op in (aten.hardsigmoid.default, aten.where.self):
         return call.precision.activation_bits == 16
     if call.op in _PICKS:
         return call.rank == 5  # as if a reshape came after it
@@ -249,6 +249,11 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
     "It drops a clamp or a ReLU6 before it if another piece has a wider range",
     "x = randn(1, 8, 8, 8); torch.cat([x, nn.Conv2d(8, 8, 1)(x).clamp(-0.5, 0.8)], 1)",
     INT16,
+)
+@fault(
+    "The same for a ReLU6 that stays under 6",
+    "x = randn(1, 16, 7, 7); torch.cat([x, F.relu6(nn.Conv2d(16, 16, 3, 1, 1)(x))], 1)",
+    INT8,
 )
 @fault("The same for `hardsigmoid`", "x = randn(2, 16, 8, 8); torch.cat([F.hardsigmoid(x), x.exp()], 1)", INT16)
 @fault(

@@ -1,4 +1,4 @@
-"""Faults of compiler rewrites that look only at the first factor of a product."""
+"""Faults of compiler rewrites that look only at the first operand of a product or a sum."""
 
 from torch import Tensor
 
@@ -36,3 +36,22 @@ def _gates_a_shifted_value(call: Call) -> bool:
 def swap_factors(first: Tensor, second: Tensor) -> Tensor:
     """Hides them from that rewrite, at no cost."""
     return second * first
+
+
+def _shifts_scaled_channels(call: Call) -> bool:
+    product = call.producer(0, [aten.mul.Tensor])
+    if product is None or not (call.is_static(1) and product.is_static(1) and call.out.is_floating_point()):
+        return False
+    return call.number(call.operand(1)) is None and product.number(product.operand(1)) is None
+
+
+@fault(
+    "A scale and a shift, as in a batch norm, overflow if the shift is the far greater part",
+    "x = randn(4, 2); x * tensor([0.03, 0.01]) + tensor([-0.4, 2.2])",
+    INT8,
+    (68, 69),
+)
+@builtin(aten.add.Tensor, when=_shifts_scaled_channels)
+def swap_terms(product: Tensor, shift: Tensor) -> Tensor:
+    """Keeps the two from being fused."""
+    return shift + product

@@ -8,8 +8,8 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import RESHAPES, aten
-from ...precision import FP16, INT16
-from ..checks import as_given, is_to_channels_first
+from ...precision import FP16, INT16, QUANTIZED
+from ..checks import as_given, is_to_channels_first, shapes_after
 from ..conv_geometry import Sizes
 from ..decompose.pad import TILE
 from ..decompose.pooling import pool_geometry
@@ -120,3 +120,18 @@ def eightfold_resize(x: Tensor, *unused: Any, out: Tensor) -> Tensor:
     """Adds the midpoints first, which lie on the same lines."""
     halves = aten.upsample_bilinear2d.vec(x, [2 * size - 1 for size in x.shape[2:]], True, None)
     return aten.upsample_bilinear2d.vec(halves, list(out.shape[2:]), True, None)
+
+
+def _is_one_value_of_rank_5(call: Call) -> bool:
+    return call.out.numel() == 1 and any(len(each) >= 5 for each in shapes_after(call))
+
+
+@fault(
+    "The compiler fails on a pool to one value that is reshaped to rank 5",
+    "x = randn(1, 1, 2, 8, 3); F.adaptive_max_pool3d(x, 1)",
+    QUANTIZED,
+)
+@builtin(aten.max_pool2d.default, aten.avg_pool2d.default, when=_is_one_value_of_rank_5, operands=as_given)
+def pool_to_one_value(*args: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """Puts a barrier between them, at rank 1."""
+    return barrier(op(*args).flatten()).reshape(out.shape)

@@ -49,6 +49,10 @@ def test_group_norm_of_any_width(precision):
     assert_reproducers_pass([form.format(*each) for each in sizes], precision)
 
 
+def test_group_norm_of_few_rows_on_v81():
+    assert_reproducers_pass(["x = randn(1, 40, 8, 8); nn.GroupNorm(2, 40)(x.sigmoid())"], "8a8w", soc="SM8850")
+
+
 def test_chunks_of_any_padded_signal():
     layers = ["nn.Conv1d(32, 64, 3, 1, 2, 2)", "nn.Conv1d(32, 64, 7, 1, 3)", "nn.Conv1d(32, 64, 3, 1, 1, groups=2)"]
     texts = [f"x = randn(2, 32, 96); {layer}(x).mT.reshape(2, {n}, -1, 64)" for layer in layers for n in (2, 96)]
@@ -135,3 +139,41 @@ def test_any_power_of_few_values():
     forms = ["{}[0, 0, 0, 1] ** 3", "{}.relu() ** 0.3", "{} ** 7", "({}.abs() + 1) ** -3", "{}.abs() ** (y + 1)"]
     inputs, few = "x = randn(1, 4, 4, 12); y = torch.rand(1); ", "F.pad(x, (1, 0))[:, :, :1, :4]"
     assert_reproducers_pass([inputs + form.format(few) for form in forms], "fp16")
+
+
+def test_any_kernel_that_outgrows_vtcm():
+    texts = [
+        "x = randn(1, 100, 20, 11); nn.Conv2d(100, 24, 11, 1, 5)(x)",
+        "x = randn(1, 384, 9, 9); nn.Conv2d(384, 16, 9, 3, groups=8)(x)",
+        "x = randn(1, 8, 33, 51); nn.Conv2d(8, 16, 33, 2, 1, groups=8)(x)",
+        "x = randn(1, 256, 85, 5); nn.Conv2d(256, 1, (25, 3), 4, dilation=2)(x)",
+        "x = randn(1, 3, 804); nn.Conv1d(3, 40, 801, 1, 400)(x)",
+        "x = randn(1, 96, 5, 2); nn.ConvTranspose2d(96, 2, 16, 4, 8, 1, groups=2)(x)",
+        "x = randn(1, 256, 3); nn.ConvTranspose1d(256, 8, 129, 2, 5, 1)(x)",
+        "x = randn(2, 2, 3, 4); nn.ConvTranspose2d(2, 4, (25, 31), 1, (3, 7))(x)",
+        "x = randn(1, 3, 5, 2); nn.ConvTranspose2d(3, 120, (33, 5), 1, 2, groups=3, dilation=2)(x)",
+    ]
+    report = assert_reproducers_pass(texts, "fp16", vtcm_mb=1)
+    assert {"large_kernel", "large_transposed_kernel", "long_filter"} <= set(report.rewrites)
+
+
+def test_any_signal_before_rank_5():
+    texts = [
+        "x = randn(2, 1, 1, 64, 1); nn.AvgPool3d((1, 3, 1), (3, 3, 1), ceil_mode=True)(x)",
+        "x = randn(2, 3, 22, 1); nn.Conv2d(3, 12, 1)(x).permute(0, 2, 3, 1).reshape(2, 22, 1, 2, 6)",
+    ]
+    assert_reproducers_pass(texts, "fp16")
+
+
+@pytest.mark.parametrize("soc", ["SM8350", "SM8450"])
+def test_batch_norm_that_mostly_shifts(soc):
+    form = "x = randn(1, 8, 4, 4); F.batch_norm(F.max_pool2d(x, 2), randn(8), torch.ones(8), randn(8) * {}, randn(8))"
+    assert_reproducers_pass([form.format(gain) for gain in (0.03, 0.01, 1e-4)], "8a8w", soc=soc)
+
+
+def test_tanh_and_mish_keep_the_precision_of_fp16():
+    x, y = torch.rand(2, 1, 8, 8, 32).half().float() * 0.3
+    cases = [(lambda x, y: (x + y).tanh(), x, y), (nn.functional.mish, x * -20), (nn.functional.mish, x * 60)]
+    model = Together(cases)
+    for got, want in zip(compiled(model, model.inputs).run(*model.inputs), model(*model.inputs), strict=True):
+        torch.testing.assert_close(got, want, atol=1e-5, rtol=5e-3)

@@ -271,6 +271,7 @@ def test_random_graphs(rng, quantized):
         ],
         *[(each, -0.999, 0.999) for each in (torch.asin, torch.acos, torch.atanh, torch.log1p)],
         (torch.acosh, 1, 1000),
+        (F.mish, -100, 100),
     ],
 )
 def test_approximations_keep_their_bound(function, low, high):
