@@ -396,19 +396,17 @@ def sigmoid_after_broadcast(x: Tensor) -> Tensor:
     return barrier(x).sigmoid()
 
 
-def _is_relu6_between_layers(call: Call) -> bool:
-    layer = call.producer(0, [aten.conv2d.default])
-    is_relu6 = [call.number(call.operand(key)) for key in (1, 2)] == [0, 6]
-    return is_relu6 and layer is not None and layer[1].shape[2:].numel() == 1
+def _is_relu6(call: Call) -> bool:
+    return [call.number(call.operand(key)) for key in (1, 2)] == [0, 6]
 
 
 @fault(
-    "The compiler fails on ReLU6 between a 1 x 1 convolution and a depthwise one, as in MobileNetV2",
+    "The compiler fails on ReLU6 between a 1 x 1 convolution and a depthwise one, in either order, as in MobileNetV2",
     "x = randn(1, 32, 8, 8); nn.Conv2d(32, 32, 3, groups=32)(F.relu6(nn.Conv2d(32, 32, 1)(x)))",
     ("fp16a8w",),
     (69,),
 )
-@builtin(aten.clamp.default, aten.hardtanh.default, when=_is_relu6_between_layers)
+@builtin(aten.clamp.default, aten.hardtanh.default, when=_is_relu6)
 def relu6_between_layers(x: Tensor, *limits: float) -> Tensor:
     """It has a kernel of its own for exactly 0 and 6: moves the upper limit by less than fp16 resolves."""
     return x.clamp(0.0, 6.0001)
