@@ -56,7 +56,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     "chains": [
         legalize.wide_integers.integer_past_int32, canonical.canonical.constant_pad_nd,
         legalize.dtypes.move_bools_as_integers, legalize.attention, legalize.periodic,
-        legalize.routers.attention_before_router, legalize.routers.activation_before_router,
+        legalize.routers.activation_before_router,
         legalize.whole_numbers.count_past_fp16, decompose.reduction.vector_norm, decompose.arithmetic.hypot,
         legalize.axes.broadcast_ranks, workarounds.conv_padding.flat_kernel_after_cat, workarounds.windows,
         workarounds.views, workarounds.transposed.transposed_after_pad, workarounds.linear.linear_of_joined_rows,
@@ -93,7 +93,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     "ranges": [legalize.fills.finite_fills, legalize.scaling],
     "ends of the range": [
         legalize.fills, legalize.dtypes.factor_outside_fp16, legalize.attention.order_sentinels, workarounds.infinity,
-        workarounds.activation.small_power,
+        workarounds.activation.small_power, legalize.routers.attention_before_router,
     ],
     "whole graph": [
         legalize.constants.fold_constants, legalize.state, legalize.integers, canonical.cleanup.share_repeats,

@@ -18,6 +18,7 @@ _SCORING = ELEMENTWISE | MOVES | {aten.softmax.int}
 _COPIES = MOVES | {aten._to_copy.default}
 _FUSED_THROUGH = MOVES | {aten.add.Tensor}
 _COARSE_WHEN_FUSED = aten.silu.default, aten.gelu.default, aten.sigmoid.default
+_LONGEST_ROW = 2**14  # its sum is a divisor, whose reciprocal fp16 must hold
 _LONGEST = 8  # operators from a router's layer to its choice
 
 
@@ -62,16 +63,15 @@ def _is_before_router(call: Call) -> bool:
 
 
 def _attends_before_router(call: Call) -> bool:
-    weights = call.producer(0, [aten.softmax.int])
-    if weights is None or weights["dim"] not in (-1, weights.rank - 1) or call[1].dim() < 2:
-        return False
-    return _is_before_router(call)
+    is_attention = any(each and each.op in PRODUCTS for each in call.consumers)
+    return is_attention and call.x.shape[call["dim"]] <= _LONGEST_ROW and _is_before_router(call)
 
 
-@builtin(PRODUCTS, when=_attends_before_router, once=True)
-def attention_before_router(weights: Tensor, values: Tensor, *, op: OpOverload) -> Tensor:
-    """An fp16 softmax sums to 0.999, which is a third of the error that reaches a router: divides by that sum."""
-    return op(weights, values) / weights.sum(-1, keepdim=True)
+@builtin(aten.softmax.int, when=_attends_before_router)
+def attention_before_router(scores: Tensor, dim: int, dtype: Any) -> Tensor:
+    """The HTP's fp16 softmax makes most of the error that reaches a router: writes it out."""
+    terms = (scores - scores.amax(dim, keepdim=True)).exp()
+    return terms / terms.sum(dim, keepdim=True)
 
 
 def _activates_before_router(call: Call) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
+from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, PRODUCTS, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
 from ...precision import FP16, INT8, INT16, QUANTIZED
 from ..checks import LAYOUT_SENSITIVE, as_given, behind, follows_a_broadcast, is_plain_sum, shapes_after, shapes_before
 from ..decompose.pad import TILE
@@ -276,11 +276,11 @@ def _follows_a_linear_layer(call: Call | None, depth: int = 5) -> bool:
     is_scaling = call.op in (aten.mul.Tensor, aten.div.Tensor) and (call.is_static(0) or call.is_static(1))
     if is_scaling or call.op in _FUSED_THROUGH:
         return any(_follows_a_linear_layer(before, depth - 1) for before in call.producers)
-    return call.op is aten.linear.default
+    return call.op is aten.linear.default or call.op in PRODUCTS
 
 
 @fault(
-    "Fused into a linear layer, `tanh` is off by 0.005, which a soft cap multiplies",
+    "Fused into a linear layer or a matrix product, `tanh` is off by 0.005, which a soft cap multiplies",
     "x = randn(2, 16, 64); (nn.Linear(64, 4)(x) / 30).tanh() * 30",
     FP16,
     when=lambda call: _follows_a_linear_layer(call.producer()),

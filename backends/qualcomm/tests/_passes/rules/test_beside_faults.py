@@ -174,6 +174,7 @@ def test_batch_norm_that_mostly_shifts(soc):
 def test_tanh_and_mish_keep_the_precision_of_fp16():
     x, y = torch.rand(2, 1, 8, 8, 32).half().float() * 0.3
     cases = [(lambda x, y: (x + y).tanh(), x, y), (nn.functional.mish, x * -20), (nn.functional.mish, x * 60)]
+    cases.append((lambda x, y: (x @ y.mT).tanh(), x, y / 2))
     model = Together(cases)
     for got, want in zip(compiled(model, model.inputs).run(*model.inputs), model(*model.inputs), strict=True):
         torch.testing.assert_close(got, want, atol=1e-5, rtol=5e-3)
