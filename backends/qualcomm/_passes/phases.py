@@ -82,7 +82,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.pad.pad_around_transpose, workarounds.pad.least_after_pad,
         workarounds.activation.tanh_of_16_rows, workarounds.activation.tanh_after_linear,
         workarounds.activation.relu_after_4_bits, workarounds.activation.clamp_without_zero,
-        workarounds.activation.relu6_between_layers,
+        workarounds.activation.exact_relu6,
         workarounds.activation.softmax_after_factor, workarounds.depthwise.factor_after_long_depthwise,
         workarounds.movement.gather_from_odd_rows, workarounds.movement.cat_of_stored_volume,
         workarounds.sums.sum_of_transposed,

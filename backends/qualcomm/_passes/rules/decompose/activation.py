@@ -26,8 +26,8 @@ def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
 
 @builtin(aten.mish.default, when=lambda call: not call.quantized)
 def mish(x: Tensor) -> Tensor:
-    """By one exponential, in a third of the cycles. Past 4.8 the gate is 1 in fp16, which has no larger divisor."""
-    power = x.clamp(max=4.8).exp()
+    """By one exponential, in a third of the cycles of `tanh(softplus(x))`."""
+    power = x.clamp(max=4.8).exp()  # from there on the gate is 1 in fp16, and the divisor would pass 2^14
     odds = power * (power + 2)
     return x * (odds / (odds + 2))
 

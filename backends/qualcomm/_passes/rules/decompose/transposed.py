@@ -9,8 +9,10 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...ops import TRANSPOSED_CONVOLUTIONS, aten
 from ...precision import FP16
-from ..conv_geometry import FORWARD, Sizes, kernel_spans
-from ..shapes import spread_image
+from ..conv_geometry import FORWARD, Sizes, kernel_spans, with_bias
+from ..shapes import as_image, channels_first, channels_last, pad_axis, spread_image
+
+_MOST_TAPS = 128  # a volume's depth times its kernel's longest side, which the compiler takes in seconds
 
 
 def _is_long_and_thin(call: Call) -> bool:
@@ -53,6 +55,43 @@ def transposed_as_forward(
     x = F.pad(spread_image(x, stride), [amount for pair in reversed(amounts) for amount in pair])
     kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.dim())))
     return FORWARD[weight.dim()](x, kernel, bias, [1] * len(stride), [0] * len(stride), dilation, groups)
+
+
+def _is_deep_with_overlap(call: Call) -> bool:
+    kernel, stride = call[1].shape[2:], call["stride"]
+    overlaps = any(size > step > 1 for size, step in zip(kernel, stride, strict=True))
+    return overlaps and call.rank == 5 and max(call["dilation"]) == 1 and call.x.shape[2] * max(kernel) > _MOST_TAPS
+
+
+@builtin(aten.conv_transpose3d.input, when=_is_deep_with_overlap)
+def transposed_by_planes(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    extra: Sizes,
+    groups: int,
+    dilation: Sizes,
+    *,
+    out: Tensor,
+) -> Tensor:
+    """On a deep volume the compiler takes minutes, or runs out of memory: a 2-D layer for each depth of the kernel."""
+    (batch, _, depth, height, width), step, taps = x.shape, stride[0], weight.shape[2]
+    planes, reach = as_image(x, batch * depth, height, width), (taps - 1) // step
+    phases: list[Tensor] = []  # each has every `step`-th frame of the result
+    for tap in range(taps):
+        term = aten.conv_transpose2d(planes, weight[:, :, tap], None, stride[1:], padding[1:], extra[1:], groups)
+        frames, shift = channels_last(term).reshape(batch, depth, out.shape[3], -1), tap // step
+        frames = pad_axis(frames, 1, shift, reach - shift)
+        if tap < step:
+            phases.append(frames)
+        else:
+            phases[tap % step] = phases[tap % step] + frames
+    rows = pad_axis(torch.cat(phases, 2), 2, 0, (step - len(phases)) * out.shape[3])
+    frames = rows.reshape(batch, -1, *phases[0].shape[2:])
+    frames = pad_axis(frames, 1, -padding[0], out.shape[2] + padding[0] - frames.shape[1])
+    return with_bias(channels_first(frames.reshape(batch, *out.shape[2:], -1)), bias)
 
 
 @builtin(aten.col2im)

@@ -407,6 +407,6 @@ def _is_relu6(call: Call) -> bool:
     (69,),
 )
 @builtin(aten.clamp.default, aten.hardtanh.default, when=_is_relu6)
-def relu6_between_layers(x: Tensor, *limits: float) -> Tensor:
+def exact_relu6(x: Tensor, *limits: float) -> Tensor:
     """It has a kernel of its own for exactly 0 and 6: moves the upper limit by less than fp16 resolves."""
     return x.clamp(0.0, 6.0001)

@@ -19,6 +19,7 @@ from ..conv_geometry import Sizes, with_bias
 
 _DEPTH, _SIDE = 32, 8  # of a tile
 _PACKED = 4  # a stride packs so few channels, as of an image, without gaps
+_LONG_FILTER = 8  # taps
 _USABLE = 0.8  # of VTCM. The compiler's own count is up to a tenth above ours.
 
 
@@ -98,7 +99,7 @@ def large_kernel(
 ) -> Tensor:
     """Sums over pieces of the input channels, and of the kernel where 32 channels are still too many."""
     if list(kernel) != list(weight.shape[2:]):
-        x, padding = F.pad(x, [amount for amount in padding[::-1] for _ in "lr"]), [0] * len(padding)
+        x, padding = F.pad(x, [amount for amount in padding[::-1] for _ in range(2)]), [0] * len(padding)
     first, *others = (
         op(
             F.pad(_channels_of(x, 1, groups, start, width), [-amount for amount in unread]),
@@ -139,9 +140,6 @@ def large_transposed_kernel(
     return with_bias(F.pad(sum(others, first), amounts), bias)
 
 
-_LONG_FILTER = 8  # taps
-
-
 def _with_stretch(call: Call) -> tuple[Any, ...] | None:
     """How many results of a signal fit beside the weights, if the compiler would take more at once."""
     kernel, vtcm = call[1].shape[2:], call.hardware.vtcm_mb << 20
@@ -152,9 +150,9 @@ def _with_stretch(call: Call) -> tuple[Any, ...] | None:
     channels, count = _whole(call.x.shape[1], _DEPTH), call.out.shape[3]
     weights, halo, step = (2 * each for each in (channels * _DEPTH, channels * _SIDE, (channels + _DEPTH) * _SIDE))
     weights, halo = weights * kernel.numel(), halo * kernel[1]
-    if not vtcm - weights < halo + step * (count + 2 * _SIDE) < vtcm * 1.02:
-        return None
-    return max((vtcm - weights - halo) // step // 2, 1), *call.operands.values()
+    is_taken_whole = vtcm - weights < halo + step * (count + 2 * _SIDE) < vtcm * 1.02
+    stretch = (vtcm - weights - halo) // step // 2
+    return (stretch, *call.operands.values()) if is_taken_whole and stretch > 0 else None
 
 
 @fault(

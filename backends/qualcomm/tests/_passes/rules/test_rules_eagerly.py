@@ -9,7 +9,7 @@ import helpers
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, assert_same, export, ops
+from helpers import Fn, assert_same, export, fired, ops
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -375,3 +375,13 @@ def test_one_column_to_one_channel(kernel, stride, padding, dilation):
 @given(st.integers(1, 3), st.integers(1, 2), st.integers(0, 1))
 def test_transposed_with_several_filters_for_each_channel(filters, stride, padding):
     check(export(nn.ConvTranspose2d(3, 3 * filters, (2, 3), stride, padding, groups=3), (1, 3, 4, 5)))
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 5), st.integers(1, 3), st.integers(0, 2), st.booleans())
+def test_deep_transposed_volume(taps, step, padding, is_longer):
+    layer = torch.nn.ConvTranspose3d(2, 3, (taps, 5, 3), (step, 2, 2), (padding, 1, 1), (is_longer * (step - 1), 1, 0))
+    program = export(layer, torch.randn(2, 2, 30, 2, 3))
+    result = helpers.rewritten(program)
+    assert "transposed_by_planes" in fired(result)
+    assert_same(program, result.program)
