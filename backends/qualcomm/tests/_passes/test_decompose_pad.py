@@ -115,10 +115,19 @@ def test_pad_as_wide_as_its_dimension_is_a_clear_error():
         DecomposePad()(program.graph_module)
 
 
-@pytest.mark.parametrize("amounts", [(3, -1), (-1, 3)])
-def test_circular_pad_of_more_than_its_crop_leaves_is_a_clear_error(amounts):
+@pytest.mark.parametrize(("crop", "rows"), [(1, [1, 2, 1, 2, 1]), (2, [2, 2, 2, 2])])
+def test_circular_pad_at_the_end_wraps_what_a_crop_leaves_again(crop, rows):
+    x = torch.randn(1, 2, 3, 4)
+    module = export(lambda x: F.pad(x, (0, 0, -crop, 3), "circular"), x).graph_module
+    (got,) = DecomposePad()(module).graph_module(x)
+    assert torch.equal(got, x[:, :, rows])
+    assert torch.equal(got, F.pad(x, (0, 0, -crop, 3), "circular"))
+
+
+@pytest.mark.parametrize(("amounts", "left"), [((3, -1), 2), ((-3, 3), 0)])
+def test_circular_pad_of_unwritten_memory_is_a_clear_error(amounts, left):
     program = export(lambda x: F.pad(x, amounts, "circular"), (1, 2, 3))
-    with pytest.raises(QnnPassesError, match=r"pad of 3 must be at most dimension 2 .* size 2 after its crop"):
+    with pytest.raises(QnnPassesError, match=rf"pad of 3 must be at most dimension 2 .* size {left} after its crop"):
         DecomposePad()(program.graph_module)
 
 

@@ -48,9 +48,13 @@ def _copies_borders(call: Call) -> bool:
         return False
     for axis, pair in _static_amounts(call).items():
         size, reflects = call.x.shape[axis], pad_mode(call) == "reflect"
-        # A circular pad wraps what a crop leaves. PyTorch accepts more, and returns memory that it has not written.
-        crop = -min(*pair, 0) if pad_mode(call) == "circular" and max(pair) > 0 else 0
-        if pad_mode(call) != "replicate" and isinstance(size, int) and max(pair) > size - reflects - crop:
+        if pad_mode(call) == "replicate" or not isinstance(size, int):
+            continue
+        # A circular pad wraps what a crop leaves. At the end PyTorch wraps that again as far as it needs to. At the
+        # start, or if nothing is left, it returns memory that it has not written.
+        is_wrapped_once = pad_mode(call) == "circular" and max(pair) > 0 and not 0 < -pair[0] < size
+        crop = -min(*pair, 0) if is_wrapped_once else 0
+        if max(pair) > size - reflects - crop:
             raise QnnPassesError(
                 f"{origin.origin_of(call.node)}: a {pad_mode(call)} pad of {max(pair)} must be "
                 f"{'smaller than' if reflects else 'at most'} "
@@ -89,6 +93,8 @@ def border_pad(x: Tensor, pad: Sequence[int], mode: str, *, strategy: str = "aut
         before, after = amounts[axis]
         if mode == "circular":  # it wraps around what is left after cropping; the other modes read the whole input
             x, before, after = _crop(x, axis, -before, -after), max(before, 0), max(after, 0)
+            while isinstance(size := x.shape[axis], int) and after > size:
+                x, after = torch.cat([x, x], axis), after - size
         if strategy == "auto" and mode == "replicate" and x.dim() == 3 and len(pad) == 2 and _is_tiny(x):
             return x.index_select(axis, indices(-before, x.shape[axis] + after).clamp(0, x.shape[axis] - 1))
         aligned = strategy in ("auto", "aligned") and axis >= x.dim() - 2 and x.dim() >= 4
