@@ -12,6 +12,12 @@ from .shapes import along
 Sizes = Sequence[int]
 FORWARD = {3: aten.conv1d.default, 4: aten.conv2d.default, 5: aten.conv3d.default}
 ALL_CONVOLUTIONS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS
+TILE_DEPTH = 32  # channels in one of the HTP's tiles
+
+
+def transposed_margins(padding: Sizes, extra: Sizes) -> list[int]:
+    """What `F.pad` must do to an unpadded transposed convolution, for its padding and output padding."""
+    return [amount for cut, more in zip(padding[::-1], extra[::-1], strict=True) for amount in (-cut, more - cut)]
 
 
 def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:

@@ -8,9 +8,7 @@ from torch import Tensor
 from ...engine import Call, Decline, builtin
 from ...internals import OpOverload
 from ...ops import CONVOLUTIONS
-from ..conv_geometry import kernel_spans
-
-_DEPTH = 32  # channels in one of the HTP's tiles
+from ..conv_geometry import TILE_DEPTH, kernel_spans
 
 
 def bytes_for_each_channel(call: Call) -> int:
@@ -28,7 +26,7 @@ def _with_piece_width(call: Call) -> tuple[Any, ...] | None:
         return None
     if not most:
         raise Decline(f"the dilated window of one channel outgrows the {call.hardware.vtcm_mb} MB of VTCM")
-    unit = _DEPTH if most >= _DEPTH else 1
+    unit = TILE_DEPTH if most >= TILE_DEPTH else 1
     pieces = math.ceil(channels / (most // unit * unit))
     return math.ceil(channels / pieces / unit) * unit, *call.operands.values()
 

@@ -9,11 +9,11 @@ from ...engine import Call, builtin, fault
 from ...ops import CONSTANT_PADS, ELEMENTWISE, aten
 from ...precision import INT8, INT16
 from ..checks import as_given, behind, follows_a_broadcast
+from ..conv_geometry import TILE_DEPTH
 from ..decompose.norm import affine
 from ..decompose.pad import TILE
 from ..shapes import along, barrier, channels_first, channels_last
 
-_DEPTH = 32  # channels of a tile
 _MOST_IMAGES = 2000
 _KEEP_IMAGES = ELEMENTWISE | {aten.slice.Tensor, aten.permute.default, aten.flip.default}
 
@@ -36,7 +36,7 @@ def group_norm_of_many(x: Tensor, groups: int, weight: Any, bias: Any, eps: floa
 
 
 def _has_deep_groups(call: Call) -> bool:
-    return call.rank == 4 and call.x.shape[1] // call["num_groups"] > _DEPTH
+    return call.rank == 4 and call.x.shape[1] // call["num_groups"] > TILE_DEPTH
 
 
 @fault(
@@ -48,7 +48,7 @@ def _has_deep_groups(call: Call) -> bool:
 def deep_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unused: Any) -> Tensor:
     """Folds the channels of a group into its pixels, down to the depth of one tile."""
     (batch, channels, height, width), per_group = x.shape, x.shape[1] // groups
-    depth = max(size for size in range(1, _DEPTH + 1) if per_group % size == 0)
+    depth = max(size for size in range(1, TILE_DEPTH + 1) if per_group % size == 0)
     if groups == 1:  # channels-last, this needs no Transpose
         result = aten.group_norm(channels_first(channels_last(x).reshape(batch, height, -1, depth)), 1, None, None, eps)
         result = channels_first(channels_last(result).reshape(batch, height, width, channels))
@@ -60,14 +60,16 @@ def deep_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, 
 def _has_groups_across_tiles(call: Call) -> bool:
     channels = call.x.shape[1]
     size = channels // call["num_groups"]
-    return call.rank == 4 and size < _DEPTH and _DEPTH % size > 0 and channels > _DEPTH and channels % 64 > 0
+    return (
+        call.rank == 4 and size < TILE_DEPTH and TILE_DEPTH % size > 0 and channels > TILE_DEPTH and channels % 64 > 0
+    )
 
 
 @fault(
     "Group norm of 96, 224, 288 and more such channels is wrong if the size of its groups does not divide 32",
     "x = randn(1, 96, 8, 8); nn.GroupNorm(32, 96)(F.avg_pool2d(x, 2) * x[..., ::2, ::2])",
     INT8 + INT16,
-    when=lambda call: call.x.shape[1] >= 3 * _DEPTH,
+    when=lambda call: call.x.shape[1] >= 3 * TILE_DEPTH,
 )
 @fault(
     "The same from 33 channels on, in an image of 8 rows or fewer",
@@ -78,8 +80,8 @@ def _has_groups_across_tiles(call: Call) -> bool:
 @builtin(aten.group_norm.default, when=_has_groups_across_tiles)
 def uneven_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unused: Any) -> Tensor:
     """Takes up to two tiles of channels at a time, or one of fewer than three."""
-    size, tiles = x.shape[1] // groups, 2 if x.shape[1] >= 3 * _DEPTH else 1
-    step, pieces = tiles * _DEPTH // size * size, []
+    size, tiles = x.shape[1] // groups, 2 if x.shape[1] >= 3 * TILE_DEPTH else 1
+    step, pieces = tiles * TILE_DEPTH // size * size, []
     for start in range(0, x.shape[1], step):
         vectors = (vector if vector is None else vector[start : start + step] for vector in (weight, bias))
         piece = x[:, start : start + step]
@@ -93,7 +95,7 @@ def _has_few_rows_after_broadcast(call: Call) -> bool:
 
 def _follows_a_cat_inside_tiles(call: Call) -> bool:
     before = call.producer(0, [aten.cat.default]) if call.rank == 4 else None
-    return before is not None and before["dim"] % 4 == 1 and any(piece.shape[1] % _DEPTH for piece in before[0])
+    return before is not None and before["dim"] % 4 == 1 and any(piece.shape[1] % TILE_DEPTH for piece in before[0])
 
 
 @fault(

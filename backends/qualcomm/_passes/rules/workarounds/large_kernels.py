@@ -15,9 +15,9 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import TRANSPOSED_CONVOLUTIONS, aten
 from ...precision import FP16
-from ..conv_geometry import Sizes, with_bias
+from ..conv_geometry import TILE_DEPTH, Sizes, transposed_margins, with_bias
+from ..decompose.pad import TILE
 
-_DEPTH, _SIDE = 32, 8  # of a tile
 _PACKED = 4  # a stride packs so few channels, as of an image, without gaps
 _LONG_FILTER = 8  # taps
 _USABLE = 0.8  # of VTCM. The compiler's own count is up to a tenth above ours.
@@ -29,7 +29,7 @@ def _whole(count: int, unit: int) -> int:
 
 def _groups_in_a_tile(call: Call) -> int:
     """Groups with few filters run as one dense layer."""
-    return min(call["groups"], _DEPTH // math.gcd(_DEPTH, call.out.shape[1] // call["groups"]))
+    return min(call["groups"], TILE_DEPTH // math.gcd(TILE_DEPTH, call.out.shape[1] // call["groups"]))
 
 
 def _tile_bytes(call: Call, channels: int, kernel: Sizes) -> int:
@@ -37,11 +37,11 @@ def _tile_bytes(call: Call, channels: int, kernel: Sizes) -> int:
     stride, channels = call["stride"], channels * _groups_in_a_tile(call)
     if call.op not in TRANSPOSED_CONVOLUTIONS:
         stride = kernel if call.out.shape[2:].numel() == 1 else stride
-        channels = channels if channels <= _PACKED and call["groups"] == 1 else _whole(channels, _DEPTH)
+        channels = channels if channels <= _PACKED and call["groups"] == 1 else _whole(channels, TILE_DEPTH)
         channels *= math.prod(map(min, stride, kernel))
     taps = [math.ceil(size / step) for size, step in zip(kernel, stride, strict=True)]
-    window = math.prod(_whole(size + _SIDE - 1, _SIDE) for size in [1, *taps][-2:])
-    return 2 * _whole(channels, _DEPTH) * (_DEPTH * math.prod(taps) + window)
+    window = math.prod(_whole(size + TILE - 1, TILE) for size in [1, *taps][-2:])
+    return 2 * _whole(channels, TILE_DEPTH) * (TILE_DEPTH * math.prod(taps) + window)
 
 
 def _with_piece(call: Call) -> tuple[Any, ...] | None:
@@ -50,8 +50,8 @@ def _with_piece(call: Call) -> tuple[Any, ...] | None:
         return None
     channels, kernel = whole = call.x.shape[1] // call["groups"], list(call[1].shape[2:])
     while _tile_bytes(call, channels, kernel) > _USABLE * (call.hardware.vtcm_mb << 20):
-        if channels * _groups_in_a_tile(call) > _DEPTH:
-            channels = _whole(math.ceil(channels / 2), _DEPTH if channels > _DEPTH else 1)
+        if channels * _groups_in_a_tile(call) > TILE_DEPTH:
+            channels = _whole(math.ceil(channels / 2), TILE_DEPTH if channels > TILE_DEPTH else 1)
         else:
             longest = kernel.index(max(kernel))
             kernel = [math.ceil(size / 2) if axis == longest else size for axis, size in enumerate(kernel)]
@@ -136,8 +136,7 @@ def large_transposed_kernel(
         for start in range(0, len(weight) // groups, width)
         for piece, unwritten in _kernel_pieces(_channels_of(weight, 0, groups, start, width), kernel, dilation)
     )
-    amounts = [amount for cut, more in zip(padding[::-1], extra[::-1], strict=True) for amount in (-cut, more - cut)]
-    return with_bias(F.pad(sum(others, first), amounts), bias)
+    return with_bias(F.pad(sum(others, first), transposed_margins(padding, extra)), bias)
 
 
 def _with_stretch(call: Call) -> tuple[Any, ...] | None:
@@ -147,10 +146,12 @@ def _with_stretch(call: Call) -> tuple[Any, ...] | None:
         return None
     if max(*call["stride"], *call["dilation"]) > 1:
         return None
-    channels, count = _whole(call.x.shape[1], _DEPTH), call.out.shape[3]
-    weights, halo, step = (2 * each for each in (channels * _DEPTH, channels * _SIDE, (channels + _DEPTH) * _SIDE))
+    channels, count = _whole(call.x.shape[1], TILE_DEPTH), call.out.shape[3]
+    weights, halo, step = (
+        2 * each for each in (channels * TILE_DEPTH, channels * TILE, (channels + TILE_DEPTH) * TILE)
+    )
     weights, halo = weights * kernel.numel(), halo * kernel[1]
-    is_taken_whole = vtcm - weights < halo + step * (count + 2 * _SIDE) < vtcm * 1.02
+    is_taken_whole = vtcm - weights < halo + step * (count + 2 * TILE) < vtcm * 1.02
     stretch = (vtcm - weights - halo) // step // 2
     return (stretch, *call.operands.values()) if is_taken_whole and stretch > 0 else None
 

@@ -11,7 +11,7 @@ from ...internals import OpOverload
 from ...ops import MOVED_ACROSS, TRANSPOSED_CONVOLUTIONS, aten
 from ...precision import FP16, INT8, INT16, QUANTIZED
 from ..checks import behind, either_order
-from ..conv_geometry import Sizes, with_bias
+from ..conv_geometry import Sizes, transposed_margins, with_bias
 from ..shapes import barrier, spread_image
 from .views import views_of_image
 
@@ -58,7 +58,7 @@ def transposed_padding(
 ) -> Tensor:
     """Wide output padding is refused or wrong, as is 3-D padding that differs by axis: crops and pads the result."""
     none = [0] * len(stride)
-    amounts = [amount for cut, more in zip(padding[::-1], extra[::-1], strict=True) for amount in (-cut, more - cut)]
+    amounts = transposed_margins(padding, extra)
     if max(amounts) <= 0:
         return F.pad(op(x, weight, bias, stride, none, none, groups, dilation), amounts)
     return with_bias(F.pad(op(x, weight, None, stride, none, none, groups, dilation), amounts), bias)
