@@ -14,8 +14,8 @@ from .rules import canonical, decompose, legalize, tuning, workarounds
 # fmt: off
 _ORDER: dict[str, list[Rule | ModuleType]] = {
     "constants": [
-        legalize.control_flow, legalize.routing, legalize.counted_groups, legalize.constants.fold_constants,
-        legalize.float_islands.input_test_in_fp16,
+        legalize.control_flow, legalize.routing, legalize.counted_groups, legalize.expert_choice.every_group,
+        legalize.constants.fold_constants, legalize.expert_choice, legalize.float_islands.input_test_in_fp16,
     ],
     # These see the graph as it was written. The user's rules go before them.
     "as written": [
@@ -79,7 +79,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.arithmetic.long_cumulative_sum, workarounds.arithmetic.affine_after_reshape,
         workarounds.arithmetic.shift_before_product, workarounds.arithmetic.batch_of_long_signals,
         workarounds.arithmetic.constant_before_cat, workarounds.pad.reshape_after_pad,
-        workarounds.pad.pad_around_transpose, workarounds.pad.least_after_pad,
+        workarounds.pad.pad_around_transpose, workarounds.pad.least_after_pad, workarounds.pad.arithmetic_after_shift,
         workarounds.activation.tanh_of_16_rows, workarounds.activation.tanh_after_linear,
         workarounds.activation.relu_after_4_bits, workarounds.activation.clamp_without_zero,
         workarounds.activation.exact_relu6,

@@ -17,6 +17,7 @@ _FEW_VALUES = 4096  # in a smaller tensor each value counts, so it gets some hea
 _UNOBSERVED = 200.0  # taken for the spread of scores in fp16
 _OUTPUT_ROOM = 0.5
 _EVEN = 8
+_MOST_REFINED = 32  # from 64 on, the compiler has no kernel for a 16-bit clamp between two sums
 _BIAS_LIMIT = 2**30
 _SOFTMAX_UNIT = 2.0**-16  # an 8-bit softmax rounds its step down to a multiple of this, and so is too large
 _GREATEST_FACTOR = 0x7F7F  # a product takes a signed 16-bit operand as two signed bytes
@@ -90,6 +91,7 @@ class Use:
     is_second_factor: bool = False  # of a matrix product
     sides: frozenset[int] = frozenset()
     onward: list[Onward] = field(default_factory=list)
+    unclamped: list["ActivationRange"] = field(default_factory=list)  # the inputs of the clamps that write it
 
 
 class ActivationRange(MinMaxObserver):
@@ -151,12 +153,18 @@ class ActivationRange(MinMaxObserver):
         lows, highs = self._ordinary if holds_fill else self._all
         below, above = (self.depth if holds_fill and side in self._fills else 0 for side in (-1, 1))
         low = -(lows.beyond(deviations, least, most) if lows.top else 0) - below
-        high = max(highs.beyond(deviations, least, most) + above, low + use.least_spans[bits > 8])
+        high = max(highs.beyond(deviations, least, most) + above, low + self._least_span(bits))
         if use.in_softmax and (holds_fill or not self._fills):
             low = max(low, -self._least_top.beyond(deviations) - FADED)
         if use.in_exp:  # what lies further down is less than a step of the result
             low = max(low, self._all[1].top - FADED)
         return min(max(low, use.low), use.high, 0), max(min(high, use.high), use.low, 0)
+
+    def _least_span(self, bits: int) -> float:
+        if bits <= 8:
+            return self.use.least_spans[0]
+        ends = [each.range(bits) for each in self.use.unclamped if each._shape is not None]
+        return max([self.use.least_spans[1], *((high - low) / _MOST_REFINED for low, high in ends)])
 
     @property
     def _bits(self) -> int:

@@ -49,6 +49,7 @@ def refine(module: GraphModule, observers: Observers, masks: Masks, has_short_fa
         if isinstance(observer, ActivationRange):
             ends = [end for user in users for end in _behind_moves(user)]
             observer.use = _use(ends, tensors[observer])
+            observer.use.unclamped = list(_before_clamps(tensors[observer], observers))
             masks.describe(observer.use, tensors[observer], observers)
         elif isinstance(observer, LayerWeights):
             layers = [each for each in users if each.target in LAYERS and (each.args[0], each) in observers]
@@ -65,6 +66,15 @@ def refine(module: GraphModule, observers: Observers, masks: Masks, has_short_fa
             )
             if has_short_factors:  # of the layers that share these weights, only one can be suited
                 observer.rescaled = _in_16_bits(max(sorted(users), key=_result_size), observers)
+
+
+def _before_clamps(tensors: set[Node], observers: Observers) -> Iterator[ActivationRange]:
+    """Of the inputs that others read too. The rest are cut to the clamp's own range."""
+    for clamp in (each for each in tensors if each.target in _CLAMPS):
+        source = clamp.all_input_nodes[0]
+        before = observers.get((source, clamp))
+        if len(source.users) > 1 and isinstance(before, ActivationRange) and source < min(tensors):
+            yield before
 
 
 def _result_size(layer: Node) -> int:

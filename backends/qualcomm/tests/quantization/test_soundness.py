@@ -278,3 +278,12 @@ def test_8_bit_rms_norm_is_right_on_average():
     inputs = [x * (torch.rand(*x.shape[:-1], 1) + 0.3) for x in model.inputs]
     for got, want in zip(compiled(model, tuple(inputs), precision="8a8w").run(*inputs), model(*inputs), strict=True):
         assert (got - want).mean().abs() < 0.25 * (want.max() - want.min()) / 255
+
+
+def test_16_bit_relu_that_leaves_little_of_a_shared_input():
+    def form(activation, top):
+        shift = torch.linspace(-5, top - 1, 128)
+        return Fn(lambda x, layer: activation(layer(x).clamp(-1, 1) + shift), nn.Linear(128, 128)), (2, 16, 128)
+
+    forms = [form(lambda x: x.relu() + x.cos(), top) for top in (-1, 0.001, 0.04)]
+    assert_right_and_whole([*forms, form(lambda x: x + x.clamp(min=0), -1), form(F.softplus, -0.1)], "16a8w")

@@ -9,6 +9,7 @@ from . import (
     control_flow,
     counted_groups,
     dtypes,
+    expert_choice,
     fast_memory,
     fills,
     float_islands,

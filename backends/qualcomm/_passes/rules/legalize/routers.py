@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ... import origin
 from ...engine import Call, Editor, builtin, graph_rule
@@ -14,11 +14,12 @@ from ...qdq import is_dequantize
 from ..checks import behind, is_plain_sum
 from ..shapes import FP16_MAX
 
+_CHOICES = aten.topk.default, aten.argmax.default
 _SCORING = ELEMENTWISE | MOVES | {aten.softmax.int}
 _COPIES = MOVES | {aten._to_copy.default}
 _FUSED_THROUGH = MOVES | {aten.add.Tensor}
 _COARSE_WHEN_FUSED = aten.silu.default, aten.gelu.default, aten.sigmoid.default
-_LONGEST_ROW = 2**14  # its sum is a divisor, whose reciprocal fp16 must hold
+_LONGEST_ROW = 2**14  # fp16 must hold the square of a 128th of its sum
 _LONGEST = 8  # operators from a router's layer to its choice
 
 
@@ -32,10 +33,16 @@ def _reads_probability(node: Node) -> bool:
     return node.target is aten.gather.default and "rank_logits" in origin.rules_of(node)
 
 
+def _choices(graph: Graph) -> list[Node]:
+    return [node for op in _CHOICES for node in graph.find_nodes(op="call_function", target=op)]
+
+
 def _router(choice: Call | None) -> list[Call]:
-    """The operators from a `topk` back to its linear layer. Empty if it is no router."""
-    indices = [item for item in choice.node.users if item.args[1] == 1] if choice else []
-    if choice is None or not any(map(_is_used, indices)):
+    """The operators from a choice back to its linear layer. Empty if it is no router."""
+    if choice is None:
+        return []
+    is_pair = choice.op is aten.topk.default
+    if not any(map(_is_used, [item for item in choice.node.users if item.args[1] == 1] if is_pair else [choice.node])):
         return []
     path = [choice]
     while len(path) <= _LONGEST and (path[-1] is choice or path[-1].op in _SCORING):
@@ -49,7 +56,7 @@ def _router(choice: Call | None) -> list[Call]:
 @graph_rule
 def router_in_16_bits(editor: Editor) -> None:
     """In 8 bits the scores of experts often tie: a router's one small layer and its choice get 16."""
-    for node in editor.graph.find_nodes(op="call_function", target=aten.topk.default):
+    for node in _choices(editor.graph):
         path = _router(Call.of(node, editor))
         if path and all(each.precision.activation_bits == 8 and not is_dequantize(each.operand(0)) for each in path):
             for each in path:
@@ -58,8 +65,8 @@ def router_in_16_bits(editor: Editor) -> None:
 
 
 def _is_before_router(call: Call) -> bool:
-    choices = call.node.graph.find_nodes(op="call_function", target=aten.topk.default)
-    return not call.quantized and any(_router(call.call_of(each)) for each in choices if each > call.node)
+    later = (each for each in _choices(call.node.graph) if each > call.node)
+    return not call.quantized and any(_router(call.call_of(each)) for each in later)
 
 
 def _attends_before_router(call: Call) -> bool:
@@ -71,7 +78,8 @@ def _attends_before_router(call: Call) -> bool:
 def attention_before_router(scores: Tensor, dim: int, dtype: Any) -> Tensor:
     """The HTP's fp16 softmax makes most of the error that reaches a router: writes it out."""
     terms = (scores - scores.amax(dim, keepdim=True)).exp()
-    return terms / terms.sum(dim, keepdim=True)
+    total = terms.sum(dim, keepdim=True) * 2**-7
+    return terms * ((total * total).rsqrt() * 2**-7)  # a quotient is 0.03 % too small on average
 
 
 def _activates_before_router(call: Call) -> bool:

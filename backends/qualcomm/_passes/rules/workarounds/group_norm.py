@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
-from ...ops import CONSTANT_PADS, ELEMENTWISE, aten
+from ...ops import ARITHMETIC, CONSTANT_PADS, ELEMENTWISE, MOVED_ACROSS, aten
 from ...precision import INT8, INT16
 from ..checks import as_given, behind, follows_a_broadcast
 from ..conv_geometry import TILE_DEPTH
@@ -94,8 +94,10 @@ def _has_few_rows_after_broadcast(call: Call) -> bool:
 
 
 def _follows_a_cat_inside_tiles(call: Call) -> bool:
-    before = call.producer(0, [aten.cat.default]) if call.rank == 4 else None
-    return before is not None and before["dim"] % 4 == 1 and any(piece.shape[1] % TILE_DEPTH for piece in before[0])
+    before = behind(call.producer(), MOVED_ACROSS | ARITHMETIC)  # some of which only change an encoding
+    if before is None or before.op is not aten.cat.default or before.out.shape[before["dim"]] != call.x.shape[1]:
+        return False
+    return any(piece.shape[before["dim"]] % TILE_DEPTH for piece in before[0])
 
 
 @fault(

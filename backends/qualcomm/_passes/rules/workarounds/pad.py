@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
-from ...ops import CONSTANT_PADS, ELEMENTWISE, RESHAPES, aten
+from ...internals import OpOverload
+from ...ops import ARITHMETIC, CONSTANT_PADS, ELEMENTWISE, PRODUCTS, RESHAPES, aten
 from ...precision import FP16, INT8, INT16
 from ..checks import LAYOUT_SENSITIVE, behind, first_operand
 from ..decompose.pad import TILE, fill_value, pad_amounts, pad_mode
@@ -16,6 +17,7 @@ from .views import fill_of
 
 _WIDE = 256  # columns. The fault has shown from 512 on
 _MANY_ROWS = 8192
+_SHORT_ROW = 32  # columns, up to which the compiler leaves a row as it is
 
 
 def _may_be_innermost(call: Call, axis: int) -> bool:
@@ -176,3 +178,39 @@ def _follows_a_pad(call: Call | None, depth: int = 6) -> bool:
 def least_after_pad(x: Tensor, *args: Any) -> Tensor:
     """Only the kernel for the greatest takes the offset of the pad: negates twice."""
     return -aten.amax(-x, *args)
+
+
+def _shifts_a_long_axis(before: Call | None) -> bool:
+    """A pad in front by part of a 16-bit tile, or a cat that the compiler takes for one."""
+    if (before := behind(before, RESHAPES | {aten.slice.Tensor})) is None:
+        return False
+    if before.op is aten.cat.default and fill_of(before, before.operand(0)[0]) is not None:
+        leads = {before["dim"]: before[0][0].shape[before["dim"]]}
+    else:
+        amounts = pad_amounts(before.x, before[1]) if before.op in CONSTANT_PADS else {}
+        leads = {axis: lead for axis, (lead, _) in amounts.items()}
+    return any(lead % (TILE // 2) and before.out.shape[axis] > _SHORT_ROW for axis, lead in leads.items())
+
+
+def _with_shifted_operands(call: Call) -> tuple[Any, ...] | None:
+    is_of_tensors = all(isinstance(each, Tensor) and each.numel() > 1 for each in (call[0], call[1]))
+    if not is_of_tensors or call.node.kwargs or not call.out.is_floating_point():
+        return None
+    shifted = [_shifts_a_long_axis(call.producer(index)) for index in (0, 1)]
+    return (shifted, call.operand(0), call.operand(1)) if any(shifted) else None
+
+
+@fault(
+    "Tokens that are padded in front, as in a token shift, are misplaced in a sum or a product with a layer's result",
+    "x = randn(1, 77, 64); nn.Linear(64, 64)(x) - F.pad(x.cos(), (0, 0, 1, -1))",
+    INT16,
+)
+@fault(
+    "The compiler fails on such tokens in a matrix product, or with a table of positions, as in YOLOS",
+    "x = randn(1, 77, 64); nn.Linear(64, 64)(x) + (F.pad(x.cos(), (0, 0, 1, -1)) + randn(77, 64))",
+    INT16,
+)
+@builtin(ARITHMETIC, PRODUCTS, when=_with_shifted_operands, operands=_with_shifted_operands)
+def arithmetic_after_shift(shifted: Sequence[bool], *operands: Tensor, op: OpOverload) -> Tensor:
+    """The compiler refolds the rows of both operands, and loses the pad's offset: puts a barrier after the pad."""
+    return op(*(barrier(each) if is_shifted else each for each, is_shifted in zip(operands, shifted, strict=True)))

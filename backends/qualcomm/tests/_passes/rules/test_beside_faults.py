@@ -178,3 +178,14 @@ def test_tanh_and_mish_keep_the_precision_of_fp16():
     model = Together(cases)
     for got, want in zip(compiled(model, model.inputs).run(*model.inputs), model(*model.inputs), strict=True):
         torch.testing.assert_close(got, want, atol=1e-5, rtol=5e-3)
+
+
+def test_tokens_that_are_padded_in_front_in_any_spelling():
+    spellings = [
+        "nn.Linear(64, 64)(x).sigmoid() * F.pad(x.cos()[:, 2:-3], (0, 0, 2, 3))",
+        "nn.Linear(64, 64)(x) - F.pad(x.cos()[:, 1:], (0, 0, 1, 0), value=0.5)",
+        "nn.Linear(64, 64)(x) - F.pad(x.cos()[:, 1:], (0, 0, 2, 0))[:, :77]",
+        "nn.Linear(64, 64)(x[0]) - F.pad(x[0].cos(), (0, 0, 1, -1))",
+        "F.pad(x.cos(), (0, 0, 1, -1)) @ x.sin().mT",
+    ]
+    assert_reproducers_pass([f"x = randn(1, 77, 64); {each}" for each in spellings], "16a8w")

@@ -110,10 +110,11 @@ def test_tokens_of_many_experts_are_counted_exactly(precision):
     assert all(map(torch.equal, lowered.run(*model.inputs), model(*model.inputs)))
 
 
+@pytest.mark.parametrize("best", [lambda scores: scores.topk(2)[1], lambda scores: scores.max(1, keepdim=True)[1]])
 @pytest.mark.parametrize(("precision", "rule"), [("fp16", "attention_before_router"), ("8a8w", "router_in_16_bits")])
-def test_only_a_choice_that_is_used_gets_finer_scores(precision, rule):
+def test_only_a_choice_that_is_used_gets_finer_scores(precision, rule, best):
     def choice(x, router):
-        return router((x @ x.mT).softmax(-1) @ x).sigmoid().topk(2)[1]
+        return best(router((x @ x.mT).softmax(-1) @ x).sigmoid())
 
     x, router = torch.randn(6, 8) * 0.5, nn.Linear(8, 4)
     routed = export(Fn(lambda x, router: x.gather(1, choice(x, router)), router), x)
@@ -142,3 +143,37 @@ def test_8_bit_router_tells_close_experts_apart():
     model = Fn(lambda x, router: x.gather(1, router(x).topk(1)[1]), router)
     x = torch.randn(64, 4)
     torch.testing.assert_close(compiled(model, x, precision="8a8w").run(x)[0], x[:, 1:2], atol=0.03, rtol=0)
+
+
+def grouped_choice(kept, fill):
+    """The best two of 16 experts, from the best of four groups."""
+
+    def choice(x, router, bias):
+        scores = router(x).sigmoid() + bias
+        groups = scores.view(-1, 4, 4).topk(2)[0].sum(-1)
+        mask = torch.zeros_like(groups).scatter(1, groups.topk(kept)[1], 1)
+        best = scores.masked_fill(~mask[..., None].expand(-1, 4, 4).reshape(-1, 16).bool(), fill).topk(2)[1]
+        return best, x.gather(1, best)
+
+    return choice
+
+
+@pytest.mark.parametrize(("kept", "fill", "shared"), [(2, -torch.inf, 20), (2, 0.0, 20), (4, 0.0, 20), (2, 0.0, -0.6)])
+def test_experts_with_a_large_bias_are_told_apart(kept, fill, shared):
+    model = Fn(grouped_choice(kept, fill), nn.Linear(32, 16), torch.randn(16) * 0.02 + shared)
+    x = torch.randn(400, 32)
+    assert_same(export(model, x), rewritten(export(model, x)).program)
+    if shared > 0:  # or the fills tie
+        assert (compiled(model, x).run(x)[0] != model(x)[0]).any(1).float().mean() < 0.03
+
+
+def test_router_that_keeps_all_groups_ranks_its_logits():
+    program = export(Fn(grouped_choice(4, -torch.inf), nn.Linear(32, 16), torch.zeros(16)), (9, 32))
+    result = rewritten(program)
+    assert {"every_group", "rank_logits"} <= fired(result)
+    assert_same(program, result.program)
+
+
+def test_biased_scores_that_are_read_keep_their_bias():
+    program = export(Fn(lambda x, bias: (x.sigmoid() + bias).topk(2), torch.randn(8) + 20), (9, 8))
+    assert "centre_expert_bias" not in fired(rewritten(program))
