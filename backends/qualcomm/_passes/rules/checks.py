@@ -20,7 +20,7 @@ _KEEP_LAYOUT = ELEMENTWISE | {
 }
 _NEED_CHANNELS_LAST = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {aten.group_norm.default}
 LAYOUT_SENSITIVE = _NEED_CHANNELS_LAST | {aten.avg_pool2d.default, aten.max_pool2d.default}
-_NEAR = 64  # calls looked at, which keeps a sweep linear
+_NEAR = 32  # calls looked at, which keeps a sweep linear
 
 
 def is_integer(call: Call) -> bool:
@@ -97,9 +97,6 @@ def behind(call: Call | None, skipped: Container[Any]) -> Call | None:
     while call and call.op in skipped:
         call = call.producer()
     return call
-
-
-_NEAR = 32  # calls looked at, which keeps a sweep linear
 
 
 def reaches(call: Call, is_goal: Callable[[Call], bool]) -> bool:

@@ -19,6 +19,7 @@ from ..conv_geometry import (
     with_bias,
     zero_padding,
 )
+from ..decompose.pad import TILE
 from ..shapes import barrier, part, spread
 
 
@@ -178,9 +179,12 @@ def idle_stride(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, p
     return aten.conv2d(x, weight, bias, [1, 1], padding, *args)
 
 
-def _skips_steps_of_a_signal(call: Call) -> bool:
-    is_pointwise = call[1].shape[2:] == (1, 1) and not any(call["padding"])
-    return is_pointwise and not is_depthwise(call) and call.x.shape[2] == 1 < min(call["stride"][1], call.x.shape[3])
+def _skips_steps_of_few_rows(call: Call) -> bool:
+    rows, columns = call.x.shape[2:]
+    if call[1].shape[2:] != (1, 1) or any(call["padding"]) or is_depthwise(call):
+        return False
+    is_strided = any(min(each) > 1 for each in zip(call["stride"], (rows, columns), strict=True))
+    return is_strided and (rows == 1 or rows < TILE <= columns)
 
 
 @fault(
@@ -188,13 +192,21 @@ def _skips_steps_of_a_signal(call: Call) -> bool:
     "x = randn(1, 32, 32); nn.Conv1d(32, 16, 1, 2)((x * 3).mT)",
     INT16 + INT8 + FP16,
 )
-@builtin(aten.conv2d.default, when=_skips_steps_of_a_signal)
+@fault(
+    "The same for an image of under 8 rows after a norm, where the simulator may also crash",
+    "x = randn(1, 4, 24, 32); nn.Conv2d(32, 16, 1, (1, 2))(nn.LayerNorm(32)(x).permute(0, 3, 1, 2))",
+    INT16 + FP16,
+)
+@builtin(aten.conv2d.default, when=_skips_steps_of_few_rows)
 def strided_pointwise(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
-    """The compiler folds the signal into rows, as if there were no stride: widens the kernel with zeros."""
-    before = int((x.shape[3] - 1) % stride[1] == 0)  # the last window ends on the last step
-    return aten.conv2d(x, F.pad(weight, [before, 1]), bias, [1, stride[1]], [0, before], [1, 1], groups)
+    """The compiler refolds the rows, as if there were no stride: widens the kernel with zeros."""
+    stride = [step if size > 1 else 1 for step, size in zip(stride, x.shape[2:], strict=True)]
+    axis = int(stride[1] > 1)
+    before = int((x.shape[2 + axis] - 1) % stride[axis] == 0)  # the last window ends on the last step
+    zeros, padding = ([before, 1], [0, before]) if axis else ([0, 0, before, 1], [before, 0])
+    return aten.conv2d(x, F.pad(weight, zeros), bias, stride, padding, [1, 1], groups)
 
 
 @fault(

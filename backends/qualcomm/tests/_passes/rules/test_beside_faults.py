@@ -76,7 +76,9 @@ def test_products_of_many_small_matrices(precision):
 def test_strided_pointwise_convolution_of_tokens(precision):
     form = "x = randn(1, {}, 64); nn.Conv1d(64, 32, 1, {}, groups={})(nn.RMSNorm(64, 1e-5)(x * 3).mT)"
     sizes = [(32, 2, 1), (88, 2, 1), (33, 2, 2), (32, 3, 2)]
-    assert_reproducers_pass([form.format(*each) for each in sizes], precision)
+    image = "x = randn(2, {}, 24, 32); nn.Conv2d(32, 16, 1, {})(nn.LayerNorm(32)(x).permute(0, 3, 1, 2))"
+    images = [image.format(*each) for each in [(4, 2), (7, (2, 1)), (6, (2, 1)), (2, 3)]]
+    assert_reproducers_pass([form.format(*each) for each in sizes] + images, precision)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])

@@ -320,10 +320,10 @@ def test_end_pad_of_many_rows(after, top, fill, quantized):
     check_if_valid(lambda x: F.pad(x, (0, after, top, 1), value=fill), (3, 3000, 2), quantized=quantized)
 
 
-@given(st.integers(1, 9), st.integers(1, 3), st.integers(1, 3), st.sampled_from([1, 2, 4]), st.booleans())
-def test_strided_pointwise_convolution(length, down, across, groups, quantized):
-    layer = nn.Conv2d(4, 8, 1, (down, across), groups=groups)
-    check(export(layer, (2, 4, 1, length)), quantized)
+@given(st.integers(1, 4), st.integers(1, 13), st.tuples(*[st.integers(1, 3)] * 2), st.integers(0, 2), st.booleans())
+def test_strided_pointwise_convolution(rows, columns, stride, halvings, quantized):
+    layer = nn.Conv2d(4, 8, 1, stride, groups=2**halvings)
+    check(export(layer, (2, 4, rows, columns)), quantized)
 
 
 @given(st.integers(257, 264), st.integers(1, 3), st.integers(0, 3), st.integers(1, 2), st.sampled_from([1, 2]))
