@@ -1,6 +1,7 @@
-"""Amends stock's annotations so that moving data never requantizes it, and around two faults that encodings trigger."""
+"""Amends stock's annotations so that moving data never requantizes it, and around faults that encodings trigger."""
 
 import dataclasses
+import operator
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ _UNSIGNED_BYTE = {"dtype": torch.uint8, "quant_min": 0, "quant_max": 255, "qsche
 _OWN_RANGE = (aten.log.default, aten.softmax.int)
 # A 16-bit Log returns a constant when its output's step is under about 2 ** -14.
 _FINEST_LOG_STEP = 2.0**-12
+_NEUTRAL_OPERANDS = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
+_ROUNDS_AWAY = 1e-6  # a smaller term may be stored as zero
 
 
 def share_encodings(model: GraphModule) -> None:
@@ -48,6 +51,10 @@ def share_encodings(model: GraphModule) -> None:
             own.output_qspec = dataclasses.replace(own.output_qspec, observer_or_fake_quant_ctr=observer)
         elif is_barrier(node) or (node.target in _KEEP_ENCODING and not has_fill):
             _follow(node, sources[0], own, roots)
+        elif _changes_nothing(node, model):
+            constant = {each: spec for each, spec in own.input_qspec_map.items() if each is not sources[0]}
+            _follow(node, sources[0], own, roots)
+            own.input_qspec_map.update(constant)
         elif node.target in MERGES and all(map(_output_spec, sources)) and has_one_root:
             _follow(node, sources[0], own, roots)
             own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources})
@@ -63,6 +70,17 @@ def narrow_second_operands(model: GraphModule) -> None:
             if getattr(spec := own.input_qspec_map.get(operand), "dtype", None) == torch.int16:
                 bits = _UNSIGNED_BYTE if node.target is aten.layer_norm.default else _SIGNED_BYTE
                 own.input_qspec_map[operand] = dataclasses.replace(spec, **bits)
+
+
+def _changes_nothing(node: Node, model: GraphModule) -> bool:
+    """The compiler drops `x + 0` and `x / 1`, and a reshape after them then reads `x` in the wrong encoding."""
+    if node.target not in _NEUTRAL_OPERANDS or not isinstance(node.args[0], Node):
+        return False
+    x, operand = node.args[:2]
+    if not is_float(x.meta.get("val")) or x.op == "get_attr" or getattr(operand, "op", None) != "get_attr":
+        return False
+    distance = operator.attrgetter(operand.target)(model) - _NEUTRAL_OPERANDS[node.target]
+    return bool((distance.abs() < _ROUNDS_AWAY).all())
 
 
 def _give_one_encoding(node: Node) -> None:

@@ -96,6 +96,7 @@ FINDS = {
         "x = randn(1, 21, 4, 8, 8); nn.Conv3d(21, 3, 3)(x)",
     ],
     "8a8w": [
+        "x = randn(1, 128, 64); nn.RMSNorm(64, 1e-6)(x.erf())",
         "x = randn(1, 11); nn.GroupNorm(2, 14)(F.pad(x, (2, 1), 'reflect'))",
         "x = randn(1, 11); nn.GroupNorm(2, 14)(torch.cat([x[:, :3], x], 1) + 0.0)",
         "x = randn(1, 32, 68); F.pad(nn.Conv1d(32, 32, 3, 2)(x).unsqueeze(1), (1, 1, 3, 3))",

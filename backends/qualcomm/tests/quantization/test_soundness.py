@@ -287,3 +287,10 @@ def test_16_bit_relu_that_leaves_little_of_a_shared_input():
 
     forms = [form(lambda x: x.relu() + x.cos(), top) for top in (-1, 0.001, 0.04)]
     assert_right_and_whole([*forms, form(lambda x: x + x.clamp(min=0), -1), form(F.softplus, -0.1)], "16a8w")
+
+
+@pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
+def test_neutral_operand_on_a_slice(precision):
+    steps = [lambda x: x + 0, lambda x: x / 1.0, lambda x: x - 1e-9, lambda x: x + torch.zeros(1, 8, 16)]
+    forms = [(Fn(lambda x, step=step: step((x.exp() - 2)[..., ::2]).view(1, 8, 4, 4).mT), (1, 8, 32)) for step in steps]
+    assert_right_and_whole(forms, precision)

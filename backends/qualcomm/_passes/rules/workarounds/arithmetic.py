@@ -112,7 +112,7 @@ def affine_after_reshape(x: Tensor, scale: Any) -> Tensor:
 
 def _refolds_rows(call: Call) -> bool:
     """The compiler folds the rows of one matrix into 8 for these kernels, and moves that reshape up the graph."""
-    return call.op in PRODUCTS or call.op is aten.cumsum.default
+    return call.op in PRODUCTS or call.op in (aten.cumsum.default, aten.tanh.default)
 
 
 def _shifts_a_matrix(call: Call) -> bool:
@@ -128,6 +128,7 @@ def _shifts_a_matrix(call: Call) -> bool:
     INT8,
 )
 @fault("The same before a cumulative sum", "x = randn(32, 64); (x + 1).cumsum(-1)", INT8)
+@fault("The same before `tanh`, as in `erf`", "x = randn(32, 64); nn.Linear(64, 8)((x.cos() + 1).tanh())", INT8)
 @builtin(aten.add.Tensor, when=_shifts_a_matrix)
 def shift_before_product(x: Any, y: Any) -> Tensor:
     """The compiler keeps the shift in the encoding alone, and drops it at a reshape: puts a barrier after it."""
