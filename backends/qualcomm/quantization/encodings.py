@@ -74,12 +74,12 @@ def narrow_second_operands(model: GraphModule) -> None:
 
 def _changes_nothing(node: Node, model: GraphModule) -> bool:
     """The compiler drops `x + 0` and `x / 1`, and a reshape after them then reads `x` in the wrong encoding."""
-    if node.target not in _NEUTRAL_OPERANDS or not isinstance(node.args[0], Node):
+    if node.target not in _NEUTRAL_OPERANDS or len(node.all_input_nodes) != 2:
         return False
-    x, operand = node.args[:2]
-    if not is_float(x.meta.get("val")) or x.op == "get_attr" or getattr(operand, "op", None) != "get_attr":
+    x, operand = node.all_input_nodes
+    if not is_float(x.meta.get("val")) or x.op == "get_attr" or operand.op != "get_attr":
         return False
-    distance = operator.attrgetter(operand.target)(model) - _NEUTRAL_OPERANDS[node.target]
+    distance = operator.attrgetter(str(operand.target))(model) - _NEUTRAL_OPERANDS[node.target]
     return bool((distance.abs() < _ROUNDS_AWAY).all())
 
 

@@ -22,6 +22,7 @@ _GLANCE = 64  # elements, in which most tensors show a fraction
 _LOOK_NEAR_ZERO = overloads(aten.div, aten.true_divide, aten.divide, aten.reciprocal, aten.copysign, aten.signbit)
 # Norms, and the first steps of one that is written out.
 _LOOK_AT_ROWS = overloads(aten.rms_norm, aten.layer_norm, aten.linalg_vector_norm, aten.pow, aten.square, aten.mean)
+_LOOK_AT_GROUPS = overloads(aten.group_norm, aten.instance_norm)
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,9 @@ class Observations:
                 known[node] = known.get(node, Observation()) | _of_tensor(value, bool(readers & _LOOK_NEAR_ZERO))
                 if readers & _LOOK_AT_ROWS and value.is_floating_point():
                     known[node] |= _of_rows(value)
+                for norm in (user for user in node.users if aten_op(user.target) in _LOOK_AT_GROUPS):
+                    if norm.args[0] is node:
+                        known[node] |= _of_rows(_by_groups(value, norm))
             return value
 
         for arguments in self._samples():
@@ -127,6 +131,11 @@ def _of_tensor(x: Tensor, near_zero: bool) -> Observation:
     is_zero = x == 0
     tiniest = float(x.abs().masked_fill(is_zero, math.inf).min())
     return Observation(low, high, is_whole, tiniest=tiniest, has_negative_zero=bool((is_zero & x.signbit()).any()))
+
+
+def _by_groups(x: Tensor, norm: Node) -> Tensor:
+    groups: Any = norm.args[1] if aten_op(norm.target) is aten.group_norm.default else x.shape[1]
+    return x.reshape(len(x) * groups, -1)
 
 
 def _of_rows(x: Tensor) -> Observation:

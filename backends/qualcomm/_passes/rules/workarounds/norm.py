@@ -27,7 +27,7 @@ def _with_stray_size(call: Call) -> tuple[Any, ...] | None:
     source = behind(call.producer(), RESHAPES_AND_PERMUTES)
     if source is None or source.op is aten.embedding.default or is_dequantize(call.operand(0)):
         return None
-    if len(call["normalized_shape"]) > 1 or not (seen := call.observed(0)).has_blank_row or not seen.size:
+    if len(call.get("normalized_shape", ())) > 1 or not (seen := call.observed(0)).has_blank_row or not seen.size:
         return None
     step = seen.span / 2**16
     return min(_STRAY_STEPS * step, seen.faintest_row / _UNDER_FAINTEST), *as_given(call)
@@ -38,10 +38,16 @@ def _with_stray_size(call: Call) -> tuple[Any, ...] | None:
     "x = randn(1, 16, 64) * tensor([9.0, 0] * 8)[:, None]; nn.RMSNorm(64, 1e-6)(x @ x.mT @ randn(16, 64))",
     INT16,
 )
-@builtin(_NORMS, when=_with_stray_size, operands=_with_stray_size)
+@fault(
+    "The same for a blank image in a group norm",
+    "x = randn(2, 4, 8, 4) * tensor([1.0, 0]).view(2, 1, 1, 1); nn.GroupNorm(2, 4, 1e-6)(x @ randn(4, 64))",
+    INT16,
+)
+@builtin(_NORMS, aten.group_norm.default, when=_with_stray_size, operands=_with_stray_size)
 def blank_row(stray: float, x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     """Clears the rows that are within the HTP's rounding of zero, and far under every other row of the samples."""
-    return op(torch.where(x.abs().amax(-1, keepdim=True) > stray, x, 0.0), *args)
+    rows = x.reshape(len(x), args[0], -1) if op is aten.group_norm.default else x
+    return op(torch.where(rows.abs().amax(-1, keepdim=True) > stray, rows, 0.0).reshape(x.shape), *args)
 
 
 @fault(

@@ -94,6 +94,8 @@ def test_blank_rows_stay_blank_under_any_norm():
     norms = [
         "nn.LayerNorm(64, 1e-6)(x @ x.mT @ randn(16, 64))",
         "F.normalize((x @ x.mT)[:, 1:], dim=-1)",
+        "nn.GroupNorm(2, 32)((x @ x.mT @ randn(16, 32)).flatten(0, 1))",
+        "F.instance_norm((x @ x.mT @ randn(16, 64)).view(2, 16, 4, 4, 4))",
         "(lambda y: y * (y.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt())(nn.Linear(64, 32, bias=False)(x))",
     ]
     assert_reproducers_pass([form.format(each) for each in norms], "16a8w")
