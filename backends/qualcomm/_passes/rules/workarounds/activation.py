@@ -51,17 +51,23 @@ def prelu(x: Tensor, slope: Tensor, quantized: bool) -> Tensor:
 def _adds_both_sides(call: Call) -> bool:
     sides = [behind(call.producer(index), [aten.mul.Tensor]) for index in (0, 1)]
     clamped = [each.source(0) for each in sides if each and each.op in (aten.relu.default, aten.clamp.default)]
-    return len(clamped) == 2 and clamped[0] is clamped[1] and call.out.shape[:-3].numel() > 1
+    return len(clamped) == 2 and clamped[0] is clamped[1]
 
 
 @fault(
     "The compiler crashes on a sum after a batch of PReLUs that are written out",
     "x = randn(2, 8, 3, 8); y = randn(2, 8, 3, 8); x.relu() + x.clamp(max=0) * 0.25 + y[:1]",
     FP16,
+    when=lambda call: call.out.shape[:-3].numel() > 1,
+)
+@fault(
+    "The same if a PReLU with a slope for each channel is scaled and added to its input",
+    "x = randn(1, 3, 16, 16); x + nn.PReLU(3)(x) * 3",
+    INT16,
 )
 @builtin(aten.add.Tensor, aten.sub.Tensor, when=_adds_both_sides, operands=as_given, once=True)
 def written_prelu(*sides: Tensor, op: OpOverload) -> Tensor:
-    """It fuses them into one operator, which it cannot split by image: puts a barrier after them."""
+    """It fuses them into one operator, which it cannot split or scale: puts a barrier after them."""
     return barrier(op(*sides))
 
 
