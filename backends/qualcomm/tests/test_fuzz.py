@@ -8,6 +8,7 @@ from benchmarks import fuzz, pairs, singles
 
 FINDS = {
     "fp16": [
+        "x = randn(2, 16, 1, 64); nn.Linear(2, 4)(x.reshape(64, 16, 1, 2))",
         "x = randn(1, 4, 58, 1, 7); nn.ConvTranspose3d(4, 2, (1, 5, 5), 2, 1, 1, dilation=3)(x)",
         "x = randn(1, 1, 8, 1, 2); F.group_norm(x, 1)",
         "x = torch.randint(-1, 140, (2, 50000)); torch.searchsorted(torch.arange(402).view(2, 201) // 3, x, right=True)",

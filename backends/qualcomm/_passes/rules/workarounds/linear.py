@@ -52,15 +52,17 @@ def hadamard_weight(x: Tensor, weight: Tensor, bias: None = None, *args: Any, op
 
 
 def _may_lose_its_reshapes(call: Call) -> bool:
-    """Whether the rows are cut anew, from a tensor with the same batch as a reshaped result."""
+    """Whether the rows are cut anew, from a tensor with the same batch or the same planes as a reshaped result."""
     if not call.out.is_floating_point() or not call.out.dim():
         return False
     rows = call.out.shape[:-1].numel()
     results = [each for each in (call.out.shape, *shapes_after(call)) if math.prod(each[-2:-1]) != rows]
     batches = {math.prod(each[:-2]) for each in results}
+    planes = {tuple(each[1:-1]) for each in results if len(each) > 3}
     sources = shapes_before(call.producer())
     is_squeezed = any(len(each) == 5 and 1 in each[2:4] for each in sources) and 4 in map(len, results)
-    is_cut = any(each[-1:] != call.x.shape[-1:] and math.prod(each[:-2]) in batches for each in sources)
+    recut = [each for each in sources if each[-1:] != call.x.shape[-1:]]
+    is_cut = any(math.prod(each[:-2]) in batches or tuple(each[1:-1]) in planes for each in recut)
     return is_cut or (is_squeezed and call.op is not aten.linear.default)
 
 
@@ -75,7 +77,12 @@ def _may_lose_its_reshapes(call: Call) -> bool:
     FP16,
 )
 @fault(
-    "It fails on a product that takes rank 5 to rank 4",
+    "A linear layer reads the wrong rows if a reshape trades their width for the batch",
+    "x = randn(4, 16, 2, 32); nn.Linear(64, 8)(x.sin().reshape(2, 16, 2, 64))",
+    FP16,
+)
+@fault(
+    "The compiler fails on a product that takes rank 5 to rank 4",
     "x = randn(2, 4, 1, 8, 32); (x.reshape(64, 32) @ randn(32, 6)).reshape(2, 4, 8, 6)",
     FP16,
 )
