@@ -19,7 +19,7 @@ from .observers import FADED, ActivationRange, BiasRange, BlockWeights, ChannelW
 Observers = dict[Node | tuple[Node, Node], Any]
 _ANYTHING = -math.inf, math.inf
 _CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
-_NEVER_CLIPPED = (aten.cumsum.default, aten.log_softmax.int)  # their kernels keep partial results in the output's range
+_LONGEST_SUM = 1024  # terms that the kernel adds in one piece
 # The kernels are wrong on a range that spans less than these, in 8 bits and in 16.
 _LEAST_BEFORE: dict[Any, tuple[float, float]] = {
     aten.softmax.int: (2.0**-5, LEAST_SCORE_SPAN),
@@ -77,8 +77,8 @@ def _before_clamps(tensors: set[Node], observers: Observers) -> Iterator[Activat
             yield before
 
 
-def _result_size(layer: Node) -> int:
-    value = layer.meta.get("val")
+def _result_size(node: Node) -> int:
+    value = node.meta.get("val")
     return value.numel() if value is not None and has_static_shape(value) else 0
 
 
@@ -143,7 +143,7 @@ def _use(readers: list[Node], tensors: set[Node]) -> Use:
     in_exp = bool(readers) and all(reader.target is aten.exp.default for reader in readers)
     spans = [_LEAST_BEFORE.get(each.target) for each in readers] + [_LEAST_AFTER.get(each.target) for each in tensors]
     in_8_bits, in_16_bits = zip((0.0, 0.0), *filter(None, spans), strict=True)
-    if any(each.target in _NEVER_CLIPPED for each in tensors):
+    if any(map(_keeps_partial_results, tensors)):
         ends, in_softmax, in_exp = [], False, False
     return Use(
         *_hull(ends),
@@ -154,6 +154,13 @@ def _use(readers: list[Node], tensors: set[Node]) -> Use:
         is_from_softmax=any(each.target is aten.softmax.int for each in tensors),
         is_second_factor=any(each.target in PRODUCTS and each.args[1] in tensors for each in readers),
     )
+
+
+def _keeps_partial_results(node: Node) -> bool:
+    """In the range of its result, which therefore must not be cut."""
+    if node.target is aten.sum.dim_IntList and (size := _result_size(node)):
+        return _result_size(node.all_input_nodes[0]) > size * _LONGEST_SUM
+    return node.target in (aten.cumsum.default, aten.log_softmax.int)
 
 
 def _needed_by(reader: Node) -> tuple[float, float]:

@@ -294,3 +294,12 @@ def test_neutral_operand_on_a_slice(precision):
     steps = [lambda x: x + 0, lambda x: x / 1.0, lambda x: x - 1e-9, lambda x: x + torch.zeros(1, 8, 16)]
     forms = [(Fn(lambda x, step=step: step((x.exp() - 2)[..., ::2]).view(1, 8, 4, 4).mT), (1, 8, 32)) for step in steps]
     assert_right_and_whole(forms, precision)
+
+
+def test_long_16_bit_sum_before_a_clamp():
+    steps = [((2, 2048), 1, 1.0), ((2, 4096, 3), 1, 0.37), ((2, 4, 64, 8), None, -0.1)]
+    forms = [
+        (Fn(lambda x, axis=axis, mean=mean: (x * 0.2 + mean).sum(axis).clamp(-0.1, 0.1)), shape)
+        for shape, axis, mean in steps
+    ]
+    assert_right_and_whole(forms, "16a8w")

@@ -209,17 +209,26 @@ def strided_pointwise(
     return aten.conv2d(x, F.pad(weight, zeros), bias, stride, padding, [1, 1], groups)
 
 
+def _has_idle_dilation(call: Call) -> bool:
+    return max(call["dilation"]) > 1 and (call[1].shape[2:] == (1, 1) or call.x.shape[1:] == (1, 1, 1))
+
+
 @fault(
     "The compiler fails on a padded and dilated 1 x 1 convolution of one value",
     "x = randn(1, 1); nn.Conv1d(1, 4, 1, 1, 2, 2)(x)",
     FP16,
 )
-@builtin(aten.conv2d.default, when=lambda call: call[1].shape[2:] == (1, 1) and max(call["dilation"]) > 1)
+@fault(
+    "The same for a wider kernel, before another convolution",
+    "x = randn(1, 1, 1); nn.Conv1d(4, 2, 1)(nn.Conv1d(1, 4, 2, 1, 3, 3, bias=False)(x))",
+    FP16,
+)
+@builtin(aten.conv2d.default, when=_has_idle_dilation)
 def idle_dilation(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
-    """Drops the dilation, as there is one tap anyway."""
-    return aten.conv2d(x, weight, bias, stride, padding, [1, 1], groups)
+    """Drops the dilation: spreads the kernel with zeros, if it has several taps."""
+    return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
 
 
 def _has_one_padded_window(call: Call) -> bool:

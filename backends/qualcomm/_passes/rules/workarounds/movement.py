@@ -94,6 +94,21 @@ def column_of_plane(x: Tensor, *, out: Tensor) -> Tensor:
     return barrier(x.flatten()).reshape(out.shape)
 
 
+def _makes_plane_of_two_rows(call: Call) -> bool:
+    is_rows = call.x.shape == call.out.shape[2:4]
+    return _is_plane(call.out) and call.out.shape[2] == 2 and call.out.shape[3] % 32 == 0 and not is_rows
+
+
+@fault(
+    "The simulator crashes on a reshape to such a plane if it has two rows of 32, 64 or more such values",
+    "x = randn(128); x.sin().reshape(1, 1, 2, 64, 1)",
+)
+@builtin(RESHAPES, when=_makes_plane_of_two_rows, operands=first_operand)
+def plane_of_two_rows(x: Tensor, *, out: Tensor) -> Tensor:
+    """Goes by way of a matrix of those rows, and a barrier."""
+    return barrier(x.reshape(2, -1)).reshape(out.shape)
+
+
 def _regroups_a_square_signal(call: Call) -> bool:
     layout = call.producer(0, [aten.permute.default])
     if layout is None or layout.rank not in (3, 4) or only_reshapes(layout) or not call.out.is_floating_point():

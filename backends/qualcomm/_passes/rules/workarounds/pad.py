@@ -164,14 +164,21 @@ def pad_around_transpose(x: Tensor, pad: Sequence[int], *rest: Any) -> Tensor:
 
 
 def _follows_a_pad(call: Call | None, depth: int = 6) -> bool:
-    if call and depth and call.op in ELEMENTWISE:
+    if call and depth and call.op in ELEMENTWISE | RESHAPES:
         return any(_follows_a_pad(each, depth - 1) for each in call.producers)
+    if call and call.op is aten.conv2d.default:  # with a stride and a dilation it acts like one
+        return max(call["stride"]) > 1 and max(call["dilation"]) > 1
     return call is not None and call.op in CONSTANT_PADS
 
 
 @fault(
     "The compiler fails on the least value of padded rows, after a product or a select",
     "x = randn(4, 16); (F.pad(x, (1, 2)) * x[:, :1]).amin(-1, True)",
+    FP16,
+)
+@fault(
+    "The same after a convolution with a stride and a dilation",
+    "x = randn(2, 64, 58); (lambda y: (y * y.amin(1, True)).flatten(0, 1))(nn.Conv1d(64, 8, 4, 2, 2, 2)(x))",
     FP16,
 )
 @builtin(aten.amin.default, when=lambda call: call.x.is_floating_point() and _follows_a_pad(call.producer()))
