@@ -73,6 +73,11 @@ def _makes_column_of_plane(call: Call) -> bool:
     return joins_pairs or (_is_plane(call.x) and call.out.shape[0] > 1)
 
 
+def _makes_matrix_of_column(call: Call) -> bool:
+    is_column = call.x.dim() == 5 and call.x.shape[0] == call.x.shape[4] == 1 and call.x.is_floating_point()
+    return is_column and call.out.dim() in (2, 3) and call.out.shape[-1] == call.x.shape[3] > 1
+
+
 def _makes_plane_of_image(call: Call) -> bool:
     return _is_plane(call.out) and call.x.dim() == 4 and call.x.shape[3] == 1 and wants_channels_last(call.producer())
 
@@ -87,6 +92,12 @@ def _makes_plane_of_image(call: Call) -> bool:
     "x = randn(1, 12, 7, 1); nn.Conv2d(12, 12, 1)(x).unsqueeze(1)",
     INT8 + INT16,
     when=_makes_plane_of_image,
+)
+@fault(
+    "The same from one column of a volume to a matrix, before a product",
+    "x = randn(1, 16, 2, 4, 7); nn.Linear(4, 4)(x[..., 3].reshape(32, 4))",
+    INT8 + INT16,
+    when=_makes_matrix_of_column,
 )
 @builtin(RESHAPES, when=lambda call: call.rank == 5, operands=first_operand)
 def column_of_plane(x: Tensor, *, out: Tensor) -> Tensor:
