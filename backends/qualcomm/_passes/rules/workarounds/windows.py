@@ -9,7 +9,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import RESHAPES, aten
 from ...precision import FP16, INT16, QUANTIZED
-from ..checks import as_given, is_to_channels_first, shapes_after
+from ..checks import as_given, is_to_channels_first, reaches, shapes_after
 from ..conv_geometry import Sizes
 from ..decompose.pad import TILE
 from ..decompose.pooling import pool_geometry
@@ -135,3 +135,21 @@ def _is_one_value_of_rank_5(call: Call) -> bool:
 def pool_to_one_value(*args: Any, op: OpOverload, out: Tensor) -> Tensor:
     """Puts a barrier between them, at rank 1."""
     return barrier(op(*args).flatten()).reshape(out.shape)
+
+
+def _strides_before_pointwise(call: Call) -> bool:
+    def is_pointwise(user: Call) -> bool:
+        return user.op is aten.conv2d.default and user[1].shape[2:] == (1, 1)
+
+    return list(call["stride"]) not in ([1, 1], [2, 2]) and reaches(call, is_pointwise)
+
+
+@fault(
+    "The compiler fails on a 1 x 1 convolution with 8-bit weights after one with a stride such as (1, 2) or 3",
+    "x = randn(1, 32, 19, 68); nn.Conv2d(32, 32, 1)(nn.Conv2d(32, 32, 3, (1, 2))(x).relu())",
+    ("fp16a8w",),
+)
+@builtin(aten.conv2d.default, when=_strides_before_pointwise, operands=as_given)
+def stride_before_pointwise(*args: Any) -> Tensor:
+    """Puts a barrier between them."""
+    return barrier(aten.conv2d(*args))
