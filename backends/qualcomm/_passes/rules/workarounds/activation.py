@@ -11,6 +11,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, PRODUCTS, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
 from ...precision import FP16, INT8, INT16, QUANTIZED
+from ...qdq import is_dequantize
 from ..checks import LAYOUT_SENSITIVE, as_given, behind, follows_a_broadcast, is_plain_sum, shapes_after, shapes_before
 from ..decompose.pad import TILE
 from ..shapes import along, as_tensor, barrier, part
@@ -241,6 +242,24 @@ def small_power(x: Tensor, exponent: Any, *, out: Tensor) -> Tensor:
     row = x.flatten().expand(max(x.numel(), 2))
     exponents = as_tensor(exponent, row).flatten() * torch.ones(row.shape, dtype=row.dtype)
     return part(row.pow(exponents), 0, 0, x.numel()).reshape(out.shape)
+
+
+_FAINT = 2**-5  # under this these functions are within 1e-5 of their argument
+
+
+def _is_faint(call: Call) -> bool:
+    return not is_dequantize(call.operand(0)) and 0 < call.observed(0).size < _FAINT
+
+
+@fault(
+    "`tanh`, `atan` and `sin` are off by up to 2e-4 however small their input is",
+    "x = randn(4, 64) * 3e-4; x.sin()",
+    INT16,
+)
+@builtin(aten.tanh.default, aten.atan.default, aten.sin.default, when=_is_faint, once=True)
+def faint_argument(x: Tensor, *, op: OpOverload) -> Tensor:
+    """Where all samples are near zero, selects the argument itself."""
+    return torch.where(x.abs() < _FAINT, x, op(x))
 
 
 _FUSED_THROUGH = RESHAPES_AND_PERMUTES | {aten.add.Tensor}

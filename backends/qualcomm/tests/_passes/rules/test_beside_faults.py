@@ -193,3 +193,7 @@ def test_tokens_that_are_padded_in_front_in_any_spelling():
         "F.pad(x.cos(), (0, 0, 1, -1)) @ x.sin().mT",
     ]
     assert_reproducers_pass([f"x = randn(1, 77, 64); {each}" for each in spellings], "16a8w")
+
+
+def test_16_bit_functions_of_faint_values():
+    assert_reproducers_pass([f"x = randn(4, 64); (x * 3e-4).{name}()" for name in ("tanh", "atan", "sin")], "16a8w")
