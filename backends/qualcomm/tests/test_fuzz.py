@@ -8,6 +8,7 @@ from benchmarks import fuzz, pairs, singles
 
 FINDS = {
     "fp16": [
+        "x = randn(1, 7, 64, 5, 8); nn.ConvTranspose3d(7, 2, (4, 4, 3), 1, 3, 1, dilation=3)(x)",
         "x = randn(2, 16, 1, 64); nn.Linear(2, 4)(x.reshape(64, 16, 1, 2))",
         "x = randn(1, 4, 58, 1, 7); nn.ConvTranspose3d(4, 2, (1, 5, 5), 2, 1, 1, dilation=3)(x)",
         "x = randn(1, 1, 8, 1, 2); F.group_norm(x, 1)",

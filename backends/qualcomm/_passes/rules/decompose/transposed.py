@@ -22,7 +22,9 @@ def _is_long_and_thin(call: Call) -> bool:
 def _has_no_transposed_form(call: Call) -> bool:
     is_unusual = call.rank == 5 or call.quantized or any(call["output_padding"]) or _is_long_and_thin(call)
     grouped = call["groups"] > 1 and is_unusual
-    return grouped or not call.is_static("weight")
+    # A kernel spread with zeros in three axes has so many taps that it stalls.
+    only_dilates = call.rank == 5 and max(call["stride"]) == 1 < max(call["dilation"])
+    return grouped or only_dilates or not call.is_static("weight")
 
 
 @fault(
