@@ -215,12 +215,30 @@ def _makes_one_head(call: Call) -> bool:
     return any(len(each) == 4 and each[2] == 1 < each[1] for each in shapes_after(call))
 
 
+def _splits_the_batch(call: Call) -> bool:
+    return any(len(each) == 4 and min(each[:2]) > 1 and each[2:] == call.out.shape[1:] for each in shapes_after(call))
+
+
 @fault(
     "A 4-bit linear layer can be wrong if its result is taken for one head, as in multi-query attention",
     "x = randn(1, 4, 37, 32); F.linear(F.pixel_shuffle(x, 2), torch.eye(64)[:16]).view(1, -1, 1, 16).sin()",
     ("16a4w",),
+    when=_makes_one_head,
 )
-@builtin(aten.linear.default, when=_makes_one_head, operands=as_given)
+@fault(
+    "The same if its batch is split in two axes, as into clips and frames",
+    "x = randn(4, 16, 64); F.linear(F.linear(x, torch.eye(64)).tanh(), torch.eye(64)).view(2, 2, 16, 64)",
+    ("16a4w",),
+    when=_splits_the_batch,
+)
+@fault(
+    "The same with 8-bit weights",
+    "x = randn(4, 49, 64); nn.Linear(64, 64)(nn.Linear(64, 64)(x).tanh()).unflatten(0, (2, 2))",
+    INT16,
+    (69,),
+    when=_splits_the_batch,
+)
+@builtin(aten.linear.default, operands=as_given)
 def linear_before_one_head(*args: Tensor) -> Tensor:
     """The compiler moves the reshape before the layer, and loses the layout: puts a barrier between them."""
     return barrier(aten.linear(*args))
