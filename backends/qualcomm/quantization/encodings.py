@@ -79,7 +79,7 @@ def _changes_nothing(node: Node, model: GraphModule) -> bool:
     x, operand = node.all_input_nodes
     if not is_float(x.meta.get("val")) or x.op == "get_attr" or operand.op != "get_attr":
         return False
-    distance = operator.attrgetter(str(operand.target))(model) - _NEUTRAL_OPERANDS[node.target]
+    distance = operator.attrgetter(str(operand.target))(model).double() - _NEUTRAL_OPERANDS[node.target]
     return bool((distance.abs() < _ROUNDS_AWAY).all())
 
 

@@ -65,6 +65,7 @@ def _adds_both_sides(call: Call) -> bool:
     "The same if a PReLU with a slope for each channel is scaled and added to its input",
     "x = randn(1, 3, 16, 16); x + nn.PReLU(3)(x) * 3",
     INT16,
+    when=lambda call: call.rank == 4,
 )
 @builtin(aten.add.Tensor, aten.sub.Tensor, when=_adds_both_sides, operands=as_given, once=True)
 def written_prelu(*sides: Tensor, op: OpOverload) -> Tensor:

@@ -73,6 +73,7 @@ def _only_scales_channels(call: Call) -> bool:
     "nn.Conv3d(32, 3, 3)(F.pad(nn.Conv3d(32, 32, 1, groups=32)(x), (2, 0, 3, 0, 0, 0), 'reflect'))",
     INT8,
     (68, 69),
+    when=lambda call: max(call["stride"]) == 1,
 )
 @builtin(aten.conv2d.default, when=_only_scales_channels)
 def depthwise_of_one_tap(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, *unused: Any) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import origin
 from ...engine import Call, Editor, builtin, fault, graph_rule
 from ...internals import OpOverload, aten_op
-from ...ops import RESHAPES_AND_PERMUTES, aten
+from ...ops import PRODUCTS, RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16, QUANTIZED
 from ...qdq import is_dequantize
 from ..checks import as_given, behind, reaches
@@ -33,15 +33,22 @@ def _with_stray_size(call: Call) -> tuple[Any, ...] | None:
     return min(_STRAY_STEPS * step, seen.faintest_row / _UNDER_FAINTEST), *as_given(call)
 
 
+def _follows_a_product(call: Call) -> bool:
+    source = behind(call.producer(), RESHAPES_AND_PERMUTES)
+    return source is not None and (source.op in PRODUCTS or source.op is aten.linear.default)
+
+
 @fault(
     "A product of zeros, as of masked tokens, is a few steps off, and a norm makes that as large as any token",
     "x = randn(1, 16, 64) * tensor([9.0, 0] * 8)[:, None]; nn.RMSNorm(64, 1e-6)(x @ x.mT @ randn(16, 64))",
     INT16,
+    when=lambda call: call.op in _NORMS,
 )
 @fault(
     "The same for a blank image in a group norm",
     "x = randn(2, 4, 8, 4) * tensor([1.0, 0]).view(2, 1, 1, 1); nn.GroupNorm(2, 4, 1e-6)(x @ randn(4, 64))",
     INT16,
+    when=_follows_a_product,
 )
 @builtin(_NORMS, aten.group_norm.default, when=_with_stray_size, operands=_with_stray_size)
 def blank_row(stray: float, x: Tensor, *args: Any, op: OpOverload) -> Tensor:
