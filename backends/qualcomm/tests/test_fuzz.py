@@ -56,6 +56,7 @@ FINDS = {
         "x = randn(3, 24, 56, 20); nn.ConvTranspose2d(24, 4, 1, 2, 2, groups=2, dilation=3, output_padding=1)(x)",
     ],
     "16a8w": [
+        "x = randn(1, 7, 3, 2, 16); (lambda v: torch.cat([v, v + x.mean(4, True)], 1))(torch.cat([x * x.sin()] * 2))",
         "x = randn(1, 8, 4, 64); x + nn.PReLU(8)(x) * randn(64)",
         "x = randn(2, 1, 1, 6); nn.GroupNorm(3, 3)(torch.mul(*F.pad(x, (1, 1, 2, 1, 1, 1, 2, 0)).chunk(2, -1)))",
         "x = randn(2, 1, 2, 2); (lambda y: torch.stack([y, -y], -1))(F.interpolate(x, (12, 5), mode='bilinear'))",

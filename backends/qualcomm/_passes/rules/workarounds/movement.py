@@ -204,7 +204,7 @@ def _needs_own_encoding(call: Call) -> bool:
         return True  # the compiler leaves the clamp to the ends of the encoding
     if call.op in (aten.hardsigmoid.default, aten.where.self):
         return call.precision.activation_bits == 16
-    if call.op in _PICKS:
+    if call.op in _PICKS or call.op is aten.cat.default:
         return call.rank == 5  # as if a reshape came after it
     if call.op in PRODUCTS:
         return call.out.shape[:-2].numel() > 4  # it computes those in pieces
