@@ -177,3 +177,13 @@ def test_router_that_keeps_all_groups_ranks_its_logits():
 def test_biased_scores_that_are_read_keep_their_bias():
     program = export(Fn(lambda x, bias: (x.sigmoid() + bias).topk(2), torch.randn(8) + 20), (9, 8))
     assert "centre_expert_bias" not in fired(rewritten(program))
+
+
+@pytest.mark.parametrize("experts", [4, 6])
+def test_experts_with_small_scaled_logits_are_told_apart(experts):
+    def choose(x, router):
+        chosen = (router(x) * 0.02).sigmoid()[:, :4].topk(2)[1]
+        return x.gather(1, chosen)
+
+    model, x = Fn(choose, nn.Linear(32, experts)), torch.randn(400, 32).half().float()
+    assert ((compiled(model, x).run(x)[0] - model(x)).abs() > 1e-3).any(1).float().mean() < 0.02

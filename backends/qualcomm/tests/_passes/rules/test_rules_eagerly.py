@@ -296,12 +296,14 @@ def test_pytorchs_own_samples(part):
 
 
 @given(
-    st.sampled_from(["softmax(-1)", "softmax(0)", "sigmoid()"]),
+    st.sampled_from(["", ".mul(0.18)", ".div(-3)", ".mul(tensor(0.5))"]),
+    st.sampled_from(["softmax(-1)", "softmax(0)", "sigmoid()", "sigmoid()[:, :6]", "softmax(1)[:, -6:]"]),
     st.sampled_from(["", ".add(tensor([0.0] * 6))", ".add(ramp(6) / 9)"]),
     st.sampled_from(["topk(2)", "topk(3, 1, False)", "argmax(1, keepdim=True)", "argmin(-1)"]),
 )
-def test_ranking_of_probabilities(curve, bias, ranking):
-    model = Reproducer(f"x = randn(5, 8); nn.Linear(8, 6)(x).{curve}{bias}.{ranking}")
+def test_ranking_of_probabilities(factor, curve, bias, ranking):
+    width = 8 if "[" in curve else 6
+    model = Reproducer(f"x = randn(5, 8); nn.Linear(8, {width})(x){factor}.{curve}{bias}.{ranking}")
     program = export(lambda x: tuple(tree_leaves(model(x))), *model.inputs)
     check(program)
     keeps_order = curve != "softmax(0)" and "ramp" not in bias
