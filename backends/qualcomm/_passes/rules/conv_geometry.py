@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..engine import Call
 from ..ops import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, aten
-from .shapes import along
+from .shapes import along, spread
 
 Sizes = Sequence[int]
 FORWARD = {3: aten.conv1d.default, 4: aten.conv2d.default, 5: aten.conv3d.default}
@@ -64,3 +64,10 @@ def conv_with_zero_rim(
 ) -> Tensor:
     """The same undilated 2-D convolution, by a kernel with one zero more on each side."""
     return aten.conv2d(x, aten.pad(weight, [1] * 4), bias, stride, [each + 1 for each in padding], *args)
+
+
+def conv_with_spread_kernel(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
+    """The same 2-D convolution, by a kernel with zeros between its taps in place of the dilation."""
+    return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)

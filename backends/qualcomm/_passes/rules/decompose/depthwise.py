@@ -1,11 +1,13 @@
 """Convolutions with groups."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ...engine import Call, builtin
 from ...ops import RESHAPES, aten
-from ..conv_geometry import Sizes
-from ..shapes import channels_first, channels_last, from_image, pad_axis, part, spread
+from ..conv_geometry import Sizes, conv_with_spread_kernel
+from ..shapes import channels_first, channels_last, from_image, pad_axis, part
 
 
 def _strides_and_dilates_depthwise(call: Call) -> bool:
@@ -13,11 +15,9 @@ def _strides_and_dilates_depthwise(call: Call) -> bool:
 
 
 @builtin(aten.conv2d.default, when=_strides_and_dilates_depthwise)
-def strided_dilated_depthwise(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
-) -> Tensor:
+def strided_dilated_depthwise(*args: Any) -> Tensor:
     """DepthWiseConv2d takes a stride or a dilation, not both: spreads the kernel with zeros."""
-    return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
+    return conv_with_spread_kernel(*args)
 
 
 def _has_no_3d_form(call: Call) -> bool:

@@ -12,6 +12,7 @@ from ...precision import FP16, INT8, INT16
 from ..checks import as_given, shapes_after
 from ..conv_geometry import (
     Sizes,
+    conv_with_spread_kernel,
     conv_with_zero_rim,
     is_depthwise,
     kernel_arguments,
@@ -132,11 +133,9 @@ def _strides_and_dilates(call: Call) -> bool:
     INT16,
 )
 @builtin(aten.conv2d.default, when=_strides_and_dilates)
-def strided_and_dilated(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
-) -> Tensor:
+def strided_and_dilated(*args: Any) -> Tensor:
     """In 16 bits it has no Transpose for that kernel's result: spreads the kernel with zeros."""
-    return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
+    return conv_with_spread_kernel(*args)
 
 
 @fault(
@@ -224,11 +223,9 @@ def _has_idle_dilation(call: Call) -> bool:
     FP16,
 )
 @builtin(aten.conv2d.default, when=_has_idle_dilation)
-def idle_dilation(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
-) -> Tensor:
+def idle_dilation(*args: Any) -> Tensor:
     """Drops the dilation: spreads the kernel with zeros, if it has several taps."""
-    return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
+    return conv_with_spread_kernel(*args)
 
 
 def _has_one_padded_window(call: Call) -> bool:

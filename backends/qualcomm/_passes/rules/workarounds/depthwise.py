@@ -11,8 +11,8 @@ from ...ops import RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16
 from ...qdq import is_dequantize
 from ..checks import behind, either_order
-from ..conv_geometry import Sizes, conv_with_zero_rim, is_depthwise, with_bias
-from ..shapes import barrier, spread
+from ..conv_geometry import Sizes, conv_with_spread_kernel, conv_with_zero_rim, is_depthwise, with_bias
+from ..shapes import barrier
 
 _TILE = 32  # channels
 
@@ -166,9 +166,8 @@ def long_depthwise(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
     """Fills the kernel with zeros: between its taps in place of the dilation, or else around it."""
-    if max(dilation) > 1:
-        return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)
-    return conv_with_zero_rim(x, weight, bias, stride, padding, dilation, groups)
+    convolve = conv_with_spread_kernel if max(dilation) > 1 else conv_with_zero_rim
+    return convolve(x, weight, bias, stride, padding, dilation, groups)
 
 
 def _is_large_depthwise(call: Call) -> bool:
