@@ -8,6 +8,7 @@ from . import (
     constants,
     control_flow,
     counted_groups,
+    drift,
     dtypes,
     expert_choice,
     fast_memory,
