@@ -217,6 +217,12 @@ def _with_shifted_operands(call: Call) -> tuple[Any, ...] | None:
     "x = randn(1, 77, 64); nn.Linear(64, 64)(x) + (F.pad(x.cos(), (0, 0, 1, -1)) + randn(77, 64))",
     INT16,
 )
+@fault(
+    "The same after a class token that rounds to zeros, as in timm's ViT",
+    "x = randn(1, 196, 384); (lambda y: y + nn.Linear(384, 384)(nn.LayerNorm(384)(y)))"
+    "(torch.cat([randn(1, 1, 384) * 1e-6, x], 1) + randn(1, 197, 384) * 0.02)",
+    INT16,
+)
 @builtin(ARITHMETIC, PRODUCTS, when=_with_shifted_operands, operands=_with_shifted_operands)
 def arithmetic_after_shift(shifted: Sequence[bool], *operands: Tensor, op: OpOverload) -> Tensor:
     """The compiler refolds the rows of both operands, and loses the pad's offset: puts a barrier after the pad."""

@@ -26,12 +26,22 @@ WINDOWS = (aten.conv2d.default, aten.max_pool2d.default, aten.avg_pool2d.default
 _SEEN_THROUGH = RESHAPES_AND_PERMUTES | {aten.pad.default, aten.slice.Tensor, aten.cat.default}
 _NEAR = 64  # calls looked at, which keeps a sweep linear
 _NARROWEST_TILE = 4  # columns
+_USUAL_SPAN = 16.0  # of a tensor that no sample reached
+_WIDENING = 4  # an encoding may be wider than the samples, as where other tensors share it
 
 
 def fill_of(cat: Call, piece: Any) -> float | None:
-    """The one value that a piece holds, if it is such a constant."""
+    """The one value that a constant piece holds once it is rounded, as a faint class token is all zeros."""
     data = cat.data_of(piece)
-    return float(data.min()) if data is not None and data.numel() and data.min() == data.max() else None
+    if data is None or not data.numel():
+        return None
+    low, high = (float(end.half()) for end in data.detach().float().aminmax())
+    return low if low == high or (cat.quantized and high - low < _coarsest_step(cat)) else None
+
+
+def _coarsest_step(cat: Call) -> float:
+    span = cat.observed().span if cat.observed() else _USUAL_SPAN
+    return _WIDENING * span / 2 ** (cat.precision.activation_bits or 8)
 
 
 def is_pad(call: Call) -> bool:
