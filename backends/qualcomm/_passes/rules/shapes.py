@@ -91,6 +91,11 @@ def barrier(x: Tensor) -> Tensor:
     return BARRIER(x, x)
 
 
+def idle_clamp(x: Tensor) -> Tensor:
+    """In fp16, the same finite values. A layer fuses it at no cost, and then no activation after it."""
+    return x.clamp(min=-FP16_MAX)
+
+
 def cat_with_barriers(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
     return torch.cat([barrier(piece) if flag else piece for piece, flag in zip(tensors, flags, strict=True)], dim)
 

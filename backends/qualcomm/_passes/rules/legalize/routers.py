@@ -12,7 +12,7 @@ from ...ops import ELEMENTWISE, MOVES, PRODUCTS, aten, is_float
 from ...precision import A16W8
 from ...qdq import is_dequantize
 from ..checks import behind, is_plain_sum
-from ..shapes import FP16_MAX
+from ..shapes import idle_clamp
 
 _CHOICES = aten.topk.default, aten.argmax.default
 _SCORING = ELEMENTWISE | MOVES | {aten.softmax.int}
@@ -91,4 +91,4 @@ def _activates_before_router(call: Call) -> bool:
 @builtin(_COARSE_WHEN_FUSED, when=_activates_before_router, once=True)
 def activation_before_router(x: Tensor, *, op: OpOverload, **keywords: Any) -> Tensor:
     """Fused into a layer, it triples the error that reaches a router: gives the layer an idle clamp to fuse instead."""
-    return op(x.clamp(min=-FP16_MAX), **keywords)
+    return op(idle_clamp(x), **keywords)

@@ -14,7 +14,7 @@ from ...precision import FP16, INT8, INT16, QUANTIZED
 from ...qdq import is_dequantize
 from ..checks import LAYOUT_SENSITIVE, as_given, behind, follows_a_broadcast, is_plain_sum, shapes_after, shapes_before
 from ..decompose.pad import TILE
-from ..shapes import along, as_tensor, barrier, part
+from ..shapes import along, as_tensor, barrier, idle_clamp, part
 
 
 @fault("The scales of SELU and ELU are dropped", "x = randn(2, 8); F.selu(x * 4)")
@@ -288,11 +288,11 @@ def _follows_a_layer(call: Call) -> bool:
 )
 @builtin(aten.silu.default, aten.sigmoid.default, when=_follows_a_layer)
 def activation_after_layer(x: Tensor, *, op: OpOverload) -> Tensor:
-    """The fused kernel is coarse: puts a barrier before it.
+    """The fused kernel is coarse: gives the layer an idle clamp to fuse instead.
 
-    GELU and what follows a linear layer stay fused. Few models show their error, and a barrier is far dearer.
+    GELU and what follows a linear layer stay fused. Few models show their error, and apart they are far dearer.
     """
-    return op(barrier(x))
+    return op(idle_clamp(x))
 
 
 def _follows_a_linear_layer(call: Call | None, depth: int = 5) -> bool:
