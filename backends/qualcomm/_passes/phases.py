@@ -35,7 +35,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         legalize.wide_integers, legalize.dtypes.memory_format, legalize.axes.conv_in_full,
         canonical.cleanup.merge_pads, decompose.pad,
         canonical.canonical, canonical.conv, canonical.arithmetic, canonical.logic, legalize.ranking,
-        tuning.arithmetic, tuning.conv.batch_norm_into_conv,
+        tuning.arithmetic, tuning.conv.batch_norm_into_conv, tuning.stem,
         tuning.rank.repeat_pixels, tuning.rank.silu_after_group_norm,
         canonical.layers.product_with_weights,
         legalize.constants, legalize.complex, legalize.whole_numbers, legalize.dtypes, legalize.logic,
@@ -50,7 +50,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         decompose.transcendental, decompose.spectral, canonical.layers, workarounds.linear, legalize.axes,
         workarounds.dtypes, workarounds.pad, workarounds.movement, workarounds.norm, workarounds.group_norm,
         workarounds.arithmetic, workarounds.activation, workarounds.sums, legalize.routers,
-        canonical.cleanup, decompose.decompose,
+        canonical.cleanup, decompose.decompose, tuning.fused_layers,
     ],
     # These see chains of reshapes and permutes merged, and longer patterns taken. It repeats until nothing changes.
     "chains": [
@@ -88,7 +88,8 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.movement.gather_from_odd_rows, workarounds.movement.cat_of_stored_volume,
         workarounds.sums.sum_of_transposed,
         workarounds.movement.topk_of_whole_vectors,
-        workarounds.movement.gather_short_rows, workarounds.linear.product_of_few_rows, legalize.blocks,
+        workarounds.movement.gather_short_rows, workarounds.linear.product_of_few_rows,
+        legalize.blocks,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.
     "ranges": [legalize.fills.finite_fills, legalize.scaling],

@@ -1,3 +1,3 @@
 """Cheaper forms, by the compiler's estimate for HTP v73 and v81. Without them a model is as whole and as right."""
 
-from . import arithmetic, conv, conv_padding, layout, products, rank, signals, substitution
+from . import arithmetic, conv, conv_padding, fused_layers, layout, products, rank, signals, stem, substitution
