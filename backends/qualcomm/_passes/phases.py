@@ -88,7 +88,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.movement.gather_from_odd_rows, workarounds.movement.cat_of_stored_volume,
         workarounds.sums.sum_of_transposed,
         workarounds.movement.topk_of_whole_vectors,
-        workarounds.movement.gather_short_rows, workarounds.linear.product_of_few_rows,
+        workarounds.movement.gather_short_rows, legalize.narrow_products, workarounds.linear.product_of_few_rows,
         legalize.blocks,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.

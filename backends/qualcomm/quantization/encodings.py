@@ -69,7 +69,14 @@ def narrow_second_operands(model: GraphModule) -> None:
             operand = node.args[_WEIGHT_POSITIONS[node.target]]
             if getattr(spec := own.input_qspec_map.get(operand), "dtype", None) == torch.int16:
                 bits = _UNSIGNED_BYTE if node.target is aten.layer_norm.default else _SIGNED_BYTE
-                own.input_qspec_map[operand] = dataclasses.replace(spec, **bits)
+                own.input_qspec_map[operand] = dataclasses.replace(spec, **bits | _whole_steps(operand))
+
+
+def _whole_steps(operand: Node) -> dict[str, Any]:
+    """The high byte of `product_by_bytes` is exact only with a step of one."""
+    if operand.target is not aten.round.default or "product_by_bytes" not in origin.rules_of(operand):
+        return {}
+    return {"observer_or_fake_quant_ctr": FixedQParamsObserver.with_args(scale=1.0, zero_point=0)}
 
 
 def _changes_nothing(node: Node, model: GraphModule) -> bool:

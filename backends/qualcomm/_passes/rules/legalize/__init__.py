@@ -16,6 +16,7 @@ from . import (
     float_islands,
     integers,
     logic,
+    narrow_products,
     periodic,
     rank,
     ranking,

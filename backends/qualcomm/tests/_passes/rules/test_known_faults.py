@@ -15,6 +15,7 @@ from helpers import (
     Together,
     assert_reproducers_pass,
     assert_right_and_whole,
+    assert_same,
     compiled,
     export,
     fired,
@@ -296,3 +297,22 @@ def test_step_of_attention_in_16_bits_on_v69():
 def test_usual_views_cost_no_barrier(text):
     model = Reproducer(f"x = randn(1, 8, 32, 32); {text}")
     assert "maximum.default" not in ops(rewritten(export(model, *model.inputs), "8a8w").program)
+
+
+@pytest.mark.parametrize("soc", ["SM8350", "SM8450"])
+def test_products_keep_16_bits_before_v73(soc):
+    """An outlier leaves the other keys and values a few levels of one byte."""
+    scale = tensor([30.0] + [1] * 15)
+    forms = [
+        (lambda q, k: q[..., 1:] @ (k * scale).mT[:, 1:], (2, 40, 16), (2, 40, 16)),
+        (lambda p, v: (p.softmax(-1) @ (v * scale))[..., 1:], (2, 40, 40), (2, 40, 16)),
+    ]
+    assert_right_and_whole(forms, "16a8w", tolerance=0.01, soc=soc)
+
+
+def test_cache_of_keys_stays_in_one_byte():
+    for queries, is_split in ((1, False), (256, True)):
+        program = export(lambda q, k: q @ k.mT, (4, queries, 64), (4, 256, 64))
+        result = rewritten(program, "16a8w", Hardware("SM8450", 69))
+        assert ("product_by_bytes" in fired(result)) == is_split
+        assert_same(program, result.program)
