@@ -26,15 +26,17 @@ def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
 
 def zero_padding(call: Call) -> tuple[Any, list[tuple[int, int]]]:
     """The unpadded input and the zeros on both sides of each axis, with those of a pad before, which the compiler
-    fuses.
+    fuses. A negative amount is a crop.
     """
+    sides = [(own, own) for own in call["padding"]]
     pad = call.producer(0, [aten.pad.default])
-    pad = pad if pad and pad["mode"] == "constant" and not pad["value"] and len(pad[1]) <= 2 * (call.rank - 2) else None
-    explicit = [*(pad[1] if pad else []), *[0] * 6]
-    sides = [
-        (own + explicit[2 * index], own + explicit[2 * index + 1]) for index, own in enumerate(call["padding"][::-1])
-    ]
-    return (pad or call).operand(0), sides[::-1]
+    if pad is None or pad["mode"] != "constant" or pad["value"] or len(pad[1]) > 2 * (call.rank - 2):
+        return call.operand(0), sides
+    amounts = [*pad[1], *[0] * 6]
+    axes = [(own, *amounts[2 * index : 2 * index + 2]) for index, own in enumerate(call["padding"][::-1])][::-1]
+    if any(own and min(pair) < 0 for own, *pair in axes):  # zeros do not bring back what a crop took
+        return call.operand(0), sides
+    return pad.operand(0), [(own + before, own + after) for own, before, after in axes]
 
 
 def border_padding(call: Call) -> Call | None:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Fn, Together, compiled, export, fired, rewritten
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -27,6 +27,16 @@ between = st.sampled_from(
 def test_signals_eagerly(batch, length, first, middle, second):
     model = nn.Sequential(nn.Conv1d(4, 4, *first), middle(), nn.Conv1d(4, 4, *second), nn.Tanh())
     assert assert_same(model, (torch.randn(batch, 4, length) + 1,), "conv1d_in_rows", "16a8w")
+
+
+@given(st.sampled_from([(1000,), (12, 12), (8, 8, 8)]), st.tuples(*[st.integers(-2, 2)] * 2), convolutions)
+@example((1000,), (-1, 2), (3, 2, 1, 1, 1))
+@example((1000,), (2, -1), (3, 2, 2, 1, 1))
+def test_padding_does_not_undo_a_crop(sizes, amounts, layer):
+    kernel, stride, padding, _, groups = layer
+    conv = getattr(nn, f"Conv{len(sizes)}d")(4, 4, min(kernel, 4), stride, padding, 1, groups)
+    model, x = nn.Sequential(Fn(lambda x: F.pad(x, amounts)), conv).eval(), torch.randn(1, 4, *sizes) + 1
+    torch.testing.assert_close(rewritten(export(model, x)).program.module()(x), model(x), atol=1e-4, rtol=1e-4)
 
 
 def codec(channels, amounts, mode, *layer):
