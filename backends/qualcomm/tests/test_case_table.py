@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 import qnn_passes
 from benchmarks import routes, sweep
 from benchmarks.outcome import OPERATOR_TOLERANCE, error_of, measure
+from qnn_passes._passes.hardware import Hardware
 from qnn_passes.runtime import resolve
 from qnn_passes.support.files import write_atomically
 
@@ -52,7 +53,7 @@ def run_rows(target, soc, rows, precision):
 
 def run_table(target, cases, soc="SM8650"):
     outcomes, soc = {}, target.soc() or soc
-    for precision in PRECISIONS:
+    for precision in (each for each in PRECISIONS if each != "fp16" or Hardware(soc).has_fp16):
         rows = [row for row, own in cases if own == precision]
         for batch in (rows[start : start + BATCH] for start in range(0, len(rows), BATCH)):
             outcomes |= zip(((row, precision) for row in batch), run_rows(target, soc, batch, precision), strict=True)
@@ -74,6 +75,8 @@ def outcomes(request):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("row", ROWS)
 def test_case(outcomes, row, precision):
+    if precision == "fp16" and (row, precision) not in outcomes:
+        pytest.skip("this chip has no fp16")
     assert outcomes[row, precision] == "ok"
 
 
