@@ -9,6 +9,7 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import ARITHMETIC, CONSTANT_PADS, ELEMENTWISE, PRODUCTS, RESHAPES, aten
+from ...origin import rules_of
 from ...precision import FP16, INT8, INT16
 from ..checks import LAYOUT_SENSITIVE, behind, first_operand
 from ..decompose.pad import TILE, fill_value, pad_amounts, pad_mode
@@ -42,6 +43,11 @@ def _off_innermost(x: Tensor, axis: int) -> Tensor:
     return around(x, axis).unsqueeze(0) if x.dim() == 3 else around(x, axis)
 
 
+def _are_channels_of_a_line(x: Tensor, axis: int) -> bool:
+    """Of one row or one column, where the compiler sees through the change of shape."""
+    return axis % x.dim() == 1 and (x.dim() == 3 or 1 in x.shape[2:])
+
+
 def _innermost_end(call: Call) -> tuple[Any, ...] | None:
     """The rule's arguments, if the innermost axis is padded at its end only."""
     if pad_mode(call) != "constant" or call.symbolic or not call.x.is_floating_point():
@@ -51,7 +57,11 @@ def _innermost_end(call: Call) -> tuple[Any, ...] | None:
         for axis, (before, after) in pad_amounts(call.x, call[1]).items()
         if before == 0 < after and _may_be_innermost(call, axis)
     ]
-    return (call.operand(0), call[1], fill_value(call), axes[0]) if axes else None
+    if not axes:
+        return None
+    pads_steps = "conv1d_in_rows" in rules_of(call.node)  # of a signal that it holds channels-last
+    is_line = _are_channels_of_a_line(call.x, axes[0]) and not (pads_steps and call.rank == 3)
+    return call.operand(0), call[1], fill_value(call), axes[0], is_line
 
 
 @fault(
@@ -65,8 +75,18 @@ def _innermost_end(call: Call) -> tuple[Any, ...] | None:
     "x = randn(1, 16, 3, 12); nn.Conv2d(18, 18, 1)(F.pad(nn.Conv2d(16, 16, 3)(x), (0, 0, 0, 0, -1, 3)))",
     INT16 + INT8,
 )
+@fault(
+    "The same for channels that are filled between two 1-D convolutions",
+    "x = randn(1, 8, 107); nn.Conv1d(20, 3, 3, 2)(F.pad(nn.Conv1d(8, 16, 7)(x), (0, 0, 0, 4), value=1.5))",
+    FP16,
+)
+@fault(
+    "The same for zeros after a kernel of one",
+    "x = randn(1, 16, 1000); nn.MaxPool1d(2)(F.pad(nn.Conv1d(16, 16, 1)(x), (0, 0, 0, 3)))",
+    INT8 + INT16 + FP16,
+)
 @builtin(aten.pad.default, aten.constant_pad_nd, when=_innermost_end, operands=_innermost_end, moves_data=True)
-def innermost_end_pad(x: Tensor, pad: Sequence[int], value: float, axis: int) -> Tensor:
+def innermost_end_pad(x: Tensor, pad: Sequence[int], value: float, axis: int, is_line: bool) -> Tensor:
     """The compiler does not fill the end of the innermost axis when only that end is padded: pads it in another
     shape, or at both ends.
     """
@@ -75,9 +95,7 @@ def innermost_end_pad(x: Tensor, pad: Sequence[int], value: float, axis: int) ->
         others[at - 1] = 1
         return part(aten.constant_pad_nd(x, others, float(value)), axis, 1, x.shape[axis] + pad[at] + 1)
     others[at] = 0
-    other = _off_innermost(x, axis)
-    if x.dim() == 4 and axis == 1 and 1 in x.shape[2:]:  # the compiler would see through the change of shape
-        other = barrier(other)
+    other = barrier(_off_innermost(x, axis)) if is_line else _off_innermost(x, axis)
     x = aten.constant_pad_nd(other, [0, 0, 0, pad[at]], float(value)).reshape(resized(x.shape, axis, -1))
     return aten.constant_pad_nd(x, others, float(value)) if any(others) else x
 
@@ -95,12 +113,18 @@ def _ends_in_fill(call: Call) -> bool:
     "x = randn(5, 6, 7); nn.Linear(10, 6)(torch.cat([x[:, :3], torch.zeros(5, 3, 3)], 2))",
     INT8 + INT16 + FP16,
 )
+@fault(
+    "The same for channels that are filled between two 1-D convolutions",
+    "x = randn(1, 8, 107); nn.Conv1d(20, 3, 3, 2)(F.pad(nn.Conv1d(8, 16, 7)(x), (0, 0, 0, 4), value=1.5))",
+    INT8 + INT16,
+)
 @builtin(aten.cat.default, when=_ends_in_fill, moves_data=True)
 def innermost_end_fill(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
     """The compiler takes a cat that ends in a uniform constant for such a pad."""
     if _has_many_rows(out, dim):
         return torch.cat([tensors[-1], *tensors], dim).narrow(dim, tensors[-1].shape[dim], out.shape[dim])
-    return torch.cat([_off_innermost(each, dim) for each in tensors if each.numel()], -2).reshape(out.shape)
+    first, *rest = (_off_innermost(each, dim) for each in tensors if each.numel())
+    return torch.cat([barrier(first) if _are_channels_of_a_line(out, dim) else first, *rest], -2).reshape(out.shape)
 
 
 def _rewraps_wide_rows(call: Call) -> bool:
