@@ -38,9 +38,9 @@ def _has_many_rows(x: Tensor, axis: int) -> bool:
 
 def _off_innermost(x: Tensor, axis: int) -> Tensor:
     """Another shape, with the axis second to last."""
-    if x.dim() == 4 and axis % 4 == 2 and len(x) == 1:  # by way of rank 3 it would come back to this shape
+    if x.dim() == 4 and axis % 4 == 2 and len(x) == 1:  # it would come back to this shape
         return x.reshape(-1, 1, *x.shape[2:]) if x.shape[1] > 1 else x.reshape(x.shape[2:])
-    return around(x, axis).unsqueeze(0) if x.dim() == 3 else around(x, axis)
+    return around(x, axis).unsqueeze(0)
 
 
 def _are_channels_of_a_line(x: Tensor, axis: int) -> bool:
