@@ -33,7 +33,7 @@ GRAPHS_IN_A_BATCH = 5  # a lowering costs a second before its first operator
 LARGEST = 100_000  # elements of one value
 MOST_WORK = 1e8  # floating-point operations of one step
 MOST_WEIGHTS = 2e6
-KINDS = ("blocks", "small", "pads")
+KINDS = ("blocks", "small", "pads", "tuned")
 PRECISIONS = ("fp16", "16a8w", "8a8w", "fp16", "16a4w", "8a8w", "fp16a8w")
 _INVALID = RuntimeError, ValueError, IndexError, TypeError, AssertionError
 KNOWN_LIMIT = "casts the stored integers"  # of a quantized tensor
@@ -43,6 +43,8 @@ def first_shape(rng, kind):
     pick, batch = rng.choice, rng.choice((1, 1, 2, 2, 3, 4))
     if kind == "pads":
         return (min(batch, 2), pick((1, 3, 8, 16, 32)), *map(pick, steps.PADDED_SIDES[pick((1, 2, 2, 2, 3))]))
+    if kind == "tuned":
+        return (min(batch, 2), pick((1, 3, 3, 8, 16, 32, 64)), *pick(steps.TUNED_SIDES))
     if kind == "small":
         return (min(batch, 2), *(pick(steps.SIZES) for _ in range(pick((1, 2, 2, 3, 3, 3, 4, 4)))))
     side = pick(steps.SIDES)
@@ -55,6 +57,8 @@ def random_step(rng, shape, kept, kind):
     chance, small = rng.random(), kind == "small"
     if kind == "pads":
         return (steps.pad_step if chance < (0.25 if len(kept) % 2 else 0.85) else steps.window_step)(rng, shape)
+    if kind == "tuned":
+        return (steps.signal_step if len(shape) == 3 else steps.tuned_image_step)(rng, shape)
     if kept and shape and chance < 0.25:
         return steps.joining_step(rng, shape, kept)
     if small or chance < 0.4 or len(shape) not in (3, 4):
@@ -114,9 +118,9 @@ def is_fair(text):
 
 
 @torch.no_grad()
-def random_graph(rng, kind=None):
-    """Of real models' blocks, of small and odd sizes, or of pads and what reads them. Each has faults of its own."""
-    kind = kind or rng.choice(KINDS)
+def random_graph(rng, kinds=KINDS):
+    """Of real models' blocks, of small and odd sizes, of pads and what reads them, or of what tuning rules rewrite."""
+    kind = rng.choice(kinds)
     while True:
         if math.prod(shape := first_shape(rng, kind)) > (LARGEST if kind == "blocks" else LARGEST // 5):
             continue
@@ -194,10 +198,10 @@ def problems_apart(texts, precision, **options):
     return apart if any(apart) else [f"only together: {problem}" for problem in found]
 
 
-def fuzz_batch(seed, precision, soc="SM8650", kind=None, cuts_down=True):
+def fuzz_batch(seed, precision, soc="SM8650", kinds=KINDS, cuts_down=True):
     """The failures among one batch of graphs."""
     rng = random.Random(seed)
-    texts = [random_graph(rng, kind) for _ in range(GRAPHS_IN_A_BATCH)]
+    texts = [random_graph(rng, kinds) for _ in range(GRAPHS_IN_A_BATCH)]
     return [
         f"{text}\n    {problem}" + (f"\n    {minimised(text, precision, soc=soc)}" if cuts_down else "")
         for text, problem in zip(texts, problems_apart(texts, precision, soc=soc), strict=True)
@@ -212,7 +216,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--precision", choices=sorted({*PRECISIONS}), nargs="+", default=PRECISIONS)
     parser.add_argument("--soc", nargs="+", default=list(CHIPS.values()), help="by default one of each architecture")
-    parser.add_argument("--kind", choices=KINDS)
+    parser.add_argument("--kind", choices=KINDS, nargs="+", default=KINDS)
     parser.add_argument("--graphs", type=float, default=math.inf, help="stop when so many in a row are right")
     parser.add_argument("--whole", action="store_true", help="do not cut a find down")
     args = parser.parse_args()

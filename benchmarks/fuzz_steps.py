@@ -14,6 +14,7 @@ PADDED_SIDES = {
     2: [(8, 9, 14, 16, 28, 33), (8, 14, 16, 28, 40)],
     3: [(3, 5), (7, 8, 14), (8, 14, 16)],
 }
+TUNED_SIDES = [(32,), (100,), (128,), (256,), (501,), (1000,), (8, 8), (14, 14), (16, 16), (16, 28), (32, 32)]
 UNARY = """x.sin() x.cos() x.tanh() x.sigmoid() x.relu() x.abs() -x x.atan() x.erf() x.asinh() x.pow(2) x.pow(3)
 x.square() F.gelu(x) F.silu(x) F.elu(x) F.selu(x) F.mish(x) F.softplus(x) F.hardswish(x) F.hardsigmoid(x)
 F.leaky_relu(x) F.relu6(x) x.abs().sqrt() (x.abs()+1).log() (x*x+1).rsqrt() x.clamp(-0.5,0.8)
@@ -209,4 +210,48 @@ def window_step(rng, shape):
         *[f"nn.{kind}Pool{n}d({pick((2, 3))}, {pick((1, 2))}, {pick((0, 0, 1))})(x)" for kind in ("Max", "Avg")],
         pick((f"x.permute({[0, *rng.sample(range(1, n + 2), n + 1)]})", "x.relu()", f"x + randn{(channels, *[1] * n)}", "x[..., 1:]")),
         f"nn.ConvTranspose{n}d({channels}, {pick((3, 8))}, {pick((2, 3))}, {pick((1, 2))}, {pick((0, 1))})(x)",
+    ])  # fmt: skip
+
+
+def _function(rng, channels, rank):
+    """Most are unknown to stock's layout pass."""
+    gain = f"(randn{(channels, *[1] * (rank - 2))}.sigmoid() + 0.5)"
+    return rng.choice([
+        *[f"(lambda x, a: x + (a * x).sin() ** 2 / a)({{}}, {gain})"] * 2,
+        "(lambda x: x * (x * x + 1).rsqrt())({})",
+        *[f"{name}({{}})" for name in (rng.choice(ACTIVATIONS), "F.gelu", "F.leaky_relu", "torch.tanh", "torch.cos")],
+    ])  # fmt: skip
+
+
+def signal_step(rng, shape):
+    """A layer of an audio codec or a vocoder, on (batch, channels, steps)."""
+    (_, channels, _), pick = shape, rng.choice
+    other, kernel, dilation, stride = pick((1, 8, 16, 32, 48, 64, 160)), pick((3, 7, 11)), pick((1, 3, 5, 9)), pick((2, 2, 3, 4, 5, 8))  # fmt: skip
+    act, same = _function(rng, channels, 3), f"{kernel}, 1, {kernel // 2 * dilation}, {dilation}"
+    dilated = f"nn.Conv1d({channels}, {channels}, {same})({act.format('x')})"
+    return pick([
+        _function(rng, other, 3).format(f"nn.Conv1d({channels}, {other}, {same})(x)"),
+        act.format(f"nn.Conv1d({channels}, {channels}, {same}, {channels})(x)"),
+        f"x + nn.Conv1d({channels}, {channels}, 1)({act.format(dilated)})",
+        f"nn.Conv1d({channels}, {other}, {2 * stride}, {stride}, {-(-stride // 2)})({act.format('x')})",
+        *[_function(rng, other, 3).format(f"nn.ConvTranspose1d({channels}, {other}, {pick((stride, 2 * stride, 2 * stride + 1))}, {stride}, {pick((0, stride // 2))}, {pick((0, 0, 1))})(x)")] * 2,
+    ])  # fmt: skip
+
+
+def tuned_image_step(rng, shape):
+    """What a tuning rule rewrites, on (batch, channels, height, width)."""
+    (batch, channels, height, width), pick = shape, rng.choice
+    other, heads, groups = pick(CHANNELS), pick((1, 1, 2, 4)), pick((2, 2, 3, 4))
+    conv = f"nn.Conv2d({channels}, {other}, {pick((1, 3))}, {pick((1, 1, 2))}, {pick((0, 1))})"
+    tokens = f"nn.Conv2d({channels}, 64, 1)(x).flatten(2).mT"
+    fused = f"nn.Linear(64, {96 * heads})({tokens}).view({batch}, -1, 3, {heads}, 32).permute(2, 0, 3, 1, 4)"
+    image = f".reshape({batch}, -1, {height}, {width})"
+    return pick([
+        *[_function(rng, other, 4).format(f"{conv}(x)")] * 2,
+        f"x + {_function(rng, channels, 4).format('x')}",
+        f"nn.Conv2d({other}, {pick(CHANNELS)}, 1)(F.channel_shuffle({conv}(x).relu(), {groups}))",
+        f"F.channel_shuffle(torch.cat([x, nn.Conv2d({channels}, {channels}, 1)(x)], 1), 2).chunk(2, 1)[{pick((0, 1))}]",
+        f"F.scaled_dot_product_attention(*{fused}.unbind()).mT{image}",
+        f"{_function(rng, 1, 2).format(tokens)}.mT{image}",
+        f"nn.Conv2d({channels}, {other}, {pick(('3, 2, 1', '7, 2, 3', '4, 4', '3, 1, 1'))})((x - randn({channels}, 1, 1)) / (randn({channels}, 1, 1).abs() + 0.2))",
     ])  # fmt: skip

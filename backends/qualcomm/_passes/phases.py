@@ -19,7 +19,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     ],
     # These see the graph as it was written. The user's rules go before them.
     "as written": [
-        legalize.constants.empty_result,
+        legalize.constants.empty_result, canonical.canonical.identity,
         legalize.complex.complex_linear, legalize.complex.complex_product,
         legalize.complex.complex_function, legalize.complex.cast_to_complex,
     ],
@@ -50,7 +50,8 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         decompose.transcendental, decompose.spectral, canonical.layers, workarounds.linear, legalize.axes,
         workarounds.dtypes, workarounds.pad, workarounds.movement, workarounds.norm, workarounds.group_norm,
         workarounds.arithmetic, workarounds.activation, workarounds.sums, legalize.routers,
-        canonical.cleanup, decompose.decompose, tuning.fused_layers,
+        canonical.cleanup, tuning.signals.signal_in_image, decompose.decompose,
+        tuning.fused_layers, tuning.axis_order,
     ],
     # These see chains of reshapes and permutes merged, and longer patterns taken. It repeats until nothing changes.
     "chains": [
@@ -71,7 +72,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.operand_order, workarounds.arithmetic.term_before_factor,
         workarounds.broadcast.column_before_row, workarounds.broadcast.outer_product,
         workarounds.arithmetic.product_of_halves, workarounds.arithmetic.factor_before_rank_5,
-        tuning.products, tuning.layout, tuning.conv, tuning.rank, legalize.rank,
+        tuning.products, tuning.moves, tuning.layout, tuning.conv, tuning.rank, legalize.rank,
         workarounds.movement.column_of_plane, workarounds.movement.plane_of_two_rows,
         workarounds.movement.cat_of_moved_slices,
         workarounds.movement.reshape_of_square_signal, workarounds.arithmetic.select_after_sum,

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..engine import Call
-from ..ops import CONVOLUTIONS, ELEMENTWISE, RESHAPES, TRANSPOSED_CONVOLUTIONS, aten, is_barrier
+from ..ops import CONVOLUTIONS, ELEMENTWISE, RESHAPES, TRANSPOSED_CONVOLUTIONS, aten, is_barrier, overloads
+from ..origin import rules_of
 
-_KEEP_LAYOUT = ELEMENTWISE | {
+KEEP_LAYOUT = ELEMENTWISE | {
     aten.cat.default,
     aten.slice.Tensor,
     aten.pad.default,
@@ -18,9 +19,17 @@ _KEEP_LAYOUT = ELEMENTWISE | {
     aten.mean.dim,
     aten.prelu.default,
 }
+UNKNOWN_TO_LAYOUT_PASS = overloads(  # of stock, which transposes around them
+    [op.default for op in (aten.sin, aten.cos, aten.tanh, aten.rsqrt)], aten.pow.Tensor_Tensor
+)
 _NEED_CHANNELS_LAST = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {aten.group_norm.default}
 LAYOUT_SENSITIVE = _NEED_CHANNELS_LAST | {aten.avg_pool2d.default, aten.max_pool2d.default}
 _NEAR = 32  # calls looked at, which keeps a sweep linear
+
+
+def folds_a_signal(call: Call) -> bool:
+    """Whether it is a piece of a 1-D layer that runs on rows."""
+    return not {"conv1d_in_rows", "transposed_in_rows"}.isdisjoint(rules_of(call.node))
 
 
 def is_integer(call: Call) -> bool:
@@ -39,7 +48,7 @@ def is_to_channels_first(call: Call | None) -> bool:
 
 def wants_channels_last(call: Call | None) -> bool:
     """Whether this call is, or is tied by layout-agnostic operators to, a convolution or its like."""
-    return call is not None and (call.op in _NEED_CHANNELS_LAST or (call.op in _KEEP_LAYOUT and is_channels_last(call)))
+    return call is not None and (call.op in _NEED_CHANNELS_LAST or (call.op in KEEP_LAYOUT and is_channels_last(call)))
 
 
 def is_channels_last(call: Call) -> bool:
@@ -54,7 +63,7 @@ def is_channels_last(call: Call) -> bool:
                 return True
             if is_to_channels_first(other) and other.node in each.node.all_input_nodes:
                 return True
-            if other.op in _KEEP_LAYOUT and len(queue) < _NEAR:
+            if other.op in KEEP_LAYOUT and len(queue) < _NEAR:
                 queue.append(other)
     return False
 

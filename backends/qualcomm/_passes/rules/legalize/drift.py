@@ -1,5 +1,7 @@
 """Kernels whose error has one sign. It is under a step of fp16, but unlike rounding it adds up over the layers."""
 
+from torch import Tensor
+
 from ... import origin
 from ...engine import Call, Editor, graph_rule
 from ...internals import OpOverload
@@ -39,12 +41,18 @@ def _in_fp16(editor: Editor, op: OpOverload) -> list[Call]:
     return [call for call in calls if call and call.precision == FLOAT]
 
 
+def _is_one_row(x: Tensor) -> bool:
+    """The compiler may spread it over its tiles, and then fuses nothing."""
+    return x.shape[2:-1].numel() == 1 < x.shape[2:].numel()
+
+
 @graph_rule
 def hardswish_drift(editor: Editor) -> None:
     """Fused into an fp16 convolution, `hardswish` is 0.012 % too large: takes that off the weights, at no cost."""
     if (editor.context.hardware.arch or 0) >= _FIRST_TO_FUSE:
         for call in _in_fp16(editor, aten.hardswish.default):
-            _take_off(editor, "hardswish_drift", call, call.producer(), _HARDSWISH_EXCESS)
+            if not _is_one_row(call.x):
+                _take_off(editor, "hardswish_drift", call, call.producer(), _HARDSWISH_EXCESS)
 
 
 @graph_rule

@@ -1,3 +1,16 @@
 """Cheaper forms, by the compiler's estimate for HTP v73 and v81. Without them a model is as whole and as right."""
 
-from . import arithmetic, conv, conv_padding, fused_layers, layout, products, rank, signals, stem, substitution
+from . import (
+    arithmetic,
+    axis_order,
+    conv,
+    conv_padding,
+    fused_layers,
+    layout,
+    moves,
+    products,
+    rank,
+    signals,
+    stem,
+    substitution,
+)

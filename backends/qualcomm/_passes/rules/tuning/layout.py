@@ -7,42 +7,11 @@ from torch.fx import Node
 
 from ...engine import Call, builtin
 from ...internals import OpOverload
-from ...ops import ARITHMETIC, FLOAT_FUNCTIONS, RESHAPES, aten, overloads
+from ...ops import ARITHMETIC, FLOAT_FUNCTIONS, aten, overloads
 from ...origin import rules_of
-from ..checks import only_reshapes, wants_channels_last
+from ..checks import only_reshapes
 
 _PERMUTE = [aten.permute.default]
-
-
-def _swaps_last_axes(call: Call | None) -> bool:
-    return call is not None and call.op is aten.permute.default and [each % 3 for each in call[1]] == [0, 2, 1]
-
-
-def _flattened_image(call: Call) -> tuple[Any] | None:
-    flat = call.producer(0, RESHAPES) if call.rank == 3 and _swaps_last_axes(call) else None
-    if flat and flat.x.dim() == 4 and flat.x.shape[:2] == flat.out.shape[:2] and wants_channels_last(flat.producer()):
-        return (flat.operand(0),)
-    return None
-
-
-@builtin(_PERMUTE, when=_flattened_image, operands=_flattened_image, moves_data=True)
-def image_to_tokens(image: Tensor) -> Tensor:
-    """An image that is channels last already holds its tokens in order."""
-    return image.permute(0, 2, 3, 1).flatten(1, 2)
-
-
-def _tokens_of_image(call: Call) -> tuple[Any] | None:
-    before = call.producer(0, _PERMUTE)
-    if not (before and before.rank == 3 and _swaps_last_axes(before) and call.out.dim() == 4):
-        return None
-    is_image = call.x.shape[:2] == call.out.shape[:2] and any(map(wants_channels_last, call.consumers))
-    return (before.operand(0),) if is_image else None
-
-
-@builtin(RESHAPES, when=_tokens_of_image, operands=_tokens_of_image, moves_data=True)
-def tokens_to_image(tokens: Tensor, *, out: Tensor) -> Tensor:
-    """Tokens are an image that is channels last already."""
-    return tokens.reshape(len(out), *out.shape[2:], -1).permute(0, 3, 1, 2)
 
 
 def _moves_one_head(call: Call) -> bool:

@@ -1,66 +1,39 @@
 """Long 1-D signals as images. The HTP's tiles have 8 rows, of which a signal fills one.
 
 A convolution folds its signal into rows, and leaves the unfolding to its readers. Each of them that works on rows
-hands it on, so a chain folds once. The last row may end in surplus steps, whose values mean nothing.
+hands it on, so a chain folds once.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
 from ...engine import Call, builtin
 from ...internals import OpOverload
-from ...ops import ARITHMETIC, UNFOLD_ROWS, aten, overloads
+from ...ops import ARITHMETIC, ELEMENTWISE, RESHAPES, UNFOLD_ROWS, aten, is_barrier, is_float, overloads
+from ..checks import as_given, wants_channels_last
 from ..conv_geometry import Sizes, border_padding, zero_padding
-from ..shapes import channels_last, pad_axis, part
+from ..shapes import at_rank, channels_first, channels_last, idle_clamp, pad_axis, part
 from .conv_padding import with_border_pad
+from .signal_rows import ROWS, in_rows, is_step, rows_of, with_neighbours
 
-ROWS = 8
 SHORTEST = 96  # steps of a result
 _ALIGN = 8  # columns, so that later strides divide them
+_TILE_WIDTH = 4  # columns in fp16; a `cat` of whole tiles is cheaper
+_NARROW = 128  # channels, up to which that outweighs convolving the extra columns
+_FARTHEST = 2  # rows from which a row takes its neighbours
 _HEAVY = 1 << 17  # weights, from which one quantized convolution gains more than folding and unfolding cost
+_DEAR = {op.default for op in (aten.gelu, aten.sin, aten.cos)}
 # Finite on any finite value, which the surplus steps need.
 _STEPWISE = overloads(
     [ARITHMETIC - {aten.div.Tensor}, aten.pow.Tensor_Scalar, aten.div.Tensor, aten.prelu.default],
     [op.default for op in (aten.gelu, aten.relu, aten.leaky_relu, aten.elu, aten.silu, aten.tanh, aten.sigmoid)],
     [op.default for op in (aten.sin, aten.cos, aten.hardtanh, aten.hardswish, aten.clone, aten.dropout)],
 )
-
-
-def _rows_of(call: Call, operand: object) -> Node | None:
-    found = call.call_of(operand)
-    return found.operand(0) if found and found.op is UNFOLD_ROWS else None
-
-
-def _folded(x: Tensor, width: int) -> Tensor:
-    steps = pad_axis(channels_last(x), 1, 0, ROWS * width - x.shape[2])
-    return steps.reshape(len(x), ROWS, width, -1).permute(0, 3, 1, 2)
-
-
-def _is_step(image: Tensor, length: int) -> Tensor:
-    return torch.arange(image[0, 0].numel()).reshape(1, 1, *image.shape[2:]) < length
-
-
-def _with_neighbours(image: Tensor, before: int, after: int, modes: tuple[str, str]) -> Tensor:
-    """Each row between the end of the row above and the start of the one below. `modes` pad the two ends."""
-    width, pieces = image.shape[3], [image]
-    if before > 0:
-        above, first = image[:, :, :-1, width - before :], image[:, :, :1, : before + 1]
-        if modes[0] == "constant":
-            pieces.insert(0, F.pad(above, (0, 0, 1, 0)))
-        else:
-            pieces.insert(0, torch.cat([F.pad(first, (before, 0, 0, 0), modes[0])[..., :before], above], 2))
-    if after > 0:
-        below, last = image[:, :, 1:, :after], image[:, :, -1:, -after - 1 :]
-        if modes[1] == "constant":
-            pieces.append(F.pad(below, (0, 0, 0, 1)))
-        else:
-            pieces.append(torch.cat([below, F.pad(last, (0, after, 0, 0), modes[1])[..., -after:]], 2))
-    return torch.cat(pieces, 3) if len(pieces) > 1 else image
 
 
 def _padding(call: Call) -> tuple[Any, int, int, str]:
@@ -77,15 +50,24 @@ def _gains_by_rows(call: Call) -> bool:
     if call.op is aten.pad.default:
         layers = (each for each in call.consumers if each and each.op is aten.conv1d.default)
         return any(_padding(each)[0] is not call.node for each in layers)
-    return call.op in (aten.conv1d.default, aten.group_norm.default)
+    return call.op in (aten.conv1d.default, aten.conv_transpose1d.default, aten.group_norm.default)
 
 
-def _is_handed_on(call: Call) -> bool:
-    """Whether its rows would reach another operator that gains by them."""
+def _is_dear(call: Call) -> bool:
+    return call.op in _DEAR
+
+
+def _is_coarse_when_fused(call: Call | None) -> bool:
+    """On a short signal fusing it saves little, and over a dozen layers its error adds up."""
+    return call is not None and call.op is aten.gelu.default and not call.quantized
+
+
+def _feeds(call: Call, is_goal: Callable[[Call], bool]) -> bool:
+    """Whether its rows would reach such an operator."""
     waiting, seen = [call], set[Node]()
     while waiting:
         for reader in filter(None, waiting.pop().consumers):
-            if _gains_by_rows(reader):
+            if is_goal(reader):
                 return True
             if reader.node not in seen and (reader.op in _STEPWISE or reader.op is aten.batch_norm.default):
                 seen.add(reader.node)
@@ -93,32 +75,43 @@ def _is_handed_on(call: Call) -> bool:
     return False
 
 
+def _takes_whole_tiles(conv: Call) -> bool:
+    """Its result is then cropped, which would keep an activation from being fused."""
+    fuses_nothing = all(each and each.op in ARITHMETIC for each in conv.consumers)
+    return fuses_nothing and conv["stride"][0] == 1 and not conv.quantized and conv.x.shape[1] <= _NARROW
+
+
 def _long_convolution(call: Call) -> tuple[Any, ...] | None:
     if call.x.dim() != 3 or not (call.is_static("weight") and call.x.is_floating_point()):
         return None
     (source, before, after, mode), step, steps = _padding(call), call["stride"][0], call.out.shape[2]
     length, span = call.value_of(source).shape[2], call["dilation"][0] * (call[1].shape[2] - 1) + 1
-    width, image = _ALIGN * math.ceil(max(steps, length / step) / ROWS / _ALIGN) * step, _rows_of(call, source)
+    width, image = _ALIGN * math.ceil(max(steps, length / step) / ROWS / _ALIGN) * step, rows_of(call, source)
     reach, modes = span - step - before, (mode, mode if after else "constant")
     own = call.value_of(image).shape[3] if image else 0
     if own % step == 0 and ROWS * own >= steps * step and (modes[1] == "constant" or ROWS * own == length):
         width = own
     else:
         image = None
-    if steps < 2 * ROWS or min(before, after) < 0 or max(before, reach) + (mode != "constant") > width:
+    farthest = _FARTHEST * width if mode == "constant" else width - 1
+    if steps < 2 * ROWS or min(before, after) < 0 or max(before, reach) > farthest:
         return None
-    # In fp16 the compiler spreads a row that keeps its length by itself, unless a GELU follows.
-    has_gelu = any(each and each.op is aten.gelu.default for each in call.consumers)
-    is_spread = not call.quantized and step == 1 and steps == length and not has_gelu
-    is_alone = call.quantized and image is None and call[1].numel() < _HEAVY and not _is_handed_on(call)
+    # In fp16 the compiler spreads a row that keeps its length by itself, but not a dear function beside it.
+    is_spread = not call.quantized and step == 1 and steps == length and not _feeds(call, _is_dear)
+    is_alone = call.quantized and image is None and call[1].numel() < _HEAVY and not _feeds(call, _gains_by_rows)
     # A border pad that the rows cannot take is left to `border_pad_into_conv1d`, where that applies.
     merges_pad = mode == "constant" and with_border_pad(call) is not None
     usually = steps >= SHORTEST and 4 * (span - step) <= width and not (is_spread or is_alone or merges_pad)
-    if not call.pays("conv1d_in_rows", usually):
+    goes_on = image is not None and not merges_pad and _feeds(call, lambda each: _is_dear(each) or _gains_by_rows(each))
+    if not call.pays("conv1d_in_rows", usually or (goes_on and not any(map(_is_coarse_when_fused, call.consumers)))):
         return None
+    # Its padding may lie on the surplus.
     is_cleared = image is not None and length < ROWS * width and (steps - 1) * step + span - before > length
     layer = [call.operand(name) for name in ("weight", "bias", "dilation", "groups")]
-    return image or source, width, length if is_cleared else None, before, reach, modes, step, *layer
+    unused = 0
+    if mode == "constant" and _takes_whole_tiles(call):
+        unused, reach = -before % _TILE_WIDTH, reach + -reach % _TILE_WIDTH
+    return image or source, width, length if is_cleared else None, before + unused, reach, unused, modes, step, *layer
 
 
 @builtin(aten.conv1d.default, when=_long_convolution, operands=_long_convolution)
@@ -128,6 +121,7 @@ def conv1d_in_rows(
     length: int | None,
     before: int,
     after: int,
+    unused: int,
     modes: tuple[str, str],
     step: int,
     weight: Tensor,
@@ -137,18 +131,57 @@ def conv1d_in_rows(
     *,
     out: Tensor,
 ) -> Tensor:
-    """A long convolution runs on 8 rows, each with a piece of its neighbours."""
-    image = x if x.dim() == 4 else _folded(x, width)
-    if length is not None:  # its padding lies on the surplus
-        image = image * _is_step(image, length).to(image.dtype)
-    image = _with_neighbours(image, before, after, modes)
+    """A long convolution runs on 8 rows, each with a piece of its neighbours. That starts `unused` steps early."""
+    image = with_neighbours(in_rows(x, width, length), before, after, modes)
     image = aten.conv2d(image, weight.unsqueeze(2), bias, [1, step], [0, 0], [1, *dilation], groups)
-    return UNFOLD_ROWS(part(image, 3, 0, width // step), out.shape[2])
+    return UNFOLD_ROWS(part(image, 3, unused, unused + width // step), out.shape[2])
+
+
+def _long_transposed(call: Call) -> tuple[Any, ...] | None:
+    is_plain = call["groups"] == 1 and max(call["dilation"]) == 1 and call.is_static("bias")
+    if call.x.dim() != 3 or not is_plain or call.constant("weight") is None:
+        return None
+    (step,), (crop,), length, steps = call["stride"], call["padding"], call.x.shape[2], call.out.shape[2]
+    image, align = rows_of(call, call.operand(0)), _ALIGN // math.gcd(_ALIGN, step)
+    width = align * math.ceil(max(steps / step, length) / ROWS / align)
+    if image and ROWS * call.value_of(image).shape[3] * step >= steps:
+        width = call.value_of(image).shape[3]
+    else:
+        image = None
+    before, after = max(call[1].shape[2] - 1 - crop, 0) // step, -(-crop // step)
+    usually = steps >= SHORTEST and (call.quantized or _feeds(call, _is_dear))
+    if max(before, after) > width or not call.pays("transposed_in_rows", usually):
+        return None
+    cleared = length if image and length < ROWS * width else None
+    return image or call.operand(0), width, cleared, before, after, step, crop, call.operand(1), call.operand("bias")
+
+
+@builtin(aten.conv_transpose1d.default, when=_long_transposed, operands=_long_transposed)
+def transposed_in_rows(
+    x: Tensor,
+    width: int,
+    length: int | None,
+    before: int,
+    after: int,
+    step: int,
+    crop: int,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    out: Tensor,
+) -> Tensor:
+    """A plain convolution gives each phase of the result as channels. Channels last, those are the steps in order."""
+    lead, taps = after * step - crop, before + after + 1
+    phases = pad_axis(weight, 2, lead, taps * step - lead - weight.shape[2]).unflatten(2, (taps, step)).flip(2)
+    kernel = phases.permute(3, 1, 0, 2).flatten(0, 1).unsqueeze(2)
+    image = with_neighbours(in_rows(x, width, length), before, after, ("constant", "constant"))
+    image = aten.conv2d(image, kernel, None if bias is None else bias.repeat(step))
+    return UNFOLD_ROWS(channels_first(channels_last(image).reshape(len(out), ROWS, width * step, -1)), out.shape[2])
 
 
 def _on_rows(call: Call) -> tuple[Any, ...] | None:
     """Its arguments, if each is a signal in the same rows, or is the same at every step."""
-    images = [_rows_of(call, each) for each in call.node.args]
+    images = [rows_of(call, each) for each in call.node.args]
     shapes = {call.value_of(each).shape for each in images if each}
     if len(shapes) != 1 or not call.out.is_floating_point() or next(iter(shapes))[:2] != call.out.shape[:2]:
         return None
@@ -169,13 +202,14 @@ def stepwise_in_rows(*args: Any, op: OpOverload, out: Tensor) -> Tensor:
     *operands, options = args
     if op is not aten.prelu.default:
         operands = [
-            each.unsqueeze(-1) if isinstance(each, Tensor) and 0 < each.dim() < 4 else each for each in operands
+            at_rank(each, 3).unsqueeze(-1) if isinstance(each, Tensor) and 0 < each.dim() < 4 else each
+            for each in operands
         ]
     return UNFOLD_ROWS(op(*operands, **options), out.shape[2])
 
 
 def _normalized_rows(call: Call) -> tuple[Any, ...] | None:
-    image = _rows_of(call, call.operand(0))
+    image = rows_of(call, call.operand(0))
     names = ("num_groups", "weight", "bias", "eps")
     return (image, *map(call.operand, names)) if image and call.is_static("weight") else None
 
@@ -187,17 +221,17 @@ def group_norm_in_rows(
     """The surplus is set to the group's mean, where it only thins the variance, by a known factor."""
     (batch, channels, length), share = out.shape, out.shape[2] / image[0, 0].numel()
     if share < 1:
-        is_step = _is_step(image, length)
-        mean = (image * is_step.to(image.dtype)).mean((2, 3), keepdim=True)
+        is_real = is_step(image, length)
+        mean = (image * is_real.to(image.dtype)).mean((2, 3), keepdim=True)
         if groups < channels:
             mean = mean.reshape(batch, groups, -1).mean(2, keepdim=True).expand(-1, -1, channels // groups)
-        image = torch.where(is_step, image, mean.reshape(batch, channels, 1, 1) * (1 / share))
+        image = torch.where(is_real, image, mean.reshape(batch, channels, 1, 1) * (1 / share))
         weight = (torch.ones(channels) if weight is None else weight) * math.sqrt(share)
     return UNFOLD_ROWS(aten.group_norm(image, groups, weight, bias, eps * share), length)
 
 
 def _scaled_rows(call: Call) -> tuple[Any, ...] | None:
-    image = _rows_of(call, call.operand(0))
+    image = rows_of(call, call.operand(0))
     return (image, *list(call.operands.values())[1:]) if image and not call["training"] else None
 
 
@@ -205,3 +239,23 @@ def _scaled_rows(call: Call) -> tuple[Any, ...] | None:
 def batch_norm_in_rows(image: Tensor, *args: Any, out: Tensor) -> Tensor:
     """There it can fold into the convolution."""
     return UNFOLD_ROWS(aten.batch_norm(image, *args), out.shape[2])
+
+
+def _is_row_of_image(call: Call | None) -> bool:
+    if call is None or call.op not in RESHAPES or call.x.dim() != 4 or call.x.shape[2] != 1:
+        return False
+    return call.out.shape == (*call.x.shape[:2], call.x.shape[3]) and wants_channels_last(call.producer())
+
+
+def _follows_a_row(call: Call) -> bool:
+    is_signal = call.rank == 3 and not (call.node.kwargs or is_barrier(call.node)) and all(map(is_float, call.tensors))
+    if not is_signal or call.out.shape[2] == 1:  # one step lies alike in both layouts
+        return False
+    return any(_is_row_of_image(each) and each.out.shape == call.out.shape for each in call.producers)
+
+
+@builtin(ELEMENTWISE, when=_follows_a_row, operands=lambda call: (_is_coarse_when_fused(call), *as_given(call)))
+def signal_in_image(stays_unfused: bool, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """A 1-D convolution gives an image of one row. What follows it stays at that rank, and so channels last."""
+    operands = [at_rank(each, 3).unsqueeze(2) if isinstance(each, Tensor) and each.dim() else each for each in args]
+    return op(idle_clamp(operands[0]) if stays_unfused else operands[0], *operands[1:]).squeeze(2)

@@ -286,7 +286,12 @@ def _follows_a_layer(call: Call) -> bool:
     "x = randn(1, 32, 8, 8); F.silu(F.conv2d(x, torch.eye(32)[..., None, None] * 4)).clamp(max=0)",
     FP16,
 )
-@builtin(aten.silu.default, aten.sigmoid.default, when=_follows_a_layer)
+@fault(
+    "The same for `tanh`, where no Transpose lies between them",
+    "x = randn(1, 32, 8, 8); (nn.Conv2d(32, 32, 1)(x / 30).permute(0, 2, 3, 1).tanh() * 30).sin()",
+    FP16,
+)
+@builtin(aten.silu.default, aten.sigmoid.default, aten.tanh.default, when=_follows_a_layer)
 def activation_after_layer(x: Tensor, *, op: OpOverload) -> Tensor:
     """The fused kernel is coarse: gives the layer an idle clamp to fuse instead.
 
@@ -315,7 +320,7 @@ def _follows_a_linear_layer(call: Call | None, depth: int = 5) -> bool:
     "The same after a sum of two tensors of one shape, as in a recurrent cell",
     "x = randn(1, 8, 8, 32) / 40; y = randn(1, 8, 8, 32) / 40; (x + y).tanh()",
     FP16,
-    when=lambda call: is_plain_sum(call.producer()),
+    when=lambda call: is_plain_sum(behind(call.producer(), [aten.permute.default])),
 )
 @builtin(aten.tanh.default)
 def tanh_after_linear(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import MOVED_ACROSS, RESHAPES, aten
-from ...precision import FP16, INT16, QUANTIZED
+from ...precision import A16W8, FP16, INT16, QUANTIZED
 from ...qdq import is_dequantize
 from ..checks import as_given, behind, shapes_after, shapes_before
 from ..shapes import barrier, pad_axis, part
@@ -212,7 +212,8 @@ def linear_of_square_batch(x: Tensor, *args: Tensor) -> Tensor:
 
 
 def _makes_one_head(call: Call) -> bool:
-    return any(len(each) == 4 and each[2] == 1 < each[1] for each in shapes_after(call))
+    has_one_head = any(len(each) == 4 and each[2] == 1 < each[1] for each in shapes_after(call))
+    return has_one_head and call.precision != A16W8
 
 
 def _splits_the_batch(call: Call) -> bool:

@@ -9,9 +9,8 @@ from torch import Tensor
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import ARITHMETIC, CONSTANT_PADS, ELEMENTWISE, PRODUCTS, RESHAPES, aten
-from ...origin import rules_of
 from ...precision import FP16, INT8, INT16
-from ..checks import LAYOUT_SENSITIVE, behind, first_operand
+from ..checks import LAYOUT_SENSITIVE, behind, first_operand, folds_a_signal
 from ..decompose.pad import TILE, fill_value, pad_amounts, pad_mode
 from ..shapes import around, barrier, part, resized
 from .views import fill_of
@@ -59,7 +58,7 @@ def _innermost_end(call: Call) -> tuple[Any, ...] | None:
     ]
     if not axes:
         return None
-    pads_steps = "conv1d_in_rows" in rules_of(call.node)  # of a signal that it holds channels-last
+    pads_steps = folds_a_signal(call)  # of a signal that it holds channels-last
     is_line = _are_channels_of_a_line(call.x, axes[0]) and not (pads_steps and call.rank == 3)
     return call.operand(0), call[1], fill_value(call), axes[0], is_line
 

@@ -17,7 +17,7 @@ from ...internals import OpOverload
 from ...ops import REDUCTIONS, RESHAPES, RESHAPES_AND_PERMUTES, aten
 from ...origin import origin_of, rules_of
 from ...precision import FP16, INT8, INT16
-from ..checks import as_given, behind, either_order
+from ..checks import as_given, behind, either_order, folds_a_signal
 from ..conv_geometry import kernel_spans, zero_padding
 from ..decompose.pad import TILE, pad_amounts
 from ..shapes import barrier, cat_with_barriers, part
@@ -205,7 +205,7 @@ def term_after_pad(x: Tensor, term: Any) -> Tensor:
 
 def _is_view(pad: Call, operand: Any, padded: Iterable[int]) -> bool:
     """The borders of a folded signal are left alone: they are small, and right."""
-    if pad.rank > 4 or not pad.out.is_floating_point() or "conv1d_in_rows" in rules_of(pad.node):
+    if pad.rank > 4 or not pad.out.is_floating_point() or folds_a_signal(pad):
         return False
     return any(_views(pad.call_of(operand), {*padded, *range(2, pad.rank)}))
 

@@ -58,8 +58,9 @@ def test_a_layer_is_corrected_once(rule, function):
         (lambda x, conv: F.hardswish(conv(x)), "16a8w", V75),
         (lambda x, conv: F.hardswish(conv(F.hardswish(conv(x)))), "fp16", V75),
         (lambda x, conv: (F.hardswish(y := conv(x)), y), "fp16", V75),
+        (lambda x, conv: F.hardswish(conv(x.reshape(1, 4, 1, 64))), "fp16", V75),
     ],
-    ids=["not fused", "quantized", "shared weights", "second reader"],
+    ids=["not fused", "quantized", "shared weights", "second reader", "one row"],
 )
 def test_other_weights_stay(function, precision, hardware):
     program = export(Fn(function, nn.Conv2d(4, 4, 1)), torch.randn(1, 4, 8, 8))

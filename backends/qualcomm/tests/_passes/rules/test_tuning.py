@@ -39,6 +39,45 @@ def test_padding_does_not_undo_a_crop(sizes, amounts, layer):
     torch.testing.assert_close(rewritten(export(model, x)).program.module()(x), model(x), atol=1e-4, rtol=1e-4)
 
 
+@given(
+    st.integers(1, 2),
+    st.integers(96, 200),
+    st.tuples(st.integers(1, 17), st.integers(2, 8), st.integers(0, 9), st.integers(0, 1)),
+    st.sampled_from([nn.Identity, lambda: nn.Conv1d(4, 4, 3)]),
+    st.booleans(),
+)
+def test_transposed_in_rows_eagerly(batch, length, layer, before, bias):
+    model = nn.Sequential(before(), nn.GELU(), nn.ConvTranspose1d(4, 3, *layer, bias=bias), nn.GELU())
+    assert assert_same(model, (torch.randn(batch, 4, length) + 1,), "transposed_in_rows")
+
+
+@given(st.integers(100, 130), st.integers(1, 10), st.integers(0, 30))
+def test_a_dilated_layer_reaches_past_the_next_row(length, dilation, padding):
+    layers = nn.Conv1d(4, 4, 1), nn.GELU(), nn.Conv1d(4, 4, 7, 1, padding, dilation), Fn(torch.sin)
+    assert assert_same(nn.Sequential(*layers), (torch.randn(2, 4, length) + 1,), "conv1d_in_rows")
+
+
+def decoder(x, gain, up, *units):
+    def snake(x):
+        return (x + (x * gain).sin() ** 2 / gain).reshape(x.shape)
+
+    x = up(x)
+    for unit in units:
+        x = x + unit(snake(x))
+    return snake(x)
+
+
+@pytest.mark.rule_off
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.003), ("16a8w", 0.02)])
+def test_a_codec_stays_in_rows(precision, tolerance):
+    units = [nn.Conv1d(16, 16, 7, 1, 3 * dilation, dilation) for dilation in (1, 9)]
+    model = Fn(decoder, torch.rand(16, 1) + 0.5, nn.ConvTranspose1d(32, 16, 8, 4, 2), *units)
+    x = torch.randn(1, 32, 31)
+    folded, plain = (compiled(model, x, precision=precision, skip=each) for each in (None, "signals"))
+    assert folded.verify(tolerance=tolerance, locate_fault=False).ok
+    assert folded.estimate().transposes == 2 and folded.estimate().cycles < plain.estimate().cycles
+
+
 def codec(channels, amounts, mode, *layer):
     first, second = nn.Conv1d(channels, channels, 3, padding=1), nn.Conv1d(channels, channels, *layer)
     return nn.Sequential(first, nn.GELU(), Fn(lambda x: F.pad(x, amounts, mode)), second)
@@ -124,7 +163,7 @@ def forms(batch):
     )
     return {
         "conv1d_in_rows stepwise_in_rows group_norm_in_rows": (Fn(speech, *signal), (batch, 1, 2003)),
-        "image_to_tokens tokens_to_image tokens_in_image single_head": (Fn(mix, *mixer), (batch, 3, 32, 40)),
+        "merge_moves tokens_in_image single_head": (Fn(mix, *mixer), (batch, 3, 32, 40)),
         "grouped_queries": (Fn(decode), (batch, 6, 2, 32), (batch, 2, 256, 32), (batch, 2, 256, 32)),
         "scale_into_linear": (scaled, (batch, 5, 8)),
     }
