@@ -44,6 +44,6 @@ setup(
         "lint": ["ruff>=0.17,<0.18", "mypy>=2.5,<3"],
         "transformers": [TRANSFORMERS],
         "models": MODELS,
-        "bench": ["matplotlib", "psutil"],
+        "bench": ["matplotlib", "onnx", "onnxscript", "psutil", "torchvision"],
     },
 )

@@ -1,6 +1,6 @@
 """Estimated cycles, compile time and memory, beside stock. It resumes, and writes docs/performance.md.
 
-python -m benchmarks.bench [networks] [pads] [blocks] [stems] [models] [time]
+python -m benchmarks.bench [catalogue] [networks] [pads] [blocks] [stems] [models] [time]
 """
 
 import statistics
@@ -219,7 +219,7 @@ def reuse():
 
 
 PARTS = {
-    "networks": networks.tables,
+    **{table: partial(networks.tables, table) for table in networks.TABLES},
     "pads": pads,
     "blocks": norm_blocks,
     "stems": stems,

@@ -1,4 +1,4 @@
-"""Whole networks at their real widths, with random weights: cycles and compile time beside stock."""
+"""Whole networks at their real widths, with random weights: cycles and compile time beside two peers."""
 
 import functools
 import statistics
@@ -12,10 +12,9 @@ from matplotlib.figure import Figure
 from qnn_passes.cost.estimate import delegate_graphs, estimate_graphs
 from qnn_passes.runtime.pte import Pte
 
-from . import pages, routes, sweep
+from . import catalogue, onnx_peer, pages, routes, sweep
 from .pretrained import quantized_by_stock
 
-PRECISIONS = ("fp16", "16a8w")
 ENCODER = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 2}
 LLAMA = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 1000, "use_cache": False}
 NETWORKS = {
@@ -42,60 +41,90 @@ class Network(torch.nn.Module):
         return self.model(x)[0]
 
 
-def ours(name, precision):
-    model, started = Network(*NETWORKS[name]), time.monotonic()
+# A table: what builds each network, and its precisions.
+TABLES = {
+    "catalogue": (catalogue.Classifier, catalogue.NETWORKS, ("fp16",)),
+    "networks": (Network, NETWORKS, ("fp16", "16a8w")),
+}
+
+
+def figures(found):
+    return {"cycles": found.cycles, "uncosted": found.uncosted_ops}
+
+
+def ours(make, precision):
+    model, started = make(), time.monotonic()
     lowered = routes.compiled(model, model.inputs, precision)
     seconds, found = time.monotonic() - started, lowered.estimate("QCS9100")
-    return {"seconds": seconds, "cycles": found.cycles, "floor": found.floor_cycles, "uncosted": found.uncosted_ops}
+    return {"seconds": seconds, "floor": found.floor_cycles} | figures(found)
 
 
-def stock(name, precision):
-    model, started = Network(*NETWORKS[name]), time.monotonic()
+def stock(make, precision):
+    model, started = make(), time.monotonic()
     module = quantized_by_stock(model, [model.inputs], precision)
     buffer = to_edge_transform_and_lower_to_qnn(module, model.inputs, routes.specs(precision)).to_executorch().buffer
     if Pte(buffer).cpu_kernels:
         return {"outcome": "cpu"}
     seconds, specs = time.monotonic() - started, routes.specs(precision, online_prepare=True)
     graphs = delegate_graphs(to_edge_transform_and_lower_to_qnn(module, model.inputs, specs))
-    found = estimate_graphs(graphs, [], "QCS9100", precision == "fp16", 900)
-    return {"seconds": seconds, "cycles": found.cycles, "uncosted": found.uncosted_ops}
+    return {"seconds": seconds} | figures(estimate_graphs(graphs, [], "QCS9100", precision == "fp16", 900))
 
 
-def results_of(route):
-    works = {f"{name}, {each}": functools.partial(route, name, each) for name in NETWORKS for each in PRECISIONS}
-    return sweep.run(works, sweep.journal("networks", route.__name__), seconds=1800)
+def onnx_runtime(make, precision):
+    model = make()
+    found = onnx_peer.estimate(model, *model.inputs, precision)
+    return figures(found) if found else {"outcome": "cpu"}
+
+
+def results_of(table, route):
+    build, networks, precisions = TABLES[table]
+    works = {
+        f"{name}, {each}": functools.partial(route, functools.partial(build, *arguments), each)
+        for name, arguments in networks.items()
+        for each in precisions
+    }
+    journal = sweep.journal(f"{table}-{route.__name__}", "qnn_passes" if route is ours else "stock")
+    return sweep.run(works, journal, seconds=900)
 
 
 def millions(result):
     if "cycles" not in result:
-        return "partly on the CPU" if result["outcome"] == "cpu" else "fails"
+        return {"cpu": "partly on the CPU", "timeout": "over 15 minutes"}.get(result["outcome"], "fails")
     return f"{result['cycles'] / 1e6:.2f}" + " or more" * bool(result["uncosted"])
 
 
-def tables():
-    theirs, own = results_of(stock), results_of(ours)
-    both = [name for name in own if "cycles" in own[name] and "cycles" in theirs[name]]
-    times = {name: own[name]["seconds"] / theirs[name]["seconds"] for name in both}
-    costed = [name for name in both if not own[name]["uncosted"] and not theirs[name]["uncosted"]]
-    ratios = {name: own[name]["cycles"] / theirs[name]["cycles"] for name in costed}
-    columns = ratios, times
+def ratios(own, theirs, key):
+    """Cycles compare only where the compiler has a cost for every operator."""
+    pairs = {name: (each, theirs[name]) for name, each in own.items() if key in each and key in theirs[name]}
+    return {
+        name: first[key] / second[key]
+        for name, (first, second) in pairs.items()
+        if key != "cycles" or not (first["uncosted"] or second["uncosted"])
+    }
+
+
+def tables(table):
+    by_stock, by_onnx, own = (results_of(table, route) for route in (stock, onnx_runtime, ours))
+    columns = ratios(own, by_stock, "cycles"), ratios(own, by_onnx, "cycles"), ratios(own, by_stock, "seconds")
     rows = [
-        [name, millions(theirs[name]), millions(each), f"{each.get('floor', 0) / 1e6:.2f}"]
+        [name, *map(millions, (by_stock[name], by_onnx[name], each)), f"{each.get('floor', 0) / 1e6:.2f}"]
         + [f"{column[name]:.2f}" if name in column else "" for column in columns]
         for name, each in own.items()
     ]
-    rows.append(
-        ["Geometric mean", "", "", "", *(f"{statistics.geometric_mean(each.values()):.2f}" for each in columns)]
-    )
-    chart(ratios)
-    return {"networks": pages.table(["Network", "Stock", "qnn_passes", "Floor", "Ratio", "Compile time, ratio"], rows)}
+    means = [f"{statistics.geometric_mean(each.values()):.2f}" for each in columns]
+    if table == "catalogue":
+        chart(columns[0])
+    head = ["Network", "Stock", "ONNX Runtime", "qnn_passes", "Floor", "Over stock", "Over ONNX Runtime"]
+    return {table: pages.table([*head, "Compile time over stock"], [*rows, ["Geometric mean", *[""] * 4, *means]])}
 
 
-def chart(ratios):
-    figure = Figure(figsize=(7, 3.4), layout="constrained", facecolor="white")
+def chart(bars):
+    figure = Figure(figsize=(7, 4), layout="constrained", facecolor="white")
     axes = figure.subplots()
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#2f6fc4"), fmt="%.2f", padding=3)
+    axes.bar_label(axes.barh(list(bars), list(bars.values()), color="#2f6fc4"), fmt="%.2f", padding=3)
     axes.axvline(1, color="0.4", linewidth=1)
-    axes.set(xlabel="cycles over stock's, by the compiler's estimate for QCS9100", xlim=(0, 1.12))
+    axes.set(
+        xlabel="cycles over stock's, by the compiler's estimate for QCS9100", xlim=(0, 1.12 * max(1, *bars.values()))
+    )
     axes.invert_yaxis()
     pages.save_chart(figure, "networks.svg")
