@@ -81,6 +81,13 @@ def rewritten(program, precision="fp16", hardware=None, **choice):
     return result
 
 
+def rules_for(model, *inputs, precision="fp16"):
+    """Those that fire, after checking the numbers."""
+    result = rewritten(export(model.eval(), *inputs), precision)
+    torch.testing.assert_close(result.program.module()(*inputs), model(*inputs), atol=1e-4, rtol=1e-4)
+    return set(fired(result))
+
+
 def fired(result):
     return {rule for rule, _ in result.journal.fired}
 

@@ -7,6 +7,7 @@ Transpose wherever that ends. The other elementwise operators form regions, each
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import networkx
 from torch import Tensor
 from torch.fx import Node
 
@@ -20,13 +21,12 @@ from ..shapes import at_rank
 Order = tuple[int, ...]
 
 
-def _connected(calls: dict[Node, Call], seeds: Iterable[Node]) -> set[Node]:
-    found, waiting = set[Node](), list(seeds)
-    while waiting:
-        if (node := waiting.pop()) in calls and node not in found:
-            found.add(node)
-            waiting += [*node.all_input_nodes, *node.users]
-    return found
+def _regions(nodes: Sequence[Node]) -> Iterable[set[Node]]:
+    """Those that are connected among themselves."""
+    graph = networkx.Graph()
+    graph.add_nodes_from(nodes)
+    graph.add_edges_from((node, user) for node in nodes for user in node.users if user in graph)
+    return networkx.connected_components(graph)
 
 
 def _inverse(order: Sequence[int]) -> Order:
@@ -45,10 +45,10 @@ class _Layout:
         self._editor = editor
         self.calls = {node: call for node in editor.graph.nodes if (call := Call.of(node, editor))}
         known = (KEEP_LAYOUT | LAYOUT_SENSITIVE) - UNKNOWN_TO_LAYOUT_PASS
-        reachable = {node: call for node, call in self.calls.items() if call.op in known}
-        self.held_last = _connected(
-            reachable, (node for node, call in reachable.items() if call.op in LAYOUT_SENSITIVE)
-        )
+        self.held_last = set[Node]()
+        for region in _regions([node for node, call in self.calls.items() if call.op in known]):
+            if any(self.calls[node].op in LAYOUT_SENSITIVE for node in region):
+                self.held_last |= region
 
     def _own(self, node: Node, rank: int) -> Order:
         return (0, *range(2, rank), 1) if node in self.held_last and rank > 2 else tuple(range(rank))
@@ -133,13 +133,9 @@ def reorder_region(editor: Editor) -> None:
     free = {node: call for node, call in layout.calls.items() if node not in layout.held_last and _is_free(call)}
     decided = []
     for rank in (3, 4):
-        calls = {node: call for node, call in free.items() if call.rank == rank}
-        while calls:
-            region = _connected(calls, [next(iter(calls))])
+        for region in _regions([node for node, call in free.items() if call.rank == rank]):
             if (order := layout.cheapest(region, rank)) != tuple(range(rank)):
                 decided.append((region, order))
-            for node in region:
-                del calls[node]
     for region, order in decided:
         _reorder(editor, region, order)
     if decided:

@@ -14,7 +14,7 @@ from ..checks import wants_channels_last
 from ..shapes import channels_first, channels_last
 
 _LONGEST = 16  # moves
-_WIDEST = 512  # channels, past which a convolution costs more than their Transpose
+_WIDEST = 512  # channels of a shuffle, whose convolution grows with their square
 
 
 class _Move(NamedTuple):
@@ -124,11 +124,11 @@ def merge_moves(
 
 
 def _shuffled_channels(call: Call) -> tuple[Any, ...] | None:
-    chain = _chain(call)
+    chain = _chain(call) if call.out.dim() == 4 else None
     if not (chain and chain.from_image and chain.to_image and call.value_of(chain.source).shape == call.out.shape):
         return None
     channels = call.out.shape[1]
-    if call.out.dim() != 4 or len(chain.order) < 3 or chain.order[0] or math.prod(chain.split[1:]) != channels:
+    if len(chain.order) < 3 or chain.order[0] or math.prod(chain.split[1:]) != channels:
         return None
     sources = torch.arange(channels).reshape(1, *chain.split[1:]).permute(chain.order).flatten().tolist()
     return (chain.source, sources) if call.pays("shuffle_as_convolution", channels <= _WIDEST) else None

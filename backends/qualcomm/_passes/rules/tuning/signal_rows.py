@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from ...engine import Call
 from ...ops import UNFOLD_ROWS
-from ..shapes import channels_last, pad_axis
+from ..shapes import channels_first, channels_last, pad_axis
 
 ROWS = 8
 
@@ -26,7 +26,7 @@ def in_rows(x: Tensor, width: int, length: int | None) -> Tensor:
     if x.dim() == 4:
         return x if length is None else x * is_step(x, length).to(x.dtype)
     steps = pad_axis(channels_last(x), 1, 0, ROWS * width - x.shape[2])
-    return steps.reshape(len(x), ROWS, width, -1).permute(0, 3, 1, 2)
+    return channels_first(steps.reshape(len(x), ROWS, width, -1))
 
 
 def _spans(steps: int, width: int) -> list[tuple[int, int]]:

@@ -75,6 +75,12 @@ def _feeds(call: Call, is_goal: Callable[[Call], bool]) -> bool:
     return False
 
 
+def _keeps_its_rows(conv: Call) -> bool:
+    """Whether a signal that is folded already stays so, however short it is or far the layer reaches."""
+    is_read_in_rows = _feeds(conv, lambda each: _is_dear(each) or _gains_by_rows(each))
+    return is_read_in_rows and not any(map(_is_coarse_when_fused, conv.consumers))
+
+
 def _takes_whole_tiles(conv: Call) -> bool:
     """Its result is then cropped, which would keep an activation from being fused."""
     fuses_nothing = all(each and each.op in ARITHMETIC for each in conv.consumers)
@@ -102,8 +108,7 @@ def _long_convolution(call: Call) -> tuple[Any, ...] | None:
     # A border pad that the rows cannot take is left to `border_pad_into_conv1d`, where that applies.
     merges_pad = mode == "constant" and with_border_pad(call) is not None
     usually = steps >= SHORTEST and 4 * (span - step) <= width and not (is_spread or is_alone or merges_pad)
-    goes_on = image is not None and not merges_pad and _feeds(call, lambda each: _is_dear(each) or _gains_by_rows(each))
-    if not call.pays("conv1d_in_rows", usually or (goes_on and not any(map(_is_coarse_when_fused, call.consumers)))):
+    if not call.pays("conv1d_in_rows", usually or (image is not None and not merges_pad and _keeps_its_rows(call))):
         return None
     # Its padding may lie on the surplus.
     is_cleared = image is not None and length < ROWS * width and (steps - 1) * step + span - before > length

@@ -6,20 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm._passes.layout_transform import LayoutTransform
-from helpers import Fn, Together, compiled, export, fired, rewritten
+from helpers import Fn, Together, compiled, rules_for
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 from qnn_passes._passes.internals import aten_op
 from qnn_passes._passes.rules.checks import UNKNOWN_TO_LAYOUT_PASS
-
-
-def rules_for(model, *inputs, precision="fp16"):
-    """Those that fire, after checking the numbers."""
-    result = rewritten(export(model.eval(), *inputs), precision)
-    torch.testing.assert_close(result.program.module()(*inputs), model(*inputs), atol=1e-4, rtol=1e-4)
-    return set(fired(result))
 
 
 def test_stock_still_transposes_around_those_functions():

@@ -3,16 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, Together, compiled, export, fired, rewritten
+from helpers import Fn, Together, compiled, export, fired, rewritten, rules_for
 from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
 
 def assert_same(model, inputs, rule, precision="fp16"):
-    result = rewritten(export(model.eval(), *inputs), precision)
-    torch.testing.assert_close(result.program.module()(*inputs), model(*inputs), atol=1e-4, rtol=1e-4)
-    return rule in fired(result)
+    return rule in rules_for(model, *inputs, precision=precision)
 
 
 convolutions = st.tuples(
