@@ -123,6 +123,8 @@ FINDS = {
         "x = randn(1, 1, 8, 3, 35); nn.Conv3d(1, 3, (3, 3, 1), 1, 3)(x.softmax(3))",
         "x = randn(1, 4, 8, 1, 1); (lambda x: x.amax()-x)(x.reshape([4, 1, 1, 1, 8]))",
         "x = randn(1, 4, 3); (lambda f: f(f(F.pad(nn.Conv1d(4, 8, 2, 3, 2, groups=4)(x), (2, 1, 0, 1))).tanh()))(nn.Conv1d(9, 9, 1))",
+        "x = randn(2, 7, 1, 1); (lambda v: v + v[:1])(nn.ConvTranspose2d(7, 2, 3, 1, 1)(x))",
+        "x = randn(1, 8, 12); y = randn(1, 32); nn.ConvTranspose1d(8, 32, 4, 2)(x).relu() + y.sin()[..., None]",
         "x = randn(6, 1); x.cumsum(-1)",
         "x = randn(3, 1); x.amax()-x",
         "x = randn(2, 3, 8, 4, 2); x.cumsum(-1)",

@@ -81,7 +81,8 @@ def transposed_after_pad(x: Tensor, *args: Any) -> Tensor:
 
 @either_order
 def _layer_and_vector(call: Call, layer: int, vector: int) -> bool:
-    is_vector = isinstance(call[vector], Tensor) and call.is_static(vector) and call[vector].numel() > 1
+    count = call[vector].numel() if isinstance(call[vector], Tensor) else 1
+    is_vector = count > 1 and (call.is_static(vector) or count in call[vector].shape)
     before = behind(call.producer(layer), MOVED_ACROSS) if is_vector else None
     return before is not None and before.op in TRANSPOSED_CONVOLUTIONS
 
@@ -89,6 +90,11 @@ def _layer_and_vector(call: Call, layer: int, vector: int) -> bool:
 @fault(
     "A stored vector that is added to the channels of a transposed convolution is wrong, also after a ReLU",
     "x = randn(1, 8, 12, 12); nn.ConvTranspose2d(8, 32, 2, 2)(x) + randn(32, 1, 1)",
+    QUANTIZED,
+)
+@fault(
+    "The same for a computed one, such as the embedding of a speaker or a time step",
+    "x = randn(1, 8, 12, 12); y = randn(1, 32, 1, 1); nn.ConvTranspose2d(8, 32, 2, 2)(x) + y",
     QUANTIZED,
 )
 @builtin(aten.add.Tensor, when=_layer_and_vector, operands=_layer_and_vector)
