@@ -14,6 +14,7 @@ from ..internals import forget_quantized_modules
 from ..support import progress
 from ..support.host import quietly, release_memory
 from .observed import Observed
+from .padding import padded_sample
 from .ties import tie_ranges
 from .weights import Memo, round_all
 
@@ -26,9 +27,11 @@ def calibrate(
     with quantizing("Calibrating", len(samples), "sample") as advance:
         for method, program in programs.items():
             methods[method] = Observed(program, soc, as_stock, state, methods)
-        for observed in methods.values():
+        for method, observed in methods.items():
             for _ in observed.runs(samples.calls(), observed.note_joins, calibrates=True):
                 advance()
+            if not as_stock and (padded := padded_sample(programs[method], samples.of_method(method))):
+                list(observed.runs([(method, padded)], observed.note_joins, calibrates=True))
         tie_ranges(list(methods.values()))
         return methods
 

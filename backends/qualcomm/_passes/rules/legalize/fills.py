@@ -140,15 +140,13 @@ def _is_mask_input(editor: Editor, node: Node, absorbed: dict[Node, Signs]) -> b
     if -1 not in absorbed.get(node, _NEITHER) or editor.constant(node) is not None or editor.is_mutable(node):
         return False
     observed = editor.observed(node)
-    return (
-        _is_added_to_scores(node) or (observed.high <= FP16_MAX and observed.has_infinity) or observed.low < -FP16_MAX
-    )
+    return is_added_to_scores(node) or (observed.high <= FP16_MAX and observed.has_infinity) or observed.low < -FP16_MAX
 
 
-def _is_added_to_scores(node: Node) -> bool:
+def is_added_to_scores(node: Node) -> bool:
     """The example may hide nothing, and the next input much."""
     return any(
-        _is_added_to_scores(user)
+        is_added_to_scores(user)
         if user.target in MOVES
         else user.target is aten.add.Tensor and user.args[1] is node and _is_before_softmax(user)
         for user in node.users
