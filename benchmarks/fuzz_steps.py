@@ -243,12 +243,16 @@ def tuned_image_step(rng, shape):
     (batch, channels, height, width), pick = shape, rng.choice
     other, heads, groups = pick(CHANNELS), pick((1, 1, 2, 4)), pick((2, 2, 3, 4))
     conv = f"nn.Conv2d({channels}, {other}, {pick((1, 3))}, {pick((1, 1, 2))}, {pick((0, 1))})"
+    upsampling = f"nn.ConvTranspose2d({channels}, {other}, {pick((2, 3, 4))}, 2)"
+    gate = f"nn.Conv2d({channels}, {other}, 1)(x.mean((2, 3), True)).sigmoid()"
     tokens = f"nn.Conv2d({channels}, 64, 1)(x).flatten(2).mT"
     fused = f"nn.Linear(64, {96 * heads})({tokens}).view({batch}, -1, 3, {heads}, 32).permute(2, 0, 3, 1, 4)"
     image = f".reshape({batch}, -1, {height}, {width})"
     return pick([
         *[_function(rng, other, 4).format(f"{conv}(x)")] * 2,
         f"x + {_function(rng, channels, 4).format('x')}",
+        f"(lambda y: {pick(('{0} * y', 'y + {0}', '{0} + y')).format(gate)})({pick((conv, upsampling))}(x))",
+        f"nn.Conv2d({channels}, {other}, {pick(('7, 4, 3', '7, 4, 2', '11, 4, 2'))})(x)",
         f"nn.Conv2d({other}, {pick(CHANNELS)}, 1)(F.channel_shuffle({conv}(x).relu(), {groups}))",
         f"F.channel_shuffle(torch.cat([x, nn.Conv2d({channels}, {channels}, 1)(x)], 1), 2).chunk(2, 1)[{pick((0, 1))}]",
         f"F.scaled_dot_product_attention(*{fused}.unbind()).mT{image}",

@@ -72,7 +72,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.operand_order, workarounds.arithmetic.term_before_factor,
         workarounds.broadcast.column_before_row, workarounds.broadcast.outer_product,
         workarounds.arithmetic.product_of_halves, workarounds.arithmetic.factor_before_rank_5,
-        tuning.products, tuning.moves, tuning.layout, tuning.conv, tuning.rank, legalize.rank,
+        tuning.masks, tuning.products, tuning.moves, tuning.layout, tuning.conv, tuning.rank, legalize.rank,
         workarounds.movement.column_of_plane, workarounds.movement.plane_of_two_rows,
         workarounds.movement.cat_of_moved_slices,
         workarounds.movement.reshape_of_square_signal, workarounds.arithmetic.select_after_sum,
@@ -90,7 +90,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.sums.sum_of_transposed,
         workarounds.movement.topk_of_whole_vectors,
         workarounds.movement.gather_short_rows, legalize.narrow_products, workarounds.linear.product_of_few_rows,
-        legalize.blocks,
+        legalize.blocks, tuning.heads,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.
     "ranges": [legalize.fills.finite_fills, legalize.scaling],

@@ -1,6 +1,7 @@
 """Softmax, attention and their masks."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,10 +29,15 @@ def _hides_whole_rows(call: Call) -> bool:
     return mask is not None and (mask.dtype == torch.bool or is_infinite)
 
 
-@builtin(
-    aten.scaled_dot_product_attention,
-    operands=lambda call: (*call.operands.values(), _hides_whole_rows(call), call.fears_masks),
-)
+def _operands(call: Call) -> tuple[Any, ...]:
+    """A mask that was repeated for each query is read from before that."""
+    expand = call.producer("attn_mask", [aten.expand.default])
+    has_every_key = expand is not None and expand.x.shape[-1:] == expand.out.shape[-1:]
+    operands = call.operands | ({"attn_mask": expand.operand(0)} if expand and has_every_key else {})
+    return *operands.values(), _hides_whole_rows(call), call.fears_masks, call.quantized
+
+
+@builtin(aten.scaled_dot_product_attention, operands=_operands)
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -42,6 +48,7 @@ def scaled_dot_product_attention(
     scale: float | None,
     enable_gqa: bool,
     hides_rows: bool,
+    fears_masks: bool,
     quantized: bool,
 ) -> Tensor:
     """Stock's decomposition builds causal masks on the CPU and scales both operands."""
@@ -51,9 +58,14 @@ def scaled_dot_product_attention(
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-1, -2)
     if causal:
-        scores = hide(scores, torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), quantized)
+        scores = hide(scores, torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), fears_masks)
+    if mask is not None and mask.dtype == torch.bool and hides_rows and quantized:
+        # A quantized select is slow. A row with no key sees all, so that a product can clear it.
+        has_keys = mask.any(-1, keepdim=True)
+        result = hide(scores, mask | ~has_keys, fears_masks).softmax(-1) @ value
+        return result * torch.where(has_keys, scalar(1, result), scalar(0, result))
     if mask is not None:
-        scores = hide(scores, mask, quantized) if mask.dtype == torch.bool else scores + mask
+        scores = hide(scores, mask, fears_masks) if mask.dtype == torch.bool else scores + mask
     result = scores.softmax(-1) @ value
     if mask is None or not hides_rows:
         return result

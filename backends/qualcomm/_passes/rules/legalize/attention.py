@@ -16,13 +16,13 @@ MASKED = -1e4  # a score at or below this is meant to vanish
 ABSORBING = 2.0**26  # in float32, a term this large leaves nothing of a score
 
 
-def _ends_in_softmax(call: Call) -> bool:
+def ends_in_softmax(call: Call) -> bool:
     """Only along the last axis, which `_hide` takes the least score of."""
     return all(
         each is not None
         and (
             (each.op is aten.softmax.int and each["dim"] in (-1, each.rank - 1))
-            or (each.op in RESHAPES and each.out.shape[-1:] == each.x.shape[-1:] and _ends_in_softmax(each))
+            or (each.op in RESHAPES and each.out.shape[-1:] == each.x.shape[-1:] and ends_in_softmax(each))
         )
         for each in call.consumers
     )
@@ -30,7 +30,7 @@ def _ends_in_softmax(call: Call) -> bool:
 
 def _hides_by_constant(call: Call) -> bool:
     mask = call.constant(1) if call.fears_masks and call.get("alpha", 1) == 1 else None
-    if mask is None or not mask.is_floating_point() or not _ends_in_softmax(call):
+    if mask is None or not mask.is_floating_point() or not ends_in_softmax(call):
         return False
     return bool((mask <= MASKED).any() if call.op is aten.add.Tensor else (mask <= MASKED).all())
 
@@ -54,14 +54,14 @@ def _masks_before_softmax(call: Call | None) -> bool:
         return False
     operands = (1, 2) if call.op is aten.where.self else (0, 1)
     has_fill = any(call.is_static(key) and call.bounds(key).sentinel >= ABSORBING for key in operands)
-    return has_fill and _ends_in_softmax(call)
+    return has_fill and ends_in_softmax(call)
 
 
 def _mask_of_whole_rows(call: Call) -> tuple[Any, ...] | None:
     """The scores, the mask and the sizes of their fills, if the mask may hide a whole row."""
-    if call.quantized or not call.out.is_floating_point():
+    if call.quantized or not call.out.is_floating_point() or "mask_as_term" in rules_of(call.node):
         return None
-    is_last = _ends_in_softmax(call) or all(map(_masks_before_softmax, call.consumers))
+    is_last = ends_in_softmax(call) or all(map(_masks_before_softmax, call.consumers))
     if not is_last or not all(isinstance(call[index], Tensor) for index in (0, 1)):
         return None
     index = max((0, 1), key=lambda each: call.bounds(each).sentinel)

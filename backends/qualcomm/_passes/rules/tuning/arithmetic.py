@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ...engine import Call, builtin
-from ...ops import aten
+from ...ops import aten, is_float
 from ..canonical.cleanup import operands_before
 from ..checks import largest_term
 
@@ -26,3 +26,16 @@ def _magnitude(call: Call) -> Call | None:
 def power_spectrum(real: Tensor, imag: Tensor) -> Tensor:
     """A squared magnitude needs no root."""
     return real * real + imag * imag
+
+
+def _gate_comes_first(call: Call) -> bool:
+    is_computed = len(call.inputs) == 2 and not (call.is_static(0) or call.is_static(1))
+    if not is_computed or call.quantized or not is_float(call.out) or call[1].shape != call.out.shape:
+        return False
+    return call.x.dim() == call.rank == 4 and call.x.shape[2:].numel() == 1 < call.out.shape[2:].numel()
+
+
+@builtin(aten.mul.Tensor, when=_gate_comes_first)
+def image_before_gate(gate: Tensor, image: Tensor) -> Tensor:
+    """In fp16 a factor for each channel, as in squeeze-and-excitation, is far cheaper as the second operand."""
+    return image * gate

@@ -64,7 +64,7 @@ def _pieces(layer: Call, path: Sequence[Call] = ()) -> list[_Piece | None]:
     return found
 
 
-def _can_be_split(layer: Call) -> bool:
+def can_be_split(layer: Call) -> bool:
     """Weights that another layer shares would be stored twice."""
     is_stored = all(layer.operand(name) is None or layer.constant(name) is not None for name in ("weight", "bias"))
     is_own = len(layer.operand("weight").users) == 1
@@ -78,13 +78,17 @@ def _usually_pays(layer: Call, pieces: Sequence[_Piece]) -> bool:
     return is_wide and (is_regrouped or layer.op is aten.linear.default)
 
 
-def _own_layer(editor: Editor, layer: Call, piece: _Piece) -> Node:
-    """What the slice gives, from a layer of its features alone."""
+def layer_of_features(editor: Editor, layer: Call, features: Tensor | slice) -> Node:
     args = list(layer.node.args)
     for position, data in ((1, layer.constant("weight")), (2, layer.constant("bias"))):
         if data is not None:
-            args[position] = editor.add_constant(data.detach()[piece.features], layer.node)
-    node = editor.add_call(layer.node.target, tuple(args), dict(layer.node.kwargs), layer.node, layer.node)
+            args[position] = editor.add_constant(data.detach()[features], layer.node)
+    return editor.add_call(layer.node.target, tuple(args), dict(layer.node.kwargs), layer.node, layer.node)
+
+
+def _own_layer(editor: Editor, layer: Call, piece: _Piece) -> Node:
+    """What the slice gives, from a layer of its features alone."""
+    node = layer_of_features(editor, layer, piece.features)
     for move, shape in piece.moves:
         step = (aten.reshape.default, shape) if move.op in RESHAPES else (aten.permute.default, move[1])
         node = editor.chain(node, [step], piece.cut.node, move.node)
@@ -96,7 +100,7 @@ def split_layer(editor: Editor) -> None:
     """A layer whose result is only taken apart becomes one layer for each part, so that nothing is sliced."""
     for node in [node for op in _FEATURE_AXIS for node in editor.graph.find_nodes(op="call_function", target=op)]:
         layer = Call.of(node, editor)
-        readers = _pieces(layer) if layer and _can_be_split(layer) else []
+        readers = _pieces(layer) if layer and can_be_split(layer) else []
         pieces = [piece for piece in readers if piece]
         if layer is None or not pieces or len(pieces) < len(readers):
             continue

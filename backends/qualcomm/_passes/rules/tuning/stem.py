@@ -1,4 +1,4 @@
-"""`(x - mean) / std` before a network's first convolution. Arithmetic on three channels fills a tenth of each tile."""
+"""A network's first convolution, and `(x - mean) / std` before it. Three channels fill a tenth of each tile."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from torch.fx import Node
 from ...engine import Call, builtin
 from ...ops import ARITHMETIC, aten
 from ..conv_geometry import Sizes, zero_padding
+from ..shapes import channels_first
 
 _MOST_CHANNELS = 4
 _FEWEST_PIXELS = 1024
@@ -70,9 +71,13 @@ def _normalization(conv: Call, image: Node) -> _Normalization | None:
     return longest
 
 
-def _normalized_stem(call: Call) -> tuple[Any, ...] | None:
+def _is_stem(call: Call) -> bool:
     is_plain = call.rank == call.x.dim() == 4 and call["groups"] == 1 and max(call["dilation"]) == 1
-    if not is_plain or call.x.shape[1] > _MOST_CHANNELS or call.constant(1) is None or not call.is_static(2):
+    return is_plain and call.x.shape[1] <= _MOST_CHANNELS and call.constant(1) is not None and call.is_static(2)
+
+
+def _normalized_stem(call: Call) -> tuple[Any, ...] | None:
+    if not _is_stem(call):
         return None
     image, margins = zero_padding(call)
     found = _normalization(call, image) if min(map(min, margins)) >= 0 else None
@@ -99,10 +104,10 @@ def _normalized_patches(x: Tensor, scale: Tensor, shift: Tensor, side: int) -> T
     return aten.conv2d(x, torch.diag(scale).reshape(len(scale), -1, side, side), shift, [side, side])
 
 
-def _conv_of_patches(
-    patches: Tensor, weight: Tensor, bias: Tensor | None, margins: list[tuple[int, int]], side: int, out: Tensor
-) -> Tensor:
-    """A convolution with a stride of `side`, from the `pixel_unshuffle` of its input."""
+def _for_patches(
+    patches: Tensor, weight: Tensor, margins: list[tuple[int, int]], side: int, out: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The input and weight of a convolution with a stride of `side`, from the `pixel_unshuffle` of its input."""
     around_kernel, around_patches = list[int](), list[int]()
     for axis in (3, 2):
         margin, span = margins[axis - 2][0], weight.shape[axis]
@@ -111,7 +116,7 @@ def _conv_of_patches(
         taps = math.ceil((unused + span) / side)
         around_kernel += [unused, taps * side - unused - span]
         around_patches += [lead, out.shape[axis] + taps - 1 - lead - patches.shape[axis]]
-    return aten.conv2d(F.pad(patches, around_patches), F.pixel_unshuffle(F.pad(weight, around_kernel), side), bias)
+    return F.pad(patches, around_patches), F.pixel_unshuffle(F.pad(weight, around_kernel), side)
 
 
 @builtin(aten.conv2d.default, when=_normalized_stem, operands=_normalized_stem)
@@ -138,9 +143,34 @@ def normalization_into_stem(
         offset = weight.sum((2, 3)) @ shift
         weight, bias = weight * scale.view(-1, 1, 1), offset if bias is None else bias + offset
     elif 1 < (side := stride[0]) == stride[-1] <= _WIDEST_PATCH and not (x.shape[2] % side or x.shape[3] % side):
-        return _conv_of_patches(_normalized_patches(x, scale, shift, side), weight, bias, margins, side, out)
+        return aten.conv2d(*_for_patches(_normalized_patches(x, scale, shift, side), weight, margins, side, out), bias)
     else:
         x = _normalized_patches(x, scale, shift, 1)
     if top == bottom and left == right:
         return aten.conv2d(x, weight, bias, stride, [top, left])
     return aten.conv2d(F.pad(x, [left, right, top, bottom]), weight, bias, stride)
+
+
+def _overlapping_patches(call: Call) -> tuple[Any, ...] | None:
+    if not _is_stem(call) or len(call.operand(1).users) > 1:
+        return None
+    (image, margins), side = zero_padding(call), call["stride"][0]
+    *_, height, width = call.value_of(image).shape
+    is_whole = side == call["stride"][-1] and not (height % side or width % side) and min(map(min, margins)) >= 0
+    if not is_whole or not 1 < side < min(call[1].shape[2:]):
+        return None
+    usually = side == _WIDEST_PATCH and height * width >= _FEWEST_PIXELS and not call.quantized
+    operands = image, call.operand(1), call.operand("bias"), side, margins
+    return operands if call.pays("stem_of_patches", usually) else None
+
+
+@builtin(aten.conv2d.default, when=_overlapping_patches, operands=_overlapping_patches)
+def stem_of_patches(
+    x: Tensor, weight: Tensor, bias: Tensor | None, side: int, margins: list[tuple[int, int]], *, out: Tensor
+) -> Tensor:
+    """A stem with a stride of 4 and a longer kernel reads patches, made by Transposes that keep the last axis."""
+    batch, channels, height, width = x.shape
+    rows, columns = height // side, width // side
+    strips = x.reshape(batch, channels, rows, -1).transpose(1, 2).reshape(batch * rows, -1, columns, side)
+    patches = channels_first(strips.transpose(1, 2).reshape(batch, rows, columns, -1))
+    return aten.conv2d(*_for_patches(patches, weight, margins, side, out), bias)

@@ -49,8 +49,14 @@ def test_other_arithmetic_stays(image):
     assert "normalization_into_stem" not in fired(rewrite(stem(image, "3, 2, 1")))
 
 
+@given(st.tuples(st.integers(5, 11), st.integers(5, 11)), st.tuples(*[st.integers(0, 5)] * 4), st.integers(1, 3))
+def test_overlapping_patches(kernel, pad, batch):
+    assert "stem_of_patches" in fired(rewrite(stem(f"F.pad(x, {pad})", f"{kernel}, 4", batch=batch)))
+
+
 @pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
 def test_stems_on_the_simulator(precision):
     layers = ["7, 2, 3", "3, 2, 1", "3, 1, 1", "7, 4, 3", "4, 4", "6, 2, 2, bias=False"]
     texts = [stem(NORMALIZED, layer) for layer in layers] + [stem(image, "3, 2, 1", batch=2) for image in SPELLINGS]
+    texts += [stem("x", "7, 4, 3"), stem("x", "11, 4, 2", batch=2)]
     assert_reproducers_pass([*texts, stem(f"F.pad({NORMALIZED}, (0, 1, 0, 1))", "3, 2")], precision)

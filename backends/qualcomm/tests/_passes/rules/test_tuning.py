@@ -203,3 +203,9 @@ def test_tune_overrules_a_default_and_the_plan_replays_it():
     again = compiled(model, x, plan=tuned.plan.to_json())
     assert again.estimate().cycles < plain.estimate().cycles
     assert again.verify().ok
+
+
+def test_the_gate_of_an_image_comes_second():
+    model, x = Fn(lambda x: x.mean((2, 3), True).sigmoid() * x), torch.randn(2, 8, 5, 6)
+    assert "image_before_gate" in rules_for(model, x)
+    assert "image_before_gate" not in rules_for(Fn(lambda x: x * x.mean((2, 3), True).sigmoid()), x)

@@ -1,0 +1,157 @@
+"""Attention with several heads, from its projections to where the heads are joined."""
+
+import functools
+import math
+from typing import Any
+
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ...engine import Call, Editor, graph_rule
+from ...engine.editor import is_alive
+from ...ops import ELEMENTWISE, RESHAPES, aten, is_barrier
+from .fused_layers import can_be_split, layer_of_features
+
+_ALONG_AN_AXIS = aten.softmax.int, aten.slice.Tensor, aten.cat.default  # the axis is their second argument
+_TILE_DEPTH, _TILE_WIDTH = 32, 4
+
+Axes = dict[Node, int]  # the axis of the heads in each value, counted from the end
+
+
+def _without(sizes: Any, axis: int) -> list[int]:
+    return [*sizes[:axis], *sizes[axis:][1:]]
+
+
+def _repetition(reshape: Call, axis: int) -> list[Call]:
+    """The expand and the reshape before it, if they repeat each head of keys or values for a group of queries."""
+    expand, shape = reshape.producer(0, [aten.expand.default]), reshape.out.shape
+    split = expand and expand.producer(0, RESHAPES)
+    if not expand or not split or split.x.dim() != len(shape) or expand.x.dim() != expand.out.dim():
+        return []
+    grown = [each for each, size in enumerate(expand.x.shape) if size != expand.out.shape[each]]
+    repeats_heads = [expand.x.shape[each:].numel() for each in grown] == [shape[axis:][1:].numel()]
+    is_own = expand.has_one_consumer and split.has_one_consumer
+    return (
+        [expand, split] if repeats_heads and is_own and _without(split.x.shape, axis) == _without(shape, axis) else []
+    )
+
+
+def _axis_before_reshape(reshape: Call, axis: int) -> Axes | None:
+    before, after = reshape.x.shape, reshape.out.shape
+    layer = reshape.producer(0, [aten.linear.default])
+    if layer and math.prod(after[axis:]) == before[-1]:
+        return {layer.node: -1}
+    if moves := _repetition(reshape, axis):
+        return {moves[-1].operand(0): axis}
+    is_same = (each for each in range(-len(before), 0) if before[each] == after[axis])
+    kept = (each for each in is_same if math.prod(before[each:]) == math.prod(after[axis:]))
+    return next(({reshape.operand(0): each} for each in kept), None)
+
+
+def _operand_axes(call: Call, axis: int) -> Axes | None:
+    """Of the operands that differ by head. None if the call mixes its heads, or may."""
+    rank = call.out.dim()
+    if call.op is aten.linear.default:
+        return {} if axis == -1 and can_be_split(call) else None
+    if call.op in RESHAPES:
+        return _axis_before_reshape(call, axis)
+    if call.op is aten.permute.default:
+        return {call.operand(0): call[1][axis] % rank - rank}
+    keeps_heads_apart = (
+        (call.op in ELEMENTWISE and not is_barrier(call.node))
+        or (call.op is aten.matmul.default and axis < -2 and min(each.dim() for each in call.inputs) > 1)
+        or (call.op in _ALONG_AN_AXIS and call[1] % rank != axis % rank)
+        or (call.op is aten.rms_norm.default and len(call[1]) < -axis)
+    )
+    operands = [(node, call.value_of(node).shape) for node in call.node.all_input_nodes]
+    by_head = {node: axis for node, shape in operands if len(shape) >= -axis and shape[axis] > 1}
+    return by_head if keeps_heads_apart else None
+
+
+def _region(last: Call, axis: int) -> Axes | None:
+    """All that leads to `last` head by head, if it starts at linear layers and constants and nothing else reads it."""
+    axes, waiting, inside = {last.node: axis}, [last.node], {last.node}
+    while waiting:
+        node = waiting.pop()
+        if last.data_of(node) is not None:
+            continue
+        call = last.call_of(node)
+        is_plain = call is not None and not call.symbolic and call.precision == last.precision
+        operands = _operand_axes(call, axes[node]) if call and is_plain else None
+        if operands is None or any(axes.get(each, own) != own for each, own in operands.items()):
+            return None
+        waiting += [each for each in operands if each not in axes]
+        axes |= operands
+        moves = _repetition(call, axes[node]) if call and call.op in RESHAPES else []
+        inside |= {node, *(each.node for each in moves)}
+    computed = (node for node in axes if node is not last.node and last.data_of(node) is None)
+    return axes if all(user in inside for node in computed for user in node.users) else None
+
+
+def _heads(editor: Editor, last: Call, axes: Axes) -> list[Node]:
+    """What `last` gives for each head, with no axis for the heads."""
+    place = last.node
+
+    @functools.cache
+    def shared(node: Node, axis: int) -> Node:
+        shape = editor.value(node).shape
+        if len(shape) < -axis:
+            return node
+        if (data := editor.constant(node)) is not None:
+            return editor.add_constant(data.squeeze(axis), place)
+        return editor.chain(node, [(aten.reshape.default, _without(shape, axis))], place, node)
+
+    @functools.cache
+    def head(node: Node, index: int, count: int) -> Node:
+        axis, call = axes[node], Call.of(node, editor)
+        if call is None:
+            return editor.add_constant(last.data_of(node).select(axis, index), place)  # type: ignore[union-attr]
+        if call.op is aten.linear.default:
+            features = len(call[1]) // count
+            return layer_of_features(editor, call, slice(index * features, (index + 1) * features))
+        rank, by_head = call.out.dim(), _operand_axes(call, axis) or {}
+        if call.op in RESHAPES:
+            [(source, own)] = by_head.items()
+            groups = editor.value(source).shape[own] if _repetition(call, axis) else count
+            piece, shape = head(source, index * groups // count, groups), _without(call.out.shape, axis)
+            is_same = list(editor.value(piece).shape) == shape
+            return piece if is_same else editor.chain(piece, [(aten.reshape.default, shape)], place, node)
+        args = list(
+            map_arg(node.args, lambda each: head(each, index, count) if each in by_head else shared(each, axis))
+        )
+        if call.op is aten.permute.default:
+            kept = [each % rank for each in _without(call[1], axis)]
+            args[1] = [sorted(kept).index(each) for each in kept]
+            if kept == sorted(kept):
+                return args[0]  # type: ignore[return-value]
+        elif call.op in _ALONG_AN_AXIS:
+            args[1:2] = [call[1] % rank - (call[1] % rank > axis % rank)]
+        return editor.add_call(node.target, tuple(args), dict(node.kwargs), place, node)
+
+    count = last.out.shape[-2]
+    return [head(last.node, index, count) for index in range(count)]
+
+
+def _joins_heads(permute: Call) -> bool:
+    if permute.symbolic or permute.rank != 4 or not permute.quantized:
+        return False
+    return [each % 4 for each in permute[1]] == [0, 2, 1, 3] and permute.out.shape[2] > 1 and permute.out.numel() > 0
+
+
+def _usually_pays(joined: Call) -> bool:
+    _, queries, _, width = joined.out.shape
+    return width % _TILE_DEPTH == 0 and queries % _TILE_WIDTH == 0 and joined.precision.activation_bits == 16
+
+
+@graph_rule
+def heads_apart(editor: Editor) -> None:
+    """In 16 bits each head gets its own projections and products, so that only its keys are transposed."""
+    for node in editor.graph.find_nodes(op="call_function", target=aten.permute.default):
+        joined = Call.of(node, editor) if is_alive(node) else None
+        axes = _region(joined, -2) if joined and _joins_heads(joined) else None
+        attends = any(each.target is aten.matmul.default for each in axes or ())
+        if joined and axes and attends and joined.pays("heads_apart", _usually_pays(joined)):
+            editor.fired("heads_apart", node)
+            side_by_side = editor.add_call(aten.cat.default, (_heads(editor, joined, axes), 2), {}, node, node)
+            split = aten.reshape.default, list(joined.out.shape)
+            editor.replace(node, editor.chain(side_by_side, [split], node, node))
