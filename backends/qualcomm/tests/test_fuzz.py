@@ -10,6 +10,8 @@ FINDS = {
     "fp16": [
         "x = randn(1, 7, 64, 5, 8); nn.ConvTranspose3d(7, 2, (4, 4, 3), 1, 3, 1, dilation=3)(x)",
         "x = randn(2, 16, 1, 64); nn.Linear(2, 4)(x.reshape(64, 16, 1, 2))",
+        "x = randn(8, 1, 64); z = randn(8, 8, 64, 16); nn.Linear(64, 512)(x).view(8, 8, 1, 64) @ z",
+        "x = randn(2, 4, 64); nn.Linear(64, 64)(x).view(2, 2, 4, 32).sin()",
         "x = randn(1, 4, 58, 1, 7); nn.ConvTranspose3d(4, 2, (1, 5, 5), 2, 1, 1, dilation=3)(x)",
         "x = randn(1, 1, 8, 1, 2); F.group_norm(x, 1)",
         "x = torch.randint(-1, 140, (2, 50000)); torch.searchsorted(torch.arange(402).view(2, 201) // 3, x, right=True)",

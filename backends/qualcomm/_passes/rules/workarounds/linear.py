@@ -220,6 +220,13 @@ def _splits_the_batch(call: Call) -> bool:
     return any(len(each) == 4 and min(each[:2]) > 1 and each[2:] == call.out.shape[1:] for each in shapes_after(call))
 
 
+def _trades_features_for_batch(call: Call) -> bool:
+    """The compiler sees every value at rank 4, and then this reshape changes only the first and the last axis."""
+    *rows, features = (1, 1, 1, *call.out.shape)[-3:]
+    shapes = ((1, 1, 1, *each)[-3:] for each in shapes_after(call))
+    return any(list(each[:2]) == rows and each[2] < features for each in shapes)
+
+
 @fault(
     "A 4-bit linear layer can be wrong if its result is taken for one head, as in multi-query attention",
     "x = randn(1, 4, 37, 32); F.linear(F.pixel_shuffle(x, 2), torch.eye(64)[:16]).view(1, -1, 1, 16).sin()",
@@ -238,6 +245,12 @@ def _splits_the_batch(call: Call) -> bool:
     INT16,
     (69,),
     when=_splits_the_batch,
+)
+@fault(
+    "The compiler fails if the features are split into as many heads as the batch has, for one token",
+    "x = randn(2, 1, 64); z = randn(2, 2, 32, 8); nn.Linear(64, 64)(x).view(2, 2, 1, 32) @ z",
+    FP16,
+    when=_trades_features_for_batch,
 )
 @builtin(aten.linear.default, operands=as_given)
 def linear_before_one_head(*args: Tensor) -> Tensor:
