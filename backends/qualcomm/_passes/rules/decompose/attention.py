@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...engine import Call, Decline, builtin
 from ...ops import aten
-from ..shapes import HIDDEN, scalar
+from ..shapes import HIDDEN, indicator, scalar
 
 MARGIN = 16.0  # a masked score lies this far under the least one, so its weight is under 1.2e-7
 
@@ -63,7 +63,7 @@ def scaled_dot_product_attention(
         # A quantized select is slow. A row with no key sees all, so that a product can clear it.
         has_keys = mask.any(-1, keepdim=True)
         result = hide(scores, mask | ~has_keys, fears_masks).softmax(-1) @ value
-        return result * torch.where(has_keys, scalar(1, result), scalar(0, result))
+        return result * indicator(has_keys, result.dtype)
     if mask is not None:
         scores = hide(scores, mask, fears_masks) if mask.dtype == torch.bool else scores + mask
     result = scores.softmax(-1) @ value

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -10,16 +9,14 @@ from torch.fx.node import map_arg
 from ...engine import Call, Editor, graph_rule
 from ...engine.editor import is_alive
 from ...ops import ELEMENTWISE, RESHAPES, aten, is_barrier
+from ..conv_geometry import TILE_DEPTH
+from ..shapes import resized
 from .fused_layers import can_be_split, layer_of_features
 
 _ALONG_AN_AXIS = aten.softmax.int, aten.slice.Tensor, aten.cat.default  # the axis is their second argument
-_TILE_DEPTH, _TILE_WIDTH = 32, 4
+_TILE_WIDTH = 4
 
 Axes = dict[Node, int]  # the axis of the heads in each value, counted from the end
-
-
-def _without(sizes: Any, axis: int) -> list[int]:
-    return [*sizes[:axis], *sizes[axis:][1:]]
 
 
 def _repetition(reshape: Call, axis: int) -> list[Call]:
@@ -31,9 +28,7 @@ def _repetition(reshape: Call, axis: int) -> list[Call]:
     grown = [each for each, size in enumerate(expand.x.shape) if size != expand.out.shape[each]]
     repeats_heads = [expand.x.shape[each:].numel() for each in grown] == [shape[axis:][1:].numel()]
     is_own = expand.has_one_consumer and split.has_one_consumer
-    return (
-        [expand, split] if repeats_heads and is_own and _without(split.x.shape, axis) == _without(shape, axis) else []
-    )
+    return [expand, split] if repeats_heads and is_own and resized(split.x.shape, axis) == resized(shape, axis) else []
 
 
 def _axis_before_reshape(reshape: Call, axis: int) -> Axes | None:
@@ -99,7 +94,7 @@ def _heads(editor: Editor, last: Call, axes: Axes) -> list[Node]:
             return node
         if (data := editor.constant(node)) is not None:
             return editor.add_constant(data.squeeze(axis), place)
-        return editor.chain(node, [(aten.reshape.default, _without(shape, axis))], place, node)
+        return editor.chain(node, [(aten.reshape.default, resized(shape, axis))], place, node)
 
     @functools.cache
     def head(node: Node, index: int, count: int) -> Node:
@@ -113,14 +108,14 @@ def _heads(editor: Editor, last: Call, axes: Axes) -> list[Node]:
         if call.op in RESHAPES:
             [(source, own)] = by_head.items()
             groups = editor.value(source).shape[own] if _repetition(call, axis) else count
-            piece, shape = head(source, index * groups // count, groups), _without(call.out.shape, axis)
+            piece, shape = head(source, index * groups // count, groups), resized(call.out.shape, axis)
             is_same = list(editor.value(piece).shape) == shape
             return piece if is_same else editor.chain(piece, [(aten.reshape.default, shape)], place, node)
         args = list(
             map_arg(node.args, lambda each: head(each, index, count) if each in by_head else shared(each, axis))
         )
         if call.op is aten.permute.default:
-            kept = [each % rank for each in _without(call[1], axis)]
+            kept = [each % rank for each in resized(call[1], axis)]
             args[1] = [sorted(kept).index(each) for each in kept]
             if kept == sorted(kept):
                 return args[0]  # type: ignore[return-value]
@@ -140,7 +135,7 @@ def _joins_heads(permute: Call) -> bool:
 
 def _usually_pays(joined: Call) -> bool:
     _, queries, _, width = joined.out.shape
-    return width % _TILE_DEPTH == 0 and queries % _TILE_WIDTH == 0 and joined.precision.activation_bits == 16
+    return width % TILE_DEPTH == 0 and queries % _TILE_WIDTH == 0 and joined.precision.activation_bits == 16
 
 
 @graph_rule
