@@ -49,15 +49,16 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         canonical.arithmetic.power_of_constant, decompose.logic, decompose.bits, decompose.activation,
         decompose.transcendental, decompose.spectral, canonical.layers, workarounds.linear, legalize.axes,
         workarounds.dtypes, workarounds.pad, workarounds.movement, workarounds.norm, workarounds.group_norm,
-        workarounds.arithmetic, workarounds.activation, workarounds.sums, legalize.routers,
+        workarounds.arithmetic, workarounds.activation, workarounds.sums,
+        legalize.routers, legalize.finer_routing,
         canonical.cleanup, tuning.signals.signal_in_image, decompose.decompose,
         tuning.fused_layers, tuning.axis_order,
     ],
     # These see chains of reshapes and permutes merged, and longer patterns taken. It repeats until nothing changes.
     "chains": [
         legalize.wide_integers.integer_past_int32, canonical.canonical.constant_pad_nd,
-        legalize.dtypes.move_bools_as_integers, legalize.attention, legalize.periodic,
-        legalize.routers.activation_before_router,
+        legalize.dtypes.move_bools_as_integers, legalize.mask_pairs, legalize.attention, legalize.periodic,
+        legalize.finer_routing.activation_before_router,
         legalize.whole_numbers.count_past_fp16, decompose.reduction.vector_norm, decompose.arithmetic.hypot,
         legalize.axes.broadcast_ranks, workarounds.conv_padding.flat_kernel_after_cat, workarounds.windows,
         workarounds.views, workarounds.transposed.transposed_after_pad, workarounds.linear.linear_of_joined_rows,
@@ -93,10 +94,11 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         legalize.blocks, tuning.heads,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.
-    "ranges": [legalize.fills.finite_fills, legalize.scaling],
+    "ranges": [legalize.fills.finite_fills, legalize.scaling, legalize.large_scores],
     "ends of the range": [
         legalize.fills, legalize.dtypes.factor_outside_fp16, legalize.attention.order_sentinels, workarounds.infinity,
-        workarounds.activation.small_power, legalize.routers.attention_before_router,
+        workarounds.activation.small_power, legalize.finer_routing.attention_before_router,
+        legalize.finer_routing.weights_of_experts,
     ],
     "whole graph": [
         legalize.constants.fold_constants, legalize.state, legalize.integers, canonical.cleanup.share_repeats,

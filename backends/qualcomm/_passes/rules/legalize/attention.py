@@ -13,6 +13,7 @@ from ..decompose.attention import MARGIN, hide
 from ..shapes import FILL, FP16_MAX, HIDDEN
 
 MASKED = -1e4  # a score at or below this is meant to vanish
+LEAST_FILL = 1e3  # a smaller constant is an ordinary term
 ABSORBING = 2.0**26  # in float32, a term this large leaves nothing of a score
 
 
@@ -48,26 +49,17 @@ def quantized_masked_fill(hidden: Tensor, fill: Tensor, scores: Tensor) -> Tenso
     return torch.where(hidden, scores.amin(-1, keepdim=True) - MARGIN, scores)
 
 
-def _masks_before_softmax(call: Call | None) -> bool:
-    """Whether it is a stored mask, such as a causal one after that of the padding."""
-    if call is None or call.op not in (aten.add.Tensor, aten.where.self):
-        return False
-    operands = (1, 2) if call.op is aten.where.self else (0, 1)
-    has_fill = any(call.is_static(key) and call.bounds(key).sentinel >= ABSORBING for key in operands)
-    return has_fill and ends_in_softmax(call)
-
-
 def _mask_of_whole_rows(call: Call) -> tuple[Any, ...] | None:
     """The scores, the mask and the sizes of their fills, if the mask may hide a whole row."""
-    if call.quantized or not call.out.is_floating_point() or "mask_as_term" in rules_of(call.node):
+    is_settled = {"mask_as_term", "pair_of_masks"} & set(rules_of(call.node))
+    if call.quantized or not call.out.is_floating_point() or is_settled:
         return None
-    is_last = ends_in_softmax(call) or all(map(_masks_before_softmax, call.consumers))
-    if not is_last or not all(isinstance(call[index], Tensor) for index in (0, 1)):
+    if not ends_in_softmax(call) or not all(isinstance(call[index], Tensor) for index in (0, 1)):
         return None
     index = max((0, 1), key=lambda each: call.bounds(each).sentinel)
     fill, stored = call.bounds(index).sentinel, call.constant(index)
-    spares_each_row = stored is not None and stored.dim() and bool((stored.amax(-1) > MASKED / 10).all())
-    if fill < -MASKED / 10 or spares_each_row or not call[index].dim():
+    spares_each_row = stored is not None and stored.dim() and bool((stored.amax(-1) > -LEAST_FILL).all())
+    if fill < LEAST_FILL or spares_each_row or not call[index].dim():
         return None
     return call.operand(1 - index), call.operand(index), call.bounds(1 - index).sentinel, fill
 
@@ -76,7 +68,8 @@ def _mask_of_whole_rows(call: Call) -> tuple[Any, ...] | None:
 def fully_masked_row(scores: Tensor, mask: Tensor, other_fill: float, fill: float) -> Tensor:
     """Where a mask hides a whole row, PyTorch weights it evenly, or under a small fill as if there were no mask.
 
-    Of two masks, what the deeper one hides stays under the rest, and if they are equal what both hide.
+    Where `pair_of_masks` did not take an earlier mask, what the deeper one hides stays under the rest, and if they are
+    equal what both hide.
     """
     if fill < ABSORBING:
         return scores + (mask - mask.amax(-1, keepdim=True))

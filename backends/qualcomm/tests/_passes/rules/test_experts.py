@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import Fn, Together, assert_right_and_whole, assert_same, compiled, export, fired, rewritten
+from helpers import Fn, Together, assert_right_and_whole, assert_same, compiled, export, fired, rewritten, rules_for
 from torch import nn, tensor
 
 
@@ -135,6 +135,33 @@ def test_activation_before_a_router_is_as_fine_as_fp16(activation):
     expected = model(x)[0].detach()
     error = compiled(model, x).run(x)[0] - expected
     assert error.norm() < 1e-3 * expected.norm()  # fused, it is 2e-3 or more
+
+
+def test_what_reaches_a_router_or_weighs_its_experts_is_rounded_once():
+    def block(x, router):
+        sums, gated = x.abs().cumsum(-1), F.silu(x / 8)
+        best, places = router(sums + gated).topk(4)
+        return sums, gated, best, best.softmax(-1), x.gather(1, places)
+
+    model, x = Fn(block, nn.Linear(64, 8)), torch.randn(64, 64).half().float()
+    sums, gated, best, weights, _ = compiled(model, x).run(x)
+    for got, expected in zip((sums, gated), model(x), strict=False):
+        assert (got - expected).norm() < 1.3 * (expected.half() - expected).norm()  # the kernels give over twice that
+    assert weights.sum(-1).mean() == pytest.approx(1, abs=2e-4)  # the kernel gives 0.999
+    torch.testing.assert_close(weights, best.softmax(-1), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("best", [lambda logits: logits.softmax(-1).topk(2)[1], lambda logits: logits.argmax(-1, True)])
+@pytest.mark.parametrize("shape", [(64, 32), (2, 32, 32)])
+def test_fp16_router_tells_apart_experts_whose_weights_round_alike(shape, best):
+    router, x = nn.Linear(32, 8, bias=False), torch.randn(shape).half().float()
+    router.weight.data = torch.randn(32) + torch.randn(8, 32) * 5e-4
+    model = Fn(lambda x, router: x.gather(-1, best(router(x))), router)
+    assert "exact_choice" in rules_for(model, x)
+    results = (compiled(model, x, skip=skip).run(x)[0] for skip in ([], ["exact_choice"]))
+    exact, plain = (each.isclose(model(x), rtol=1e-3).all(-1).float().mean() for each in results)
+    assert exact > 0.95
+    assert plain < 0.8
 
 
 def test_8_bit_router_tells_close_experts_apart():

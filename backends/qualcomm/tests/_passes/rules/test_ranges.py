@@ -31,8 +31,26 @@ OVERFLOWS = [
     "b = (torch.rand(6, 2) * 900 + 100).half().float(); (lambda a: a / (a + a[:, None]))(b[:, 0] * b[:, 1])",
     "x = randn(8, 8) * 30; torch.where(x < 2, x.exp(), x)",
 ]
+LOUD = (
+    "q = (randn(2, 3, 8, 24) + 9).half().float(); k = (randn(2, 3, 8, 24) + 9).half().float(); v = randn(2, 3, 8, 24)"
+)
+LARGE_SCORES = [
+    f"{LOUD}; F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.25)",
+    f"{LOUD}; F.scaled_dot_product_attention(q[:, :, :1], k[:, :1], v[:, :1], scale=0.25, enable_gqa=True)",
+    f"{LOUD}; (q @ k.mT / 5 + randn(3, 8, 8)).softmax(-1) @ v",
+    f"{LOUD}; (q @ k.mT * 0.3 + (torch.arange(8) < 2) * {LOWEST}).softmax(-1)",
+    f"{LOUD}; (0.25 * torch.einsum('bhtd,bhsd->bhts', q, k) - 1e4 * (torch.arange(8) > 5)).softmax(3)",
+    f"{LOUD}; torch.baddbmm(randn(3, 1, 8), q[0], k[0].mT, alpha=0.25).softmax(-1, torch.float32)",
+    f"{LOUD}; (k @ q.mT / 4).softmax(-2)",
+    f"{LOUD}; (q @ k.mT / 4).permute(3, 1, 0, 2).softmax(0)",
+    f"{LOUD}; (q @ k.mT / 4 + (v[..., :1, :8] > 0) * {LOWEST} + torch.full((8, 8), {LOWEST}).triu(1)).softmax(-1)",
+    f"{LOUD}; (q @ k.mT / 4).masked_fill(v[..., :8] > 1, -1e9).softmax(-1)",
+    f"{LOUD}; torch.bmm(q.flatten(0, 1) / 4, -k.flatten(0, 1).mT).view(2, 3, 8, 8).softmax(-1)",
+    f"{LOUD}; (lambda s: (s - s.amax(-1, True)).exp())(q[0, 0] @ k[0, 0].t() / 4)",
+]
 IN_FP16 = {
     "overflows": OVERFLOWS,
+    "large scores": LARGE_SCORES,
     "phases": [
         f"{PITCH}; (2 * torch.pi * (f / 16000).cumsum(-1) * tensor([[1.0], [2], [5]])).sin()",
         f"{PITCH}; (f * (2 * torch.pi / 24000)).cumsum(1).cos()",
@@ -156,3 +174,28 @@ def test_scores_that_are_assigned_beside_boxes():
     x = torch.randn(20, 7)
     scores = compiled(Fn(head), x, precision="8a8w")(x)[:, 4:]
     torch.testing.assert_close(scores, head(x)[:, 4:], atol=0.03, rtol=0)
+
+
+@given(st.sampled_from(LARGE_SCORES), st.sampled_from([-0.1, 0.3]))
+def test_large_scores_hold_for_other_inputs(text, gain):
+    model = Reproducer(text)
+    program = export(model, *model.inputs)
+    result = rewritten(program)
+    assert "shift_large_scores" in fired(result)
+    assert_same(program, result.program, *(x * gain for x in model.inputs), atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda scores: (scores / 100).softmax(-1),
+        lambda scores: scores.softmax(0),
+        lambda scores: (scores.softmax(-1), scores),
+        lambda scores: scores.flatten().softmax(-1),
+        lambda scores: scores.clamp(max=300).softmax(-1),
+        lambda scores: scores.masked_fill(torch.eye(8) > 0, 300).softmax(-1),
+    ],
+)
+def test_scores_stay_where_they_end_small_or_their_level_counts(reader):
+    program = export(lambda q, k: reader(q @ k.mT), *torch.randn(2, 3, 8, 16) + 4)
+    assert "shift_large_scores" not in fired(rewritten(program))
