@@ -50,7 +50,10 @@ def counted(results):
 
 
 def described(name, result):
-    return f"`{name}` ({result['ours']:.2g} against {result['peer']:.2g})" if "peer" in result else f"`{name}`"
+    if "means" not in result:
+        return f"`{name}`"
+    example, means = (f"{ours:.2g} against {peer:.2g}" for ours, peer in (result["example"], result["means"]))
+    return f"`{name}` ({example}; means {means}, ± {result['noise']:.1g})"
 
 
 def names_by_outcome(results):

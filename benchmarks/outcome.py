@@ -2,7 +2,6 @@
 
 import copy
 import math
-import statistics
 import time
 
 import torch
@@ -88,18 +87,20 @@ def _in_fp16(module):
 
 @torch.no_grad()
 def resample(make, precision):
-    """The mean error against eager PyTorch on fresh inputs, of the HTP and of PyTorch's own fp16 or the Q/DQ model.
+    """The errors against eager PyTorch of the HTP, and of PyTorch's own fp16 or the Q/DQ model: a pair for the case's
+    example, a pair of means on fresh inputs, and the standard error of their difference.
 
     One input says little of a model with experts, as any rounding now and then sends a token to another one.
     """
     module, inputs = instantiate(make)
     lowered = routes.compiled(torch.export.export(module, inputs), inputs, precision, locate_fault=False)
     peer = _in_fp16(module) if precision == "fp16" else lowered.session("reference").run
+
+    def errors(sample):
+        expected = tree_leaves(module(*sample))
+        return [error_of(run(*sample), expected) for run in (session.run, peer)]
+
     with lowered.session() as session:
-        errors = {"ours": [], "peer": []}
-        for _ in range(SAMPLES):
-            sample = [_drawn_anew(x) for x in inputs]
-            expected = tree_leaves(module(*sample))
-            errors["ours"].append(error_of(session.run(*sample), expected))
-            errors["peer"].append(error_of(peer(*sample), expected))
-    return {name: round(statistics.fmean(each), 4) for name, each in errors.items()}
+        fresh = torch.tensor([errors([_drawn_anew(x) for x in inputs]) for _ in range(SAMPLES)])
+        noise = (fresh[:, 0] - fresh[:, 1]).std() / math.sqrt(SAMPLES)
+        return {"example": errors(inputs), "means": fresh.mean(0).tolist(), "noise": float(noise)}
