@@ -98,7 +98,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     "ends of the range": [
         legalize.fills, legalize.dtypes.factor_outside_fp16, legalize.attention.order_sentinels, workarounds.infinity,
         workarounds.activation.small_power, legalize.finer_routing.attention_before_router,
-        legalize.finer_routing.weights_of_experts,
+        legalize.finer_routing.weights_of_experts, legalize.finer_routing.weights_before_router,
     ],
     "whole graph": [
         legalize.constants.fold_constants, legalize.state, legalize.integers, canonical.cleanup.share_repeats,

@@ -19,6 +19,7 @@ from .routers import CHOICES, COPIES, choices, router_of
 
 _FUSED_THROUGH = MOVES | {aten.add.Tensor}
 _LONGEST_ROW = 2**14  # fp16 must hold the square of a 128th of its sum
+_LEAST_STEP = 2.0**-24  # of fp16. Weights from bfloat16 lose no more
 _MOST_EXPERTS = 512  # a layer with more outputs is a vocabulary, too large to run three times
 
 
@@ -97,6 +98,32 @@ def activation_before_router(x: Tensor, *, op: OpOverload, **keywords: Any) -> T
     return op(idle_clamp(x), **keywords)
 
 
+def _rounded(weight: Tensor) -> Tensor:
+    return weight.clamp(-FP16_MAX, FP16_MAX).half().to(weight.dtype)
+
+
+def _in_two_parts(weight: Tensor) -> Tensor:
+    """What fp16 keeps of it, beside the rest. A layer that gets its input twice adds both before it rounds."""
+    return torch.cat([_rounded(weight), weight - _rounded(weight)], -1)
+
+
+def _loses_digits_before_router(call: Call) -> bool:
+    """Only beside experts that all compute every row, which makes the other layers a small part of the time."""
+    weight, rules = call.constant("weight"), {"grouped_product", "exact_choice"}
+    if weight is None or len(call.operand("weight").users) > 1 or rules & set(rules_of(call.node)):
+        return False
+    layers = call.node.graph.find_nodes(op="call_function", target=aten.linear.default)
+    if not _is_before_router(call) or not any("grouped_product" in rules_of(each) for each in layers):
+        return False
+    return bool(((weight - _rounded(weight)).abs() > _LEAST_STEP).any())
+
+
+@builtin(aten.linear.default, when=_loses_digits_before_router, once=True)
+def weights_before_router(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Rounding float32 weights makes a fifth of the noise that reaches a router: keeps the rest of each as well."""
+    return aten.linear(torch.cat([x, x], -1), _in_two_parts(weight), *([] if bias is None else [bias]))
+
+
 def _with_layer(call: Call) -> tuple[Any, ...] | None:
     """For a choice among the very outputs of a router's layer: that layer's operands, and then its own."""
     layer = behind(call.producer(), RESHAPES) if not call.quantized and router_of(call) else None
@@ -113,10 +140,9 @@ def exact_choice(x: Tensor, weight: Tensor, bias: Tensor | None, logits: Tensor,
     second layer, which holds the rest of each weight and takes off the last chosen logit before it rounds.
     """
     last = (op(logits, *args)[0].amin if op is aten.topk.default else logits.amax)(-1, keepdim=True)
-    rounded = weight.clamp(-FP16_MAX, FP16_MAX).half().to(weight.dtype)
     margins = aten.linear(
         torch.cat([x, x, last.reshape(*x.shape[:-1], 1)], -1),
-        torch.cat([rounded, weight - rounded, torch.full((len(weight), 1), -1.0)], -1),
+        torch.cat([_in_two_parts(weight), torch.full((len(weight), 1), -1.0)], -1),
         *([] if bias is None else [bias]),
     ).reshape(logits.shape)
     if op is not aten.topk.default:

@@ -78,7 +78,7 @@ def pair_of_masks(scores: Tensor, operands: list[Tensor], kinds: list[tuple[int,
     cases = [list(itertools.compress(masks, flags)) for flags in itertools.product((False, True), repeat=2)]
     levels, zero = [_level(case) for case in cases], scalar(0, scores)
     neither, only_second, only_first, both = (
-        scalar(-_STEP * sum(other > level for other in set(levels)), scores) for level in levels
+        scalar(-sum(other > level for other in set(levels)), scores) for level in levels
     )
     depth = torch.where(first, torch.where(second, both, only_first), torch.where(second, only_second, neither))
 
@@ -91,7 +91,7 @@ def pair_of_masks(scores: Tensor, operands: list[Tensor], kinds: list[tuple[int,
         ]
         return torch.where(functools.reduce(torch.logical_or, [*own, *flags]), zero, x) if own or flags else x
 
-    term = depth - depth.amax(-1, keepdim=True)
+    term = (depth - depth.amax(-1, keepdim=True)) * _STEP
     for index, mask in enumerate(masks):
         if not mask.is_select:  # it may also hold a bias
             term = term + unless_lost(operands[index], index + 1, [hidden[index]])

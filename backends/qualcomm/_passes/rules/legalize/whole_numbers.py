@@ -45,6 +45,8 @@ def _in_integers(call: Call) -> tuple[Any, ...] | None:
         return aten.div.Tensor_mode, quotient.node.args, {"rounding_mode": "floor"}
     if before.op in ROUNDINGS and _is_exact(before, 0):
         return aten.alias.default, before.node.args, {}
+    if before.op is aten.sign.default and _is_exact(before, 0):
+        return aten.clamp.default, (before.operand(0), -1, 1), {}
     computes = bounds.whole is Wholeness.ROUNDED and bounds.size > FP16_EXACT and not call.quantized
     if before.op in _KEEP_WHOLE and (bounds.whole is Wholeness.EXACT or (computes and not _only_moves_rounded(before))):
         return before.op, before.node.args, {}

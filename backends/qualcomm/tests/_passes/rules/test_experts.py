@@ -164,6 +164,20 @@ def test_fp16_router_tells_apart_experts_whose_weights_round_alike(shape, best):
     assert plain < 0.8
 
 
+@pytest.mark.parametrize(("stored_as", "has_two_parts"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_layer_before_grouped_experts_keeps_the_digits_of_its_weights(stored_as, has_two_parts):
+    def block(x, layer, router, experts):
+        hidden = layer(x)
+        ends = (router(hidden).argmax(-1, True) <= torch.arange(4)).sum(0).int()
+        return hidden, F.grouped_mm(hidden.bfloat16(), experts, offs=ends).float()
+
+    layer, x = nn.Linear(64, 32, bias=False).to(stored_as).float(), torch.randn(32, 64).half().float()
+    model = Fn(block, layer, nn.Linear(32, 4).to(stored_as).float(), torch.randn(4, 32, 8).bfloat16())
+    assert ("weights_before_router" in fired(rewritten(export(model, x)))) == has_two_parts
+    got, expected = compiled(model, x).run(x)[0], layer(x).detach()
+    assert (got - expected).norm() < 1.15 * (expected.half() - expected).norm()  # rounded weights give 1.4
+
+
 def test_8_bit_router_tells_close_experts_apart():
     router = nn.Linear(4, 4)
     router.weight.data, router.bias.data = torch.ones(4, 4), tensor([0.0, 0.006, 0.002, 0.004])

@@ -37,7 +37,15 @@ PAIRS = [
 ]
 
 
-@given(st.sampled_from(PAIRS))
+FROM_NUMBERS = [
+    f"x = randn(2, 8, 8); m = (torch.arange(8) >= tensor([[[3]], [[0]]])).{dtype}(); "
+    f"(x * ~{FUTURE} + {FUTURE} * -1e4 + (1.0 - m.float()) * {fill}).softmax(-1)"
+    for dtype in ("long", "float")
+    for fill in FILLS[:3]
+]
+
+
+@given(st.sampled_from(PAIRS) | st.sampled_from(FROM_NUMBERS))
 def test_rows_are_weighted_as_in_float32(text):
     model = Reproducer(text)
     program = export(model, *model.inputs)
@@ -48,4 +56,4 @@ def test_rows_are_weighted_as_in_float32(text):
 
 @pytest.mark.parametrize("soc", ["SM8650", "SM8850"])
 def test_on_the_simulator(soc):
-    assert_reproducers_pass(PAIRS[::29], "fp16", soc=soc)
+    assert_reproducers_pass(PAIRS[::29] + FROM_NUMBERS, "fp16", soc=soc)
