@@ -1,4 +1,4 @@
-"""Finer forms of the fp16 kernels whose error reaches a router of experts. They cost little beside the experts."""
+"""Finer forms of the fp16 kernels whose error reaches a router of experts."""
 
 import operator
 from collections.abc import Iterator
@@ -104,7 +104,8 @@ def _rounded(weight: Tensor) -> Tensor:
 
 def _in_two_parts(weight: Tensor) -> Tensor:
     """What fp16 keeps of it, beside the rest. A layer that gets its input twice adds both before it rounds."""
-    return torch.cat([_rounded(weight), weight - _rounded(weight)], -1)
+    rounded = _rounded(weight)
+    return torch.cat([rounded, weight - rounded], -1)
 
 
 def _loses_digits_before_router(call: Call) -> bool:

@@ -72,9 +72,10 @@ def _gain(call: Call, axis: int, reach: int = _LONGEST) -> float:
     def through(reader: Call | None) -> float:
         if _cancels_shift(reader, call.node, axis):
             return 1
-        slope = reader and reach and _slope(reader, call.node)
-        onward = _axis_after(reader, axis) if reader and slope else None
-        return slope * _gain(reader, onward, reach - 1) if reader and slope and onward else 0
+        if reader is None or not reach or not (slope := _slope(reader, call.node)):
+            return 0
+        onward = _axis_after(reader, axis)
+        return 0 if onward is None else slope * _gain(reader, onward, reach - 1)
 
     return min((through(each) for each in call.consumers if not _reads_only_fills(each)), default=0)
 
