@@ -56,6 +56,7 @@ FINDS = {
         "x = randn(2, 1, 1, 7, 6); nn.Conv3d(1, 2, 3, 1, 3, dilation=2)(x @ randn(6, 16))",
         "x = randn(3, 77, 32); nn.AdaptiveMaxPool1d(1)(nn.Conv1d(32, 16, 5, 1, 2)(x.mT).mT)",
         "x = randn(3, 24, 56, 20); nn.ConvTranspose2d(24, 4, 1, 2, 2, groups=2, dilation=3, output_padding=1)(x)",
+        "x = randn(2, 8, 5, 6); nn.Conv2d(8, 8, 3)(x)[:, None] + nn.Conv2d(8, 8, 3)(x)",
     ],
     "16a8w": [
         "x = randn(1, 7, 3, 2, 16); (lambda v: torch.cat([v, v + x.mean(4, True)], 1))(torch.cat([x * x.sin()] * 2))",
@@ -89,6 +90,7 @@ FINDS = {
         "x = randn(2, 4, 16, 16); torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)",
         "x = randn(1, 1, 11, 17, 24); nn.Conv3d(1, 1, 1, 1, 1)(x)",
         "x = randn(2, 8, 1, 4, 16); (lambda x: torch.cat([x, nn.Linear(13, 13)(x)], 3))(x.topk(13)[0])",
+        "x = randn(2, 20, 128); nn.LayerNorm(2048)(nn.Linear(128, 2048)(x * randn(20, 1)))",
     ],
     "fp16a8w": [
         "x = randn(2, 5, 43); nn.Linear(43, 172)(x)",
@@ -131,6 +133,7 @@ FINDS = {
         "x = randn(3, 1); x.amax()-x",
         "x = randn(2, 3, 8, 4, 2); x.cumsum(-1)",
         "x = randn(2, 2, 2, 2); F.interpolate(nn.LayerNorm((2,))(x), size=(4, 5), mode='bilinear', align_corners=True)",
+        "x = randn(2, 8, 10, 10); (lambda v: v[:, None] + v)(nn.AvgPool2d((3, 4), (3, 2))(x).unflatten(2, (1, -1)))",
     ],
 }
 

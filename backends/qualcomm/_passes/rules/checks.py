@@ -108,7 +108,7 @@ def behind(call: Call | None, skipped: Container[Any]) -> Call | None:
     return call
 
 
-def reaches(call: Call, is_goal: Callable[[Call], bool]) -> bool:
+def reaches(call: Call, is_goal: Callable[[Call], bool], past: Container[Any] = ()) -> bool:
     """Through elementwise operators and reshapes, across which the compiler moves a kernel's own reshape."""
     queue, seen = [call], {call.node}
     for each in queue:
@@ -118,7 +118,7 @@ def reaches(call: Call, is_goal: Callable[[Call], bool]) -> bool:
             if is_goal(user):
                 return True
             seen.add(user.node)
-            if (user.op in ELEMENTWISE or user.op in RESHAPES) and len(queue) < _NEAR:
+            if (user.op in ELEMENTWISE or user.op in RESHAPES or user.op in past) and len(queue) < _NEAR:
                 queue.append(user)
     return False
 

@@ -75,6 +75,24 @@ def outer_square(x: Tensor, y: Tensor) -> Tensor:
     return x * barrier(y)
 
 
+def _adds_all_pairs(call: Call) -> bool:
+    """Of two computed tensors of one size, with no barrier before either."""
+    if len(call.inputs) != 2 or not call.inputs[0].numel() == call.inputs[1].numel() < call.out.numel():
+        return False
+    sources = [behind(call.producer(key), RESHAPES) for key in (0, 1)]
+    return call.rank <= 5 and all(each and not is_barrier(each.node) for each in sources)
+
+
+@fault(
+    "The sums of all pairs from two transposed tensors or feature maps are wrong",
+    "x = randn(2, 8, 5, 6); [v := nn.Conv2d(8, 8, 3)(x).flatten(1), v[:, None] + v[None]][-1]",
+)
+@builtin(aten.add.Tensor, when=_adds_all_pairs)
+def outer_sum(x: Tensor, y: Tensor, *, out: Tensor) -> Tensor:
+    """The compiler adds before the transposes, where the two have one shape: puts a barrier before one."""
+    return x + barrier(at_rank(y, out.dim()))
+
+
 def _selects_scaled_planes(call: Call) -> bool:
     is_scaled = any(each.op is aten.mul.Tensor for each in call.producers)
     return call.op is aten.where.self and is_scaled and call.rank == 4 and call.out.shape[1] == 1

@@ -159,7 +159,16 @@ def _is_norm(call: Call) -> bool:
     FP16 + INT16,
 )
 @fault("The same before RMSNorm", "x = randn(4, 32, 384); nn.RMSNorm(384, 1e-5)(x + randn(1, 32, 384))")
-@builtin(aten.add.Tensor, aten.mul.Tensor, when=lambda call: _repeats_rows(call) and reaches(call, _is_norm))
+@fault(
+    "The same through a linear layer",
+    "x = randn(4, 32, 128); nn.LayerNorm(384)(nn.Linear(128, 384)(x * randn(32, 1)))",
+    FP16 + INT16,
+)
+@builtin(
+    aten.add.Tensor,
+    aten.mul.Tensor,
+    when=lambda call: _repeats_rows(call) and reaches(call, _is_norm, past=PRODUCTS | {aten.linear.default}),
+)
 def broadcast_before_norm(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
     """A norm regroups its rows, and with them those of a sum or product before it, whose broadcast is then lost."""
     return barrier(op(x, y))
