@@ -21,6 +21,7 @@ _FUSED_THROUGH = MOVES | {aten.add.Tensor}
 _LONGEST_ROW = 2**14  # fp16 must hold the square of a 128th of its sum
 _LEAST_STEP = 2.0**-24  # of fp16. Weights from bfloat16 lose no more
 _MOST_EXPERTS = 512  # a layer with more outputs is a vocabulary, too large to run three times
+_LARGEST_TERM = 2**10  # a larger one masks an expert, and could overflow in a layer
 
 
 def _routers(call: Call) -> Iterator[list[Call]]:
@@ -125,21 +126,42 @@ def weights_before_router(x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     return aten.linear(torch.cat([x, x], -1), _in_two_parts(weight), *([] if bias is None else [bias]))
 
 
+def _logits_and_term(scores: Call) -> tuple[Call, Node | None]:
+    """Takes off a stored term for each expert, as the bias that balances their load."""
+    for place in (0, 1) if scores.op is aten.add.Tensor else ():
+        term, logits = scores.constant(place), scores.producer(1 - place)
+        if term is None or logits is None or logits.out.shape != scores.out.shape or term.dtype != logits.out.dtype:
+            continue
+        if term.shape[-1:] == scores.out.shape[-1:] == (term.numel(),) and (term.abs() < _LARGEST_TERM).all():
+            return logits, scores.operand(place)
+    return scores, None
+
+
 def _with_layer(call: Call) -> tuple[Any, ...] | None:
-    """For a choice among the very outputs of a router's layer: that layer's operands, and then its own."""
-    layer = behind(call.producer(), RESHAPES) if not call.quantized and router_of(call) else None
+    """For a choice among the very outputs of a router's layer, or those plus a stored term: that layer's operands,
+    the term, the outputs, and then the choice's other operands.
+    """
+    if call.quantized or not (router := router_of(call)):
+        return None
+    logits, term = _logits_and_term(router[1])
+    layer = behind(logits, RESHAPES)
     if layer is None or layer.op is not aten.linear.default or layer.quantized or layer.constant("weight") is None:
         return None
     is_among_outputs = call["dim"] in (-1, call.x.dim() - 1) and call.x.shape[-1:] == layer.out.shape[-1:]
     fits = is_among_outputs and call.x.shape[-1] <= _MOST_EXPERTS and layer.x.dtype == torch.float32
-    return (*layer.operands.values(), *call.operands.values()) if fits and call.get("largest", True) else None
+    operands = *layer.operands.values(), term, logits.node, *list(call.operands.values())[1:]
+    return operands if fits and call.get("largest", True) else None
 
 
 @builtin(CHOICES, when=_with_layer, operands=_with_layer, once=True)
-def exact_choice(x: Tensor, weight: Tensor, bias: Tensor | None, logits: Tensor, *args: Any, op: OpOverload) -> Any:
+def exact_choice(
+    x: Tensor, weight: Tensor, bias: Tensor | None, term: Tensor | None, logits: Tensor, *args: Any, op: OpOverload
+) -> Any:
     """Experts that nearly tie are told apart by less than fp16 keeps of a router's weights and logits: ranks them by a
     second layer, which holds the rest of each weight and takes off the last chosen logit before it rounds.
     """
+    if term is not None:
+        logits, bias = logits + term, term.flatten() if bias is None else bias + term.flatten()
     last = (op(logits, *args)[0].amin if op is aten.topk.default else logits.amax)(-1, keepdim=True)
     margins = aten.linear(
         torch.cat([x, x, last.reshape(*x.shape[:-1], 1)], -1),

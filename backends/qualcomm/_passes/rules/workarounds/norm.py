@@ -161,7 +161,7 @@ def _is_norm(call: Call) -> bool:
 @fault("The same before RMSNorm", "x = randn(4, 32, 384); nn.RMSNorm(384, 1e-5)(x + randn(1, 32, 384))")
 @fault(
     "The same through a linear layer",
-    "x = randn(4, 32, 128); nn.LayerNorm(384)(nn.Linear(128, 384)(x * randn(32, 1)))",
+    "x = randn(4, 32, 128); nn.LayerNorm(384)(nn.Linear(128, 384)(x * (randn(32, 1) / 4 + 1)))",
     FP16 + INT16,
 )
 @builtin(

@@ -151,7 +151,16 @@ def test_what_reaches_a_router_or_weighs_its_experts_is_rounded_once():
     torch.testing.assert_close(weights, best.softmax(-1), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("best", [lambda logits: logits.softmax(-1).topk(2)[1], lambda logits: logits.argmax(-1, True)])
+@pytest.mark.parametrize(
+    "best",
+    [
+        lambda logits: logits.softmax(-1).topk(2)[1],
+        lambda logits: logits.argmax(-1, True),
+        lambda logits: (logits + torch.linspace(-4e-3, 4e-3, 8)).topk(2)[1],
+        lambda logits: torch.add(torch.linspace(-4e-3, 4e-3, 8), logits).argmax(-1, True),
+        lambda logits: logits.add(torch.linspace(-2e-3, 2e-3, 8), alpha=-2).argmax(-1, True),
+    ],
+)
 @pytest.mark.parametrize("shape", [(64, 32), (2, 32, 32)])
 def test_fp16_router_tells_apart_experts_whose_weights_round_alike(shape, best):
     router, x = nn.Linear(32, 8, bias=False), torch.randn(shape).half().float()
