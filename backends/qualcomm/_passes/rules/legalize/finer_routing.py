@@ -63,8 +63,14 @@ def _weighs_experts(call: Call) -> bool:
 
 @builtin(aten.softmax.int, when=_weighs_experts)
 def weights_of_experts(scores: Tensor, dim: int, dtype: Any) -> Tensor:
-    """The HTP's fp16 softmax would make what the experts give 0.1% too small: writes it out."""
-    return attention_before_router(scores, dim, dtype)
+    """The HTP's fp16 softmax would make what the experts give 0.1% too small: writes it out. A layer then finds by
+    how much the weights miss a total of 1, before it rounds, and that is taken off.
+    """
+    scores = scores.movedim(dim, -1)
+    terms = (scores - scores.amax(-1, keepdim=True)).exp()
+    weights = terms / terms.sum(-1, keepdim=True)
+    excess = aten.linear(weights, torch.ones(1, scores.shape[-1]), -torch.ones(1))
+    return (weights - weights * excess).movedim(-1, dim)
 
 
 def _sums_before_router(call: Call) -> bool:

@@ -148,7 +148,8 @@ def test_what_reaches_a_router_or_weighs_its_experts_is_rounded_once():
     for got, expected in zip((sums, gated), model(x), strict=False):
         assert (got - expected).norm() < 1.3 * (expected.half() - expected).norm()  # the kernels give over twice that
     assert weights.sum(-1).mean() == pytest.approx(1, abs=2e-4)  # the kernel gives 0.999
-    torch.testing.assert_close(weights, best.softmax(-1), atol=2e-3, rtol=0)
+    expected = best.softmax(-1)
+    assert (weights - expected).norm() < 1.5 * (expected.half() - expected).norm()  # with no correction it is 1.8
 
 
 @pytest.mark.parametrize(
