@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -32,9 +33,8 @@ _TILE = 8
 _FEWEST = 256  # tokens, under which one row costs no more
 
 
-def _image_behind(call: Call, index: int) -> Node | None:
-    """The channels-last image whose pixels an operand holds as one row of tokens."""
-    tokens, before = call[index], call.producer(index)
+def _image_behind(tokens: Tensor, before: Call | None) -> Node | None:
+    """The channels-last image whose pixels they are, given the call that made them."""
     while before is not None and only_reshapes(before):
         is_image = before.x.dim() == 4 and min(before.x.shape[1:3]) >= _TILE and before.x.shape[3] == tokens.shape[-1]
         if is_image and _is_channels_last_image(before.producer()):
@@ -46,14 +46,13 @@ def _image_behind(call: Call, index: int) -> Node | None:
 def _is_channels_last_image(call: Call | None) -> bool:
     """Heads of attention have that rank too."""
     is_from_image = call is not None and call.op is aten.permute.default and call[1] == [0, 2, 3, 1]
-    return call is not None and (
-        is_from_image or call.op is aten.linear.default or "tokens_in_image" in rules_of(call.node)
-    )
+    is_kept = call is not None and not {"tokens_in_image", "cat_in_image"}.isdisjoint(rules_of(call.node))
+    return is_from_image or is_kept or (call is not None and call.op is aten.linear.default)
 
 
 def _treats_tokens_alike(call: Call) -> bool:
     if call.op is aten.matmul.default:
-        return not call.quantized and 2 <= call[1].dim() <= 4 and call[1].shape[:-2].numel() == 1
+        return 2 <= call[1].dim() <= 4 and call[1].shape[:-2].numel() == 1
     return len(call.get("normalized_shape", [1])) == 1 and call.get("dim", -1) in (-1, call.out.dim() - 1)
 
 
@@ -69,7 +68,7 @@ def _on_image(call: Call) -> tuple[Any, ...] | None:
         isinstance(each, Tensor) and each.shape[:-1].numel() > 1 for each in others
     ):
         return None
-    images = [_image_behind(call, n) if each else None for n, each in enumerate(holds)]
+    images = [_image_behind(call[n], call.producer(n)) if each else None for n, each in enumerate(holds)]
     if not any(images) or "norm_over_last_axis" in rules_of(call.node) or not out.is_floating_point():
         return None
     if not call.pays("tokens_in_image", out.shape[-2] >= _FEWEST):
@@ -85,4 +84,23 @@ def tokens_in_image(shape: list[int], holds: list[bool], *args: Any, op: OpOverl
         each.reshape(*shape, -1) if is_tokens and list(each.shape[:-1]) != shape else each
         for each, is_tokens in zip(args, holds, strict=True)
     ]
+    if op is aten.softmax.int:
+        operands[1] = -1
+    elif op is aten.matmul.default:  # quantized, an image times a batch of one matrix is three times as dear
+        operands[1] = operands[1].reshape(operands[1].shape[-2:])
     return op(*operands).reshape(out.shape)
+
+
+def _images_to_join(call: Call) -> tuple[Any, ...] | None:
+    if call.rank != 3 or call["dim"] not in (-1, 2) or not call.out.is_floating_point():
+        return None
+    images = [_image_behind(call.value_of(each), call.call_of(each)) for each in call.node.args[0]]
+    if not all(images) or len({call.value_of(each).shape[:3] for each in filter(None, images)}) > 1:
+        return None
+    return (images,) if call.pays("tokens_in_image", call.out.shape[1] >= _FEWEST) else None
+
+
+@builtin(aten.cat.default, when=_images_to_join, operands=_images_to_join, moves_data=True)
+def cat_in_image(images: list[Tensor], *, out: Tensor) -> Tensor:
+    """The features of tokens from one image, such as its heads of attention, are joined there."""
+    return torch.cat(images, -1).reshape(out.shape)

@@ -15,7 +15,7 @@ from ..conv_geometry import Sizes, zero_padding
 from ..shapes import channels_first
 
 _MOST_CHANNELS = 4
-_FEWEST_PIXELS = 1024
+_FEWEST_PIXELS, _FEWEST_PIXELS_IN_16_BITS = 1024, 256**2
 _WIDEST_PATCH = 4
 _SAFE_SCALE = 16  # further from one, it would take weights out of fp16's normal numbers
 _SAFE_SHIFT = 4  # in the bias it cancels against products, and magnifies the rounding of their weights
@@ -159,7 +159,8 @@ def _overlapping_patches(call: Call) -> tuple[Any, ...] | None:
     is_whole = side == call["stride"][-1] and not (height % side or width % side) and min(map(min, margins)) >= 0
     if not is_whole or not 1 < side < min(call[1].shape[2:]):
         return None
-    usually = side == _WIDEST_PATCH and height * width >= _FEWEST_PIXELS and not call.quantized
+    fewest = _FEWEST_PIXELS_IN_16_BITS if call.quantized and call.precision.activation_bits == 16 else _FEWEST_PIXELS
+    usually = side == _WIDEST_PATCH and height * width >= fewest
     operands = image, call.operand(1), call.operand("bias"), side, margins
     return operands if call.pays("stem_of_patches", usually) else None
 

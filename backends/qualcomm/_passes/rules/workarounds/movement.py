@@ -207,7 +207,7 @@ def _needs_own_encoding(call: Call) -> bool:
     if call.op in _PICKS or call.op is aten.cat.default:
         return call.rank == 5  # as if a reshape came after it
     if call.op in PRODUCTS:
-        return call.out.shape[:-2].numel() > 4  # it computes those in pieces
+        return call[1].dim() > 2 and call.out.shape[:-2].numel() > 4  # it computes those in pieces
     return call.op in (aten.log.default, aten.softmax.int)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, Together, compiled, export, fired, rewritten, rules_for
+from helpers import Fn, Together, assert_right_and_whole, compiled, export, fired, rewritten, rules_for
 from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
@@ -138,6 +138,14 @@ def mix(x, embed, norm, q, kv, up, spread, down):
     return x + down(F.gelu(image.flatten(2).transpose(1, 2)))
 
 
+def two_heads(x, embed, first, second, q, k, v):
+    x = first(embed(x).flatten(2).mT)
+    y, batch = second(x), len(x)
+    heads = (each.view(batch, -1, 2, 32).transpose(1, 2) for each in (q(y), k(y[:, ::20]), v(y[:, ::20])))
+    joined = F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+    return x + joined, torch.cat([x.softmax(2), y.tanh()], 2)
+
+
 def decode(q, keys, values):
     keys, values = (each[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for each in (keys, values))
     return F.scaled_dot_product_attention(q, keys, values)
@@ -153,6 +161,7 @@ def forms(batch):
     )
     linears = [nn.Linear(*each) for each in ((32, 32), (32, 32), (32, 64), (64, 32))]
     mixer = nn.Conv2d(3, 32, 2, 2), nn.LayerNorm(32), *linears[:3], nn.Conv2d(64, 64, 3, 1, 1, groups=64), linears[3]
+    attention = nn.Conv2d(3, 64, 2, 2), nn.LayerNorm(64), nn.LayerNorm(64), *(nn.Linear(64, 64) for _ in "qkv")
     scaled = Fn(
         lambda x, a, b, gain: (a(x).view(batch, 5, 2, 8).transpose(1, 2) / 3, gain * b(x)),
         nn.Linear(8, 16),
@@ -162,6 +171,7 @@ def forms(batch):
     return {
         "conv1d_in_rows stepwise_in_rows group_norm_in_rows": (Fn(speech, *signal), (batch, 1, 2003)),
         "merge_moves tokens_in_image single_head": (Fn(mix, *mixer), (batch, 3, 32, 40)),
+        "cat_in_image": (Fn(two_heads, *attention), (batch, 3, 32, 40)),
         "grouped_queries": (Fn(decode), (batch, 6, 2, 32), (batch, 2, 256, 32), (batch, 2, 256, 32)),
         "scale_into_linear": (scaled, (batch, 5, 8)),
     }
@@ -180,6 +190,25 @@ def test_on_the_simulator(precision, batch, tolerance):
     lowered = compiled(model, model.inputs, precision=precision)
     verdict = lowered.verify(tolerance=tolerance, locate_fault=False)
     assert lowered.report.fully_delegated and verdict.ok, str(verdict)
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2, -1, -2])
+def test_softmax_of_tokens_from_an_image_keeps_its_axis(dim):
+    model = Fn(lambda x, layer: layer(x).flatten(2).mT.softmax(dim), nn.Conv2d(3, 8, 1))
+    assert assert_same(model, (torch.randn(2, 3, 16, 20),), "tokens_in_image") == (dim in (2, -1))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w"])
+def test_norm_of_an_image_before_operators_that_reach_a_convolution(precision):
+    ends = [
+        lambda y, conv: conv(y),
+        lambda y, conv: conv(y.relu() + 1),
+        lambda y, conv: y.abs() + conv(torch.ones_like(y).cumsum(1) * y.amax()),
+        lambda y, conv: (y * 2).softmax(1),
+        lambda y, conv: F.layer_norm(y, [16]) + y,
+    ]
+    blocks = [Fn(lambda x, conv, end=end: end(F.layer_norm(x, [16]), conv), nn.Conv2d(8, 8, 1)) for end in ends]
+    assert_right_and_whole([(each, (1, 8, 8, 16)) for each in blocks], precision)
 
 
 @pytest.mark.rule_off
