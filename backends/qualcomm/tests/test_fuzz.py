@@ -91,6 +91,7 @@ FINDS = {
         "x = randn(1, 1, 11, 17, 24); nn.Conv3d(1, 1, 1, 1, 1)(x)",
         "x = randn(2, 8, 1, 4, 16); (lambda x: torch.cat([x, nn.Linear(13, 13)(x)], 3))(x.topk(13)[0])",
         "x = randn(2, 20, 128); nn.LayerNorm(2048)(nn.Linear(128, 2048)(x * randn(20, 1)))",
+        "x = randn(2, 4, 2, 5, 3); y = randn(8, 1, 30); torch.cat([(x + randn(5, 1)).reshape(8, 1, 30), y * 3], 1)",
     ],
     "fp16a8w": [
         "x = randn(2, 5, 43); nn.Linear(43, 172)(x)",

@@ -7,19 +7,22 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import ELEMENTWISE, MAX_RANK, REDUCTIONS, RESHAPES, aten, rank_limit
-from ..checks import first_operand, wants_channels_last
-from ..shapes import around, at_rank, axes_of, cat_at_rank_3, channels_first, channels_last, resized
+from ..checks import first_operand, is_channels_last, wants_channels_last
+from ..shapes import around, at_rank, axes_of, channels_first, channels_last, resized
 
 _DEEP = 16  # values of the last axis, from which its rows fill tiles better than one long row
 
 
 def is_too_high(call: Call) -> bool:
-    return call.rank > rank_limit(call.op, [each for each in call.tensors if each.dim() > 4])
+    high = [each for each in call.tensors if each.dim() > 4]
+    is_slow = any(len(each) > 1 for each in high) and not is_channels_last(call)  # a batch, by 100 times in fp16
+    return is_slow or call.rank > rank_limit(call.op, high)
 
 
 def _runs(shape: Sequence[int], kinds: Sequence[Hashable]) -> list[list[int]]:
@@ -41,6 +44,13 @@ def _merged(x: Tensor, runs: Sequence[Sequence[int]]) -> Tensor:
     return x.reshape([math.prod(x.shape[axis] for axis in run) for run in runs] or [1])
 
 
+def _runs_beside(axis: int, rank: int) -> tuple[list[list[int]], int]:
+    """At most four, of which this axis is one, and its place among them."""
+    axis %= rank
+    runs = _with_last_axes_apart([list(run) for run in (range(axis), [axis], range(axis + 1, rank)) if run])
+    return runs, runs.index([axis])
+
+
 def _map_tensors(args: Sequence[Any], function: Any) -> list[Any]:
     return [function(each) if isinstance(each, Tensor) and each.dim() else each for each in args]
 
@@ -52,7 +62,7 @@ def elementwise_rank(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> 
     while True:
         tensors = [each for each in operands if isinstance(each, Tensor) and each.dim()]
         runs = _runs(out.shape, [tuple(each.shape[axis] == 1 for each in tensors) for axis in range(out.dim())])
-        if len(runs) <= rank_limit(op, [*tensors, out]):
+        if len(runs) <= 4:
             merged = functools.partial(_merged, runs=_with_last_axes_apart(runs) if out.shape[-1] >= _DEEP else runs)
             return op(*_map_tensors(operands, merged), **kwargs).reshape(out.shape)
         leading = runs[1][-1] + 1
@@ -66,8 +76,9 @@ def expand_rank_down(x: Tensor, size: Sequence[int], *, out: Tensor) -> Tensor:
     """Merges axes, and expands one run of them at a time if too many remain."""
     x = at_rank(x, out.dim())
     runs = _runs(out.shape, [each == 1 for each in x.shape])
+    runs = _with_last_axes_apart(runs) if out.shape[-1] >= _DEEP else runs
     x, sizes = _merged(x, runs), [math.prod(out.shape[axis] for axis in run) for run in runs]
-    if len(runs) <= rank_limit(aten.expand.default, [x]):
+    if len(runs) <= 4:
         return x.expand(sizes or [1]).reshape(out.shape)
     for axis, wanted in enumerate(sizes):
         x = around(x, axis).expand(-1, wanted, -1).reshape(resized(x.shape, axis, wanted))
@@ -89,6 +100,7 @@ def reduction_rank(x: Tensor, dim: Any, keepdim: bool, *, op: OpOverload, out: T
     """Merges axes, and reduces one run of them at a time if too many remain."""
     axes = axes_of(x, dim)
     runs = _runs(x.shape, [axis in axes for axis in range(x.dim())])
+    runs = _with_last_axes_apart(runs) if len(axes) == 1 and x.shape[-1] >= _DEEP else runs
     x, reduced = _merged(x, runs), [index for index, run in enumerate(runs) if run[0] in axes]
     if reduced and len(runs) <= 4:
         return op(x, reduced, True).reshape(out.shape)
@@ -104,21 +116,24 @@ def _is_too_high_for_its_axis(call: Call) -> bool:
 
 @builtin(aten.slice.Tensor, aten.index_select.default, when=_is_too_high_for_its_axis, moves_data=True)
 def one_axis_rank(x: Tensor, dim: int, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """An operator on one axis needs only three."""
-    return op(around(x, dim), 1, *args).reshape(out.shape)
+    """Merges the axes before and after the one that it works on."""
+    runs, axis = _runs_beside(dim, x.dim())
+    return op(_merged(x, runs), axis, *args).reshape(out.shape)
 
 
 @builtin(aten.cat.default, when=is_too_high, moves_data=True)
 def cat_rank(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
-    """A cat needs only three axes."""
-    return cat_at_rank_3(tensors, dim, out)
+    """Merges the axes before and after the one that it joins."""
+    runs, axis = _runs_beside(dim, out.dim())
+    return torch.cat([_merged(each, runs) for each in tensors], axis).reshape(out.shape)
 
 
 @builtin(aten.flip.default, when=is_too_high, moves_data=True)
 def flip_rank(x: Tensor, dims: Sequence[int]) -> Tensor:
     """Flips one axis at a time."""
     for dim in dims:
-        x = around(x, dim).flip(1).reshape(x.shape)
+        runs, axis = _runs_beside(dim, x.dim())
+        x = _merged(x, runs).flip(axis).reshape(x.shape)
     return x
 
 

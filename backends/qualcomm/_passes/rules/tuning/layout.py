@@ -31,23 +31,37 @@ _BY_TOKEN = overloads(
 )
 _TILE = 8
 _FEWEST = 256  # tokens, under which one row costs no more
+_FEWEST_WEIGHTS = 64 * 64  # of a layer that is worth two reshapes
+_KEEP_AN_IMAGE = {"tokens_in_image", "cat_in_image", "batch_in_rows"}
 
 
 def _image_behind(tokens: Tensor, before: Call | None) -> Node | None:
     """The channels-last image whose pixels they are, given the call that made them."""
     while before is not None and only_reshapes(before):
-        is_image = before.x.dim() == 4 and min(before.x.shape[1:3]) >= _TILE and before.x.shape[3] == tokens.shape[-1]
-        if is_image and _is_channels_last_image(before.producer()):
+        if before.x.dim() == 4 and before.x.shape[3] == tokens.shape[-1] and _gives_an_image(before.producer()):
             return before.operand(0)
         before = before.producer()
     return None
 
 
-def _is_channels_last_image(call: Call | None) -> bool:
-    """Heads of attention have that rank too."""
-    is_from_image = call is not None and call.op is aten.permute.default and call[1] == [0, 2, 3, 1]
-    is_kept = call is not None and not {"tokens_in_image", "cat_in_image"}.isdisjoint(rules_of(call.node))
-    return is_from_image or is_kept or (call is not None and call.op is aten.linear.default)
+def _gives_an_image(call: Call | None) -> bool:
+    """Channels last. Heads of attention have that rank too."""
+    if call is None:
+        return False
+    if not _KEEP_AN_IMAGE.isdisjoint(rules_of(call.node)):
+        return True
+    is_from_image = call.op is aten.permute.default and call[1] == [0, 2, 3, 1]
+    return (is_from_image or call.op is aten.linear.default) and min(call.out.shape[1:3]) >= _TILE
+
+
+def _is_short_batch(call: Call) -> bool:
+    """The HTP gives each item one row of a tile. In 8 bits other forms are no cheaper."""
+    is_8_bit = call.quantized and call.precision.activation_bits == 8
+    return call.out.dim() == 3 and 1 < len(call.out) < _TILE and not is_8_bit
+
+
+def _stays_in_image(call: Call) -> bool:
+    return call.pays("tokens_in_image", call.out.shape[-2] >= _FEWEST or _is_short_batch(call))
 
 
 def _treats_tokens_alike(call: Call) -> bool:
@@ -71,7 +85,7 @@ def _on_image(call: Call) -> tuple[Any, ...] | None:
     images = [_image_behind(call[n], call.producer(n)) if each else None for n, each in enumerate(holds)]
     if not any(images) or "norm_over_last_axis" in rules_of(call.node) or not out.is_floating_point():
         return None
-    if not call.pays("tokens_in_image", out.shape[-2] >= _FEWEST):
+    if not _stays_in_image(call):
         return None
     shape = list(call.value_of(next(filter(None, images))).shape[:3])
     return shape, holds, *(image or own for image, own in zip(images, args, strict=True))
@@ -97,10 +111,32 @@ def _images_to_join(call: Call) -> tuple[Any, ...] | None:
     images = [_image_behind(call.value_of(each), call.call_of(each)) for each in call.node.args[0]]
     if not all(images) or len({call.value_of(each).shape[:3] for each in filter(None, images)}) > 1:
         return None
-    return (images,) if call.pays("tokens_in_image", call.out.shape[1] >= _FEWEST) else None
+    return (images,) if _stays_in_image(call) else None
 
 
 @builtin(aten.cat.default, when=_images_to_join, operands=_images_to_join, moves_data=True)
 def cat_in_image(images: list[Tensor], *, out: Tensor) -> Tensor:
     """The features of tokens from one image, such as its heads of attention, are joined there."""
     return torch.cat(images, -1).reshape(out.shape)
+
+
+def _is_large_layer(call: Call | None) -> bool:
+    return bool(call and call.op is aten.linear.default and call.is_static(1) and call[1].numel() >= _FEWEST_WEIGHTS)
+
+
+def _wastes_rows(call: Call) -> bool:
+    """For a linear layer, or the norm before one."""
+    is_norm = call.op is not aten.linear.default and len(call[1]) == 1
+    is_dear = any(map(_is_large_layer, call.consumers)) if is_norm else _is_large_layer(call)
+    return is_dear and call.rank == 3 and len(call.x) > 1 and call.pays("batch_in_rows", _is_short_batch(call))
+
+
+@builtin(aten.linear.default, aten.layer_norm.default, aten.rms_norm.default, when=_wastes_rows)
+def batch_in_rows(x: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """A batch of under 8 sequences leaves rows of each tile empty: makes one image of it, in which the tokens stay.
+
+    It has 8 rows, unless one would then span two sequences, which is dear to undo. The compiler folds a single row.
+    """
+    batch, tokens, width = x.shape
+    rows = _TILE if _TILE % batch == 0 and batch * tokens % _TILE == 0 else 1
+    return op(x.reshape(1, rows, -1, width), *args).reshape(out.shape)

@@ -1,5 +1,6 @@
 """Work around a matrix product that it can do for free."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -67,19 +68,14 @@ def _shared_heads(call: Call) -> tuple[Any, ...] | None:
         return None
     joined = swap.producer(0, RESHAPES) if swap else call.producer(1, RESHAPES)
     spread = joined and joined.producer(0, [aten.expand.default])
-    split = spread and spread.producer(0, RESHAPES)
-    if not (joined and spread and split and spread.x.dim() == spread.out.dim() == 5 and spread.x.shape[2] == 1):
+    if not joined or not spread or spread.x.dim() != spread.out.dim() or not spread.x.numel():
         return None
-    batch, heads, _, *rest = spread.x.shape
-    is_plain = list(joined.out.shape) == [batch, heads * spread.out.shape[2], *rest] and spread.out.shape[:2] == (
-        batch,
-        heads,
-    )
-    return (
-        (call.operand(0), split.operand(0), [batch, heads, *rest], bool(swap))
-        if is_plain and call.pays("grouped_queries", rest[0] > _CACHED * call.x.shape[2])
-        else None
-    )
+    (batch, heads, *rest), group = joined.out.shape, spread.out.numel() // spread.x.numel()
+    grown = [axis for axis, size in enumerate(spread.x.shape) if size != spread.out.shape[axis]]
+    if [spread.x.shape[axis:].numel() for axis in grown] != [math.prod(rest)] or heads % group:
+        return None
+    operands = call.operand(0), spread.operand(0), [batch, heads // group, *rest], bool(swap)
+    return operands if call.pays("grouped_queries", rest[0] > _CACHED * call.x.shape[2]) else None
 
 
 @builtin(aten.matmul.default, when=_shared_heads, operands=_shared_heads)

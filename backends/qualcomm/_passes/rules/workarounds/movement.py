@@ -242,11 +242,6 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
     INT8 + INT16,
 )
 @fault(
-    "The same for a reshaped sum or product of rank 5",
-    "x = randn(2, 4, 2, 5, 3); y = randn(8, 1, 30); torch.cat([(x + randn(5, 1)).reshape(8, 1, 30), y * 3], 1)",
-    INT16 + INT8,
-)
-@fault(
     "The same for a reshaped function of a vector",
     "x = randn(480); torch.cat([x.view(1, 2, 240), x.sin().view(1, 2, 240)], 1)",
     INT8 + INT16,
@@ -341,8 +336,8 @@ def _joins_stored_volume(call: Call) -> bool:
 
 @fault(
     "The compiler crashes on a `cat` with a constant at rank 5, as in a pad, if any convolution has groups",
-    "x = randn(2, 8, 8, 4, 4); y = randn(3, 96, 7, 7); "
-    "torch.cat([randn(2, 8, 8, 4, 4), x * x], 2), nn.Conv2d(96, 96, 3, 1, 1, groups=4)(y)",
+    "x = randn(1, 8, 8, 4, 4); y = randn(3, 96, 7, 7); "
+    "torch.cat([randn(1, 8, 8, 4, 4), x * x], 2), nn.Conv2d(96, 96, 3, 1, 1, groups=4)(y)",
     INT16 + INT8,
 )
 @builtin(aten.cat.default, when=_joins_stored_volume, moves_data=True)

@@ -14,8 +14,9 @@ from ...ops import PRODUCTS, RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16, QUANTIZED
 from ...qdq import is_dequantize
 from ..checks import as_given, behind, reaches
+from ..decompose.movement import FEW
 from ..decompose.norm import affine
-from ..shapes import axes_of, barrier, part
+from ..shapes import at_rank, axes_of, barrier, part
 
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 _STRAY_STEPS = 64  # of 16 bits, by which a product may miss zero
@@ -148,6 +149,12 @@ def _repeats_rows(call: Call) -> bool:
     return call.out.is_floating_point() and any(1 < each.shape[:-1].numel() < rows for each in call.inputs)
 
 
+def _with_table(call: Call) -> tuple[Any, ...]:
+    """Its operands, and whether one is a table for each of a few sequences. A quantized one cannot be copied."""
+    is_table = call.rank == 3 and len(call.out) <= FEW and call[0].shape[-2:-1] == call[1].shape[-2:-1]
+    return call.operand(0), call.operand(1), is_table and not is_dequantize(call.operand(0))
+
+
 def _is_norm(call: Call) -> bool:
     """A mean ends a norm written out."""
     return call.op in _NORMS or (call.op is aten.mean.dim and axes_of(call.x, call["dim"]) == [call.rank - 1])
@@ -168,7 +175,14 @@ def _is_norm(call: Call) -> bool:
     aten.add.Tensor,
     aten.mul.Tensor,
     when=lambda call: _repeats_rows(call) and reaches(call, _is_norm, past=PRODUCTS | {aten.linear.default}),
+    operands=_with_table,
 )
-def broadcast_before_norm(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
-    """A norm regroups its rows, and with them those of a sum or product before it, whose broadcast is then lost."""
+def broadcast_before_norm(x: Tensor, y: Tensor, is_table: bool, *, op: OpOverload, out: Tensor) -> Tensor:
+    """A norm regroups its rows, and with them those of a sum or product before it, whose broadcast is then lost.
+
+    A table is copied for each of a few sequences, where a barrier can cost ten times as much.
+    """
+    if is_table:
+        x, y = (at_rank(each, 3) for each in (x, y))
+        return op(*(each.repeat(len(out) // len(each), 1, 1) for each in (x, y)))
     return barrier(op(x, y))

@@ -8,6 +8,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
+from qnn_passes._passes.ops import RESHAPES
+
 
 def assert_same(model, inputs, rule, precision="fp16"):
     return rule in rules_for(model, *inputs, precision=precision)
@@ -190,6 +192,35 @@ def test_on_the_simulator(precision, batch, tolerance):
     lowered = compiled(model, model.inputs, precision=precision)
     verdict = lowered.verify(tolerance=tolerance, locate_fault=False)
     assert lowered.report.fully_delegated and verdict.ok, str(verdict)
+
+
+def short_batch(batch, tokens):
+    layer = nn.TransformerEncoderLayer(64, 2, 128, activation="gelu", batch_first=True, norm_first=bool(batch % 2))
+    return Fn(lambda x, layer, table: layer(x + table), layer.eval(), torch.randn(tokens, 64)), (batch, tokens, 64)
+
+
+@given(st.integers(2, 7), st.integers(1, 20))
+def test_short_batch_eagerly(batch, tokens):
+    model = Together([short_batch(batch, tokens)])
+    assert assert_same(model, model.inputs, "batch_in_rows")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w"])
+def test_short_batch_on_the_simulator(precision):
+    assert_right_and_whole([short_batch(*each) for each in ((2, 16), (3, 13), (4, 1), (4, 6))], precision)
+
+
+def test_no_operator_is_left_on_a_batch_of_rank_5():
+    def moves(x):
+        pairs = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+        x = pairs[:, :, None].expand(-1, -1, 3, -1, -1)
+        return x.flatten(1, 2), (x[:, 1:] * x[:, :1].flip(3)).sum(2)
+
+    x = torch.randn(2, 3, 8, 32)
+    graph = rewritten(export(moves, x)).program.graph
+    high = {node.target for node in graph.nodes if node.op == "call_function" and node.meta["val"].dim() > 4}
+    assert high <= RESHAPES
+    assert_right_and_whole([(moves, x)])
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2, -1, -2])
