@@ -108,7 +108,7 @@ def tokens_in_image(shape: list[int], holds: list[bool], *args: Any, op: OpOverl
 def _images_to_join(call: Call) -> tuple[Any, ...] | None:
     if call.rank != 3 or call["dim"] not in (-1, 2) or not call.out.is_floating_point():
         return None
-    images = [_image_behind(call.value_of(each), call.call_of(each)) for each in call.node.args[0]]
+    images = [_image_behind(call.value_of(each), call.call_of(each)) for each in call.operand(0)]
     if not all(images) or len({call.value_of(each).shape[:3] for each in filter(None, images)}) > 1:
         return None
     return (images,) if _stays_in_image(call) else None
