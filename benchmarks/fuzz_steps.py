@@ -252,6 +252,7 @@ def tuned_image_step(rng, shape):
         f"(y.view({batch}, -1, {heads}, 32).transpose(1, 2) for y in (nn.Linear(64, {32 * heads})(t), {keys}, {keys}))"
     )
     reduced = f"(lambda t: F.scaled_dot_product_attention(*{split}))(F.layer_norm({tokens}, [64]))"
+    split_by = pick((1, channels))
     image = f".reshape({batch}, -1, {height}, {width})"
     return pick([
         *[_function(rng, other, 4).format(f"{conv}(x)")] * 2,
@@ -261,6 +262,7 @@ def tuned_image_step(rng, shape):
         f"nn.Conv2d({other}, {pick(CHANNELS)}, 1)(F.channel_shuffle({conv}(x).relu(), {groups}))",
         f"F.channel_shuffle(torch.cat([x, nn.Conv2d({channels}, {channels}, 1)(x)], 1), 2).chunk(2, 1)[{pick((0, 1))}]",
         f"F.scaled_dot_product_attention(*{fused}.unbind()).mT{image}",
+        f"nn.Conv2d({channels}, {channels}, {pick((1, 3))}, padding={pick((0, 1))}, groups={split_by})(x) {pick('+-')} nn.BatchNorm2d({channels})(x) + nn.Conv2d({channels}, {channels}, 3, 1, 1, groups={split_by})(x)",
         f"{reduced}.transpose(1, 2).flatten(2).mT{image}",
         f"{_function(rng, 1, 2).format(tokens)}.mT{image}",
         f"(lambda t: {pick(('t.softmax(2) * 8', 't.softmax(1) * 8', 't + F.layer_norm(t, [64])', 't @ t[:1, :64].mT / 8', 'torch.cat([t, t.tanh()], 2)'))})({tokens}).mT{image}",

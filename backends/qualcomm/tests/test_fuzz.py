@@ -57,6 +57,7 @@ FINDS = {
         "x = randn(3, 77, 32); nn.AdaptiveMaxPool1d(1)(nn.Conv1d(32, 16, 5, 1, 2)(x.mT).mT)",
         "x = randn(3, 24, 56, 20); nn.ConvTranspose2d(24, 4, 1, 2, 2, groups=2, dilation=3, output_padding=1)(x)",
         "x = randn(2, 8, 5, 6); nn.Conv2d(8, 8, 3)(x)[:, None] + nn.Conv2d(8, 8, 3)(x)",
+        "x = randn(2, 4, 32, 8, 3); (x + x).atan() * x.sigmoid()",
     ],
     "16a8w": [
         "x = randn(1, 7, 3, 2, 16); (lambda v: torch.cat([v, v + x.mean(4, True)], 1))(torch.cat([x * x.sin()] * 2))",
@@ -91,6 +92,7 @@ FINDS = {
         "x = randn(1, 1, 11, 17, 24); nn.Conv3d(1, 1, 1, 1, 1)(x)",
         "x = randn(2, 8, 1, 4, 16); (lambda x: torch.cat([x, nn.Linear(13, 13)(x)], 3))(x.topk(13)[0])",
         "x = randn(2, 20, 128); nn.LayerNorm(2048)(nn.Linear(128, 2048)(x * randn(20, 1)))",
+        "x = randn(1, 1, 8, 7, 2); F.interpolate(x, size=1, mode='trilinear', align_corners=True)",
         "x = randn(2, 4, 2, 5, 3); y = randn(8, 1, 30); torch.cat([(x + randn(5, 1)).reshape(8, 1, 30), y * 3], 1)",
     ],
     "fp16a8w": [

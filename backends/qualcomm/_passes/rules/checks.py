@@ -138,6 +138,15 @@ def only_reshapes(call: Call | None) -> bool:
     return call is not None and call.op in RESHAPES
 
 
+def per_channel(call: Call, index: int, axis: int) -> Tensor | None:
+    """Of an operator on images: an operand that is a number, or a constant that varies along `axis` alone."""
+    data, number = call.constant(index), call.number(call.operand(index))
+    if number is not None:
+        return torch.tensor(number, dtype=torch.float64)
+    is_along = data is not None and data.dim() >= 4 - axis and data.shape[axis - 4] == data.numel()
+    return data.detach().double().flatten() if data is not None and is_along else None
+
+
 def shapes_before(call: Call | None) -> list[Sequence[int]]:
     return [call.x.shape, *shapes_before(call.producer())] if call and only_reshapes(call) else []
 

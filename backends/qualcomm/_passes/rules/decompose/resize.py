@@ -10,7 +10,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import aten, overloads
 from ...precision import INT16
-from ..shapes import along, apply_matrix, in_depth, in_planes, within_limit
+from ..shapes import along, apply_matrix, in_depth, in_planes, part, within_limit
 
 Scales = Sequence[float | None]
 _NEAREST = overloads(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)
@@ -106,7 +106,9 @@ def linear_resize(x: Tensor, scales: Scales, align_corners: bool, *, out: Tensor
     """Stock is wrong in 1-D, has no 3-D form, and ignores a scale factor that does not give a whole size."""
     for axis, scale in enumerate(scales, 2):
         old, new = x.shape[axis], out.shape[axis]
-        if scale is not None and old != new:
+        if align_corners and new == 1:  # in 16 bits the compiler fails on two such resizes in a row
+            x = part(x, axis, 0, 1)
+        elif scale is not None and old != new:
             source = ((torch.arange(float(new)) + 0.5) / scale - 0.5).clamp(0, old - 1)
             low = source.floor()
             weight = along(source - low, axis, x.dim())

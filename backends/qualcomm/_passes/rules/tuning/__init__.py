@@ -3,6 +3,7 @@
 from . import (
     arithmetic,
     axis_order,
+    branches,
     conv,
     conv_padding,
     fused_layers,

@@ -30,7 +30,7 @@ _BY_TOKEN = overloads(
     [op.default for op in (aten.linear, aten.layer_norm, aten.rms_norm)],
 )
 _TILE = 8
-_FEWEST = 256  # tokens, under which one row costs no more
+_FEWEST = 128  # tokens, under which one row costs no more
 _FEWEST_WEIGHTS = 64 * 64  # of a layer that is worth two reshapes
 _KEEP_AN_IMAGE = {"tokens_in_image", "cat_in_image", "batch_in_rows"}
 

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from ...engine import Call, builtin
 from ...ops import ARITHMETIC, aten
+from ..checks import per_channel
 from ..conv_geometry import Sizes, zero_padding
 from ..shapes import channels_first
 
@@ -30,15 +31,6 @@ class _Normalization(NamedTuple):
     shift: Tensor
 
 
-def _per_channel(call: Call, index: int, axis: int) -> Tensor | None:
-    """An operand that is a number, or a constant that varies along `axis` alone."""
-    data, number = call.constant(index), call.number(call.operand(index))
-    if number is not None:
-        return torch.tensor(number, dtype=torch.float64)
-    is_along = data is not None and data.dim() >= 4 - axis and data.shape[axis - 4] == data.numel()
-    return data.detach().double().flatten() if data is not None and is_along else None
-
-
 def _one_step_back(found: _Normalization, step: Call) -> _Normalization | None:
     """The same image, in terms of the input of `step`."""
     _, order, scale, shift = found
@@ -47,7 +39,7 @@ def _one_step_back(found: _Normalization, step: Call) -> _Normalization | None:
     if step.op not in ARITHMETIC or step.get("alpha", 1) != 1:
         return None
     stored = 0 if step.is_static(0) else 1
-    value, image = _per_channel(step, stored, order[1]), step[1 - stored]
+    value, image = per_channel(step, stored, order[1]), step[1 - stored]
     if value is None or (image.shape, image.dtype) != (step.out.shape, step.out.dtype):
         return None
     forms: dict[Any, tuple[Tensor | float, Tensor | float]] = {

@@ -177,19 +177,27 @@ def within_domain(x: Tensor, *, op: OpOverload) -> Tensor:
     return op(x.clamp(*_DOMAINS[op]))
 
 
-def _returns_to_rank_5(call: Call) -> bool:
-    before, after = shapes_before(call.producer()), shapes_after(call)
-    return call.rank < 5 and any(len(each) >= 5 for each in before) and any(len(each) >= 5 for each in after)
+def _follows_rank_5(call: Call) -> bool:
+    """By reshapes: from a batch, or also back to that rank."""
+    before = [shape for shape in shapes_before(call.producer()) if len(shape) >= 5]
+    returns = call.op is not aten.silu.default and any(len(shape) >= 5 for shape in shapes_after(call))
+    return call.rank < 5 and any(returns or shape[0] > 1 for shape in before)
 
 
 @fault(
     "The compiler fails on a sigmoid between reshapes from and to rank 5",
     "x = randn(2, 8, 4, 8, 8); x.flatten(0, 1).sigmoid().reshape(2, 8, 4, 8, 8)",
 )
-@builtin(aten.sigmoid.default, aten.leaky_relu.default, aten.prelu.default, when=_returns_to_rank_5)
+@fault(
+    "Sigmoid and SiLU are wrong after a reshape from a batch of rank 5 with a narrow last axis",
+    "x = randn(2, 4, 32, 8, 3); x.flatten(0, 1).sigmoid()",
+    FP16,
+)
+@fault("The compiler fails on a leaky ReLU there", "x = randn(2, 3, 4, 16, 32); F.leaky_relu(x) + x.tanh()", INT8)
+@builtin([op.default for op in (aten.sigmoid, aten.silu, aten.leaky_relu, aten.prelu)], when=_follows_rank_5)
 def activation_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
-    """The compiler drops both reshapes, and then has no kernel for that rank: puts a barrier after it."""
-    return barrier(op(x, *args))
+    """The compiler moves it before the reshape, where its kernel is wrong or missing: puts a barrier between them."""
+    return op(barrier(x), *args)
 
 
 def _reads_moved_volume(call: Call) -> bool:

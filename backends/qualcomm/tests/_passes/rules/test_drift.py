@@ -69,7 +69,7 @@ def test_other_weights_stay(function, precision, hardware):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x, conv: F.silu(conv(x) + x), lambda x, conv: F.silu(conv(x).clamp(min=-1.0))],
+    [lambda x, conv: F.silu(conv(x.relu()) + x), lambda x, conv: F.silu(conv(x).clamp(min=-1.0))],
     ids=["residual", "the model's own clamp"],
 )
 def test_silu_of_more_than_a_layer_stays(function):
