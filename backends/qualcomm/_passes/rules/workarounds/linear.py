@@ -191,7 +191,14 @@ def product_of_square_batch(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _has_square_of_tokens(call: Call) -> bool:
-    return call.x.dim() == 3 and call.x.shape[0] == call.x.shape[1] > 1 and bool(call.producer(0, RESHAPES))
+    is_square = call.x.dim() == 3 and call.x.shape[0] == call.x.shape[1] > 1
+    return is_square and bool(call.producer(0, RESHAPES)) and call.precision != A16W8
+
+
+def _joins_no_heads(call: Call) -> bool:
+    """Nor windows. There the barrier would be a third of the time of Swin V2."""
+    move = behind(call.producer(), RESHAPES)
+    return move is None or move.op is not aten.permute.default or move[1] != [0, 2, 1, 3]
 
 
 @fault(
@@ -204,6 +211,7 @@ def _has_square_of_tokens(call: Call) -> bool:
     "The compiler fails on such a layer after a 1-D convolution, if its tokens are then joined",
     "x = randn(2, 2, 48); nn.Linear(48, 16)(nn.Conv1d(2, 2, 1)(x)).view(2, 1, 32)",
     FP16,
+    when=_joins_no_heads,
 )
 @builtin(aten.linear.default, when=_has_square_of_tokens, operands=as_given)
 def linear_of_square_batch(x: Tensor, *args: Tensor) -> Tensor:
