@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from ...engine import Call, Editor, graph_rule
 from ...ops import aten
+from ...origin import is_kept_on_cpu
 from ...precision import FLOAT
 from ..checks import per_channel
 from ..decompose.norm import norm_statistics, scale_and_shift, uses_running_statistics
@@ -30,7 +31,8 @@ class _Branch(NamedTuple):
 def _is_plain(call: Call) -> bool:
     """In integers the largest branch would leave the others few levels of their weights."""
     is_image = isinstance(call.out, Tensor) and call.out.dim() == 4 and call.out.dtype == torch.float32
-    return is_image and call.precision == FLOAT and not call.symbolic and call.get("alpha", 1) == 1
+    is_in_fp16 = call.precision == FLOAT and not is_kept_on_cpu(call.node)
+    return is_image and is_in_fp16 and not call.symbolic and call.get("alpha", 1) == 1
 
 
 def _affine_step(call: Call) -> tuple[Node, Tensor | float, Tensor | float] | None:

@@ -261,7 +261,8 @@ def factor_before_rank_5(x: Tensor, factor: Any) -> Tensor:
 
 
 def _selects_a_short_sum(call: Call) -> bool:
-    total = behind(call.producer(1), RESHAPES)
+    """Also times a factor, as the scores of attention are before v73."""
+    total = behind(call.producer(1), RESHAPES | {aten.mul.Tensor})
     is_sum = total is not None and total.op is aten.add.Tensor and total.out.is_floating_point()
     return is_sum and call[1].shape[:-1].numel() in (8, 16)
 

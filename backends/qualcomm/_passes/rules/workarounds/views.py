@@ -56,11 +56,16 @@ def _places(x: Tensor) -> dict[tuple[int, int], int]:
     return {(x.shape[:axis].numel(), size): axis for axis, size in enumerate(x.shape) if size != 1}
 
 
+def _is_seen_through(call: Call) -> bool:
+    """In 16 bits the compiler moves a ReLU before the view."""
+    return call.op in _SEEN_THROUGH or (call.op is aten.relu.default and call.precision.is_among(INT16))
+
+
 def _views(call: Call | None, along: set[int]) -> Iterator[Call]:
     """The pads that a value comes from, and its crops and cats along these axes, the nearest first."""
     queue, seen = [(call, along, False)], {call and call.node}
     for step, axes, is_regrouped in queue:
-        if step is None or step.op not in _SEEN_THROUGH:
+        if step is None or not _is_seen_through(step):
             continue
         if step.op is aten.permute.default:
             axes = {step[1][axis] % step.rank for axis in axes}
@@ -71,7 +76,7 @@ def _views(call: Call | None, along: set[int]) -> Iterator[Call]:
                 continue
             axes = {axis for place, axis in old.items() if new.get(place) in axes}
             is_regrouped |= regroups
-        elif is_pad(step) or step["dim"] % step.rank in axes:
+        elif step.op is not aten.relu.default and (is_pad(step) or step["dim"] % step.rank in axes):
             yield step
         for source in filter(None, map(step.call_of, _sources(step))):
             if source.node not in seen and len(queue) < _NEAR:
@@ -153,6 +158,7 @@ def _reads_unusual_view(call: Call) -> bool:
     "x = randn(1, 4, 16, 40); nn.Conv2d(4, 16, 5)(F.pad(x, (-1, 0, 2, 3), 'reflect'))",
     INT8 + INT16 + FP16,
 )
+@fault("The same behind a ReLU", "x = randn(2, 3, 9, 8); nn.Conv2d(3, 16, 3)((x * x)[..., 1:-1].relu())", INT16)
 @fault(
     "A convolution crashes on a cropped transposed one",
     "x = randn(2, 8, 22, 20); nn.Conv2d(3, 32, 3)(nn.ConvTranspose2d(8, 3, 3, 2)(x)[..., 1:-1, 1:-1])",

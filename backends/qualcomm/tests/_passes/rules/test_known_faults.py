@@ -275,6 +275,8 @@ def test_end_pad_beside_a_permute_in_a_batch_of_one(precision):
 def test_16_bit_attention_before_v73():
     texts = ["x = randn(2, 4, 8, 16); nn.LayerNorm(16)(F.scaled_dot_product_attention(x, x.tanh(), x.sin()))"]
     texts += ["x = randn(8, 8); x @ x", "x = randn(2, 8, 8); torch.bmm(x, x)"]
+    inputs = "q = randn(1, 1, 8, 16) / 8; k = randn(1, 1, 8, 16) / 8"
+    texts += [f"{inputs}; F.scaled_dot_product_attention(q, k, k, is_causal=True)"]
     assert_reproducers_pass(texts, "16a8w", soc="SM8350")
 
 
