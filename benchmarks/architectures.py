@@ -21,7 +21,7 @@ SUITES = {
     "timm": (timm_models.make, timm_models.NAMES),
     "timm-batch": (functools.partial(timm_models.make, batch=2, side=64), timm_models.NAMES),
 }
-BESIDE_STOCK, IN_THE_DOCS = ("first",), ("first", "second", "timm", "timm-batch")
+BESIDE_STOCK = ("first",)
 SECONDS = 300
 
 
@@ -64,7 +64,7 @@ def names_by_outcome(results):
 
 def main():
     failed, precisions = False, [word for word in sys.argv[1:] if word not in SUITES]
-    suites = [word for word in sys.argv[1:] if word in SUITES] or IN_THE_DOCS
+    suites = [word for word in sys.argv[1:] if word in SUITES] or SUITES
     for suite, precision in itertools.product(suites, precisions):
         results = run_ours(suite, precision)
         print(f"{suite}, {precision}: {counted(results)}. {names_by_outcome(results)}")
@@ -75,8 +75,7 @@ def main():
         if suite in BESIDE_STOCK:
             rows.insert(0, ["Stock", counted(run(suite, "stock")), ""])
         print(table := pages.table(["Route", "Whole and right", "Ours that are not"], rows))
-        if suite in IN_THE_DOCS:
-            pages.update("models.md", **{suite: table})
+        pages.update("models.md", **{suite: table})
         failed |= any(each["outcome"] in NEVER for each in ours.values())
     return failed
 
