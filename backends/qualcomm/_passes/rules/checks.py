@@ -147,6 +147,14 @@ def per_channel(call: Call, index: int, axis: int) -> Tensor | None:
     return data.detach().double().flatten() if data is not None and is_along else None
 
 
+def repeats_blocks(expand: Call, size: int) -> bool:
+    """Whether it only repeats each block of so many values in place, as each head of keys for a group of queries."""
+    if expand.x.dim() != expand.out.dim():
+        return False
+    grown = [axis for axis, length in enumerate(expand.x.shape) if length != expand.out.shape[axis]]
+    return [expand.x.shape[axis:].numel() for axis in grown] == [size]
+
+
 def shapes_before(call: Call | None) -> list[Sequence[int]]:
     return [call.x.shape, *shapes_before(call.producer())] if call and only_reshapes(call) else []
 

@@ -55,10 +55,6 @@ def around(x: Tensor, axis: int) -> Tensor:
     return x.reshape(math.prod(x.shape[:axis]), -1, math.prod(x.shape[axis + 1 :]))
 
 
-def cat_at_rank_3(tensors: Sequence[Tensor], axis: int, out: Tensor) -> Tensor:
-    return torch.cat([around(each, axis) for each in tensors], 1).reshape(out.shape)
-
-
 def as_rows(x: Tensor, axis: int) -> Tensor:
     """Rank 2, with the axis last."""
     return x.movedim(axis, -1).reshape(-1, x.shape[axis]) if x.dim() else x.reshape(1, 1)

@@ -40,6 +40,10 @@ def _with_last_axes_apart(runs: list[list[int]]) -> list[list[int]]:
     return split
 
 
+def _for_tiles(runs: list[list[int]], shape: Sequence[int]) -> list[list[int]]:
+    return _with_last_axes_apart(runs) if shape[-1] >= _DEEP else runs
+
+
 def _merged(x: Tensor, runs: Sequence[Sequence[int]]) -> Tensor:
     return x.reshape([math.prod(x.shape[axis] for axis in run) for run in runs] or [1])
 
@@ -63,7 +67,7 @@ def elementwise_rank(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> 
         tensors = [each for each in operands if isinstance(each, Tensor) and each.dim()]
         runs = _runs(out.shape, [tuple(each.shape[axis] == 1 for each in tensors) for axis in range(out.dim())])
         if len(runs) <= 4:
-            merged = functools.partial(_merged, runs=_with_last_axes_apart(runs) if out.shape[-1] >= _DEEP else runs)
+            merged = functools.partial(_merged, runs=_for_tiles(runs, out.shape))
             return op(*_map_tensors(operands, merged), **kwargs).reshape(out.shape)
         leading = runs[1][-1] + 1
         operands = _map_tensors(
@@ -75,8 +79,7 @@ def elementwise_rank(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> 
 def expand_rank_down(x: Tensor, size: Sequence[int], *, out: Tensor) -> Tensor:
     """Merges axes, and expands one run of them at a time if too many remain."""
     x = at_rank(x, out.dim())
-    runs = _runs(out.shape, [each == 1 for each in x.shape])
-    runs = _with_last_axes_apart(runs) if out.shape[-1] >= _DEEP else runs
+    runs = _for_tiles(_runs(out.shape, [each == 1 for each in x.shape]), out.shape)
     x, sizes = _merged(x, runs), [math.prod(out.shape[axis] for axis in run) for run in runs]
     if len(runs) <= 4:
         return x.expand(sizes or [1]).reshape(out.shape)
@@ -100,7 +103,7 @@ def reduction_rank(x: Tensor, dim: Any, keepdim: bool, *, op: OpOverload, out: T
     """Merges axes, and reduces one run of them at a time if too many remain."""
     axes = axes_of(x, dim)
     runs = _runs(x.shape, [axis in axes for axis in range(x.dim())])
-    runs = _with_last_axes_apart(runs) if len(axes) == 1 and x.shape[-1] >= _DEEP else runs
+    runs = _for_tiles(runs, x.shape) if len(axes) == 1 else runs
     x, reduced = _merged(x, runs), [index for index, run in enumerate(runs) if run[0] in axes]
     if reduced and len(runs) <= 4:
         return op(x, reduced, True).reshape(out.shape)

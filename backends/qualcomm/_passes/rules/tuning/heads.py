@@ -9,6 +9,7 @@ from torch.fx.node import map_arg
 from ...engine import Call, Editor, graph_rule
 from ...engine.editor import is_alive
 from ...ops import ELEMENTWISE, RESHAPES, aten, is_barrier
+from ..checks import repeats_blocks
 from ..conv_geometry import TILE_DEPTH
 from ..shapes import resized
 from .fused_layers import can_be_split, layer_of_features
@@ -23,10 +24,9 @@ def _repetition(reshape: Call, axis: int) -> list[Call]:
     """The expand and the reshape before it, if they repeat each head of keys or values for a group of queries."""
     expand, shape = reshape.producer(0, [aten.expand.default]), reshape.out.shape
     split = expand and expand.producer(0, RESHAPES)
-    if not expand or not split or split.x.dim() != len(shape) or expand.x.dim() != expand.out.dim():
+    if not expand or not split or split.x.dim() != len(shape):
         return []
-    grown = [each for each, size in enumerate(expand.x.shape) if size != expand.out.shape[each]]
-    repeats_heads = [expand.x.shape[each:].numel() for each in grown] == [shape[axis:][1:].numel()]
+    repeats_heads = repeats_blocks(expand, shape[axis:][1:].numel())
     is_own = expand.has_one_consumer and split.has_one_consumer
     return [expand, split] if repeats_heads and is_own and resized(split.x.shape, axis) == resized(shape, axis) else []
 

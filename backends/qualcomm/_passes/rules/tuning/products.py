@@ -8,6 +8,7 @@ from torch import Tensor
 from ...engine import Call, builtin
 from ...internals import OpOverload
 from ...ops import RESHAPES, RESHAPES_AND_PERMUTES, aten
+from ..checks import repeats_blocks
 
 _DEPTH = 3  # moves between a layer and its scale
 _CACHED = 4  # keys for each query, beyond which copying them costs more than folding the queries
@@ -68,11 +69,10 @@ def _shared_heads(call: Call) -> tuple[Any, ...] | None:
         return None
     joined = swap.producer(0, RESHAPES) if swap else call.producer(1, RESHAPES)
     spread = joined and joined.producer(0, [aten.expand.default])
-    if not joined or not spread or spread.x.dim() != spread.out.dim() or not spread.x.numel():
+    if not joined or not spread or not spread.x.numel():
         return None
     (batch, heads, *rest), group = joined.out.shape, spread.out.numel() // spread.x.numel()
-    grown = [axis for axis, size in enumerate(spread.x.shape) if size != spread.out.shape[axis]]
-    if [spread.x.shape[axis:].numel() for axis in grown] != [math.prod(rest)] or heads % group:
+    if not repeats_blocks(spread, math.prod(rest)) or heads % group:
         return None
     operands = call.operand(0), spread.operand(0), [batch, heads // group, *rest], bool(swap)
     return operands if call.pays("grouped_queries", rest[0] > _CACHED * call.x.shape[2]) else None

@@ -14,7 +14,7 @@ from ...precision import INT8, INT16
 from ..checks import first_operand, only_reshapes, wants_channels_last
 from ..decompose.indexing import wrap
 from ..decompose.scatter import is_plain_put
-from ..shapes import along, around, barrier, cat_at_rank_3, cat_with_barriers, indices, within_limit
+from ..shapes import along, around, barrier, cat_with_barriers, indices, within_limit
 
 _LONGEST_TOPK = 1 << 16
 
@@ -343,4 +343,4 @@ def _joins_stored_volume(call: Call) -> bool:
 @builtin(aten.cat.default, when=_joins_stored_volume, moves_data=True)
 def cat_of_stored_volume(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
     """It crashes while it folds constants: joins at rank 3."""
-    return cat_at_rank_3(tensors, dim, out)
+    return torch.cat([around(each, dim) for each in tensors], 1).reshape(out.shape)

@@ -149,6 +149,7 @@ def test_what_reaches_a_router_or_weighs_its_experts_is_rounded_once():
         assert (got - expected).norm() < 1.3 * (expected.half() - expected).norm()  # the kernels give over twice that
     assert weights.sum(-1).mean() == pytest.approx(1, abs=2e-4)  # the kernel gives 0.999
     expected = best.softmax(-1)
+    torch.testing.assert_close(weights, expected, atol=2e-3, rtol=0)
     assert (weights - expected).norm() < 1.5 * (expected.half() - expected).norm()  # with no correction it is 1.8
 
 
