@@ -56,8 +56,7 @@ def _gives_an_image(call: Call | None) -> bool:
 
 def _is_short_batch(call: Call) -> bool:
     """The HTP gives each item one row of a tile. In 8 bits other forms are no cheaper."""
-    is_8_bit = call.quantized and call.precision.activation_bits == 8
-    return call.out.dim() == 3 and 1 < len(call.out) < _TILE and not is_8_bit
+    return call.out.dim() == 3 and 1 < len(call.out) < _TILE and call.precision.activation_bits != 8
 
 
 def _stays_in_image(call: Call) -> bool:

@@ -151,7 +151,7 @@ def _overlapping_patches(call: Call) -> tuple[Any, ...] | None:
     is_whole = side == call["stride"][-1] and not (height % side or width % side) and min(map(min, margins)) >= 0
     if not is_whole or not 1 < side < min(call[1].shape[2:]):
         return None
-    fewest = _FEWEST_PIXELS_IN_16_BITS if call.quantized and call.precision.activation_bits == 16 else _FEWEST_PIXELS
+    fewest = _FEWEST_PIXELS_IN_16_BITS if call.precision.activation_bits == 16 else _FEWEST_PIXELS
     usually = side == _WIDEST_PATCH and height * width >= fewest
     operands = image, call.operand(1), call.operand("bias"), side, margins
     return operands if call.pays("stem_of_patches", usually) else None
