@@ -8,9 +8,11 @@ from torch.fx import Node
 
 from ...engine import Call, builtin
 from ...internals import OpOverload
-from ...ops import ARITHMETIC, FLOAT_FUNCTIONS, aten, overloads
+from ...ops import ARITHMETIC, FLOAT_FUNCTIONS, RESHAPES, aten, overloads
 from ...origin import rules_of
-from ..checks import only_reshapes
+from ..checks import behind, only_reshapes
+from ..shapes import at_rank
+from .signal_rows import exact_rows
 
 _PERMUTE = [aten.permute.default]
 
@@ -26,13 +28,14 @@ def single_head(x: Tensor, order: list[int], *, out: Tensor) -> Tensor:
 
 
 _BY_TOKEN = overloads(
-    [ARITHMETIC, FLOAT_FUNCTIONS, aten.relu.default, aten.softmax.int, aten.matmul.default],
-    [op.default for op in (aten.linear, aten.layer_norm, aten.rms_norm)],
+    [ARITHMETIC, FLOAT_FUNCTIONS, aten.relu.default, aten.softmax.int, aten.matmul.default, aten.slice.Tensor],
+    [op.default for op in (aten.neg, aten.linear, aten.layer_norm, aten.rms_norm)],
 )
 _TILE = 8
 _FEWEST = 128  # tokens, under which one row costs no more
+_FEWEST_IN_16_BITS = 32
 _FEWEST_WEIGHTS = 64 * 64  # of a layer that is worth two reshapes
-_KEEP_AN_IMAGE = {"tokens_in_image", "cat_in_image", "batch_in_rows"}
+_KEEP_AN_IMAGE = {"tokens_in_image", "cat_in_image", "tokens_in_rows"}
 
 
 def _image_behind(tokens: Tensor, before: Call | None) -> Node | None:
@@ -59,8 +62,14 @@ def _is_short_batch(call: Call) -> bool:
     return call.out.dim() == 3 and 1 < len(call.out) < _TILE and call.precision.activation_bits != 8
 
 
+def _is_long_in_16_bits(call: Call) -> bool:
+    """In fp16 and in 8 bits, folding one sequence loses as often as it gains."""
+    return call.precision.activation_bits == 16 and call.out.shape[-2] >= _FEWEST_IN_16_BITS
+
+
 def _stays_in_image(call: Call) -> bool:
-    return call.pays("tokens_in_image", call.out.shape[-2] >= _FEWEST or _is_short_batch(call))
+    usually = call.out.shape[-2] >= _FEWEST or _is_long_in_16_bits(call) or _is_short_batch(call)
+    return call.pays("tokens_in_image", usually)
 
 
 def _treats_tokens_alike(call: Call) -> bool:
@@ -69,12 +78,18 @@ def _treats_tokens_alike(call: Call) -> bool:
     return len(call.get("normalized_shape", [1])) == 1 and call.get("dim", -1) in (-1, call.out.dim() - 1)
 
 
+def _has_each_token(operand: Any, out: Tensor) -> bool:
+    """A table of positions may lack the axis of the batch."""
+    has_axes = isinstance(operand, Tensor) and 0 < operand.dim() <= out.dim()
+    return has_axes and at_rank(operand, out.dim()).shape[:-1] == out.shape[:-1]
+
+
 def _on_image(call: Call) -> tuple[Any, ...] | None:
     """The shape of the image, and each argument with whether it holds tokens."""
     out, args = call.out, call.node.args
     if out.dim() not in (3, 4) or out.shape[1:-2].numel() > 1 or call.node.kwargs:
         return None
-    holds = [isinstance(call[n], Tensor) and call[n].shape[:-1] == out.shape[:-1] for n in range(len(args))]
+    holds = [_has_each_token(call[n], out) for n in range(len(args))]
     holds = holds if call.op in ARITHMETIC else [holds[0], *[False] * (len(args) - 1)]
     others = [call[n] for n, each in enumerate(holds) if not each and call.op in ARITHMETIC]
     if not _treats_tokens_alike(call) or any(
@@ -97,8 +112,8 @@ def tokens_in_image(shape: list[int], holds: list[bool], *args: Any, op: OpOverl
         each.reshape(*shape, -1) if is_tokens and list(each.shape[:-1]) != shape else each
         for each, is_tokens in zip(args, holds, strict=True)
     ]
-    if op is aten.softmax.int:
-        operands[1] = -1
+    if op in (aten.softmax.int, aten.slice.Tensor):
+        operands[1] = 3
     elif op is aten.matmul.default:  # quantized, an image times a batch of one matrix is three times as dear
         operands[1] = operands[1].reshape(operands[1].shape[-2:])
     return op(*operands).reshape(out.shape)
@@ -123,19 +138,28 @@ def _is_large_layer(call: Call | None) -> bool:
     return bool(call and call.op is aten.linear.default and call.is_static(1) and call[1].numel() >= _FEWEST_WEIGHTS)
 
 
+def _rows(tokens: Tensor) -> int | None:
+    """Of their image. No row may span two sequences, which is dear to undo. The compiler folds a single row."""
+    batch, length, _ = tokens.shape
+    if batch == 1:
+        return exact_rows(length)
+    return _TILE if _TILE % batch == 0 and batch * length % _TILE == 0 else 1
+
+
 def _wastes_rows(call: Call) -> bool:
-    """For a linear layer, or the norm before one."""
+    """For a linear layer, or the norm before one. Heads of attention that are joined may yet turn out to be images."""
     is_norm = call.op is not aten.linear.default and len(call[1]) == 1
     is_dear = any(map(_is_large_layer, call.consumers)) if is_norm else _is_large_layer(call)
-    return is_dear and call.rank == 3 and len(call.x) > 1 and call.pays("batch_in_rows", _is_short_batch(call))
+    if not is_dear or call.rank != 3 or _rows(call.x) is None:
+        return False
+    if len(call.x) > 1:
+        return call.pays("tokens_in_rows", _is_short_batch(call))
+    move = behind(call.producer(), RESHAPES)
+    joins_heads = move is not None and move.op is aten.permute.default and move.rank == 4
+    return not joins_heads and call.pays("tokens_in_rows", _is_long_in_16_bits(call))
 
 
 @builtin(aten.linear.default, aten.layer_norm.default, aten.rms_norm.default, when=_wastes_rows)
-def batch_in_rows(x: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """A batch of under 8 sequences leaves rows of each tile empty: makes one image of it, in which the tokens stay.
-
-    It has 8 rows, unless one would then span two sequences, which is dear to undo. The compiler folds a single row.
-    """
-    batch, tokens, width = x.shape
-    rows = _TILE if _TILE % batch == 0 and batch * tokens % _TILE == 0 else 1
-    return op(x.reshape(1, rows, -1, width), *args).reshape(out.shape)
+def tokens_in_rows(x: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
+    """Under 8 sequences leave rows of each tile empty: makes one image of them, in which the tokens stay."""
+    return op(x.reshape(1, _rows(x) or 1, -1, x.shape[2]), *args).reshape(out.shape)

@@ -10,6 +10,12 @@ from ...ops import UNFOLD_ROWS
 from ..shapes import channels_first, channels_last, pad_axis
 
 ROWS = 8
+_FILL_THEIR_TILES = 8, 16, 15, 14, 7, 24, 23, 22, 21, 32, 31, 30, 29, 28  # to seven eighths or more
+
+
+def exact_rows(steps: int, unit: int = 1) -> int | None:
+    """How many rows of whole units hold the steps with no surplus. A pad or a crop of one long row is slow."""
+    return next((rows for rows in _FILL_THEIR_TILES if steps % (rows * unit) == 0), None)
 
 
 def rows_of(call: Call, operand: object) -> Node | None:
@@ -21,12 +27,12 @@ def is_step(image: Tensor, length: int) -> Tensor:
     return torch.arange(image[0, 0].numel()).reshape(1, 1, *image.shape[2:]) < length
 
 
-def in_rows(x: Tensor, width: int, length: int | None) -> Tensor:
+def in_rows(x: Tensor, rows: int, width: int, length: int | None) -> Tensor:
     """Folds a signal. Rows stay as they are, with zeros past `length` if that is given."""
     if x.dim() == 4:
         return x if length is None else x * is_step(x, length).to(x.dtype)
-    steps = pad_axis(channels_last(x), 1, 0, ROWS * width - x.shape[2])
-    return channels_first(steps.reshape(len(x), ROWS, width, -1))
+    steps = pad_axis(channels_last(x), 1, 0, rows * width - x.shape[2])
+    return channels_first(steps.reshape(len(x), rows, width, -1))
 
 
 def _spans(steps: int, width: int) -> list[tuple[int, int]]:

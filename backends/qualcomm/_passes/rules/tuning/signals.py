@@ -19,9 +19,10 @@ from ..checks import as_given, wants_channels_last
 from ..conv_geometry import Sizes, border_padding, zero_padding
 from ..shapes import at_rank, channels_first, channels_last, idle_clamp, pad_axis, part
 from .conv_padding import with_border_pad
-from .signal_rows import ROWS, in_rows, is_step, rows_of, with_neighbours
+from .signal_rows import ROWS, exact_rows, in_rows, is_step, rows_of, with_neighbours
 
 SHORTEST = 96  # steps of a result
+_LONG = 2048  # steps, from which more rows are still wide enough for what a layer reaches
 _ALIGN = 8  # columns, so that later strides divide them
 _TILE_WIDTH = 4  # columns in fp16; a `cat` of whole tiles is cheaper
 _NARROW = 128  # channels, up to which that outweighs convolving the extra columns
@@ -87,16 +88,22 @@ def _takes_whole_tiles(conv: Call) -> bool:
     return fuses_nothing and conv["stride"][0] == 1 and not conv.quantized and conv.x.shape[1] <= _NARROW
 
 
+def _new_rows(call: Call, steps: int, unit: int) -> tuple[int, int]:
+    """The number and width of the rows for a signal that is not folded yet. In fp16 a surplus is cheap."""
+    rows = (exact_rows(steps, unit) if call.quantized and steps >= _LONG else None) or ROWS
+    return rows, unit * math.ceil(steps / rows / unit)
+
+
 def _long_convolution(call: Call) -> tuple[Any, ...] | None:
     if call.x.dim() != 3 or not (call.is_static("weight") and call.x.is_floating_point()):
         return None
     (source, before, after, mode), step, steps = _padding(call), call["stride"][0], call.out.shape[2]
     length, span = call.value_of(source).shape[2], call["dilation"][0] * (call[1].shape[2] - 1) + 1
-    width, image = _ALIGN * math.ceil(max(steps, length / step) / ROWS / _ALIGN) * step, rows_of(call, source)
+    (rows, width), image = _new_rows(call, max(steps * step, length), _ALIGN * step), rows_of(call, source)
     reach, modes = span - step - before, (mode, mode if after else "constant")
-    own = call.value_of(image).shape[3] if image else 0
-    if own % step == 0 and ROWS * own >= steps * step and (modes[1] == "constant" or ROWS * own == length):
-        width = own
+    own = call.value_of(image).shape[2:] if image else torch.Size([0, 0])
+    if own[1] % step == 0 and own.numel() >= steps * step and (modes[1] == "constant" or own.numel() == length):
+        rows, width = own
     else:
         image = None
     farthest = _FARTHEST * width if mode == "constant" else width - 1
@@ -111,17 +118,19 @@ def _long_convolution(call: Call) -> tuple[Any, ...] | None:
     if not call.pays("conv1d_in_rows", usually or (image is not None and not merges_pad and _keeps_its_rows(call))):
         return None
     # Its padding may lie on the surplus.
-    is_cleared = image is not None and length < ROWS * width and (steps - 1) * step + span - before > length
+    is_cleared = image is not None and length < rows * width and (steps - 1) * step + span - before > length
     layer = [call.operand(name) for name in ("weight", "bias", "dilation", "groups")]
     unused = 0
     if mode == "constant" and _takes_whole_tiles(call):
         unused, reach = -before % _TILE_WIDTH, reach + -reach % _TILE_WIDTH
-    return image or source, width, length if is_cleared else None, before + unused, reach, unused, modes, step, *layer
+    signal = image or source, rows, width, length if is_cleared else None
+    return *signal, before + unused, reach, unused, modes, step, *layer
 
 
 @builtin(aten.conv1d.default, when=_long_convolution, operands=_long_convolution)
 def conv1d_in_rows(
     x: Tensor,
+    rows: int,
     width: int,
     length: int | None,
     before: int,
@@ -136,8 +145,8 @@ def conv1d_in_rows(
     *,
     out: Tensor,
 ) -> Tensor:
-    """A long convolution runs on 8 rows, each with a piece of its neighbours. That starts `unused` steps early."""
-    image = with_neighbours(in_rows(x, width, length), before, after, modes)
+    """A long convolution runs on rows, each with a piece of its neighbours. That starts `unused` steps early."""
+    image = with_neighbours(in_rows(x, rows, width, length), before, after, modes)
     image = aten.conv2d(image, weight.unsqueeze(2), bias, [1, step], [0, 0], [1, *dilation], groups)
     return UNFOLD_ROWS(part(image, 3, unused, unused + width // step), out.shape[2])
 
@@ -148,22 +157,23 @@ def _long_transposed(call: Call) -> tuple[Any, ...] | None:
         return None
     (step,), (crop,), length, steps = call["stride"], call["padding"], call.x.shape[2], call.out.shape[2]
     image, align = rows_of(call, call.operand(0)), _ALIGN // math.gcd(_ALIGN, step)
-    width = align * math.ceil(max(steps / step, length) / ROWS / align)
-    if image and ROWS * call.value_of(image).shape[3] * step >= steps:
-        width = call.value_of(image).shape[3]
+    rows, width = _new_rows(call, max(math.ceil(steps / step), length), align)
+    if image and call.value_of(image).shape[2:].numel() * step >= steps:
+        rows, width = call.value_of(image).shape[2:]
     else:
         image = None
     before, after = max(call[1].shape[2] - 1 - crop, 0) // step, -(-crop // step)
     usually = steps >= SHORTEST and (call.quantized or _feeds(call, _is_dear))
     if max(before, after) > width or not call.pays("transposed_in_rows", usually):
         return None
-    cleared = length if image and length < ROWS * width else None
-    return image or call.operand(0), width, cleared, before, after, step, crop, call.operand(1), call.operand("bias")
+    signal = image or call.operand(0), rows, width, length if image and length < rows * width else None
+    return *signal, before, after, step, crop, call.operand(1), call.operand("bias")
 
 
 @builtin(aten.conv_transpose1d.default, when=_long_transposed, operands=_long_transposed)
 def transposed_in_rows(
     x: Tensor,
+    rows: int,
     width: int,
     length: int | None,
     before: int,
@@ -179,9 +189,9 @@ def transposed_in_rows(
     lead, taps = after * step - crop, before + after + 1
     phases = pad_axis(weight, 2, lead, taps * step - lead - weight.shape[2]).unflatten(2, (taps, step)).flip(2)
     kernel = phases.permute(3, 1, 0, 2).flatten(0, 1).unsqueeze(2)
-    image = with_neighbours(in_rows(x, width, length), before, after, ("constant", "constant"))
+    image = with_neighbours(in_rows(x, rows, width, length), before, after, ("constant", "constant"))
     image = aten.conv2d(image, kernel, None if bias is None else bias.repeat(step))
-    return UNFOLD_ROWS(channels_first(channels_last(image).reshape(len(out), ROWS, width * step, -1)), out.shape[2])
+    return UNFOLD_ROWS(channels_first(channels_last(image).reshape(len(out), rows, width * step, -1)), out.shape[2])
 
 
 def _on_rows(call: Call) -> tuple[Any, ...] | None:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from qnn_passes._passes.ops import RESHAPES
+from qnn_passes._passes.rules.tuning.signal_rows import exact_rows
 
 
 def assert_same(model, inputs, rule, precision="fp16"):
@@ -202,12 +203,46 @@ def short_batch(batch, tokens):
 @given(st.integers(2, 7), st.integers(1, 20))
 def test_short_batch_eagerly(batch, tokens):
     model = Together([short_batch(batch, tokens)])
-    assert assert_same(model, model.inputs, "batch_in_rows")
+    assert assert_same(model, model.inputs, "tokens_in_rows")
 
 
 @pytest.mark.parametrize("precision", ["fp16", "16a8w"])
 def test_short_batch_on_the_simulator(precision):
     assert_right_and_whole([short_batch(*each) for each in ((2, 16), (3, 13), (4, 1), (4, 6))], precision)
+
+
+@given(st.integers(32, 130))
+@example(49)
+@example(53)
+def test_one_sequence_eagerly(tokens):
+    model = Together([short_batch(1, tokens)])
+    assert assert_same(model, model.inputs, "tokens_in_rows", "16a8w") == bool(exact_rows(tokens))
+    assert not assert_same(model, model.inputs, "tokens_in_rows")
+
+
+def rotary(x, layer, cos, sin):
+    x = layer(x)
+    return layer(x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin)[:, 1:]
+
+
+def test_one_sequence_on_the_simulator():
+    turned = Fn(rotary, nn.Linear(64, 64), *torch.rand(2, 45, 64)), (1, 45, 64)
+    assert_right_and_whole([short_batch(1, 32), short_batch(1, 49), short_batch(1, 150), turned], "16a8w")
+
+
+def whole_rows(rows, stride):
+    layers = nn.Conv1d(4, 4, 3, 1, 1), nn.GELU(), nn.Conv1d(4, 4, 5, stride, 4, 2), nn.GELU()
+    return nn.Sequential(*layers, nn.ConvTranspose1d(4, 2, 4, 2, 1)), (1, 4, rows * 8 * 37)
+
+
+@given(st.integers(7, 32), st.integers(1, 3))
+def test_rows_with_no_surplus_eagerly(rows, stride):
+    model = Together([whole_rows(rows, stride)])
+    assert assert_same(model, model.inputs, "conv1d_in_rows", "16a8w")
+
+
+def test_rows_with_no_surplus_on_the_simulator():
+    assert_right_and_whole([whole_rows(7, 1), whole_rows(15, 2)], "16a8w")
 
 
 def test_no_operator_is_left_on_a_batch_of_rank_5():
