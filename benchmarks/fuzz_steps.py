@@ -254,7 +254,9 @@ def tuned_image_step(rng, shape):
     reduced = f"(lambda t: F.scaled_dot_product_attention(*{split}))(F.layer_norm({tokens}, [64]))"
     split_by = pick((1, channels))
     image = f".reshape({batch}, -1, {height}, {width})"
+    wide = min(2**18 // (batch * height * width) + pick((1, 32)), 2048)
     return pick([
+        f"x + nn.Conv2d({wide}, {channels}, 1)(F.silu(nn.Conv2d({channels}, {wide}, {pick((1, 3))}, 1, 'same')(x))) * {pick((0.3, 1, 3))}",
         *[_function(rng, other, 4).format(f"{conv}(x)")] * 2,
         f"x + {_function(rng, channels, 4).format('x')}",
         f"(lambda y: {pick(('{0} * y', 'y + {0}', '{0} + y')).format(gate)})({pick((conv, upsampling))}(x))",

@@ -31,6 +31,11 @@ class Hardware:
         return (self.arch or 0) >= 73
 
     @property
+    def fuses_activations(self) -> bool:
+        """Whether an fp16 convolution computes SiLU or `hardswish` in its last step."""
+        return (self.arch or 0) >= 73
+
+    @property
     def architectures(self) -> frozenset[int]:
         return frozenset(ARCHITECTURES) if self.arch is None else self.newer | {self.arch}
 

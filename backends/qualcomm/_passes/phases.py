@@ -106,7 +106,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     "whole graph": [
         legalize.constants.fold_constants, legalize.state, legalize.integers, canonical.cleanup.share_repeats,
         workarounds.cleanup, workarounds.dtypes.returned_input, workarounds.dtypes.shared_index,
-        legalize.float_islands, legalize.drift, workarounds.norm.round_rms_norm,
+        legalize.float_islands, tuning.fused_silu, legalize.drift, workarounds.norm.round_rms_norm,
     ],
 }
 # fmt: on

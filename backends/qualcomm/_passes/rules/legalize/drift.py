@@ -9,7 +9,6 @@ from ...ops import RESHAPES, aten
 from ...precision import FLOAT
 from ..checks import behind
 
-_FIRST_TO_FUSE = 73  # HTP architecture
 _HARDSWISH_EXCESS = 2**-13  # relative; it falls from twice this at zero to nothing at 3
 _SILU_EXCESS = 4.3e-5  # by least squares, for arguments of unit variance
 
@@ -49,7 +48,7 @@ def _is_one_row(x: Tensor) -> bool:
 @graph_rule
 def hardswish_drift(editor: Editor) -> None:
     """Fused into an fp16 convolution, `hardswish` is 0.012 % too large: takes that off the weights, at no cost."""
-    if (editor.context.hardware.arch or 0) >= _FIRST_TO_FUSE:
+    if editor.context.hardware.fuses_activations:
         for call in _in_fp16(editor, aten.hardswish.default):
             if not _is_one_row(call.x):
                 _take_off(editor, "hardswish_drift", call, call.producer(), _HARDSWISH_EXCESS)

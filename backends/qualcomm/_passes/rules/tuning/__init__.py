@@ -7,6 +7,7 @@ from . import (
     conv,
     conv_padding,
     fused_layers,
+    fused_silu,
     heads,
     layout,
     masks,
