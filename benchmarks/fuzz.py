@@ -58,7 +58,7 @@ def random_step(rng, shape, kept, kind):
     if kind == "pads":
         return (steps.pad_step if chance < (0.25 if len(kept) % 2 else 0.85) else steps.window_step)(rng, shape)
     if kind == "tuned":
-        return (steps.signal_step if len(shape) == 3 else steps.tuned_image_step)(rng, shape)
+        return {3: steps.signal_step, 4: steps.tuned_image_step, 5: steps.volume_step}[len(shape)](rng, shape)
     if kept and shape and chance < 0.25:
         return steps.joining_step(rng, shape, kept)
     if small or chance < 0.4 or len(shape) not in (3, 4):

@@ -15,6 +15,7 @@ PADDED_SIDES = {
     3: [(3, 5), (7, 8, 14), (8, 14, 16)],
 }
 TUNED_SIDES = [(32,), (100,), (128,), (256,), (501,), (1000,), (8, 8), (14, 14), (16, 16), (16, 28), (32, 32)]
+TUNED_SIDES += [(2, 16, 16), (3, 17, 20), (5, 16, 24), (8, 16, 16)]
 UNARY = """x.sin() x.cos() x.tanh() x.sigmoid() x.relu() x.abs() -x x.atan() x.erf() x.asinh() x.pow(2) x.pow(3)
 x.square() F.gelu(x) F.silu(x) F.elu(x) F.selu(x) F.mish(x) F.softplus(x) F.hardswish(x) F.hardsigmoid(x)
 F.leaky_relu(x) F.relu6(x) x.abs().sqrt() (x.abs()+1).log() (x*x+1).rsqrt() x.clamp(-0.5,0.8)
@@ -235,6 +236,20 @@ def signal_step(rng, shape):
         f"x + nn.Conv1d({channels}, {channels}, 1)({act.format(dilated)})",
         f"nn.Conv1d({channels}, {other}, {2 * stride}, {stride}, {-(-stride // 2)})({act.format('x')})",
         *[_function(rng, other, 3).format(f"nn.ConvTranspose1d({channels}, {other}, {pick((stride, 2 * stride, 2 * stride + 1))}, {stride}, {pick((0, stride // 2))}, {pick((0, 0, 1))})(x)")] * 2,
+    ])  # fmt: skip
+
+
+def volume_step(rng, shape):
+    """A layer of a small network on (batch, channels, depth, height, width)."""
+    channels, pick = shape[1], rng.choice
+    other, mode = pick((1, 4, 8, 12, 16, 32)), pick(("zeros", "zeros", "replicate", "reflect", "circular"))
+    norm = pick(("nn.GroupNorm(4, {})", "nn.InstanceNorm3d({}, affine=True)", "nn.BatchNorm3d({})", "nn.PReLU({})"))
+    read = pick(("x", f"{pick(ACTIVATIONS)}({norm.format(channels)}(x))", f"{pick(ACTIVATIONS)}(x)"))
+    same = f"nn.Conv3d({channels}, {channels}, 3, 1, 1, padding_mode={mode!r})({read})"
+    return pick([
+        same, f"x + {same}", f"torch.cat([x, {same}], 1)",
+        f"nn.Conv3d({channels}, {other}, {pick((1, 3, (3, 1, 1), (1, 3, 3)))}, {pick((1, 1, 2, (2, 1, 1)))}, {pick((0, 1))})({read})",
+        f"nn.Conv3d({channels}, {other}, 3)(F.pad({read}, (1, 1, 1, 1, 2, 0), {pick(('constant', 'replicate'))!r}))",
     ])  # fmt: skip
 
 

@@ -30,6 +30,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     ],
     # Batch norms and 1 x 1 depthwise layers are still whole here.
     "branches": [tuning.branches],
+    "volumes": [tuning.volumes],
     # This one keeps its rules too, so that a signal stays folded until the next phase.
     "signals": [tuning.signals, tuning.conv_padding.border_pad_into_conv1d],
     # One operator at a time. Tuning precedes the general rule that it beats, and work-arounds see canonical forms.

@@ -17,4 +17,5 @@ from . import (
     signals,
     stem,
     substitution,
+    volumes,
 )
