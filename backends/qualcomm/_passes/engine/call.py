@@ -18,6 +18,7 @@ from ..precision import Precision, encoded_precision, planned_precision
 from ..qdq import real_users, unquantized
 from .bounds import Bounds
 from .editor import Editor
+from .layout import Layouts
 from .observe import Observation
 
 
@@ -145,6 +146,10 @@ class Call:
 
     def _subject(self, key: int | str | Node | None) -> Any:
         return self.node if key is None else key if isinstance(key, Node) else self.operand(key)
+
+    @property
+    def layouts(self) -> Layouts:
+        return self._editor.layouts
 
     def value_of(self, node: Node) -> Any:
         return self._editor.value(node)

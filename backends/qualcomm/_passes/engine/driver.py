@@ -118,6 +118,7 @@ class _Driver:
         for rule in phase.rules:
             has_fault = any(fault.is_on(editor.context.hardware) for fault in rule.faults)
             if rule.whole_graph and (has_fault or rule.kind is not Kind.WORKAROUND):
+                editor.forget_layouts()
                 rule(editor)
         changed, editor.modified = editor.modified, editor.modified or before
         return changed
@@ -133,6 +134,7 @@ class _Driver:
         """What a rule makes is visited at once. Returns whether any rule fired."""
         self._sizes.clear()
         self._refusals.clear()
+        self._editor.forget_layouts()
         fired = False
         for node in list(self._editor.graph.nodes)[:: -1 if phase.backward else 1]:
             if isinstance(value := node.meta.get("val"), torch.SymInt) and is_alive(node):

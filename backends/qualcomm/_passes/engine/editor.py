@@ -17,6 +17,7 @@ from ..hardware import Hardware
 from ..internals import FakeTensorMode, detect_fake_mode, empty_fake, tree_leaves, tree_map_only
 from ..qdq import is_encoding, unquantized
 from .bounds import BoundsCache
+from .layout import Layouts
 from .observe import Observations
 
 Lifted = Mapping[str, Tensor | None]
@@ -62,6 +63,7 @@ class Editor:
         self._numbers, self._added = itertools.count(), set[str]()
         self.bounds = BoundsCache(self.value, self.constant)
         self.observed = Observations(module, self.context.samples)
+        self.layouts = Layouts(self.value)
         reserve_node_names(module)
 
     def value(self, node: Node) -> Any:
@@ -182,6 +184,9 @@ class Editor:
         """After an edit that changes what a node holds."""
         self.bounds = BoundsCache(self.value, self.constant)
         self.observed.forget()
+
+    def forget_layouts(self) -> None:
+        self.layouts = Layouts(self.value)
 
     def fired(self, rule: str, node: Node) -> None:
         self.modified = True

@@ -8,22 +8,10 @@ import torch
 from torch import Tensor
 
 from ..engine import Call
-from ..ops import CONVOLUTIONS, ELEMENTWISE, RESHAPES, TRANSPOSED_CONVOLUTIONS, aten, is_barrier, overloads
+from ..engine.layout import KEEP_LAYOUT, NEED_CHANNELS_LAST, to_channels_first
+from ..ops import ELEMENTWISE, RESHAPES, aten, is_barrier
 from ..origin import rules_of
 
-KEEP_LAYOUT = ELEMENTWISE | {
-    aten.cat.default,
-    aten.slice.Tensor,
-    aten.pad.default,
-    aten.flip.default,
-    aten.mean.dim,
-    aten.prelu.default,
-}
-UNKNOWN_TO_LAYOUT_PASS = overloads(  # of stock, which transposes around them
-    [op.default for op in (aten.sin, aten.cos, aten.tanh, aten.rsqrt)], aten.pow.Tensor_Tensor
-)
-_NEED_CHANNELS_LAST = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {aten.group_norm.default}
-LAYOUT_SENSITIVE = _NEED_CHANNELS_LAST | {aten.avg_pool2d.default, aten.max_pool2d.default}
 _NEAR = 32  # calls looked at, which keeps a sweep linear
 
 
@@ -41,31 +29,16 @@ def only_first_output(call: Call) -> bool:
 
 
 def is_to_channels_first(call: Call | None) -> bool:
-    return (
-        call is not None and call.op is aten.permute.default and call[1] == [0, call.rank - 1, *range(1, call.rank - 1)]
-    )
+    return call is not None and call.op is aten.permute.default and to_channels_first(call[1])
 
 
 def wants_channels_last(call: Call | None) -> bool:
     """Whether this call is, or is tied by layout-agnostic operators to, a convolution or its like."""
-    return call is not None and (call.op in _NEED_CHANNELS_LAST or (call.op in KEEP_LAYOUT and is_channels_last(call)))
+    return call is not None and (call.op in NEED_CHANNELS_LAST or (call.op in KEEP_LAYOUT and is_channels_last(call)))
 
 
 def is_channels_last(call: Call) -> bool:
-    """Whether stock's layout pass is likely to hold this value channels-last. It decides cost, never correctness."""
-    queue, seen = [call], {call.node}
-    for each in queue:
-        for other in [*each.producers, *each.consumers]:
-            if other is None or other.node in seen or other.rank != call.rank:
-                continue
-            seen.add(other.node)
-            if other.op in _NEED_CHANNELS_LAST:
-                return True
-            if is_to_channels_first(other) and other.node in each.node.all_input_nodes:
-                return True
-            if other.op in KEEP_LAYOUT and len(queue) < _NEAR:
-                queue.append(other)
-    return False
+    return call.layouts.is_tied_to_channels_last(call.node)
 
 
 def broadcasts_both(call: Call, shapes: Any) -> bool:

@@ -9,13 +9,10 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import ARG_REDUCTIONS, ARITHMETIC, ELEMENTWISE, RESHAPES_AND_PERMUTES, SOFTMAXES, aten
+from ...ops import ARG_REDUCTIONS, ARITHMETIC, ELEMENTWISE, SOFTMAXES, aten
 from ...qdq import is_dequantize
 from ..conv_geometry import ALL_CONVOLUTIONS
 from ..shapes import around, as_image, as_rows, at_rank, from_image, from_rows, part, per_axis
-
-_END_A_LAYOUT = RESHAPES_AND_PERMUTES | {aten.linear.default, aten.matmul.default, aten.layer_norm.default}
-_LARGEST_REGION = 64  # calls looked at, which keeps a sweep linear
 
 
 def _is_abbreviated(call: Call) -> bool:
@@ -44,25 +41,9 @@ def group_norm_at_rank_4(
     return from_image(aten.group_norm(image, groups, weight, bias, eps), x.shape[0], *x.shape[2:])
 
 
-def _is_read_channels_last(norm: Call) -> bool:
-    """Whether stock's layout pass may come upon its result. Only elementwise operators that end at reshapes, permutes,
-    products and other norms are sure to keep it away.
-    """
-    queue = [each for each in norm.consumers if each and each.op not in _END_A_LAYOUT]
-    seen = {each.node for each in queue}
-    for call in queue:
-        if call.op not in ELEMENTWISE or len(queue) > _LARGEST_REGION:
-            return True
-        for other in (*call.producers, *call.consumers):
-            if other and other.op not in _END_A_LAYOUT and other.node not in seen:
-                seen.add(other.node)
-                queue.append(other)
-    return False
-
-
 def _normalizes_other_axes(call: Call) -> bool:
     if call.op is aten.layer_norm.default and call.rank == 4 and not is_dequantize(call.operand(0)):
-        return len(call[1]) > 1 or _is_read_channels_last(call)
+        return len(call[1]) > 1 or call.layouts.may_be_read_channels_last(call.node)
     return len(call[1]) > 1 or not 2 <= call.rank <= 4 or call["eps"] is None
 
 

@@ -7,26 +7,17 @@ Transpose wherever that ends. The other elementwise operators form regions, each
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import networkx
 from torch import Tensor
 from torch.fx import Node
 
 from ... import origin
 from ...engine import Call, Editor, graph_rule
+from ...engine.layout import regions
 from ...ops import ELEMENTWISE, aten, is_barrier, is_float
 from ...qdq import is_encoding
-from ..checks import KEEP_LAYOUT, LAYOUT_SENSITIVE, UNKNOWN_TO_LAYOUT_PASS
 from ..shapes import at_rank
 
 Order = tuple[int, ...]
-
-
-def _regions(nodes: Sequence[Node]) -> Iterable[set[Node]]:
-    """Those that are connected among themselves."""
-    graph = networkx.Graph()
-    graph.add_nodes_from(nodes)
-    graph.add_edges_from((node, user) for node in nodes for user in node.users if user in graph)
-    return networkx.connected_components(graph)
 
 
 def _inverse(order: Sequence[int]) -> Order:
@@ -44,14 +35,9 @@ class _Layout:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self.calls = {node: call for node in editor.graph.nodes if (call := Call.of(node, editor))}
-        known = (KEEP_LAYOUT | LAYOUT_SENSITIVE) - UNKNOWN_TO_LAYOUT_PASS
-        self.held_last = set[Node]()
-        for region in _regions([node for node, call in self.calls.items() if call.op in known]):
-            if any(self.calls[node].op in LAYOUT_SENSITIVE for node in region):
-                self.held_last |= region
 
     def _own(self, node: Node, rank: int) -> Order:
-        return (0, *range(2, rank), 1) if node in self.held_last and rank > 2 else tuple(range(rank))
+        return (0, *range(2, rank), 1) if rank > 2 and self._editor.layouts.is_held_last(node) else tuple(range(rank))
 
     def _permute(self, node: Node) -> Sequence[int] | None:
         return self.calls[node][1] if node.target is aten.permute.default else None
@@ -99,7 +85,7 @@ def _is_free(call: Call) -> bool:
     if call.node.target not in ELEMENTWISE or call.symbolic or record.cpu or record.searched or is_barrier(call.node):
         return False
     is_encoded = any(map(is_encoding, [*call.node.all_input_nodes, *call.node.users]))
-    return not is_encoded and all(map(is_float, call.tensors))
+    return not is_encoded and all(map(is_float, call.tensors)) and not call.layouts.is_held_last(call.node)
 
 
 def _permuted(editor: Editor, operand: Node, order: Order, reader: Node) -> Node:
@@ -130,10 +116,10 @@ def _reorder(editor: Editor, region: Iterable[Node], order: Order) -> None:
 def reorder_region(editor: Editor) -> None:
     """Elementwise operators run in the order of axes that their neighbours hold, if that spares Transposes."""
     layout = _Layout(editor)
-    free = {node: call for node, call in layout.calls.items() if node not in layout.held_last and _is_free(call)}
+    free = {node: call for node, call in layout.calls.items() if _is_free(call)}
     decided = []
     for rank in (3, 4):
-        for region in _regions([node for node, call in free.items() if call.rank == rank]):
+        for region in regions([node for node, call in free.items() if call.rank == rank]):
             if (order := layout.cheapest(region, rank)) != tuple(range(rank)):
                 decided.append((region, order))
     for region, order in decided:

@@ -25,7 +25,8 @@ from ..shapes import at_rank
 _DEEPEST = 256  # channels of the image; at twice that it takes three times the cycles of the volume
 _FEWEST_PIXELS = 256  # of a frame
 # By the bits of an activation: up to what multiple of the volume's products the image pays, with no norm and with one.
-_WORTH = {8: (1.0, 3.0), 16: (0.5, 0.5), None: (0.0, 0.5)}
+_WORTH: dict[int | None, tuple[float, float]] = {8: (1.0, 3.0), 16: (0.5, 0.5)}
+_WORTH_OTHERWISE = 0.0, 0.5
 _NORMS = {aten.group_norm.default, aten.instance_norm.default}
 _BY_CHANNEL = _NORMS | {aten.batch_norm.default, aten.prelu.default}  # their weights have a value for each channel
 _ENDS_A_VOLUME = RESHAPES_AND_PERMUTES | REDUCTIONS | {aten.adaptive_avg_pool3d.default}
@@ -88,7 +89,8 @@ def _usually_pays(calls: Sequence[Call]) -> bool:
         return False
     as_images = sum(_tiles(*_channels(each)) for each in layers)
     as_volumes = sum(_tiles(*each[1].shape[:2]) * each[1].shape[2] * each.out.shape[2] for each in layers)
-    return (len(first) == 1 or bits == 8) and as_images <= _WORTH[bits][bool(norms)] * as_volumes
+    worth = _WORTH.get(bits, _WORTH_OTHERWISE)[bool(norms)]
+    return (len(first) == 1 or bits == 8) and as_images <= worth * as_volumes
 
 
 def _banded(conv: Call) -> Tensor:

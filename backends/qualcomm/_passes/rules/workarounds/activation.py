@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
+from ...engine.layout import LAYOUT_SENSITIVE
 from ...internals import OpOverload
 from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, PRODUCTS, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
 from ...precision import FP16, INT8, INT16, QUANTIZED
 from ...qdq import is_dequantize
-from ..checks import LAYOUT_SENSITIVE, as_given, behind, follows_a_broadcast, is_plain_sum, shapes_after, shapes_before
+from ..checks import as_given, behind, follows_a_broadcast, is_plain_sum, shapes_after, shapes_before
 from ..decompose.pad import TILE
 from ..shapes import along, as_tensor, barrier, idle_clamp, part
 

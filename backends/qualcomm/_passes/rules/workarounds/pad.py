@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
+from ...engine.layout import LAYOUT_SENSITIVE
 from ...internals import OpOverload
 from ...ops import ARITHMETIC, CONSTANT_PADS, ELEMENTWISE, PRODUCTS, RESHAPES, aten
 from ...precision import FP16, INT8, INT16
-from ..checks import LAYOUT_SENSITIVE, behind, first_operand, folds_a_signal
+from ..checks import behind, first_operand, folds_a_signal
 from ..decompose.pad import TILE, fill_value, pad_amounts, pad_mode
 from ..shapes import around, barrier, part, resized
 from .views import fill_of

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from qnn_passes._passes.engine.layout import UNKNOWN_TO_LAYOUT_PASS
 from qnn_passes._passes.internals import aten_op
-from qnn_passes._passes.rules.checks import UNKNOWN_TO_LAYOUT_PASS
 
 
 def test_stock_still_transposes_around_those_functions():

@@ -77,6 +77,10 @@ def test_what_has_no_form_on_the_image_keeps_the_volume(middle):
     assert not is_an_image(nn.Sequential(*first, middle, *last))
 
 
+def test_integers_of_unknown_width():
+    assert is_an_image(network("group"), precision="quantized")
+
+
 def test_many_frames_stay_a_volume():
     assert not is_an_image(network("instance"), (1, 3, 65, *SIDES))
 
