@@ -281,6 +281,7 @@ def tuned_image_step(rng, shape):
         f"F.scaled_dot_product_attention(*{fused}.unbind()).mT{image}",
         f"nn.Conv2d({channels}, {channels}, {pick((1, 3))}, padding={pick((0, 1))}, groups={split_by})(x) {pick('+-')} nn.BatchNorm2d({channels})(x) + nn.Conv2d({channels}, {channels}, 3, 1, 1, groups={split_by})(x)",
         f"{reduced}.transpose(1, 2).flatten(2).mT{image}",
+        f"nn.Linear(64, 32)((lambda y: {pick(('y - y.mean(2, True)', 'y + y.roll(1, 2)', 'y * y.flip(2)'))})(nn.Linear(64, 64)({tokens}).mT).mT).mT{image}",
         f"{_function(rng, 1, 2).format(tokens)}.mT{image}",
         f"(lambda t: {pick(('t.softmax(2) * 8', 't.softmax(1) * 8', 't + F.layer_norm(t, [64])', 't @ t[:1, :64].mT / 8', 'torch.cat([t, t.tanh()], 2)'))})({tokens}).mT{image}",
         f"nn.Conv2d({channels}, {other}, {pick(('3, 2, 1', '7, 2, 3', '4, 4', '3, 1, 1'))})((x - randn({channels}, 1, 1)) / (randn({channels}, 1, 1).abs() + 0.2))",

@@ -1,23 +1,27 @@
-"""The order of axes in which elementwise operators run, decided once for the whole graph.
+"""The order of axes in which operators run, decided once for the whole graph.
 
-Stock's layout pass holds a convolution and all that it reaches through the operators it knows channels last, and puts a
-Transpose wherever that ends. The other elementwise operators form regions, each of which takes its cheapest order.
+Those that stock's layout pass does not hold channels last form regions, each of which takes its cheapest order.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from ... import origin
 from ...engine import Call, Editor, graph_rule
 from ...engine.layout import regions
-from ...ops import ELEMENTWISE, aten, is_barrier, is_float
+from ...ops import ELEMENTWISE, REDUCTIONS, RESHAPES, aten, is_barrier, is_float
 from ...qdq import is_encoding
+from ..conv_geometry import TILE_DEPTH
+from ..decompose.pad import TILE
 from ..shapes import at_rank
 
 Order = tuple[int, ...]
+_ALONG_AXES = REDUCTIONS | {aten.cat.default, aten.slice.Tensor, aten.flip.default}  # which their second argument names
 
 
 def _inverse(order: Sequence[int]) -> Order:
@@ -65,9 +69,19 @@ class _Layout:
             found |= {(node, order) for reader in set(node.users) - region for order in self.wanted(reader, rank)}
         return found
 
+    def _ends_a_chain(self, region: set[Node]) -> bool:
+        """Whether it reads a permute of a reshape, which `merge_moves` may yet make one Transpose with others."""
+        before = (each for node in region for each in self.calls[node].producers if self._permute(each.node))
+        return any(each.producer(0, RESHAPES) for each in before)
+
     def cheapest(self, region: set[Node], rank: int) -> Order:
-        """The order that transposes the fewest values. In a tie, the one written."""
+        """The order that transposes the fewest values. In a tie, the one written.
+
+        A slice, a `cat` or a reduction is dear on the innermost axis. With those an order must keep their axes off
+        that one, spare every Transpose, and take no more than twice the tiles.
+        """
         borders = [(at_rank(self._editor.value(node), rank).shape, order) for node, order in self.borders(region, rank)]
+        written, orders = tuple(range(rank)), sorted({order for _, order in borders})
 
         def transposed(inside: Order) -> int:
             return sum(
@@ -76,16 +90,38 @@ class _Layout:
                 if [axis for axis in inside if shape[axis] > 1] != [axis for axis in outside if shape[axis] > 1]
             )
 
-        return min([tuple(range(rank)), *sorted({order for _, order in borders})], key=transposed)
+        def tiles(inside: Order) -> int:
+            return sum(_tiles([self.calls[node].out.shape[axis] for axis in inside]) for node in region)
+
+        if axes := {axis % rank for node in region if node.target in _ALONG_AXES for axis in _axes(self.calls[node])}:
+            orders = [each for each in orders if each[-1] not in axes and not transposed(each)]
+            orders = [each for each in orders if tiles(each) <= 2 * tiles(written) and not self._ends_a_chain(region)]
+        return min([written, *orders], key=transposed)
+
+
+def _axes(call: Call) -> list[int]:
+    return call[1] if isinstance(call[1], list) else [call[1]]
+
+
+def _tiles(shape: Sequence[int]) -> int:
+    return math.prod(
+        math.ceil(size / side) for size, side in zip(shape[::-1], (TILE_DEPTH, TILE, TILE, 1), strict=False)
+    )
+
+
+def _takes_any_order(call: Call) -> bool:
+    has_one_rank = {each.dim() for each in call.tensors} == {call.rank}
+    return call.op in ELEMENTWISE or (has_one_rank and call[1] not in (None, []))
 
 
 def _is_free(call: Call) -> bool:
     """Not a barrier, nor a node of a graph that is rewritten already: work-arounds have chosen their neighbours."""
     record = origin.record(call.node)
-    if call.node.target not in ELEMENTWISE or call.symbolic or record.cpu or record.searched or is_barrier(call.node):
+    if call.symbolic or record.cpu or record.searched or is_barrier(call.node):
         return False
     is_encoded = any(map(is_encoding, [*call.node.all_input_nodes, *call.node.users]))
-    return not is_encoded and all(map(is_float, call.tensors)) and not call.layouts.is_held_last(call.node)
+    is_plain = _takes_any_order(call) and not is_encoded and all(map(is_float, call.tensors))
+    return is_plain and not call.layouts.is_held_last(call.node)
 
 
 def _permuted(editor: Editor, operand: Node, order: Order, reader: Node) -> Node:
@@ -98,25 +134,31 @@ def _permuted(editor: Editor, operand: Node, order: Order, reader: Node) -> Node
     return editor.chain(operand, [*raised, (aten.permute.default, list(order))], reader, reader)
 
 
+def _arguments(editor: Editor, node: Node, reordered: dict[Node, Node], order: Order) -> tuple[Any, dict[str, Any]]:
+    call = Call.of(node, editor)
+    if call is None or call.op not in _ALONG_AXES:
+        return map_arg(node.args, reordered.__getitem__), dict(node.kwargs)
+    data, axes, *others = map_arg(list(call.operands.values()), reordered.__getitem__)
+    moved = [_inverse(order)[axis] for axis in axes] if isinstance(axes, list) else _inverse(order)[axes]
+    return (data, moved, *(others[:1] if call.op in REDUCTIONS else others)), {}
+
+
 def _reorder(editor: Editor, region: Iterable[Node], order: Order) -> None:
     reordered: dict[Node, Node] = {}
     for node in sorted(region):
         for operand in node.all_input_nodes:
             if operand not in reordered:
                 reordered[operand] = _permuted(editor, operand, order, node)
-        args: Any = tuple(reordered[each] if isinstance(each, Node) else each for each in node.args)
-        new = editor.add_call(node.target, args, dict(node.kwargs), node, node)
+        new = editor.add_call(node.target, *_arguments(editor, node, reordered, order), node, node)
         back = editor.add_call(aten.permute.default, (new, list(_inverse(order))), {}, node, node)
         reordered[back] = new
         editor.fired("reorder_region", node)
         editor.replace(node, back)
 
 
-@graph_rule
-def reorder_region(editor: Editor) -> None:
-    """Elementwise operators run in the order of axes that their neighbours hold, if that spares Transposes."""
+def _reorder_regions(editor: Editor, ops: Container[Any]) -> None:
     layout = _Layout(editor)
-    free = {node: call for node, call in layout.calls.items() if _is_free(call)}
+    free = {node: call for node, call in layout.calls.items() if node.target in ops and _is_free(call)}
     decided = []
     for rank in (3, 4):
         for region in regions([node for node, call in free.items() if call.rank == rank]):
@@ -126,3 +168,11 @@ def reorder_region(editor: Editor) -> None:
         _reorder(editor, region, order)
     if decided:
         editor.forget_ranges()
+        editor.forget_layouts()
+
+
+@graph_rule
+def reorder_region(editor: Editor) -> None:
+    """Operators run in the order of axes that their neighbours hold, if that spares Transposes."""
+    _reorder_regions(editor, ELEMENTWISE | _ALONG_AXES)
+    _reorder_regions(editor, ELEMENTWISE)

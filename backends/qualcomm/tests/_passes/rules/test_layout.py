@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm._passes.layout_transform import LayoutTransform
-from helpers import Fn, Together, compiled, rules_for
+from helpers import Fn, Together, compiled, export, ops, rewritten, rules_for
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -64,6 +64,36 @@ def test_a_region_takes_operands_of_any_shape(shape, is_stored):
     assert "reorder_region" in rules_for(model, torch.randn(2, 3, 4, 5), torch.randn(shape))
 
 
+ALONG = {
+    "shift": lambda y, axis: torch.cat([y.narrow(axis, 0, 1), y.narrow(axis, 0, y.shape[axis] - 1)], axis) + y,
+    "centre": lambda y, axis: y - y.mean(axis, keepdim=True),
+    "flip": lambda y, axis: y.flip(axis) * y,
+    "peak": lambda y, axis: y / (y.abs().amax(axis, keepdim=True) + 1),
+}
+
+
+def between_transposes(name, axis):
+    layers = nn.Linear(32, 32), nn.Linear(32, 32)
+    return Fn(lambda x, first, second: second(ALONG[name](first(x).mT, axis).mT), *layers), (2, 24, 32)
+
+
+@given(st.sampled_from(list(ALONG)), st.integers(-2, 2))
+def test_a_permute_goes_through_operators_with_an_axis(name, axis):
+    model = Together([between_transposes(name, axis)])
+    rules_for(model, *model.inputs)
+    assert ("permute.default" in ops(rewritten(export(model, *model.inputs)).program)) == (axis % 3 == 1)
+
+
+def test_a_long_region_has_one_layout():
+    def far(x, conv):
+        x = conv(x)
+        for _ in range(80):
+            x = x.sin()
+        return x.repeat_interleave(2, 3)
+
+    assert "repeat_pixels" in rules_for(Fn(far, nn.Conv2d(4, 4, 1)), torch.randn(1, 4, 6, 6))
+
+
 @pytest.mark.parametrize(
     "function",
     [lambda x, conv: conv(x).tanh(), lambda x, conv: conv(x.sin()), lambda x, conv: x.mT.sin() + x.cos()],
@@ -99,7 +129,7 @@ def forms():
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.002), ("16a8w", 0.02), ("8a8w", 0.1)])
 def test_on_the_simulator(precision, tolerance):
-    model = Together(list(forms().values()))
+    model = Together([*forms().values(), *(between_transposes(name, 2) for name in ALONG)])
     lowered = compiled(model, model.inputs, precision=precision)
     verdict = lowered.verify(tolerance=tolerance, locate_fault=False)
     assert lowered.report.fully_delegated and verdict.ok, str(verdict)
