@@ -15,7 +15,7 @@ PADDED_SIDES = {
     3: [(3, 5), (7, 8, 14), (8, 14, 16)],
 }
 TUNED_SIDES = [(32,), (100,), (128,), (256,), (501,), (1000,), (8, 8), (14, 14), (16, 16), (16, 28), (32, 32)]
-TUNED_SIDES += [(2, 16, 16), (3, 17, 20), (5, 16, 24), (8, 16, 16)]
+TUNED_SIDES += [(2280,), (2, 16, 16), (3, 17, 20), (5, 16, 24), (8, 16, 16)]
 UNARY = """x.sin() x.cos() x.tanh() x.sigmoid() x.relu() x.abs() -x x.atan() x.erf() x.asinh() x.pow(2) x.pow(3)
 x.square() F.gelu(x) F.silu(x) F.elu(x) F.selu(x) F.mish(x) F.softplus(x) F.hardswish(x) F.hardsigmoid(x)
 F.leaky_relu(x) F.relu6(x) x.abs().sqrt() (x.abs()+1).log() (x*x+1).rsqrt() x.clamp(-0.5,0.8)
@@ -262,7 +262,7 @@ def tuned_image_step(rng, shape):
     gate = f"nn.Conv2d({channels}, {other}, 1)(x.mean((2, 3), True)).sigmoid()"
     tokens = f"nn.Conv2d({channels}, 64, 1)(x).flatten(2).mT"
     fused = f"nn.Linear(64, {96 * heads})({tokens}).view({batch}, -1, 3, {heads}, 32).permute(2, 0, 3, 1, 4)"
-    keys = f"nn.Linear(64, {32 * heads})(t[:, ::{pick((7, 16))}])"
+    keys = f"nn.Linear(64, {32 * heads})(t[:, ::{pick((1, 7, 16))}])"
     split = (
         f"(y.view({batch}, -1, {heads}, 32).transpose(1, 2) for y in (nn.Linear(64, {32 * heads})(t), {keys}, {keys}))"
     )
@@ -274,6 +274,8 @@ def tuned_image_step(rng, shape):
         f"x + nn.Conv2d({wide}, {channels}, 1)(F.silu(nn.Conv2d({channels}, {wide}, {pick((1, 3))}, 1, 'same')(x))) * {pick((0.3, 1, 3))}",
         *[_function(rng, other, 4).format(f"{conv}(x)")] * 2,
         f"x + {_function(rng, channels, 4).format('x')}",
+        f"x + randn({channels}, {height}, {width}) + randn({channels}, {height}, {width})",
+        _function(rng, 256, 4).format(f"nn.Conv2d({channels}, 256, 3, 2, 1)(x)"),
         f"(lambda y: {pick(('{0} * y', 'y + {0}', '{0} + y')).format(gate)})({pick((conv, upsampling))}(x))",
         f"nn.Conv2d({channels}, {other}, {pick(('7, 4, 3', '7, 4, 2', '11, 4, 2'))})(x)",
         f"nn.Conv2d({other}, {pick(CHANNELS)}, 1)(F.channel_shuffle({conv}(x).relu(), {groups}))",

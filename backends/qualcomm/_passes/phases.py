@@ -95,7 +95,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.sums.sum_of_transposed,
         workarounds.movement.topk_of_whole_vectors,
         workarounds.movement.gather_short_rows, legalize.narrow_products, workarounds.linear.product_of_few_rows,
-        legalize.blocks, tuning.heads,
+        legalize.blocks, tuning.heads, tuning.outputs,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.
     "ranges": [legalize.fills.finite_fills, legalize.scaling, legalize.large_scores],

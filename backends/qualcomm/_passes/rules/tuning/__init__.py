@@ -12,6 +12,7 @@ from . import (
     layout,
     masks,
     moves,
+    outputs,
     products,
     rank,
     signals,

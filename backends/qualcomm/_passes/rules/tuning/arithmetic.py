@@ -1,11 +1,15 @@
 """Cheaper arithmetic."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ...engine import Call, builtin
 from ...ops import aten, is_float
 from ..canonical.cleanup import operands_before
 from ..checks import largest_term
+
+_LARGEST_ENTRY = 64  # a larger term may be there to round, or to mask
 
 
 def _adds_zero(call: Call) -> bool:
@@ -16,6 +20,23 @@ def _adds_zero(call: Call) -> bool:
 def drop_zero_term(x: Tensor) -> Tensor:
     """At rank 5 adding zeros needs a work-around, and not adding them is free."""
     return x
+
+
+def _tables(call: Call) -> tuple[Any, ...] | None:
+    inner = call.producer(0, [aten.add.Tensor])
+    if not (inner and inner.has_one_consumer and is_float(call.out) and call["alpha"] == inner["alpha"] == 1):
+        return None
+    first, second = inner.constant(1), call.constant(1)
+    if first is None or second is None or first.shape != second.shape or first.numel() < 2:
+        return None
+    is_small = all(each.dtype == call.out.dtype and each.abs().max() <= _LARGEST_ENTRY for each in (first, second))
+    return (inner.operand(0), inner.operand(1), call.operand(1)) if is_small else None
+
+
+@builtin(aten.add.Tensor, when=_tables, operands=_tables)
+def merge_tables(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Two stored terms, such as the tables of positions and of token types, are added as one."""
+    return x + (first + second)
 
 
 def _magnitude(call: Call) -> Call | None:

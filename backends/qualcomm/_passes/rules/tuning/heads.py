@@ -16,6 +16,7 @@ from .fused_layers import can_be_split, layer_of_features
 
 _ALONG_AN_AXIS = aten.softmax.int, aten.slice.Tensor, aten.cat.default  # the axis is their second argument
 _TILE_WIDTH = 4
+_LONG = 768  # tokens, from which fp16 gains too
 
 Axes = dict[Node, int]  # the axis of the heads in each value, counted from the end
 
@@ -128,24 +129,26 @@ def _heads(editor: Editor, last: Call, axes: Axes) -> list[Node]:
 
 
 def _joins_heads(permute: Call) -> bool:
-    if permute.symbolic or permute.rank != 4 or not permute.quantized:
+    if permute.symbolic or permute.rank != 4:
         return False
     return [each % 4 for each in permute[1]] == [0, 2, 1, 3] and permute.out.shape[2] > 1 and permute.out.numel() > 0
 
 
-def _usually_pays(joined: Call) -> bool:
+def _usually_pays(joined: Call, axes: Axes) -> bool:
     _, queries, _, width = joined.out.shape
-    return width % TILE_DEPTH == 0 and queries % _TILE_WIDTH == 0 and joined.precision.activation_bits == 16
+    keys = max((joined.value_of(each).shape[-1] for each in axes if each.target is aten.softmax.int), default=0)
+    gains = joined.precision.activation_bits == 16 if joined.quantized else min(queries, keys) >= _LONG
+    return width % TILE_DEPTH == 0 and queries % _TILE_WIDTH == 0 and gains
 
 
 @graph_rule
 def heads_apart(editor: Editor) -> None:
-    """In 16 bits each head gets its own projections and products, so that only its keys are transposed."""
+    """Each head gets its own projections and products, so that only its keys are transposed."""
     for node in editor.graph.find_nodes(op="call_function", target=aten.permute.default):
         joined = Call.of(node, editor) if is_alive(node) else None
         axes = _region(joined, -2) if joined and _joins_heads(joined) else None
         attends = any(each.target is aten.matmul.default for each in axes or ())
-        if joined and axes and attends and joined.pays("heads_apart", _usually_pays(joined)):
+        if joined and axes and attends and joined.pays("heads_apart", _usually_pays(joined, axes)):
             editor.fired("heads_apart", node)
             side_by_side = editor.add_call(aten.cat.default, (_heads(editor, joined, axes), 2), {}, node, node)
             split = aten.reshape.default, list(joined.out.shape)

@@ -35,6 +35,11 @@ def in_rows(x: Tensor, rows: int, width: int, length: int | None) -> Tensor:
     return channels_first(steps.reshape(len(x), rows, width, -1))
 
 
+def input_in_rows(x: Tensor, rows: int, width: int) -> Tensor:
+    """The same for a signal that lies channels first. Quantized, the Transpose is cheaper after the fold."""
+    return pad_axis(x, 2, 0, rows * width - x.shape[2]).unflatten(2, (rows, width))
+
+
 def _spans(steps: int, width: int) -> list[tuple[int, int]]:
     """How far away each row lies that holds some of the next steps, and how many it holds."""
     return list(enumerate((min(width, left) for left in range(steps, 0, -width)), 1))

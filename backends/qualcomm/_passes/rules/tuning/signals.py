@@ -16,10 +16,10 @@ from ...engine import Call, builtin
 from ...internals import OpOverload
 from ...ops import ARITHMETIC, ELEMENTWISE, RESHAPES, UNFOLD_ROWS, aten, is_barrier, is_float, overloads
 from ..checks import as_given, wants_channels_last
-from ..conv_geometry import Sizes, border_padding, zero_padding
+from ..conv_geometry import TILE_DEPTH, Sizes, border_padding, zero_padding
 from ..shapes import at_rank, channels_first, channels_last, idle_clamp, pad_axis, part
 from .conv_padding import with_border_pad
-from .signal_rows import ROWS, exact_rows, in_rows, is_step, rows_of, with_neighbours
+from .signal_rows import ROWS, exact_rows, in_rows, input_in_rows, is_step, rows_of, with_neighbours
 
 SHORTEST = 96  # steps of a result
 _LONG = 2048  # steps, from which more rows are still wide enough for what a layer reaches
@@ -88,6 +88,12 @@ def _takes_whole_tiles(conv: Call) -> bool:
     return fuses_nothing and conv["stride"][0] == 1 and not conv.quantized and conv.x.shape[1] <= _NARROW
 
 
+def _takes_strides_as_channels(conv: Call) -> bool:
+    is_plain = conv["groups"] == 1 and conv["dilation"][0] == 1
+    gains = not conv.quantized or (conv.precision.activation_bits == 16 and conv["stride"][0] == 2)
+    return is_plain and conv.pays("stride_as_channels", gains and conv.x.shape[1] % TILE_DEPTH == 0)
+
+
 def _new_rows(call: Call, steps: int, unit: int) -> tuple[int, int]:
     """The number and width of the rows for a signal that is not folded yet. In fp16 a surplus is cheap."""
     rows = (exact_rows(steps, unit) if call.quantized and steps >= _LONG else None) or ROWS
@@ -123,13 +129,23 @@ def _long_convolution(call: Call) -> tuple[Any, ...] | None:
     unused = 0
     if mode == "constant" and _takes_whole_tiles(call):
         unused, reach = -before % _TILE_WIDTH, reach + -reach % _TILE_WIDTH
-    signal = image or source, rows, width, length if is_cleared else None
-    return *signal, before + unused, reach, unused, modes, step, *layer
+    is_input = call.quantized and source.op == "placeholder"
+    signal = image or source, is_input, rows, width, length if is_cleared else None
+    in_channels = mode == "constant" and step > 1 and _takes_strides_as_channels(call)
+    return *signal, before + unused, reach, unused, modes, step, in_channels, *layer
+
+
+def _for_whole_strides(weight: Tensor, before: int, step: int) -> tuple[Tensor, int, int]:
+    """The weights that read the steps of a stride as channels, and how many strides they reach on each side."""
+    lead, idle = math.ceil(before / step), -before % step
+    phases = pad_axis(weight, 2, idle, -(idle + weight.shape[2]) % step).unflatten(2, (-1, step))
+    return phases.permute(0, 3, 1, 2).flatten(1, 2), lead, phases.shape[2] - 1 - lead
 
 
 @builtin(aten.conv1d.default, when=_long_convolution, operands=_long_convolution)
 def conv1d_in_rows(
     x: Tensor,
+    is_input: bool,
     rows: int,
     width: int,
     length: int | None,
@@ -138,6 +154,7 @@ def conv1d_in_rows(
     unused: int,
     modes: tuple[str, str],
     step: int,
+    in_channels: bool,
     weight: Tensor,
     bias: Tensor | None,
     dilation: Sizes,
@@ -146,9 +163,14 @@ def conv1d_in_rows(
     out: Tensor,
 ) -> Tensor:
     """A long convolution runs on rows, each with a piece of its neighbours. That starts `unused` steps early."""
-    image = with_neighbours(in_rows(x, rows, width, length), before, after, modes)
+    image, columns = input_in_rows(x, rows, width) if is_input else in_rows(x, rows, width, length), width // step
+    if in_channels:
+        image = channels_first(channels_last(image).reshape(len(out), rows, columns, -1))
+        weight, before, after = _for_whole_strides(weight, before, step)
+        step = 1
+    image = with_neighbours(image, before, after, modes)
     image = aten.conv2d(image, weight.unsqueeze(2), bias, [1, step], [0, 0], [1, *dilation], groups)
-    return UNFOLD_ROWS(part(image, 3, unused, unused + width // step), out.shape[2])
+    return UNFOLD_ROWS(part(image, 3, unused, unused + columns), out.shape[2])
 
 
 def _long_transposed(call: Call) -> tuple[Any, ...] | None:

@@ -59,6 +59,14 @@ def test_heads_apart(core, treatment, groups, batch):
     assert "heads_apart" in rules(attention(core, treatment, groups, batch), "16a8w")
 
 
+@pytest.mark.parametrize("tokens", [256, 768])
+def test_heads_of_a_long_sequence_are_apart_in_fp16(tokens):
+    heads = [f"nn.Linear(16, 64)(x).view(1, {tokens}, 2, 32).transpose(1, 2)"] * 3
+    text = f"x = randn(1, {tokens}, 16); F.scaled_dot_product_attention({', '.join(heads)}).transpose(1, 2).flatten(2)"
+    assert ("heads_apart" in rules(text, "fp16")) == (tokens == 768)
+    assert_reproducers_pass([text], "fp16")
+
+
 @pytest.mark.parametrize("core", MIXED)
 def test_heads_that_meet_stay_together(core):
     assert "heads_apart" not in rules(attention(core), "16a8w")

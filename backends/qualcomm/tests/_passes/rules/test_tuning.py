@@ -245,6 +245,47 @@ def test_rows_with_no_surplus_on_the_simulator():
     assert_right_and_whole([whole_rows(7, 1), whole_rows(15, 2)], "16a8w")
 
 
+def strided(kernel, stride, padding, length=1003):
+    layers = nn.Conv1d(3, 32, 3), nn.GELU(), nn.Conv1d(32, 32, kernel, stride, padding), nn.GELU(), nn.Conv1d(32, 2, 1)
+    return nn.Sequential(*layers), (2, 3, length)
+
+
+@given(st.integers(1, 12), st.integers(2, 5), st.integers(0, 7), st.integers(1000, 1100), st.booleans())
+def test_a_stride_as_channels_eagerly(kernel, stride, padding, length, is_quantized):
+    model = Together([strided(kernel, stride, padding, length)])
+    assert assert_same(model, model.inputs, "conv1d_in_rows", "16a8w" if is_quantized else "fp16")
+
+
+def tables(size):
+    return Fn(lambda x, first, second: x + first + second, *torch.randn(2, 9, 16) * size), (2, 9, 16)
+
+
+def test_tables_are_merged_unless_they_are_large():
+    small, large = (Together([tables(size)]) for size in (1, 1000))
+    assert assert_same(small, small.inputs, "merge_tables")
+    assert not assert_same(large, large.inputs, "merge_tables")
+
+
+def feature_map(height, width, is_permuted=False):
+    def call(x, conv, norm):
+        y = conv(x).relu()
+        return norm(y.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) if is_permuted else y
+
+    return Fn(call, nn.Conv2d(8, 256, 1), nn.LayerNorm(256)), (1, 8, height, width)
+
+
+@given(st.integers(2, 9), st.integers(2, 20), st.booleans())
+def test_a_narrow_output_eagerly(height, width, is_permuted):
+    model = Together([feature_map(height, width, is_permuted)])
+    assert assert_same(model, model.inputs, "narrow_output") == (width <= 16)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w"])
+def test_strides_tables_and_narrow_outputs_on_the_simulator(precision):
+    forms = [strided(3, 2, 1), strided(8, 4, 2), tables(1), feature_map(7, 7), feature_map(5, 14, True)]
+    assert_right_and_whole(forms, precision)
+
+
 def test_no_operator_is_left_on_a_batch_of_rank_5():
     def moves(x):
         pairs = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
