@@ -178,11 +178,20 @@ def within_domain(x: Tensor, *, op: OpOverload) -> Tensor:
     return op(x.clamp(*_DOMAINS[op]))
 
 
+def _holds_a_volume(call: Call | None) -> bool:
+    """Whether it is reshaped from rank 5, or joins such a piece."""
+    source = behind(call, RESHAPES)
+    joins_one = source is not None and source.op is aten.cat.default and any(map(_holds_a_volume, source.producers))
+    return joins_one or any(len(shape) >= 5 for shape in shapes_before(call))
+
+
 def _follows_rank_5(call: Call) -> bool:
-    """By reshapes: from a batch, or also back to that rank."""
+    """By reshapes: from a batch, or also back to that rank. One slope in 8 bits needs neither."""
     before = [shape for shape in shapes_before(call.producer()) if len(shape) >= 5]
     returns = call.op is not aten.silu.default and any(len(shape) >= 5 for shape in shapes_after(call))
-    return call.rank < 5 and any(returns or shape[0] > 1 for shape in before)
+    has_one_slope = call.op is aten.leaky_relu.default or (call.op is aten.prelu.default and call[1].numel() == 1)
+    is_moved = has_one_slope and call.precision.is_among(INT8) and _holds_a_volume(call.producer())
+    return call.rank < 5 and (is_moved or any(returns or shape[0] > 1 for shape in before))
 
 
 @fault(
@@ -195,6 +204,17 @@ def _follows_rank_5(call: Call) -> bool:
     FP16,
 )
 @fault("The compiler fails on a leaky ReLU there", "x = randn(2, 3, 4, 16, 32); F.leaky_relu(x) + x.tanh()", INT8)
+@fault(
+    "The same from one volume, before a convolution",
+    "x = randn(1, 2, 6, 18, 18); nn.Conv2d(12, 12, 3)(F.leaky_relu(x.flatten(1, 2)))",
+    INT8,
+)
+@fault(
+    "The same through a `cat`",
+    "x = randn(1, 3, 3, 17, 20); y = randn(1, 9, 17, 20); "
+    "nn.Conv2d(18, 8, 3)(F.leaky_relu(torch.cat([x.flatten(1, 2), y], 1)))",
+    INT8,
+)
 @builtin([op.default for op in (aten.sigmoid, aten.silu, aten.leaky_relu, aten.prelu)], when=_follows_rank_5)
 def activation_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     """The compiler moves it before the reshape, where its kernel is wrong or missing: puts a barrier between them."""
