@@ -201,4 +201,5 @@ def with_strategy(rules: list[Rule], strategy: Any) -> list[Rule]:
         return rules
     function = functools.partial(border_pad.function, strategy=strategy)
     chosen = dataclasses.replace(border_pad, function=function, when=_copies_borders)
-    return [chosen if each is border_pad else each for each in rules if each.name != "border_pad_into_conv1d"]
+    absorbing = "border_pad_into_conv1d", "volume_as_image"
+    return [chosen if each is border_pad else each for each in rules if each.name not in absorbing]

@@ -3,10 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, assert_right_and_whole, rules_for
+from helpers import Fn, assert_right_and_whole, export, ops, rules_for
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+
+import qnn_passes
 
 SIDES = 16, 17
 modes = st.sampled_from(["constant", "reflect", "replicate", "circular"])
@@ -79,6 +81,12 @@ def test_what_has_no_form_on_the_image_keeps_the_volume(middle):
 
 def test_integers_of_unknown_width():
     assert is_an_image(network("group"), precision="quantized")
+
+
+def test_a_named_strategy_builds_the_pad_of_the_depth_too():
+    program = export(network("group"), torch.randn(1, 3, 7, *SIDES))
+    assert "conv3d.default" not in ops(qnn_passes.rewrite(program))
+    assert "conv3d.default" in ops(qnn_passes.rewrite(program, strategy="index_select"))
 
 
 def test_many_frames_stay_a_volume():
