@@ -21,6 +21,7 @@ KEEP_LAYOUT = ELEMENTWISE | overloads(
 UNKNOWN_TO_LAYOUT_PASS = overloads(  # of stock, which transposes around them
     [op.default for op in (aten.sin, aten.cos, aten.tanh, aten.rsqrt)], aten.pow.Tensor_Tensor
 )
+_KNOWN_TO_LAYOUT_PASS = KEEP_LAYOUT - UNKNOWN_TO_LAYOUT_PASS
 NEED_CHANNELS_LAST = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {aten.group_norm.default}
 LAYOUT_SENSITIVE = NEED_CHANNELS_LAST | {aten.avg_pool2d.default, aten.max_pool2d.default}
 _END_A_LAYOUT = RESHAPES_AND_PERMUTES | {aten.linear.default, aten.matmul.default, aten.layer_norm.default}
@@ -46,6 +47,11 @@ def _calls(nodes: Iterable[Node]) -> list[Node]:
 
 def _is_in(ops: Container[Any]) -> Edge:
     return lambda _, other: aten_op(other.target) in ops
+
+
+def _may_take_a_layout(_: Node, other: Node) -> bool:
+    op = aten_op(other.target)
+    return op not in ELEMENTWISE and op not in _END_A_LAYOUT
 
 
 class _Reach:
@@ -80,8 +86,8 @@ class Layouts:
     def __init__(self, value: Callable[[Node], Any]) -> None:
         self._value = value
         self._tied = _Reach(self._keeps_layout, self._is_channels_last)
-        self._by_stock = _Reach(_is_in(KEEP_LAYOUT - UNKNOWN_TO_LAYOUT_PASS), _is_in(LAYOUT_SENSITIVE))
-        self._open = _Reach(_is_in(ELEMENTWISE), lambda *edge: not _is_in(ELEMENTWISE | _END_A_LAYOUT)(*edge))
+        self._by_stock = _Reach(_is_in(_KNOWN_TO_LAYOUT_PASS), _is_in(LAYOUT_SENSITIVE))
+        self._open = _Reach(_is_in(ELEMENTWISE), _may_take_a_layout)
 
     def is_tied_to_channels_last(self, node: Node) -> bool:
         """By operators that can run in any layout. The value then lies so, once regions have taken their order."""
@@ -90,7 +96,7 @@ class Layouts:
     def is_held_last(self, node: Node) -> bool:
         """By stock's pass, on the graph as it is."""
         op = aten_op(node.target)
-        return op in LAYOUT_SENSITIVE or (op in KEEP_LAYOUT - UNKNOWN_TO_LAYOUT_PASS and self._by_stock(node))
+        return op in LAYOUT_SENSITIVE or (op in _KNOWN_TO_LAYOUT_PASS and self._by_stock(node))
 
     def may_be_read_channels_last(self, node: Node) -> bool:
         """Only elementwise operators that end at reshapes, permutes, products and norms surely keep the pass away."""

@@ -7,12 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine import Call
+from ..engine import Call, Editor
 from ..engine.layout import KEEP_LAYOUT, NEED_CHANNELS_LAST, to_channels_first
+from ..internals import OpOverload
 from ..ops import ELEMENTWISE, RESHAPES, aten, is_barrier
 from ..origin import rules_of
+from ..precision import FLOAT
 
 _NEAR = 32  # calls looked at, which keeps a sweep linear
+
+
+def calls_in_fp16(editor: Editor, op: OpOverload) -> list[Call]:
+    calls = (Call.of(node, editor) for node in editor.graph.find_nodes(op="call_function", target=op))
+    return [call for call in calls if call and call.precision == FLOAT]
 
 
 def folds_a_signal(call: Call) -> bool:

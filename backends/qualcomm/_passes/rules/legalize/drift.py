@@ -4,10 +4,9 @@ from torch import Tensor
 
 from ... import origin
 from ...engine import Call, Editor, graph_rule
-from ...internals import OpOverload
 from ...ops import RESHAPES, aten
 from ...precision import FLOAT
-from ..checks import behind
+from ..checks import behind, calls_in_fp16
 
 _HARDSWISH_EXCESS = 2**-13  # relative; it falls from twice this at zero to nothing at 3
 _SILU_EXCESS = 4.3e-5  # by least squares, for arguments of unit variance
@@ -35,11 +34,6 @@ def _take_off(editor: Editor, rule: str, activation: Call, before: Call | None, 
         editor.fired(rule, activation.node)
 
 
-def _in_fp16(editor: Editor, op: OpOverload) -> list[Call]:
-    calls = (Call.of(node, editor) for node in editor.graph.find_nodes(op="call_function", target=op))
-    return [call for call in calls if call and call.precision == FLOAT]
-
-
 def _is_one_row(x: Tensor) -> bool:
     """The compiler may spread it over its tiles, and then fuses nothing."""
     return x.shape[2:-1].numel() == 1 < x.shape[2:].numel()
@@ -49,7 +43,7 @@ def _is_one_row(x: Tensor) -> bool:
 def hardswish_drift(editor: Editor) -> None:
     """Fused into an fp16 convolution, `hardswish` is 0.012 % too large: takes that off the weights, at no cost."""
     if editor.context.hardware.fuses_activations:
-        for call in _in_fp16(editor, aten.hardswish.default):
+        for call in calls_in_fp16(editor, aten.hardswish.default):
             if not _is_one_row(call.x):
                 _take_off(editor, "hardswish_drift", call, call.producer(), _HARDSWISH_EXCESS)
 
@@ -57,7 +51,7 @@ def hardswish_drift(editor: Editor) -> None:
 @graph_rule
 def silu_drift(editor: Editor) -> None:
     """The fp16 kernel of SiLU is 0.004 % too large: takes that off the weights of the convolution before it."""
-    for call in _in_fp16(editor, aten.silu.default):
+    for call in calls_in_fp16(editor, aten.silu.default):
         clamp = call.producer()
         if clamp and "activation_after_layer" in origin.rules_of(clamp.node):  # without it, another kernel is fused
             _take_off(editor, "silu_drift", call, clamp.producer(), _SILU_EXCESS)

@@ -94,8 +94,10 @@ class _Layout:
             return sum(_tiles([self.calls[node].out.shape[axis] for axis in inside]) for node in region)
 
         if axes := {axis % rank for node in region if node.target in _ALONG_AXES for axis in _axes(self.calls[node])}:
-            orders = [each for each in orders if each[-1] not in axes and not transposed(each)]
-            orders = [each for each in orders if tiles(each) <= 2 * tiles(written) and not self._ends_a_chain(region)]
+            if self._ends_a_chain(region):
+                return written
+            most = 2 * tiles(written)
+            orders = [each for each in orders if each[-1] not in axes and not transposed(each) and tiles(each) <= most]
         return min([written, *orders], key=transposed)
 
 

@@ -12,8 +12,8 @@ from torch.fx import Node
 from ... import origin
 from ...engine import Call, Editor, graph_rule
 from ...ops import LAYERS, aten
-from ...precision import FLOAT
 from ...program import run_watched
+from ..checks import calls_in_fp16
 
 _BUDGET = 0.002  # of relative error, for all layers together: a tenth of the verdict's tolerance
 _LARGE = 1 << 18  # values, whose SiLU takes some 30,000 cycles by itself
@@ -27,8 +27,8 @@ def coarse_silu(x: Tensor) -> Tensor:
     return x.relu() - size * torch.maximum(quartic, 0.4999 - 0.2385 * size).clamp(min=0.0)
 
 
-def _could_be_fused(silu: Call | None) -> bool:
-    clamp = silu.producer(0, [aten.clamp.default]) if silu and silu.precision == FLOAT else None
+def _could_be_fused(silu: Call) -> bool:
+    clamp = silu.producer(0, [aten.clamp.default])
     if clamp is None or clamp.symbolic or "activation_after_layer" not in origin.rules_of(clamp.node):
         return False
     return clamp.has_one_consumer and clamp.producer(0, [aten.conv2d.default]) is not None and clamp.x.numel() >= _LARGE
@@ -72,8 +72,8 @@ def _is_near(values: list[Tensor], exact: list[Tensor]) -> bool:
 @graph_rule
 def fuse_silu(editor: Editor) -> None:
     """The largest fp16 convolutions keep their SiLU fused, while the samples' results move by under 0.2 %."""
-    calls = (Call.of(node, editor) for node in editor.graph.find_nodes(op="call_function", target=aten.silu.default))
-    largest = sorted(filter(None, filter(_could_be_fused, calls)), key=lambda call: -call.out.numel())[:_MOST_TRIALS]
+    candidates = filter(_could_be_fused, calls_in_fp16(editor, aten.silu.default))
+    largest = sorted(candidates, key=lambda call: -call.out.numel())[:_MOST_TRIALS]
     if not largest or editor.context.training or not editor.context.hardware.fuses_activations:
         return
     judged, fused = _judged(editor), list[Node]()

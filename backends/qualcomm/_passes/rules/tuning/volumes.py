@@ -20,6 +20,7 @@ from ...engine.layout import regions
 from ...ops import ELEMENTWISE, REDUCTIONS, RESHAPES_AND_PERMUTES, aten, is_float
 from ..conv_geometry import TILE_DEPTH
 from ..decompose.norm import uses_running_statistics
+from ..decompose.pad import pad_amounts
 from ..shapes import at_rank
 
 _DEEPEST = 256  # channels of the image; at twice that it takes three times the cycles of the volume
@@ -33,7 +34,7 @@ _ENDS_A_VOLUME = RESHAPES_AND_PERMUTES | REDUCTIONS | {aten.adaptive_avg_pool3d.
 
 
 def _depth_amounts(pad: Call) -> Sequence[int]:
-    return [*pad[1], *[0] * 6][4:6]
+    return pad_amounts(pad.x, pad[1]).get(2, (0, 0))
 
 
 def _channels(conv: Call) -> tuple[int, int]:
