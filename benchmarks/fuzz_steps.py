@@ -267,6 +267,9 @@ def tuned_image_step(rng, shape):
         f"(y.view({batch}, -1, {heads}, 32).transpose(1, 2) for y in (nn.Linear(64, {32 * heads})(t), {keys}, {keys}))"
     )
     reduced = f"(lambda t: F.scaled_dot_product_attention(*{split}))(F.layer_norm({tokens}, [64]))"
+    rows = f"nn.Conv2d({channels}, 64, 1)(x).permute(0, 2, 3, 1).flatten(0, 1)"
+    windows = f"nn.Linear(64, {96 * heads})({rows}).view(-1, {width}, 3, {heads}, 32).permute(2, 0, 3, 1, 4)"
+    scaled = pick(("(q @ k.mT * 0.18)", "(q @ k.mT / 6)", f"(q @ k.mT / 6 + randn({heads}, {width}, {width}))"))
     split_by = pick((1, channels))
     image = f".reshape({batch}, -1, {height}, {width})"
     wide = min(2**18 // (batch * height * width) + pick((1, 32)), 2048)
@@ -283,6 +286,10 @@ def tuned_image_step(rng, shape):
         f"F.scaled_dot_product_attention(*{fused}.unbind()).mT{image}",
         f"nn.Conv2d({channels}, {channels}, {pick((1, 3))}, padding={pick((0, 1))}, groups={split_by})(x) {pick('+-')} nn.BatchNorm2d({channels})(x) + nn.Conv2d({channels}, {channels}, 3, 1, 1, groups={split_by})(x)",
         f"{reduced}.transpose(1, 2).flatten(2).mT{image}",
+        f"(lambda q, k, v: {scaled}.softmax(-1) @ v)(*{windows}).transpose(1, 2).reshape({batch}, {height}, {width}, -1).permute(0, 3, 1, 2)",
+        f"{pick(('nn.RMSNorm(64, 1e-5)({})', 'F.normalize({}.unflatten(2, (2, 32)), dim=-1).flatten(2)')).format(tokens)}.mT{image}",
+        f"(lambda t: torch.{pick(('maximum', 'minimum'))}(t, nn.Linear(64, 64)(t)))({tokens}).mT{image}",
+        f"nn.Conv2d({other}, {pick(CHANNELS)}, {pick((1, 3))}, padding=1)(F.silu({conv}(x)))",
         f"nn.Linear(64, 32)((lambda y: {pick(('y - y.mean(2, True)', 'y + y.roll(1, 2)', 'y * y.flip(2)'))})(nn.Linear(64, 64)({tokens}).mT).mT).mT{image}",
         f"{_function(rng, 1, 2).format(tokens)}.mT{image}",
         f"(lambda t: {pick(('t.softmax(2) * 8', 't.softmax(1) * 8', 't + F.layer_norm(t, [64])', 't @ t[:1, :64].mT / 8', 'torch.cat([t, t.tanh()], 2)'))})({tokens}).mT{image}",

@@ -98,7 +98,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         legalize.blocks, tuning.heads, tuning.outputs,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.
-    "ranges": [legalize.fills.finite_fills, legalize.scaling, legalize.large_scores],
+    "ranges": [legalize.fills.finite_fills, legalize.scaling, legalize.large_scores, tuning.slow_kernels],
     "ends of the range": [
         legalize.fills, legalize.dtypes.factor_outside_fp16, legalize.attention.order_sentinels, workarounds.infinity,
         workarounds.activation.small_power, legalize.finer_routing.attention_before_router,
@@ -108,6 +108,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         legalize.constants.fold_constants, legalize.state, legalize.integers, canonical.cleanup.share_repeats,
         workarounds.cleanup, workarounds.dtypes.returned_input, workarounds.dtypes.shared_index,
         legalize.float_islands, tuning.fused_silu, legalize.drift, workarounds.norm.round_rms_norm,
+        tuning.slow_kernels.extremum_in_rows,
     ],
 }
 # fmt: on

@@ -21,6 +21,7 @@ from ..shapes import FP16_TINY, at_rank
 
 _ROOTS = algebra.PRODUCTS | algebra.QUOTIENTS
 _MATRIX_PRODUCTS = (aten.matmul.default, aten.bmm.default, aten.mm.default)
+_LEAST_ON_ONE_SIDE = 2**-6  # of a product's scale
 
 
 def _others(call: Call, parts: list[Factor], used: Sequence[Factor]) -> list[Node] | None:
@@ -246,16 +247,19 @@ def _scaled_product(call: Call) -> tuple[Any, ...] | None:
         return bool(found and found.op in _MATRIX_PRODUCTS and found.has_one_consumer and not found.is_static(1))
 
     scale, parts = factors(call, call.node, is_product, 2)
-    if call.quantized or len(parts) != 1 or not _is_plain(call, parts[0]) or not is_product(parts[0].node):
+    if len(parts) != 1 or not _is_plain(call, parts[0]) or not is_product(parts[0].node):
         return None
-    fits = abs(scale) < 1 and parts[0].shape == call.out.shape
+    fits = _LEAST_ON_ONE_SIDE * call.quantized <= abs(scale) < 1 and parts[0].shape == call.out.shape
     return (*parts[0].node.args[:2], scale) if fits else None
 
 
 @builtin(_ROOTS, when=_scaled_product, operands=_scaled_product)
 def scale_before_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    """`q @ k / sqrt(d)` scales first, as `scaled_dot_product_attention` does: the bare product may overflow fp16."""
-    if abs(scale) >= 2**-6:
+    """`q @ k / sqrt(d)` scales first, as `scaled_dot_product_attention` does: the bare product may overflow fp16.
+
+    In integers a layer can then take the factor, and a softmax needs no barrier.
+    """
+    if abs(scale) >= _LEAST_ON_ONE_SIDE:
         return (left * scale) @ right
     root = abs(scale) ** 0.5  # on one side it could take small values out of range
     return (left * math.copysign(root, scale)) @ (right * root)

@@ -16,6 +16,7 @@ from . import (
     products,
     rank,
     signals,
+    slow_kernels,
     stem,
     substitution,
     volumes,

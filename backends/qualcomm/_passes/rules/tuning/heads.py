@@ -17,6 +17,7 @@ from .fused_layers import can_be_split, layer_of_features
 _ALONG_AN_AXIS = aten.softmax.int, aten.slice.Tensor, aten.cat.default  # the axis is their second argument
 _TILE_WIDTH = 4
 _LONG = 768  # tokens, from which fp16 gains too
+_WINDOWS, _WINDOWS_IN_16_BITS = 16, 4  # a batch from which any length gains
 
 Axes = dict[Node, int]  # the axis of the heads in each value, counted from the end
 
@@ -135,10 +136,11 @@ def _joins_heads(permute: Call) -> bool:
 
 
 def _usually_pays(joined: Call, axes: Axes) -> bool:
-    _, queries, _, width = joined.out.shape
+    batch, queries, _, width = joined.out.shape
     keys = max((joined.value_of(each).shape[-1] for each in axes if each.target is aten.softmax.int), default=0)
     gains = joined.precision.activation_bits == 16 if joined.quantized else min(queries, keys) >= _LONG
-    return width % TILE_DEPTH == 0 and queries % _TILE_WIDTH == 0 and gains
+    has_windows = batch >= (_WINDOWS_IN_16_BITS if joined.precision.activation_bits == 16 else _WINDOWS)
+    return width % TILE_DEPTH == 0 and (has_windows or (queries % _TILE_WIDTH == 0 and gains))
 
 
 @graph_rule

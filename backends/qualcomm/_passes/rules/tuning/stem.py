@@ -16,7 +16,7 @@ from ..conv_geometry import Sizes, zero_padding
 from ..shapes import channels_first
 
 _MOST_CHANNELS = 4
-_FEWEST_PIXELS, _FEWEST_PIXELS_IN_16_BITS = 1024, 256**2
+_FEWEST_PIXELS, _FEWEST_IN_A_BATCH = 1024, 224**2
 _WIDEST_PATCH = 4
 _SAFE_SCALE = 16  # further from one, it would take weights out of fp16's normal numbers
 _SAFE_SHIFT = 4  # in the bias it cancels against products, and magnifies the rounding of their weights
@@ -151,8 +151,10 @@ def _overlapping_patches(call: Call) -> tuple[Any, ...] | None:
     is_whole = side == call["stride"][-1] and not (height % side or width % side) and min(map(min, margins)) >= 0
     if not is_whole or not 1 < side < min(call[1].shape[2:]):
         return None
-    fewest = _FEWEST_PIXELS_IN_16_BITS if call.precision.activation_bits == 16 else _FEWEST_PIXELS
-    usually = side == _WIDEST_PATCH and height * width >= fewest
+    is_batch_in_16_bits = call.precision.activation_bits == 16 and len(call.out) > 1
+    usually = side == _WIDEST_PATCH and height * width >= (
+        _FEWEST_IN_A_BATCH if is_batch_in_16_bits else _FEWEST_PIXELS
+    )
     operands = image, call.operand(1), call.operand("bias"), side, margins
     return operands if call.pays("stem_of_patches", usually) else None
 
@@ -164,6 +166,7 @@ def stem_of_patches(
     """A stem with a stride of 4 and a longer kernel reads patches, made by Transposes that keep the last axis."""
     batch, channels, height, width = x.shape
     rows, columns = height // side, width // side
-    strips = x.reshape(batch, channels, rows, -1).transpose(1, 2).reshape(batch * rows, -1, columns, side)
-    patches = channels_first(strips.transpose(1, 2).reshape(batch, rows, columns, -1))
-    return aten.conv2d(*_for_patches(patches, weight, margins, side, out), bias)
+    # With the rows as the compiler's batch in both Transposes, it regroups nothing between them.
+    strips = x.reshape(batch * channels, rows, side, width).transpose(0, 1).reshape(rows * batch, -1, columns, side)
+    patches = strips.transpose(1, 2).reshape(rows, batch, columns, -1).transpose(0, 1)
+    return aten.conv2d(*_for_patches(channels_first(patches), weight, margins, side, out), bias)

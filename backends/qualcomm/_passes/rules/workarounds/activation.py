@@ -1,6 +1,7 @@
 """Faults of activations."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from ...qdq import is_dequantize
 from ..checks import as_given, behind, follows_a_broadcast, is_plain_sum, shapes_after, shapes_before
 from ..decompose.pad import TILE
 from ..shapes import along, as_tensor, barrier, idle_clamp, part
+
+_UNFOLDED_SIDE = 13
+_READ_IMAGES = aten.conv2d.default, aten.mean.dim, aten.adaptive_avg_pool2d.default, aten.mul.Tensor, aten.add.Tensor
 
 
 @fault("The scales of SELU and ELU are dropped", "x = randn(2, 8); F.selu(x * 4)")
@@ -77,17 +81,29 @@ def written_prelu(*sides: Tensor, op: OpOverload) -> Tensor:
 def _gates_its_input(call: Call) -> bool:
     products = [each for each in call.consumers if each and each.op is aten.mul.Tensor]
     gates = any(call.source(0) in (each.source(0), each.source(1)) for each in products)
-    return call.rank <= 4 and (gates or call.op is aten.silu.default)
+    if call.op is aten.silu.default:
+        return call.rank <= 4 and not _keeps_its_rows(call, call.consumers)
+    readers = [reader for product in products for reader in product.consumers]
+    return call.rank <= 4 and gates and not _keeps_its_rows(call, readers)
+
+
+def _keeps_its_rows(gate: Call, readers: Sequence[Call | None]) -> bool:
+    """Whether the image is one that the compiler does not refold: large enough, and with no view on either side."""
+    layer = gate.producer(0, [aten.conv2d.default])
+    if layer is None or layer.symbolic or layer.out.dim() != 4 or min(layer.out.shape[2:]) < _UNFOLDED_SIDE:
+        return False
+    return all(reader is not None and reader.op in _READ_IMAGES for reader in readers)
 
 
 @fault(
-    "SiLU after a 2-D convolution or a linear layer is wrong",
+    "SiLU after a 2-D convolution or a linear layer is wrong, at up to 8 columns",
     "x = randn(1, 32, 16, 8); F.silu(nn.Conv2d(32, 32, 3)(x))",
     INT16,
 )
+@fault("The same at 9 to 12 rows", "x = randn(1, 32, 12, 32); F.silu(nn.Conv2d(32, 32, 1)(x))", INT16)
 @builtin(aten.silu.default, aten.sigmoid.default, when=_gates_its_input)
 def silu_in_16_bits(x: Tensor, *, op: OpOverload) -> Tensor:
-    """In 16 bits the compiler's fused SiLU is wrong after a convolution or a linear layer: scales the gate.
+    """In 16 bits the compiler refolds a narrow or low image for its fused SiLU, and mixes up rows: scales the gate.
 
     The factor is within half a step of 1. A barrier would cost eight times the layer.
     """
