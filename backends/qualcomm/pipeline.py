@@ -1,5 +1,6 @@
 """The stages from a plan to a file, and the Evaluator, which runs each of them once for a plan."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,11 +11,10 @@ from torch.export import ExportedProgram
 
 from . import runtime
 from ._passes.engine.editor import Journal
-from ._passes.origin import Origin
 from ._passes.phases import select
 from ._passes.pipeline import Rewritten, rewrite_program
 from ._passes.plan import Plan
-from ._passes.precision import FLOAT, Precision
+from ._passes.precision import A8W8, FLOAT
 from .backend.app_formats import pin_inputs, with_formats, with_int32_inputs
 from .backend.compiler import Compiled, Job, compile_job
 from .capture.inputs import input_names, output_values
@@ -27,10 +27,13 @@ from .core.chips import Chips
 from .core.dataset import Dataset
 from .core.formats import FileFormats, Wanted
 from .cost.estimate import Estimate, estimate
-from .quantization.calibration import calibrate, convert
+from .errors import QnnPassesError
+from .quantization.algorithms import NAMES, Algorithms
+from .quantization.calibration import calibrate, convert, quantizing
 from .quantization.joins import WIDENED, widen_joins
 from .quantization.observed import Observed
 from .quantization.weights import Memo
+from .quantization.widening import MOST_CYCLES, Needs, with_folded_layers
 from .report.report import Tried
 from .runtime.executable import Executable
 from .runtime.pte import Pte
@@ -85,6 +88,7 @@ class Evaluator:
         for method in program.methods.values():
             self.goal.check_sees(output_values(method.exported)[method.written_inputs :])
         self.rounded: Memo = {}
+        self.algorithms: Sequence[str] = NAMES
         self.tried: list[Tried] = []
         self._results: dict[tuple[Any, ...], Any] = {}
 
@@ -122,7 +126,11 @@ class Evaluator:
 
     def calibrate(self, plan: Plan) -> dict[str, Observed]:
         programs = {name: self.rewrite(plan.of(name), name).program for name in self.program.methods}
-        return calibrate(programs, self.calibration(plan), self.chips.oldest, as_stock=not self.schedule.rules)
+        return calibrate(programs, self._algorithms(plan, programs), self.chips.oldest, not self.schedule.rules)
+
+    def _algorithms(self, plan: Plan, programs: Mapping[str, ExportedProgram]) -> Algorithms:
+        names = self.algorithms if self.schedule.rules else ()
+        return Algorithms(self.calibration(plan), self.goal.metric, names).suiting(programs)
 
     def calibration(self, plan: Plan) -> Samples:
         return self.dataset.for_calibration(plan.held_out)
@@ -136,21 +144,41 @@ class Evaluator:
         if not self.needs_calibration(plan):
             return Prepared(plan, programs, journals, self._job(plan, programs))
         with stock_warnings() as said:
-            observed = self.calibrate(plan)
+            observed, algorithms = self.calibrate(plan), self._algorithms(plan, programs)
         del rewritten, programs  # their folded weights are floats
         for name in observed:
             self._results.pop(("rewrite", repr(plan.of(name)), name), None)
-        joins = {name: widen_joins(observed[name], self.chips.hardware) for name in observed if self.schedule.rules}
-        if (wider := _widened(plan, joins)) != plan:
+        needs = {name: self._needs(plan, name, observed[name], algorithms) for name in observed if self.schedule.rules}
+        if (wider := _widened(plan, needs)) != plan:
             del observed
-            for name, widened in joins.items():
+            for name, widened in needs.items():
                 costs = self.prepare(wider).journals[name].costs
-                costs |= {place: WIDENED.format(precision) for place, precision in widened.items()}
+                costs |= {place: reason.format(precision) for place, (precision, reason) in widened.items()}
             return self.prepare(wider)
         for name, method in self.program.methods.items():
             pin_inputs(observed[name], self.formats.of(method))
-        programs = convert(observed, self.calibration(plan), self.rounded, self.program.share_weights)
+        programs = convert(observed, algorithms, self.rounded, self.program.share_weights)
         return Prepared(plan, programs, journals, self._job(plan, programs), True, said)
+
+    def _needs(self, plan: Plan, method: str, observed: Observed, algorithms: Algorithms) -> Needs:
+        """A plan that names any precision apart has been widened already, or is as someone wants it."""
+        graph, wishes = self.program.exported[method].graph, []
+        if plan.precision == A8W8 and not (plan.precisions or plan.modules):
+            with quantizing("Measuring how much each layer matters"):
+                wishes = [with_folded_layers(each, graph, observed) for each in algorithms.widen(observed)]
+        joins = {place: (each, WIDENED) for place, each in widen_joins(observed, self.chips.hardware).items()}
+        return self._first_affordable(plan, method, wishes) | with_folded_layers(joins, graph, observed)
+
+    def _first_affordable(self, plan: Plan, method: str, wishes: list[Needs]) -> Needs:
+        """By the compiler's estimate of builds from the example alone, which are quick."""
+        quick, plan = Evaluator(self.program, self.config, Dataset(self.program)), replace(plan, held_out=())
+        with contextlib.suppress(QnnPassesError):  # where the compiler gives no estimate, none is
+            for needs in wishes:
+                narrow, wide = (quick.cost(each, method, None) for each in (plan, _widened(plan, {method: needs})))
+                if wide.cycles <= MOST_CYCLES * narrow.cycles and len(wide.not_counted) <= len(narrow.not_counted):
+                    return needs
+                quick.keep_only(plan)
+        return {}
 
     def _job(self, plan: Plan, programs: Mapping[str, ExportedProgram]) -> Job:
         def calibration(method: str) -> Iterator[tuple[list[Any], list[Any]]]:
@@ -228,9 +256,9 @@ class Evaluator:
         return estimate(self.prepare(plan).job, method, soc)
 
 
-def _widened(plan: Plan, joins: Mapping[str, Mapping[Origin, Precision]]) -> Plan:
-    for name, widened in joins.items():
+def _widened(plan: Plan, needs: Mapping[str, Needs]) -> Plan:
+    for name, widened in needs.items():
         own = plan.of(name)
-        precisions = {**own.precisions, **{place.node: precision for place, precision in widened.items()}}
+        precisions = {**own.precisions, **{place.node: precision for place, (precision, _) in widened.items()}}
         plan = plan.with_method(name, replace(own, precisions=precisions)) if widened else plan
     return plan

@@ -56,6 +56,7 @@ class NodeRecord(NamedTuple):
     kept_whole: str = ""  # its name in edge dialect, if ExecuTorch did not decompose it
     widens_index: bool = False
     adds_half_step: bool = False  # to the result of a kernel that rounds down
+    has_other_basis: bool = False  # quantization has scaled or turned its channels
     delegated: bool = False
 
 

@@ -17,11 +17,14 @@ from .._passes.plan import Plan, modules_around
 from .._passes.precision import A8W8, A16W8, A16W16, FLOAT, Precision
 from ..errors import GoalMissed, NativeError, QnnPassesError
 from ..pipeline import Evaluator
+from ..quantization.algorithms import can_learn
 from ..quantization.calibration import quantizing
 from ..quantization.survey import survey
 from ..quantization.tradeoff import Choice, Tradeoff
 from ..report.report import Tried
+from ..runtime.reference import Reference
 from ..support import progress
+from ..verification.metrics import expected_changes
 from ..verification.regions import name_of
 from ..verification.verdict import Verification
 from .choices import roles, shares, with_choice
@@ -91,7 +94,11 @@ class _Search:
 
     def _survey(self) -> None:
         evaluator = self._evaluator
-        for name, observed in evaluator.calibrate(self._plan.everywhere(modules={}, precisions={})).items():
+        # Where algorithms take much of the noise out of 8 bits, the survey must see what is left.
+        surveyed = A8W8 if can_learn(evaluator.program.exported, self._seen) else self._plan.precision
+        for name, observed in evaluator.calibrate(
+            self._plan.everywhere(precision=surveyed, modules={}, precisions={})
+        ).items():
             own, graph = self._plan.of(name), self._graphs[name]
             inside = [node for node in graph.nodes if own.modules.keys() & set(modules_around(node))]
             fixed = {name_of(node): own.precision_of(node) for node in inside} | {**own.precisions}
@@ -112,10 +119,24 @@ class _Search:
                 # A few samples may be easy ones. Those of calibration are easier still, and there are more of them.
                 if loss <= self._goal.limit and plan.held_out:
                     loss = max(loss, judge.verdict(model, [self._seen.spread(_SIFTED)])[0].loss)
+                if self._goal.metric == "top1" and plan.held_out:
+                    loss = max(loss, self._expected_changes(model))
                 self._evaluator.forget_reference(prepared.plan)
+        widened = prepared.plan.precisions.items() - plan.precisions.items()
+        own = self._roles[next(iter(self._graphs))]
+        choice = {**choice, **{own[node]: each for node, each in widened if self._is_offered(own.get(node), each)}}
         noise = self._tradeoff.figures(choice).noise
         self._tried.append(_Candidate(name, prepared.plan, choice, is_mixed, noise, loss))
         return self._tried[-1]
+
+    def _is_offered(self, role: Hashable, precision: Precision) -> bool:
+        return precision in self._tradeoff.options.get(role, {})
+
+    def _expected_changes(self, model: Reference) -> float:
+        """The share of changed answers in a few samples is mostly zero, and shows no way towards the aim."""
+        calls = [call for each in (*self._unseen, self._seen.spread(2 * _SIFTED)) for call in each.calls()]
+        results = zip(model.run_calls(calls), Reference(self._evaluator.program.exported).run_calls(calls), strict=True)
+        return expected_changes(pair for outputs in results for pair in zip(*outputs, strict=True))
 
     def _try_uniform(self, precision: Precision) -> None:
         self._try(precision, self._plan.everywhere(precision=precision), self._tradeoff.uniform(precision))

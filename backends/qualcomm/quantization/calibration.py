@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 
+from .._passes.engine import Editor
 from .._passes.internals import mkldnn
-from ..capture.samples import Samples
 from ..capture.state import first_state
 from ..errors import QnnPassesError, first_line
 from ..internals import forget_quantized_modules
 from ..support import progress
 from ..support.host import quietly, release_memory
+from .algorithms import Algorithms
 from .observed import Observed
 from .padding import padded_sample
 from .ties import tie_ranges
@@ -20,30 +22,42 @@ from .weights import Memo, round_all
 
 
 def calibrate(
-    programs: Mapping[str, ExportedProgram], samples: Samples, soc: str, as_stock: bool = False
+    programs: Mapping[str, ExportedProgram], algorithms: Algorithms, soc: str, as_stock: bool = False
 ) -> dict[str, Observed]:
-    """There must be at least one of `samples` for each method."""
-    methods, state = dict[str, Observed](), first_state(programs.values())
+    """There must be at least one of the samples for each method."""
+    methods, state, samples = dict[str, Observed](), first_state(programs.values()), algorithms.samples
     with quantizing("Calibrating", len(samples), "sample") as advance:
         for method, program in programs.items():
-            methods[method] = Observed(program, soc, as_stock, state, methods)
+            module = _transformed(method, program, algorithms, soc) if algorithms.names else None
+            methods[method] = Observed(program, soc, as_stock, state, methods, module)
         for method, observed in methods.items():
-            for _ in observed.runs(samples.calls(), observed.note_joins, calibrates=True):
-                advance()
+            observed.calibrate(samples.calls(), advance)
             if not as_stock and (padded := padded_sample(programs[method], samples.of_method(method))):
-                list(observed.runs([(method, padded)], observed.note_joins, calibrates=True))
+                observed.calibrate([(method, padded)])
         tie_ranges(list(methods.values()))
+        for observed in methods.values():
+            algorithms.clip(observed)
         return methods
 
 
+def _transformed(method: str, program: ExportedProgram, algorithms: Algorithms, soc: str) -> GraphModule:
+    def observe(editor: Editor) -> Observed:
+        alone = dict[str, Observed]()
+        alone[method] = Observed(program, soc, False, {}, alone, editor.module)
+        return alone[method]
+
+    return algorithms.transform(lambda: Editor(program.module(check_guards=False)), observe).module
+
+
 def convert(
-    methods: Mapping[str, Observed], samples: Samples, memo: Memo, share: Callable[[ExportedProgram], None]
+    methods: Mapping[str, Observed], algorithms: Algorithms, memo: Memo, share: Callable[[ExportedProgram], None]
 ) -> dict[str, ExportedProgram]:
     """The method with the most data rounds the weights for all. `share` gets each result as soon as it is made."""
-    programs = {}
+    programs, samples = {}, algorithms.samples
     with quantizing("Quantizing", len(methods), "method") as advance:
         for method in sorted(methods, key=samples.bytes_of, reverse=True):
             round_all(methods[method], samples, memo)
+            algorithms.correct_biases(methods[method])
             programs[method] = methods[method].converted(next(iter(samples.of_method(method))))
             share(programs[method])
             release_memory()

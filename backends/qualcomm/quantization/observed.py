@@ -8,7 +8,7 @@ import torch
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.constant_fold import constant_fold, replace_node_with_constant
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
@@ -31,23 +31,34 @@ from .quantizer import Annotator
 class Observed:
     """`program` must have been through the rules, with the precision of each node written on it.
 
-    A run moves `state`, which it shares with the other `methods`.
+    A run moves `state`, which it shares with the other `methods`. `module` is the program's, if that was changed.
     """
 
     def __init__(
-        self, program: ExportedProgram, soc: str, as_stock: bool, state: State, methods: dict[str, "Observed"]
+        self,
+        program: ExportedProgram,
+        soc: str,
+        as_stock: bool,
+        state: State,
+        methods: dict[str, "Observed"],
+        module: GraphModule | None = None,
     ) -> None:
         self.state, self._methods, self._initial = state, methods, written_buffers(program)
         program = with_state(program, state)
         annotator = Annotator(soc_model=QcomChipset[soc], as_stock=as_stock)
         annotator.follow_plan()
-        self._program, self.module = program, prepare_pt2e(program.module(check_guards=False), annotator)
+        module = program.module(check_guards=False) if module is None else module
+        self._program, self.module = program, prepare_pt2e(module, annotator)
         self.integers: dict[str, Tensor] = {}  # chosen for the weights of these layers
         self.editor = Editor(self.module)
         joins = self.module.graph.find_nodes(op="call_function", target=aten.cat.default)
         self.sizes = {each: 0.0 for join in joins for each in join.all_input_nodes}
 
-    def note_joins(self, node: Node, value: Any) -> Any:
+    def calibrate(self, calls: Iterable[tuple[str, Sample]], advance: Callable[[], None] = lambda: None) -> None:
+        for _ in self.runs(calls, self._note_joins, calibrates=True):
+            advance()
+
+    def _note_joins(self, node: Node, value: Any) -> Any:
         """Keeps in `sizes` the largest value of each input of a cat, which may share its observer with the others."""
         if node in self.sizes and value.is_floating_point() and value.numel():
             size = float(value.abs().max())
@@ -69,7 +80,10 @@ class Observed:
         return bool(self.observer(node)) and node.args[0].op == "get_attr"
 
     def stored(self, observer: Node) -> Tensor:
-        return operator.attrgetter(str(observer.all_input_nodes[0].target))(self.module)
+        return self.attribute(observer.all_input_nodes[0])
+
+    def attribute(self, node: Node) -> Any:
+        return operator.attrgetter(str(node.target))(self.module)
 
     def store(self, observer: Node, data: Tensor) -> None:
         """The tensor that was there may be the caller's."""

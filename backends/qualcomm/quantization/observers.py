@@ -86,6 +86,7 @@ class Use:
     in_softmax: bool = False
     in_exp: bool = False
     is_output: bool = False
+    reaches_output: bool = False  # whatever else reads it
     least_spans: tuple[float, float] = (0.0, 0.0)  # in 8 bits, and in 16
     is_from_softmax: bool = False
     is_second_factor: bool = False  # of a matrix product
@@ -104,6 +105,7 @@ class ActivationRange(MinMaxObserver):
         self._shape: torch.Size | None = None
         self._fills, self._has_gap = set[int](), True
         self._pinned: tuple[Tensor, Tensor] | None = None
+        self.clipped: tuple[float, float] | None = None  # its range in 8 bits, if that gives up the extremes
         self.tied: Sequence[ActivationRange] = ()  # with which it shares one range
         self.is_even = True  # as a flag times a fill is, and a signal times a gain is not
 
@@ -145,7 +147,17 @@ class ActivationRange(MinMaxObserver):
         lows, highs = self._ordinary if self.holds_fill else self._all
         return min(-lows.top, 0), max(highs.top, 0)
 
+    @property
+    def may_clip(self) -> bool:
+        """Not where the extremes are what counts, nor where a mask, a kernel or another method has a say."""
+        use = self.use
+        is_special = use.reaches_output or use.in_softmax or use.in_exp or use.is_from_softmax or use.least_spans[0]
+        is_large = math.prod(self._shape or ()) > _FEW_VALUES
+        return self._bits == 8 and is_large and not (is_special or self._fills or self.tied or self._pinned)
+
     def range(self, bits: int) -> tuple[float, float]:
+        if self.clipped and bits == 8:
+            return self.clipped
         deviations, use = _DEVIATIONS if bits > 8 else math.prod(self._shape or ()) <= _FEW_VALUES, self.use
         holds_fill, (low, high) = self.holds_fill, self.ends
         # An output is rounded once, so that room costs it next to nothing.

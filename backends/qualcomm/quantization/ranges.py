@@ -31,6 +31,7 @@ _FLAT_OUTSIDE: dict[Any, tuple[float, float]] = {
     aten.relu.default: (0.0, math.inf),
     aten.relu6.default: (0.0, 6.0),
     aten.gelu.default: (-4.25, math.inf),  # here the HTP's 16-bit kernel gives 0, and below -4.5 as much as -0.0014
+    aten.silu.default: (-FADED, math.inf),
     aten.hardswish.default: (-3.0, math.inf),
     aten.hardsigmoid.default: (-3.0, 3.0),
     aten.sigmoid.default: (-FADED, FADED),
@@ -150,6 +151,7 @@ def _use(readers: list[Node], tensors: set[Node]) -> Use:
         in_softmax=in_softmax,
         in_exp=in_exp,
         is_output=all(reader.op == "output" for reader in readers),
+        reaches_output=any(reader.op == "output" for reader in readers),
         least_spans=(max(in_8_bits), max(in_16_bits)),
         is_from_softmax=any(each.target is aten.softmax.int for each in tensors),
         is_second_factor=any(each.target in PRODUCTS and each.args[1] in tensors for each in readers),
@@ -169,4 +171,10 @@ def _needed_by(reader: Node) -> tuple[float, float]:
         low, high = (*reader.args[1:], None, None)[:2]
         if isinstance(low, float | int | None) and isinstance(high, float | int | None):
             return unset[0] if low is None else low, unset[1] if high is None else high
-    return _FLAT_OUTSIDE.get(reader.target, _ANYTHING)
+    return _FLAT_OUTSIDE.get(aten.silu.default if _is_self_gated(reader) else reader.target, _ANYTHING)
+
+
+def _is_self_gated(reader: Node) -> bool:
+    """Whether it is `x * sigmoid(x)`, as which stock writes SiLU."""
+    sides = reader.all_input_nodes if reader.target is aten.mul.Tensor else []
+    return any(gate.target is aten.sigmoid.default and gate.args[0] in sides for gate in sides)

@@ -17,7 +17,7 @@ from torchao.quantization.pt2e import MinMaxObserver
 from .._passes.engine.call import Call
 from .._passes.internals import tree_leaves
 from .._passes.ops import ROUNDINGS, aten, is_float
-from ..capture.samples import Sample, Samples
+from ..capture.samples import Sample, Samples, digest
 from .observed import Observed
 from .observers import ActivationRange, Use
 from .rounding import Rounded
@@ -32,20 +32,31 @@ _OVERFLOW = 1e6
 
 def measure(observed: Observed, weights: Mapping[tuple[Node, int], Rounded], samples: Samples, metric: Any) -> Noise:
     """For "kl" and "cosine" the sum over a plan is about its loss. For any other metric it only ranks plans."""
-    noise, random = collections.defaultdict[tuple[Node, int | None], float](float), torch.Generator().manual_seed(0)
+    noise = collections.defaultdict[tuple[Node, int | None], float](float)
+    for sample in (samples.at([index]) for index in range(len(samples))):
+        shifts = None
+        for values, found in gradients(observed, sample, metric, {layer for layer, _ in weights}, _DIRECTIONS):
+            shifts = shifts or {key: _shift(observed, key[0], rounded, values) for key, rounded in weights.items()}
+            for key, square in _squares(observed, values, found, shifts):
+                noise[key] += square / (_DIRECTIONS * len(samples))
+    return noise
+
+
+def gradients(
+    observed: Observed, samples: Samples, metric: Any, layers: set[Node], directions: int
+) -> Iterator[tuple[Values, Values]]:
+    """For each sample and each direction, the values at the observers and after `layers`, and their gradients."""
     torch.set_num_threads(torch.get_num_threads())  # in a forked process, autograd's threads would race to do this
     for call in samples.calls():
+        random = torch.Generator().manual_seed(int.from_bytes(digest(call[1])[:4], "little"))
         with torch.inference_mode(False), torch.enable_grad():
-            values, outputs, decisive = _run(observed, call, {layer for layer, _ in weights})
-            shifts = {key: _shift(observed, key[0], rounded, values) for key, rounded in weights.items()}
-            for _ in range(_DIRECTIONS if outputs or decisive else 0):
+            values, outputs, decisive = _run(observed, call, layers)
+        for _ in range(directions if outputs or decisive else 0):
+            with torch.inference_mode(False), torch.enable_grad():
                 pulls = [(each * _direction(each.detach(), metric, random)).sum() for each in outputs]
                 pulls += [(each * _direction(each.detach(), None, random)).sum() for each in decisive]
-                gradients = torch.autograd.grad(pulls, list(values.values()), retain_graph=True, allow_unused=True)
-                found = {node: each for node, each in zip(values, gradients, strict=True) if each is not None}
-                for key, square in _squares(observed, values, found, shifts):
-                    noise[key] += square / (_DIRECTIONS * len(samples))
-    return noise
+                found = torch.autograd.grad(pulls, list(values.values()), retain_graph=True, allow_unused=True)
+            yield values, {node: each for node, each in zip(values, found, strict=True) if each is not None}
 
 
 def _run(observed: Observed, call: tuple[str, Sample], layers: set[Node]) -> tuple[Values, list[Tensor], list[Tensor]]:
@@ -59,7 +70,7 @@ def _run(observed: Observed, call: tuple[str, Sample], layers: set[Node]) -> tup
         if node.op == "get_attr":
             return value.detach().clone() if observed.editor.is_mutable(node) else value.detach()
         is_small = observed.source(node).op != "get_attr" or value.numel() <= _LARGEST_CONSTANT
-        if node in layers or (is_small and _rounds_values(observed.observer(node))):
+        if node in layers or (is_small and rounds_values(observed.observer(node))):
             values[node] = value = value.view_as(value) if value.requires_grad else value.detach().requires_grad_()
         if value.requires_grad and any(map(_decides, node.users)):
             decisive.append(value)
@@ -69,7 +80,7 @@ def _run(observed: Observed, call: tuple[str, Sample], layers: set[Node]) -> tup
     return values, [each for each in tree_leaves(results) if is_float(each) and each.requires_grad], decisive
 
 
-def _rounds_values(observer: Any) -> bool:
+def rounds_values(observer: Any) -> bool:
     return isinstance(observer, MinMaxObserver) and observer.quant_max < 2**16
 
 

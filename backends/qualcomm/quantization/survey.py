@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -30,19 +31,35 @@ def survey(
 ) -> Tradeoff:
     """`fixed` has the operators whose precision the user has named."""
     weights = _rounded(observed, seen, memo)
-    noise, found = Noise(), Tradeoff()
+
+    def offered(layers: list[Node]) -> list[Precision]:
+        wide = [FLOAT] * hardware.has_fp16 + [A16W16] * (bool(layers) and hardware.has_16_bit_weights)
+        return [A8W8, A16W8, *wide, *_NARROW * (bool(layers) and all((each, 4) in weights for each in layers))]
+
+    return _tradeoff(observed, _noise(observed, weights, unseen, metric), offered, fixed)
+
+
+def survey_activations(observed: Observed, samples: Samples, metric: Any) -> Tradeoff:
+    """Between 8 and 16 bits, with the weights as they are."""
+    return _tradeoff(observed, _noise(observed, {}, samples, metric), lambda _: [A8W8, A16W8], {})
+
+
+def _noise(observed: Observed, weights: dict[tuple[Node, int], Rounded], samples: Samples, metric: Any) -> Noise:
     with contextlib.suppress(RuntimeError):  # an operator with no gradient, which leaves the uniform plans
-        noise = measure(observed, weights, unseen, metric)
+        return measure(observed, weights, samples, metric)
+    return {}
+
+
+def _tradeoff(
+    observed: Observed, noise: Noise, offered: Callable[[list[Node]], list[Precision]], fixed: Choice
+) -> Tradeoff:
+    found = Tradeoff()
     nodes = [node for node in observed.module.graph.nodes if node.op == "call_function" and planned_precision(node)]
     nodes = [node for node in nodes if node.target is not CONVERT]
     for name, group in itertools.groupby(sorted(nodes, key=_name), _name):
         pieces = list(group)
-        layers = [each for each in pieces if each.target in LAYERS]
-        offered = [A8W8, A16W8, *[FLOAT] * hardware.has_fp16]
-        offered += [A16W16] * (bool(layers) and hardware.has_16_bit_weights)
-        offered += _NARROW * (bool(layers) and all((each, 4) in weights for each in layers))
         found.options[name] = {fixed[name]: Figures()} if name in fixed else {}
-        for precision in () if name in fixed else offered:
+        for precision in () if name in fixed else offered([each for each in pieces if each.target in LAYERS]):
             cycles = sum(operator_cycles(piece, _weight(observed, piece), precision) for piece in pieces)
             own_noise = sum(_own_noise(observed, piece, precision, noise) for piece in pieces)
             found.options[name][precision] = Figures(cycles, own_noise)

@@ -43,9 +43,9 @@ def roundable(observed: Observed) -> dict[Node, list[Call]]:
 
 def rounded_weights(observed: Observed, wanted: Wanted, samples: Samples, memo: Memo) -> dict[Any, Rounded]:
     """`memo` spares a search the layers that an earlier build has rounded, and gives all methods the same weights."""
-    keys, counts = {}, collections.Counter[bytes]()
+    keys, counts, calibration = {}, collections.Counter[bytes](), samples.digest
     for name, each in wanted.items():
-        counts[key := _key(observed, *each)] += 1
+        counts[key := _key(observed, *each) + calibration] += 1
         keys[name] = key + b"%d" % counts[key]
     # State needs its calls in a row.
     chosen = samples.at(range(min(len(samples), _SAMPLES))) if observed.state else samples.spread(_SAMPLES)

@@ -36,7 +36,8 @@ def errors_along(original: ExportedProgram, quantized: ExportedProgram, inputs: 
     found = []
     for name, (node, shape, want) in wanted.items():
         is_clipped = bool(node.users) and all(user.target in _SATURATE_THEIR_INPUT for user in node.users)
-        if name in got and got[name][1] == shape and node.target not in MOVES and not is_clipped:
+        is_same = name in got and got[name][1] == shape and not origin.record(got[name][0]).has_other_basis
+        if is_same and node.target not in MOVES and not is_clipped:
             ordinary, ends = want.abs() < _MASKED, range_that_matters(node)  # the rest is clipped on purpose
             want, result = (values[ordinary].clamp(*ends) for values in (want, got[name][2]))
             if math.isfinite(decibels := sqnr_db(want, result - want)):

@@ -42,6 +42,17 @@ def _top1(got: Tensor, want: Tensor) -> float:
     return float((got.argmax(-1) != want.argmax(-1)).double().mean())
 
 
+def expected_changes(pairs: Iterable[tuple[Any, Any]]) -> float:
+    """A smooth "top1" of (got, want) pairs: the chance that a normal error closes the lead of a row's best score."""
+    leads, errors = [], []
+    for got, want in (pair for pair in pairs if is_float(pair[1]) and pair[1].shape[-1:].numel() > 1):
+        best, places = real(want).topk(2)
+        leads.append(-best.diff().flatten())
+        errors.append((real(got).gather(-1, places) - best).diff().flatten())
+    deviation = float(torch.cat(errors).nan_to_num(0, 0, 0).square().mean().sqrt()) if errors else 0.0
+    return float(torch.special.ndtr(-torch.cat(leads) / deviation).nanmean()) if deviation > 0 else 0.0
+
+
 def sqnr_db(signal: Tensor, noise: Tensor) -> float:
     return float(10 * (signal.square().sum() / noise.square().sum()).log10()) if noise.any() else math.inf
 

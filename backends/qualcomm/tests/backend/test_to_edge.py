@@ -19,6 +19,7 @@ from qnn_passes._passes.program import copy_program
 from qnn_passes.backend import to_edge
 from qnn_passes.backend.stock_passes import run_export_passes
 from qnn_passes.capture.samples import Samples
+from qnn_passes.quantization.algorithms import Algorithms
 from qnn_passes.quantization.calibration import calibrate, convert
 
 FORMS = [
@@ -48,7 +49,9 @@ def test_same_calls_as_executorch(precision, monkeypatch):
     program = rewritten(export(model, *model.inputs), precision).program
     if precision != "fp16":
         samples = Samples.of([("forward", list(model.inputs))])
-        program = convert(calibrate({"forward": program}, samples, "SM8650"), samples, {}, id)["forward"]
+        program = convert(
+            calibrate({"forward": program}, plain := Algorithms(samples, names=()), "SM8650"), plain, {}, id
+        )["forward"]
     program = run_export_passes(program, QnnExecuTorchBackendType.kHtpBackend)
     config = replace(qnn_edge_config(), preserve_ops=get_skip_decomp_table())
     expected = calls(exir.to_edge(copy_program(program), compile_config=config))

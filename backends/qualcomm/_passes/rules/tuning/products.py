@@ -20,7 +20,8 @@ def _scaled_layer(call: Call) -> tuple[Any, ...] | None:
     for index in (0, 1) if call.op is aten.mul.Tensor else (0,):
         other, step, moves = call.operand(1 - index), call.producer(index), list[Any]()
         factor = call.number(other)
-        while factor and step and step.op in RESHAPES_AND_PERMUTES and step.has_one_consumer and len(moves) < _DEPTH:
+        passed = RESHAPES_AND_PERMUTES if factor else {aten.permute.default}
+        while step and step.op in passed and step.has_one_consumer and len(moves) < _DEPTH:
             moves.insert(
                 0,
                 (step.op, step[1]) if step.op is aten.permute.default else (aten.reshape.default, list(step.out.shape)),
@@ -38,7 +39,7 @@ def _scaled_layer(call: Call) -> tuple[Any, ...] | None:
             or step.precision != call.precision
         ):
             continue
-        if not factor and (data is None or data.numel() != data.shape[-1:].numel()):
+        if not factor and (data is None or not _is_by_feature(data, call.out.dim(), moves)):
             continue
         sizes = [abs(factor)] if factor else [float(each) for each in data.detach().abs().aminmax()]  # type: ignore[union-attr]
         if (
@@ -48,6 +49,13 @@ def _scaled_layer(call: Call) -> tuple[Any, ...] | None:
         ):
             return *step.operands.values(), factor or other, moves
     return None
+
+
+def _is_by_feature(factor: Tensor, rank: int, permutes: list[Any]) -> bool:
+    axis = rank - 1
+    for _, order in permutes:
+        axis = [each % rank for each in order].index(axis)
+    return factor.numel() == (factor.shape[axis - rank] if factor.dim() >= rank - axis else 1)
 
 
 @builtin(aten.mul.Tensor, aten.div.Tensor, when=_scaled_layer, operands=_scaled_layer)

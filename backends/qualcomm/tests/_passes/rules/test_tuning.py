@@ -195,6 +195,12 @@ def test_on_the_simulator(precision, batch, tolerance):
     assert lowered.report.fully_delegated and verdict.ok, str(verdict)
 
 
+@pytest.mark.parametrize(("shape", "folds"), [((6, 1, 1), True), ((1, 6, 1, 1), True), ((6,), False), ((6, 1), False)])
+def test_layer_scale_behind_a_permute(shape, folds):
+    model = Fn(lambda x, layer, gain: layer(x).permute(0, 3, 1, 2) * gain, nn.Linear(4, 6), torch.rand(shape) + 0.5)
+    assert assert_same(model, (torch.randn(1, 6, 6, 4),), "scale_into_linear") == folds
+
+
 def short_batch(batch, tokens):
     layer = nn.TransformerEncoderLayer(64, 2, 128, activation="gelu", batch_first=True, norm_first=bool(batch % 2))
     return Fn(lambda x, layer, table: layer(x + table), layer.eval(), torch.randn(tokens, 64)), (batch, tokens, 64)

@@ -1,0 +1,97 @@
+"""The algorithms for 8-bit activations, in their order. Each is kept only where a trial shows that it helps."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from .._passes.engine import Editor
+from .._passes.precision import planned_precision
+from ..capture.samples import Samples
+from ..capture.state import first_state
+from .bias_correction import corrected_biases
+from .clipping import clipped_ranges, most_clipped
+from .equalization import equalize
+from .observed import Observed
+from .rotation import rotate
+from .rounded_run import Trial
+from .widening import Needs, wishes
+
+Transform = Callable[[Editor, Samples], bool]
+TRANSFORMS: dict[str, Transform] = {"rotation": rotate, "equalization": equalize}
+NAMES = (*TRANSFORMS, "clipping", "widening", "bias correction")
+_FEWEST_SAMPLES = 8
+_JUDGED, _FOR_A_TRIAL, _FITTED, _SURVEYED = 8, 8, 32, 6  # samples at most
+
+
+def can_learn(programs: Mapping[str, ExportedProgram], samples: Samples) -> bool:
+    """Several methods share their weights and ranges, and state needs its calls in a row."""
+    return len(programs) == 1 and len(samples) >= _FEWEST_SAMPLES and not first_state(programs.values())
+
+
+@dataclass(frozen=True)
+class Algorithms:
+    """Those of `names` apply. Each learns from some of `samples`, and is judged on the others."""
+
+    samples: Samples
+    metric: Any = None
+    names: Collection[str] = NAMES
+
+    def suiting(self, programs: Mapping[str, ExportedProgram]) -> "Algorithms":
+        precisions = (planned_precision(node) for program in programs.values() for node in program.graph.nodes)
+        has_8_bits = any(each and each.activation_bits == 8 for each in precisions)
+        return self if has_8_bits and can_learn(programs, self.samples) else Algorithms(self.samples, names=())
+
+    def transform(self, fresh: Callable[[], Editor], observe: Callable[[Editor], Observed]) -> Editor:
+        """The float graph in the basis that loses least. `fresh` gives a copy of it, which `observe` uses up."""
+        (fitted, judged), kept = self._split(_FOR_A_TRIAL), list[Transform]()
+
+        def transformed(transforms: list[Transform], samples: Samples) -> tuple[Editor, list[bool]]:
+            return (editor := fresh()), [each(editor, samples) for each in transforms]
+
+        def calibrated(editor: Editor) -> Observed:
+            (observed := observe(editor)).calibrate(fitted.calls())
+            return observed
+
+        trial = least = None
+        for transform in (each for name, each in TRANSFORMS.items() if name in self.names):
+            editor, changes = transformed([*kept, transform], fitted)
+            if not changes[-1]:
+                continue
+            if trial is None or least is None:
+                trial = Trial(plain := calibrated(fresh()), judged, self.metric)
+                least = trial.loss(plain)
+            if (loss := trial.loss(calibrated(editor))).is_under(least):
+                kept, least = [*kept, transform], loss
+        return transformed(kept, self.samples.spread(_FITTED))[0]
+
+    def clip(self, observed: Observed) -> None:
+        fitted, judged = self._split(_FITTED)
+        if "clipping" in self.names and (ranges := clipped_ranges(observed, fitted, self.metric)):
+            worst = self.samples.at([most_clipped(observed, ranges, self.samples)])
+            trial = Trial(observed, Samples.of([*judged.calls(), *worst.calls()]), self.metric)
+            before = trial.loss(observed)
+            for observer, ends in ranges.items():
+                observer.clipped = ends
+            for observer in () if trial.loss(observed).is_under(before) else ranges:
+                observer.clipped = None
+
+    def widen(self, observed: Observed) -> list[Needs]:
+        return wishes(observed, self.samples.spread(_SURVEYED), self.metric) if "widening" in self.names else []
+
+    def correct_biases(self, observed: Observed) -> None:
+        fitted, judged = self._split(_FITTED)
+        if "bias correction" in self.names and (biases := corrected_biases(observed, fitted)):
+            before = (trial := Trial(observed, judged, self.metric)).loss(observed)
+            old = {node: observed.stored(node) for node in biases}
+            for node, bias in biases.items():
+                observed.store(node, bias)
+            for node in () if trial.loss(observed).is_under(before) else biases:
+                observed.store(node, old[node])
+
+    def _split(self, most: int) -> tuple[Samples, Samples]:
+        """Up to `most` samples to learn from, and others to judge by."""
+        count = len(self.samples)
+        judged = range(1, count, max(count // _JUDGED, 3))[:_JUDGED]
+        return self.samples.without(judged).spread(most), self.samples.at(judged)

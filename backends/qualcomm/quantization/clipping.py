@@ -1,0 +1,64 @@
+"""Gives up the rare extremes of an 8-bit tensor, where finer steps for all other values do the outputs more good."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..capture.samples import Samples
+from .observed import Observed
+from .observers import ActivationRange
+from .sensitivity import gradients
+from .statistics import Histogram
+
+Ranges = dict[ActivationRange, tuple[float, float]]
+_SHARES = 2 ** -torch.arange(0, 5.01, 0.125, dtype=torch.float64)  # of each end of the range
+_FEWEST_LEVELS = 32  # a tensor with fewer holds flags or counts, of which a rare one matters as much as any
+_UNSEEN = 0.05  # of the mean weight, for every value: a gradient is blind past a flat stretch
+
+
+def clipped_ranges(observed: Observed, samples: Samples, metric: object) -> Ranges:
+    """After calibration. Each value counts by the square of the outputs' gradient there."""
+    histograms: dict[ActivationRange, Histogram] = {}
+    with contextlib.suppress(RuntimeError):  # an operator with no gradient
+        for values, found in gradients(observed, samples, metric, set(), 1):
+            for node, gradient in found.items():
+                if isinstance(observer := observed.observer(node), ActivationRange) and _may_clip(observed, node):
+                    if observer not in histograms:
+                        histograms[observer] = Histogram(*observer.range(8))
+                    histograms[observer].add(values[node], gradient.square())
+    return {observer: ends for observer, histogram in histograms.items() if (ends := _best_range(histogram))}
+
+
+def most_clipped(observed: Observed, ranges: Ranges, samples: Samples) -> int:
+    """The position of the sample that loses the greatest share of its tensors."""
+    shares = list[float]()
+
+    def see(node: Node, value: Any) -> Any:
+        if ends := ranges.get(observed.observer(node)):
+            shares.append(float((value.clamp(*ends).sub_(value).norm() / value.norm()).nan_to_num()))
+        return value
+
+    totals = []
+    for _ in observed.runs(samples.calls(), see):
+        totals.append(sum(shares))
+        shares.clear()
+    return totals.index(max(totals))
+
+
+def _may_clip(observed: Observed, node: Node) -> bool:
+    observer = observed.observer(node)
+    return observer.may_clip and not observed.is_stored(node) and len(set(observer.range(8))) > 1
+
+
+def _best_range(histogram: Histogram) -> tuple[float, float] | None:
+    weights = histogram.weights + _UNSEEN * histogram.counts * (histogram.weights.sum() / histogram.counts.sum())
+    if not (weights.isfinite().all() and weights.any()) or histogram.counts.count_nonzero() < _FEWEST_LEVELS:
+        return None
+    lows, highs = histogram.low * _SHARES, histogram.high * _SHARES
+    below = (lows[:, None] - histogram.centres).clamp(min=0).square() @ weights
+    above = (histogram.centres - highs[:, None]).clamp(min=0).square() @ weights
+    rounding = ((highs - lows[:, None]) / 255).square() / 12 * weights.sum()
+    low, high = divmod(int((rounding + below[:, None] + above).argmin()), len(_SHARES))
+    return float(lows[low]), float(highs[high])

@@ -1,0 +1,73 @@
+"""Turns the residual stream of a transformer, so that an outlier is spread over all channels, as in QuaRot (Ashkboos et
+al., 2024). A rotation that keeps the vector of ones commutes with a norm, once the layers after it have its weights.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from .._passes.engine import Call, Editor
+from .._passes.ops import RESHAPES_AND_PERMUTES, aten
+from ..capture.samples import Samples
+from .channels import Space, change_writers, data_of, replace_data, spaces
+
+_HAND_ON_A_SHIFT = RESHAPES_AND_PERMUTES | {aten.slice.Tensor, aten.index_select.default, aten.mean.dim}
+
+
+def rotate(editor: Editor, _samples: Samples) -> bool:
+    """In place. Returns whether it changed anything."""
+    streams = [space for space in spaces(editor, mixes=True) if _is_stream(space)]
+    for norm in (norm for space in streams for norm in space.norms):
+        _fold_weights(editor, norm)
+    # Folding has replaced stored operands, so the spaces are found anew.
+    for space in filter(_is_stream, spaces(editor, mixes=True) if streams else ()):
+        rotation = _rotation(space.norms[0].x.shape[-1])
+        change_writers(editor, space, functools.partial(torch.matmul, other=rotation))
+        for layer in (reader.node for reader in space.readers):
+            weight = layer.all_input_nodes[1]
+            replace_data(editor, layer, weight, data_of(editor, weight) @ rotation)
+    return bool(streams)
+
+
+def _is_stream(space: Space) -> bool:
+    is_linear = all(reader.op is aten.linear.default for reader in space.readers)
+    has_8_bits = any(reader.precision.activation_bits == 8 for reader in space.readers)
+    can_fold = all(norm.constant("weight") is not None and _layers_after(norm) for norm in space.norms)
+    return is_linear and has_8_bits and can_fold and bool(space.norms)
+
+
+def _layers_after(call: Call) -> list[Node]:
+    """The linear layers that read a norm, if nothing else does."""
+    found = []
+    for reader in call.consumers:
+        if reader and reader.op is aten.linear.default:
+            found.append(reader.node)
+        elif reader and reader.op in _HAND_ON_A_SHIFT and (later := _layers_after(reader)):
+            found += later
+        else:
+            return []
+    return found
+
+
+def _fold_weights(editor: Editor, norm: Call) -> None:
+    gain, shift = norm.operand("weight"), norm.operands.get("bias")
+    for layer in _layers_after(norm):
+        x, weight, *bias = layer.all_input_nodes
+        if shift is not None:
+            total = data_of(editor, weight) @ data_of(editor, shift) + sum(data_of(editor, each) for each in bias)
+            layer.args = x, weight, editor.add_constant(total, layer)
+            editor.erase_unused(bias)
+        replace_data(editor, layer, weight, data_of(editor, weight) * data_of(editor, gain))
+    for operand, fill in ((gain, 1), (shift, 0)):
+        if operand is not None:
+            replace_data(editor, norm.node, operand, torch.full_like(data_of(editor, operand), fill))
+
+
+def _rotation(size: int) -> Tensor:
+    """Random among those that keep the vector of ones, and the same at every call."""
+    bases = torch.randn(2, size, size, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    bases[:, :, 0] = 1
+    first, second = (each * each[0, 0].sign() for each in torch.linalg.qr(bases).Q)
+    return (first @ second.T).float()

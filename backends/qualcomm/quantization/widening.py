@@ -1,0 +1,49 @@
+"""Holds in 16 bits the few tensors that cause most of the loss of 8 bits."""
+
+from typing import Any
+
+from torch.fx import Graph
+
+from .._passes import origin
+from .._passes.precision import A8W8, A16W8, Precision, planned_precision
+from ..capture.samples import Samples
+from .observed import Observed
+from .survey import survey_activations
+from .tradeoff import Choice, Tradeoff
+
+Needs = dict[origin.Origin, tuple[Precision, str]]  # the operators that get more bits, and why
+MOST_CYCLES = 1.15  # of those that 8 bits take
+_SENSITIVE = "it causes much of the loss of 8 bits, so it is computed in {}"
+_BUDGETS = 1.12, 1.06, 1.03  # the same by the rough costs, which can be far off
+_RETURN = 2.0  # the share of the noise that must go, for each share of the cycles
+_LEAST_GAIN = 0.3  # of the noise
+_HARMLESS = 1e-3  # a noise of 30 dB under the outputs, or that many nats
+
+
+def wishes(observed: Observed, samples: Samples, metric: Any) -> list[Needs]:
+    """Each with less gain than the one before, and fewer cycles."""
+    tradeoff = survey_activations(observed, samples, metric)
+    places = [origin.origin_of(node) for node in observed.module.graph.nodes if planned_precision(node)]
+    choices = (_choice(tradeoff, each) for each in _BUDGETS)
+    wide = dict.fromkeys(tuple(place for place in places if each.get(place.node) == A16W8) for each in choices)
+    return [dict.fromkeys(each, (A16W8, _SENSITIVE)) for each in wide if each]
+
+
+def with_folded_layers(needs: Needs, original: Graph, observed: Observed) -> Needs:
+    """A layer that took in its batch norm goes by the norm's name, and keeps its own precision."""
+    left, needs = {origin.record(node).node for node in observed.module.graph.nodes}, dict(needs)
+    for node in reversed(original.nodes) if needs else ():
+        is_folded = node.op == "call_function" and len(node.users) == 1 and origin.record(node).node not in left
+        if is_folded and (need := needs.get(origin.origin_of(next(iter(node.users))))):
+            needs[origin.origin_of(node)] = need
+    return needs
+
+
+def _choice(tradeoff: Tradeoff, budget: float) -> Choice:
+    narrow = tradeoff.figures(tradeoff.uniform(A8W8))
+    if narrow.noise < _HARMLESS:
+        return {}
+    price = narrow.cycles / narrow.noise / _RETURN
+    while (found := tradeoff.figures(choice := tradeoff.at_price(price))).cycles > budget * narrow.cycles:
+        price *= 0.8
+    return choice if found.noise <= (1 - _LEAST_GAIN) * narrow.noise else {}
