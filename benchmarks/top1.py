@@ -98,9 +98,9 @@ def table(results, count):
         top1 = [f"{each['top1']:.1f}" if "top1" in each else "fails" for each in (floats, by_stock, own)]
         if "top1" not in own:
             return [name, *top1, *[""] * 4]
-        drift = own["simulator"] / max(own["reference"], 1e-3)
+        losses = f"{own['simulator']:.3f}, {own['reference']:.3f}"
         wide = f"{own['precisions'].get('16a8w', 0)} of {sum(own['precisions'].values())}"
-        return [name, *top1, wide, f"{own['cycles'] / 1e6:.2f}", f"{drift:.2f}", own["seconds"]]
+        return [name, *top1, wide, f"{own['cycles'] / 1e6:.2f}", losses, own["seconds"]]
 
     head = [
         "Model",
@@ -109,7 +109,7 @@ def table(results, count):
         "qnn_passes, 8a8w",
         "Operators in 16 bits",
         "M cycles",
-        "Drift",
+        "KL: simulator, reference",
         "Seconds",
     ]
     return f"Top-1 in percent, on {count} images.\n\n" + pages.table(head, list(map(row, MODELS)))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import networkx
 from torch.fx import Graph
 
 from .._passes import origin
@@ -14,17 +15,18 @@ from .tradeoff import Choice, Tradeoff
 Needs = dict[origin.Origin, tuple[Precision, str]]  # the operators that get more bits, and why
 MOST_CYCLES = 1.15  # of those that 8 bits take
 _SENSITIVE = "it causes much of the loss of 8 bits, so it is computed in {}"
-_BUDGETS = 1.12, 1.06, 1.03  # the same by the rough costs, which can be far off
+_BUDGETS = 1.12, 1.05  # the same by the rough costs, which can be far off
 _RETURN = 2.0  # the share of the noise that must go, for each share of the cycles
 _LEAST_GAIN = 0.3  # of the noise
 _HARMLESS = 1e-3  # a noise of 30 dB under the outputs, or that many nats
 
 
 def wishes(observed: Observed, samples: Samples, metric: Any) -> list[Needs]:
-    """Each with less gain than the one before, and fewer cycles."""
+    """The dearest first."""
     tradeoff = survey_activations(observed, samples, metric)
     places = [origin.origin_of(node) for node in observed.module.graph.nodes if planned_precision(node)]
-    choices = (_choice(tradeoff, each) for each in _BUDGETS)
+    whole = (_choice(tradeoff, each) for each in _BUDGETS)
+    choices = (each for choice in whole for each in (choice, _best_region(tradeoff, choice)) if _gains(tradeoff, each))
     wide = dict.fromkeys(tuple(place for place in places if each.get(place.node) == A16W8) for each in choices)
     return [dict.fromkeys(each, (A16W8, _SENSITIVE)) for each in wide if each]
 
@@ -40,10 +42,21 @@ def with_folded_layers(needs: Needs, original: Graph, observed: Observed) -> Nee
 
 
 def _choice(tradeoff: Tradeoff, budget: float) -> Choice:
-    narrow = tradeoff.figures(tradeoff.uniform(A8W8))
-    if narrow.noise < _HARMLESS:
-        return {}
-    price = narrow.cycles / narrow.noise / _RETURN
-    while (found := tradeoff.figures(choice := tradeoff.at_price(price))).cycles > budget * narrow.cycles:
-        price *= 0.8
-    return choice if found.noise <= (1 - _LEAST_GAIN) * narrow.noise else {}
+    narrow = tradeoff.figures(choice := tradeoff.uniform(A8W8))
+    if narrow.noise >= _HARMLESS:
+        price = narrow.cycles / narrow.noise / _RETURN
+        while tradeoff.figures(choice := tradeoff.at_price(price)).cycles > budget * narrow.cycles:
+            price *= 0.8
+    return choice
+
+
+def _best_region(tradeoff: Tradeoff, choice: Choice) -> Choice:
+    """With only the connected operators in 16 bits that remove the most noise."""
+    graph, narrow = networkx.Graph((link.writer, link.reader) for link in tradeoff.links), tradeoff.uniform(A8W8)
+    regions = networkx.connected_components(graph.subgraph(name for name, each in choice.items() if each == A16W8))
+    alone = ({**narrow, **dict.fromkeys(region, A16W8)} for region in regions)
+    return min(alone, key=lambda each: tradeoff.figures(each).noise, default=narrow)
+
+
+def _gains(tradeoff: Tradeoff, choice: Choice) -> bool:
+    return tradeoff.figures(choice).noise < (1 - _LEAST_GAIN) * tradeoff.figures(tradeoff.uniform(A8W8)).noise
