@@ -20,9 +20,15 @@ def hide(scores: Tensor, visible: Tensor, quantized: bool) -> Tensor:
     )
 
 
+def _stored_mask(call: Call) -> Tensor | None:
+    """A large one is stored only as far as its `expand`."""
+    expand = call.producer("attn_mask", [aten.expand.default])
+    return expand.constant(0) if expand else call.constant("attn_mask")
+
+
 def _hides_whole_rows(call: Call) -> bool:
     """Whether its mask may leave a query no key, by false or by -inf, where PyTorch gives zeros."""
-    mask, stored = call["attn_mask"], call.constant("attn_mask")
+    mask, stored = call["attn_mask"], _stored_mask(call)
     if stored is not None:
         return not (stored if stored.dtype == torch.bool else stored > -math.inf).any(-1).all()
     is_infinite = mask is not None and not call.quantized and call.bounds("attn_mask").sentinel == math.inf
@@ -34,6 +40,10 @@ def _operands(call: Call) -> tuple[Any, ...]:
     expand = call.producer("attn_mask", [aten.expand.default])
     has_every_key = expand is not None and expand.x.shape[-1:] == expand.out.shape[-1:]
     operands = call.operands | ({"attn_mask": expand.operand(0)} if expand and has_every_key else {})
+    if (stored := _stored_mask(call)) is not None and (
+        stored.all() if stored.dtype == torch.bool else not stored.any()
+    ):
+        operands["attn_mask"] = None
     return *operands.values(), _hides_whole_rows(call), call.fears_masks, call.quantized
 
 

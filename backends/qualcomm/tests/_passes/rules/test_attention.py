@@ -1,7 +1,8 @@
 """Attention in its cheaper forms: each head apart, and a mask as a term of the scores."""
 
 import pytest
-from helpers import assert_reproducers_pass, rules_for
+import torch
+from helpers import Fn, assert_reproducers_pass, export, ops, rewritten, rules_for
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -81,3 +82,19 @@ def test_a_mask_is_a_term_unless_its_fill_levels_a_row(core):
 def test_attention_on_the_simulator(precision):
     cores = [attention(core) for core in [*MASKED[1:], OTHERS[1]]]
     assert_reproducers_pass([*cores, attention(MASKED[0], TREATMENTS[2], groups=2)], precision)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w"])
+@pytest.mark.parametrize("tokens", [20, 300])
+@pytest.mark.parametrize(("by_query", "hidden"), [(True, 0), (False, 0), (True, 1), (False, 1)])
+def test_a_mask_that_hides_nothing_leaves_no_operator(by_query, hidden, tokens, precision):
+    def attend(x):
+        visible = torch.arange(tokens) >= hidden
+        mask = (visible[:, None] if by_query else visible).expand(1, 1, tokens, tokens)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+    x = torch.randn(1, 2, tokens, 8)
+    result = rewritten(export(Fn(attend), x), precision).program
+    torch.testing.assert_close(result.module()(x), attend(x), atol=1e-4, rtol=1e-4)
+    plain = ["mul.Tensor", "permute.default", "matmul.default", "softmax.int", "matmul.default"]
+    assert (ops(result) == plain) == (not hidden)
