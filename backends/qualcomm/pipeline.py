@@ -88,7 +88,6 @@ class Evaluator:
         for method in program.methods.values():
             self.goal.check_sees(output_values(method.exported)[method.written_inputs :])
         self.rounded: Memo = {}
-        self.algorithms: Sequence[str] = NAMES
         self.tried: list[Tried] = []
         self._results: dict[tuple[Any, ...], Any] = {}
 
@@ -129,7 +128,7 @@ class Evaluator:
         return calibrate(programs, self._algorithms(plan, programs), self.chips.oldest, not self.schedule.rules)
 
     def _algorithms(self, plan: Plan, programs: Mapping[str, ExportedProgram]) -> Algorithms:
-        names = self.algorithms if self.schedule.rules else ()
+        names = NAMES if self.schedule.rules else ()
         return Algorithms(self.calibration(plan), self.goal.metric, names).suiting(programs)
 
     def calibration(self, plan: Plan) -> Samples:
@@ -167,7 +166,8 @@ class Evaluator:
             with quantizing("Measuring how much each layer matters"):
                 wishes = [with_folded_layers(each, graph, observed) for each in algorithms.widen(observed)]
         joins = {place: (each, WIDENED) for place, each in widen_joins(observed, self.chips.hardware).items()}
-        return self._first_affordable(plan, method, wishes) | with_folded_layers(joins, graph, observed)
+        sensitive = self._first_affordable(plan, method, wishes) if wishes else {}
+        return sensitive | with_folded_layers(joins, graph, observed)
 
     def _first_affordable(self, plan: Plan, method: str, wishes: list[Needs]) -> Needs:
         """By the compiler's estimate of builds from the example alone, which are quick."""

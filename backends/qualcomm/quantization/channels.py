@@ -3,7 +3,6 @@
 The basis of such a space is free: the writers' weights can change it, and the readers' weights change it back.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +13,7 @@ from torch.fx import Node
 from .._passes.engine import Call, Editor
 from .._passes.ops import CONVOLUTIONS, REDUCTIONS, RESHAPES, aten, is_barrier, is_float, overloads
 from .._passes.origin import is_kept_on_cpu, stamp
+from .._passes.rules.shapes import axis_before_reshape
 
 NORMS = overloads(aten.layer_norm.default, aten.rms_norm.default)
 _WINDOWS = overloads(aten.avg_pool2d.default, aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec)
@@ -146,7 +146,7 @@ def _carried_from(call: Call, axis: int, mixes: bool) -> Axes | None:
     if call.op is aten.permute.default:
         return {first: call[1][axis] % rank - rank}
     if call.op in RESHAPES:
-        return _before_reshape(call, axis)
+        return {first: own} if (own := axis_before_reshape(call.x.shape, call.out.shape, axis)) else None
     if call.op in REDUCTIONS and (not mixes or call.op in (aten.sum.dim_IntList, aten.mean.dim)):
         reduced = {each % call.rank for each in call["dim"] or range(call.rank)}
         kept = [each for each in range(call.rank) if call["keepdim"] or each not in reduced]
@@ -165,14 +165,6 @@ def _carried_from(call: Call, axis: int, mixes: bool) -> Axes | None:
 def _has_channels(call: Call, operand: object, axis: int) -> bool:
     value = call.value_of(operand) if isinstance(operand, Node) else None
     return is_float(value) and value.dim() >= -axis and value.shape[axis] == call.out.shape[axis]
-
-
-def _before_reshape(call: Call, axis: int) -> Axes | None:
-    before, after = call.x.shape, call.out.shape
-    for each in range(-len(before), 0):
-        if before[each] == after[axis] and math.prod(before[each:]) == math.prod(after[axis:]):
-            return {call.operand(0): each}
-    return None
 
 
 def _factor(call: Call, axis: int, mixes: bool) -> Axes | None:

@@ -79,6 +79,12 @@ def scalar(value: float, like: Tensor) -> Tensor:
     return torch.full((), value, dtype=like.dtype)
 
 
+def axis_before_reshape(before: Sequence[int], after: Sequence[int], axis: int) -> int | None:
+    """Where that axis was, if the reshape leaves it whole. Both count from the end."""
+    is_same = (each for each in range(-len(before), 0) if before[each] == after[axis])
+    return next((each for each in is_same if math.prod(before[each:]) == math.prod(after[axis:])), None)
+
+
 def barrier(x: Tensor) -> Tensor:
     """The same values, which the compiler fuses with nothing before or after.
 

@@ -26,6 +26,10 @@ def _stored_mask(call: Call) -> Tensor | None:
     return expand.constant(0) if expand else call.constant("attn_mask")
 
 
+def _hides_nothing(stored: Tensor | None) -> bool:
+    return stored is not None and bool(stored.all() if stored.dtype == torch.bool else not stored.any())
+
+
 def _hides_whole_rows(call: Call) -> bool:
     """Whether its mask may leave a query no key, by false or by -inf, where PyTorch gives zeros."""
     mask, stored = call["attn_mask"], _stored_mask(call)
@@ -40,9 +44,7 @@ def _operands(call: Call) -> tuple[Any, ...]:
     expand = call.producer("attn_mask", [aten.expand.default])
     has_every_key = expand is not None and expand.x.shape[-1:] == expand.out.shape[-1:]
     operands = call.operands | ({"attn_mask": expand.operand(0)} if expand and has_every_key else {})
-    if (stored := _stored_mask(call)) is not None and (
-        stored.all() if stored.dtype == torch.bool else not stored.any()
-    ):
+    if _hides_nothing(_stored_mask(call)):
         operands["attn_mask"] = None
     return *operands.values(), _hides_whole_rows(call), call.fears_masks, call.quantized
 

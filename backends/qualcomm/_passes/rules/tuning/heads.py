@@ -11,7 +11,7 @@ from ...engine.editor import is_alive
 from ...ops import ELEMENTWISE, RESHAPES, aten, is_barrier
 from ..checks import repeats_blocks
 from ..conv_geometry import TILE_DEPTH
-from ..shapes import resized
+from ..shapes import axis_before_reshape, resized
 from .fused_layers import can_be_split, layer_of_features
 
 _ALONG_AN_AXIS = aten.softmax.int, aten.slice.Tensor, aten.cat.default  # the axis is their second argument
@@ -33,16 +33,14 @@ def _repetition(reshape: Call, axis: int) -> list[Call]:
     return [expand, split] if repeats_heads and is_own and resized(split.x.shape, axis) == resized(shape, axis) else []
 
 
-def _axis_before_reshape(reshape: Call, axis: int) -> Axes | None:
+def _reshaped_from(reshape: Call, axis: int) -> Axes | None:
     before, after = reshape.x.shape, reshape.out.shape
     layer = reshape.producer(0, [aten.linear.default])
     if layer and math.prod(after[axis:]) == before[-1]:
         return {layer.node: -1}
     if moves := _repetition(reshape, axis):
         return {moves[-1].operand(0): axis}
-    is_same = (each for each in range(-len(before), 0) if before[each] == after[axis])
-    kept = (each for each in is_same if math.prod(before[each:]) == math.prod(after[axis:]))
-    return next(({reshape.operand(0): each} for each in kept), None)
+    return {reshape.operand(0): own} if (own := axis_before_reshape(before, after, axis)) else None
 
 
 def _operand_axes(call: Call, axis: int) -> Axes | None:
@@ -51,7 +49,7 @@ def _operand_axes(call: Call, axis: int) -> Axes | None:
     if call.op is aten.linear.default:
         return {} if axis == -1 and can_be_split(call) else None
     if call.op in RESHAPES:
-        return _axis_before_reshape(call, axis)
+        return _reshaped_from(call, axis)
     if call.op is aten.permute.default:
         return {call.operand(0): call[1][axis] % rank - rank}
     keeps_heads_apart = (

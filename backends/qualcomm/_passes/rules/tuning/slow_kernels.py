@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, Editor, builtin, graph_rule
-from ...ops import aten, is_float
+from ...ops import EXTREMES, aten, is_float
 from ...origin import is_kept_on_cpu
 from ...qdq import has_encodings
 from ..shapes import part
@@ -47,7 +47,7 @@ def _compares_tokens(call: Call) -> bool:
 def extremum_in_rows(editor: Editor) -> None:
     """The compiler folds tokens into rows, except for `maximum` and `minimum`, which then take one value at a time."""
     for node in [] if has_encodings(editor.graph) else list(editor.graph.nodes):
-        call = Call.of(node, editor) if node.target in (aten.maximum.default, aten.minimum.default) else None
+        call = Call.of(node, editor) if node.target in EXTREMES else None
         if call and _compares_tokens(call):
             fold = aten.reshape.default, [1, _TILE, -1, call.out.shape[2]]
             rows = {each: editor.chain(each, [fold], node, node) for each in node.all_input_nodes}
