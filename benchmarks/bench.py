@@ -1,6 +1,6 @@
 """Estimated cycles, compile time and memory, beside stock. It resumes, and writes docs/performance.md.
 
-python -m benchmarks.bench [catalogue] [networks] [pads] [blocks] [stems] [models] [time]
+python -m benchmarks.bench [catalogue] [networks] [verdicts] [pads] [blocks] [stems] [models] [time]
 """
 
 import statistics
@@ -9,7 +9,7 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from . import networks, pages, resources, sweep, zoo
+from . import networks, pages, resources, sweep, verdicts, zoo
 from .cycles import cycles
 from .padded_networks import PADS, STEMS, blocks, padded, stem
 from .routes import ROUTES
@@ -220,6 +220,7 @@ def reuse():
 
 PARTS = {
     **{table: partial(networks.tables, table) for table in networks.TABLES},
+    "verdicts": verdicts.tables,
     "pads": pads,
     "blocks": norm_blocks,
     "stems": stems,

@@ -18,13 +18,15 @@ NETWORKS = {
 
 
 class Classifier(torch.nn.Module):
-    def __init__(self, build, side):
+    def __init__(self, build, side, is_trained=False):
         super().__init__()
         torch.manual_seed(0)
         self.model, self.inputs = build(), (torch.rand(1, side, side, 3),)
         self.register_buffer("mean", torch.tensor([0.485, 0.456, 0.406]).view(1, 3, 1, 1))
         self.register_buffer("deviation", torch.tensor([0.229, 0.224, 0.225]).view(1, 3, 1, 1))
-        self._make_ordinary(torch.rand(2, side, side, 3))
+        if not is_trained:
+            self._make_ordinary(torch.rand(2, side, side, 3))
+        self.eval()
 
     @torch.no_grad()
     def _make_ordinary(self, images):
@@ -36,7 +38,6 @@ class Classifier(torch.nn.Module):
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.train().momentum = 1.0
         self(images)
-        self.eval()
 
     def forward(self, image):
         result = self.model((image.permute(0, 3, 1, 2) - self.mean) / self.deviation)

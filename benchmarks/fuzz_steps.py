@@ -270,6 +270,10 @@ def tuned_image_step(rng, shape):
     rows = f"nn.Conv2d({channels}, 64, 1)(x).permute(0, 2, 3, 1).flatten(0, 1)"
     windows = f"nn.Linear(64, {96 * heads})({rows}).view(-1, {width}, 3, {heads}, 32).permute(2, 0, 3, 1, 4)"
     scaled = pick(("(q @ k.mT * 0.18)", "(q @ k.mT / 6)", f"(q @ k.mT / 6 + randn({heads}, {width}, {width}))"))
+    mask = f"(randn({height}, 1, {width}, {width}) > 1) * {pick((-100.0, -3.0, -1e4))} * (1 - torch.eye({width}))"
+    biased = f"({pick(('q @ k.mT / 6', 'F.normalize(q, dim=-1) @ F.normalize(k, dim=-1).mT * 4'))} + randn({heads}, {width}, {width}))"
+    shifted = f"({biased}.unflatten(0, ({batch}, -1)) + {mask}).flatten(0, 1)"
+    unmasked = f"F.scaled_dot_product_attention(*{fused}.unbind(), torch.ones({height * width}, {height * width}, dtype=torch.bool))"
     split_by = pick((1, channels))
     image = f".reshape({batch}, -1, {height}, {width})"
     wide = min(2**18 // (batch * height * width) + pick((1, 32)), 2048)
@@ -286,7 +290,9 @@ def tuned_image_step(rng, shape):
         f"F.scaled_dot_product_attention(*{fused}.unbind()).mT{image}",
         f"nn.Conv2d({channels}, {channels}, {pick((1, 3))}, padding={pick((0, 1))}, groups={split_by})(x) {pick('+-')} nn.BatchNorm2d({channels})(x) + nn.Conv2d({channels}, {channels}, 3, 1, 1, groups={split_by})(x)",
         f"{reduced}.transpose(1, 2).flatten(2).mT{image}",
-        f"(lambda q, k, v: {scaled}.softmax(-1) @ v)(*{windows}).transpose(1, 2).reshape({batch}, {height}, {width}, -1).permute(0, 3, 1, 2)",
+        *(f"(lambda q, k, v: {scores}.softmax(-1) @ v)(*{windows}).transpose(1, 2).reshape({batch}, {height}, {width}, -1).permute(0, 3, 1, 2)" for scores in (scaled, shifted)),
+        f"{unmasked}.mT{image}",
+        f"x + nn.Linear({channels}, {channels})(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) * (randn({channels}, 1, 1).abs() + 0.1)",
         f"{pick(('nn.RMSNorm(64, 1e-5)({})', 'F.normalize({}.unflatten(2, (2, 32)), dim=-1).flatten(2)')).format(tokens)}.mT{image}",
         f"(lambda t: torch.{pick(('maximum', 'minimum'))}(t, nn.Linear(64, 64)(t)))({tokens}).mT{image}",
         f"nn.Conv2d({other}, {pick(CHANNELS)}, {pick((1, 3))}, padding=1)(F.silu({conv}(x)))",

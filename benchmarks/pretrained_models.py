@@ -85,6 +85,12 @@ def clips(length=24000):
     return found
 
 
+def spectrograms(name):
+    features = transformers.AutoFeatureExtractor.from_pretrained(name)
+    sounds = (0.1 * clip[0].numpy() for (clip,) in clips(40000))
+    return [(features(each, sampling_rate=16000, return_tensors="pt").input_features,) for each in sounds]
+
+
 def embedder(kind, name):
     return Task(Reading(kind, name, mean_of_tokens), texts(name, 2, 32, 20), 4, "cosine")
 

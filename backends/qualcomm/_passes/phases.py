@@ -55,7 +55,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.arithmetic, workarounds.activation, workarounds.sums,
         legalize.routers, legalize.finer_routing,
         canonical.cleanup, tuning.signals.signal_in_image, decompose.decompose,
-        tuning.fused_layers, tuning.axis_order,
+        legalize.constants.fold_constants, tuning.fused_layers, tuning.axis_order,
     ],
     # These see chains of reshapes and permutes merged, and longer patterns taken. It repeats until nothing changes.
     "chains": [
@@ -98,7 +98,10 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         legalize.blocks, tuning.heads, tuning.outputs,
     ],
     # These need the values of the final operators. What they add is swept by all the rules above.
-    "ranges": [legalize.fills.finite_fills, legalize.scaling, legalize.large_scores, tuning.slow_kernels],
+    "ranges": [
+        legalize.fills.finite_fills, legalize.scaling, legalize.large_scores, workarounds.norm.narrow_rms_norm,
+        tuning.slow_kernels,
+    ],
     "ends of the range": [
         legalize.fills, legalize.dtypes.factor_outside_fp16, legalize.attention.order_sentinels, workarounds.infinity,
         workarounds.activation.small_power, legalize.finer_routing.attention_before_router,

@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from ...engine import Call, builtin
-from ...ops import aten, is_float
+from ...ops import RESHAPES, aten, is_float
 from ..canonical.cleanup import operands_before
 from ..checks import largest_term
+from ..legalize.attention import ends_in_softmax
 
 _LARGEST_ENTRY = 64  # a larger term may be there to round, or to mask
+_LARGEST_TABLE = 1 << 20  # values
 
 
 def _adds_zero(call: Call) -> bool:
@@ -23,20 +25,32 @@ def drop_zero_term(x: Tensor) -> Tensor:
 
 
 def _tables(call: Call) -> tuple[Any, ...] | None:
-    inner = call.producer(0, [aten.add.Tensor])
+    view = call.producer(0, RESHAPES)
+    inner = (view if view and view.has_one_consumer else call).producer(0, [aten.add.Tensor])
     if not (inner and inner.has_one_consumer and is_float(call.out) and call["alpha"] == inner["alpha"] == 1):
         return None
     first, second = inner.constant(1), call.constant(1)
-    if first is None or second is None or first.shape != second.shape or first.numel() < 2:
+    if first is None or second is None or not first.dtype == second.dtype == call.out.dtype:
         return None
-    is_small = all(each.dtype == call.out.dtype and each.abs().max() <= _LARGEST_ENTRY for each in (first, second))
-    return (inner.operand(0), inner.operand(1), call.operand(1)) if is_small else None
+    if min(first.numel(), second.numel()) < 2:
+        return None
+    if view or first.shape != second.shape:
+        # The merged table is as large as the sum, which in fp16 costs more than adding twice.
+        is_small = not call.symbolic and inner.x.numel() == call.out.numel() <= _LARGEST_TABLE
+        if not (call.quantized and is_small and ends_in_softmax(call)):
+            return None
+    may_mask = ends_in_softmax(call) and call.precision.activation_bits == 16
+    if max(first.abs().max(), (second if may_mask else second.abs()).max()) > _LARGEST_ENTRY:
+        return None
+    return inner.operand(0), inner.operand(1), call.operand(1), list(view.out.shape) if view else None
 
 
 @builtin(aten.add.Tensor, when=_tables, operands=_tables)
-def merge_tables(x: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """Two stored terms, such as the tables of positions and of token types, are added as one."""
-    return x + (first + second)
+def merge_tables(x: Tensor, first: Tensor, second: Tensor, view: list[int] | None, *, out: Tensor) -> Tensor:
+    """Two stored terms, such as the tables of positions and token types or a window's bias and mask, add as one."""
+    if view is None:
+        return x + (first + second)
+    return (x + (first.expand(x.shape).reshape(view) + second).reshape(x.shape)).reshape(out.shape)
 
 
 def _magnitude(call: Call) -> Call | None:

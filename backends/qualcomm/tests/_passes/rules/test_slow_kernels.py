@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from qnn_passes.verification.snippets import Reproducer
+
 
 @given(st.integers(2, 64), st.sampled_from([(256,), (2, 132), (4, 3, 64)]), st.sampled_from([1e-12, 1e-5, 0.1, None]))
 def test_narrow_rms_norm(width, rows, eps):
@@ -37,6 +39,22 @@ WINDOWS = (
 @pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
 def test_windows_on_the_simulator(precision):
     assert "heads_apart" in assert_reproducers_pass([WINDOWS], precision).rewrites
+
+
+SHIFTED_WINDOWS = (
+    "x = randn(16, 9, 64); (lambda q, k, v: ((F.normalize(q, dim=-1) @ F.normalize(k, dim=-1).mT * 3 + randn(2, 9, 9))"
+    ".unflatten(0, (2, 8)) + -100 * (randn(8, 1, 9, 9) > 1) * (1 - torch.eye(9))).flatten(0, 1).softmax(-1) @ v)"
+    "(*nn.Linear(64, 192)(x).view(16, 9, 3, 2, 32).permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)"
+)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
+def test_shifted_windows_with_cosine_attention(precision):
+    model = Reproducer(SHIFTED_WINDOWS)
+    rules = rules_for(model, *model.inputs, precision=precision)
+    assert "heads_apart" in rules
+    assert ("merge_tables" in rules) == (precision == "16a8w")
+    assert_reproducers_pass([SHIFTED_WINDOWS], precision)
 
 
 def test_16_bits_on_the_simulator():

@@ -272,6 +272,17 @@ def test_tables_are_merged_unless_they_are_large():
     assert not assert_same(large, large.inputs, "merge_tables")
 
 
+@given(
+    st.sampled_from([(3, 5, 4), (1, 1, 5, 4), (6, 1, 1, 4), (4,)]),
+    st.sampled_from([(6, 3, 5, 4), (2, 3, 3, 5, 4), (18, 5, 4), (6, 5, 3, 4), (6, 3, 4, 5)]),
+    st.integers(1, 4),
+)
+def test_tables_of_scores_are_merged_through_a_reshape(first, view, axes):
+    tables = map(torch.randn, (first, view[-axes:]))
+    model = Fn(lambda x, first, second: ((x + first).reshape(view) + second).softmax(-1), *tables)
+    assert assert_same(model, (torch.randn(6, 3, 5, 4),), "merge_tables", "16a8w")
+
+
 def feature_map(height, width, is_permuted=False):
     def call(x, conv, norm):
         y = conv(x).relu()

@@ -1,0 +1,104 @@
+"""The networks whose cycles are measured, on the simulator and with no repair. With trained weights where published."""
+
+import functools
+
+import timm
+import torch
+
+import qnn_passes
+
+from . import catalogue, networks, pages, sweep
+from .pretrained_models import Reading, clips, logits, photographs, spectrograms, texts
+
+JUDGED = 2  # samples, which calibration does not see
+LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def trained_classifier(name):
+    model = catalogue.Classifier(functools.partial(timm.create_model, name, pretrained=True), 224, is_trained=True)
+    return model, [((x * model.deviation + model.mean).permute(0, 2, 3, 1).contiguous(),) for (x,) in photographs()]
+
+
+def untrained(build, *arguments):
+    model = build(*arguments)
+    (x,) = model.inputs
+    return model, [(x.flatten()[torch.randperm(x.numel())].view_as(x),) for _ in range(2 * JUDGED)]
+
+
+def hidden(outputs, *_):
+    return outputs[0]
+
+
+def whisper_encoder():
+    model = Reading("AutoModel", "openai/whisper-tiny", hidden)
+    model.model = model.model.encoder
+    return model, spectrograms("openai/whisper-tiny")
+
+
+def trained(name):
+    return "trained", functools.partial(trained_classifier, name)
+
+
+def random(table, name):
+    build, arguments, _ = networks.TABLES[table]
+    return "random", functools.partial(untrained, build, *arguments[name])
+
+
+BOTH, ALL = ("fp16", "16a8w"), ("fp16", "16a8w", "8a8w")
+# name: (its weights, what gives the model and samples), precisions
+CASES = {
+    "Whisper tiny's encoder": (("trained", whisper_encoder), BOTH),
+    "SmolLM2, 32 tokens": (
+        ("trained", lambda: (Reading("AutoModel", LLAMA, hidden), texts(LLAMA, 1, 32, 130))),
+        BOTH,
+    ),
+    "wav2vec2 base": (
+        ("trained", lambda: (Reading("AutoModelForCTC", "facebook/wav2vec2-base-960h", logits), clips(16000))),
+        BOTH,
+    ),
+    "Swin-T": (trained("swin_tiny_patch4_window7_224.ms_in1k"), BOTH),
+    "ConvNeXt-T": (trained("convnext_tiny.fb_in1k"), BOTH),
+    "ViT-S": (trained("vit_small_patch16_224.augreg_in21k_ft_in1k"), BOTH),
+    "SegFormer B0": (random("networks", "SegFormer B0"), BOTH),
+    "MobileViT-S": (random("catalogue", "MobileViT-S"), ("fp16",)),
+    "MiniLM": (("trained", lambda: (Reading("AutoModel", MINILM, hidden), texts(MINILM, 1, 128, 130))), BOTH),
+    "EfficientNet-B0": (trained("efficientnet_b0.ra_in1k"), BOTH),
+    "MobileNetV3-Large": (trained("mobilenetv3_large_100.ra_in1k"), ALL),
+    "ResNet-18": (trained("resnet18.a1_in1k"), ALL),
+    "GoogLeNet": (random("catalogue", "GoogLeNet"), ALL),
+    "ShuffleNetV2 x0.5": (random("catalogue", "ShuffleNetV2 x0.5"), ALL),
+}
+
+
+@torch.no_grad()
+def judge(make, precision):
+    model, samples = make()
+    seen, unseen = samples[:-JUDGED], samples[-JUDGED:]
+    lowered = qnn_passes.lower(model, seen[0], precision=precision, calibration=seen, verify=False, cache="")
+    verdict = lowered.verify(samples=unseen, locate_fault=False)
+    outcome = "ok" if verdict.ok else "quantization" if verdict.blames_quantization else "wrong"
+    (output,) = verdict.outputs
+    figures = {"sqnr": output.sqnr_db, "htp": output.htp_error, "why": output.problem or verdict.decided_by}
+    return figures | {"outcome": outcome if lowered.report.fully_delegated else "cpu"}
+
+
+def cell(result):
+    if "sqnr" not in result:
+        return "fails" if result else ""
+    words = {"ok": "{}", "quantization": "{}, too coarse", "wrong": "**wrong: {}**", "cpu": "{}, partly on the CPU"}
+    return words[result["outcome"]].format(f"{result['sqnr']:.0f}")
+
+
+def tables():
+    works = {
+        f"{name}, {each}": functools.partial(judge, make, each)
+        for name, ((_, make), precisions) in CASES.items()
+        for each in precisions
+    }
+    results = sweep.run(works, sweep.journal("verdicts", "qnn_passes"), seconds=1800)
+    rows = [
+        [name, weights, *(cell(results.get(f"{name}, {each}", {})) for each in ALL)]
+        for name, ((weights, _), _) in CASES.items()
+    ]
+    return {"verdicts": pages.table(["Network", "Weights", *ALL], rows)}
