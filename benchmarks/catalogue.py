@@ -31,12 +31,13 @@ class Classifier(torch.nn.Module):
     @torch.no_grad()
     def _make_ordinary(self, images):
         """A compiler folds away weights that are all zero or all one, and fresh statistics let values vanish."""
+        for layer in self.eval().modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.reset_parameters()  # transformers draws their gains around zero
+                layer.train().momentum = 1.0
         for weight in self.parameters():
             if weight.min() == weight.max():
                 weight.add_(torch.randn_like(weight) * 0.02)
-        for layer in self.eval().modules():
-            if isinstance(layer, torch.nn.BatchNorm2d):
-                layer.train().momentum = 1.0
         self(images)
 
     def forward(self, image):

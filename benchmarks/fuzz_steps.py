@@ -274,6 +274,13 @@ def tuned_image_step(rng, shape):
     biased = f"({pick(('q @ k.mT / 6', 'F.normalize(q, dim=-1) @ F.normalize(k, dim=-1).mT * 4'))} + randn({heads}, {width}, {width}))"
     shifted = f"({biased}.unflatten(0, ({batch}, -1)) + {mask}).flatten(0, 1)"
     unmasked = f"F.scaled_dot_product_attention(*{fused}.unbind(), torch.ones({height * width}, {height * width}, dtype=torch.bool))"
+    qkv = f"nn.Linear(64, {96 * heads})(F.layer_norm(t, [64])).view({batch}, -1, 3, {heads}, 32).permute(2, 0, 3, 1, 4)"
+    attended = f"F.scaled_dot_product_attention(*{qkv}, is_causal={pick((False, True))}).transpose(1, 2).flatten(2)"
+    block = (
+        f"(lambda t: t + nn.Linear(64, 64)(F.gelu(nn.Linear(64, 64)(t))))(t + nn.Linear({32 * heads}, 64)({attended}))"
+    )
+    extra = pick((1, 2, 5, 33))
+    with_class = f"torch.cat([randn({batch}, {extra}, 64), {tokens}], 1) + randn({height * width + extra}, 64)"
     split_by = pick((1, channels))
     image = f".reshape({batch}, -1, {height}, {width})"
     wide = min(2**18 // (batch * height * width) + pick((1, 32)), 2048)
@@ -292,6 +299,7 @@ def tuned_image_step(rng, shape):
         f"{reduced}.transpose(1, 2).flatten(2).mT{image}",
         *(f"(lambda q, k, v: {scores}.softmax(-1) @ v)(*{windows}).transpose(1, 2).reshape({batch}, {height}, {width}, -1).permute(0, 3, 1, 2)" for scores in (scaled, shifted)),
         f"{unmasked}.mT{image}",
+        *[f"(lambda t: {block})({with_class})[:, {extra}:].mT{image}"] * 2,
         f"x + nn.Linear({channels}, {channels})(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) * (randn({channels}, 1, 1).abs() + 0.1)",
         f"{pick(('nn.RMSNorm(64, 1e-5)({})', 'F.normalize({}.unflatten(2, (2, 32)), dim=-1).flatten(2)')).format(tokens)}.mT{image}",
         f"(lambda t: torch.{pick(('maximum', 'minimum'))}(t, nn.Linear(64, 64)(t)))({tokens}).mT{image}",

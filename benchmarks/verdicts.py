@@ -33,6 +33,7 @@ def hidden(outputs, *_):
 def whisper_encoder():
     model = Reading("AutoModel", "openai/whisper-tiny", hidden)
     model.model = model.model.encoder
+    del model.model.layers[2:]
     return model, spectrograms("openai/whisper-tiny")
 
 
@@ -48,7 +49,7 @@ def random(table, name):
 BOTH, ALL = ("fp16", "16a8w"), ("fp16", "16a8w", "8a8w")
 # name: (its weights, what gives the model and samples), precisions
 CASES = {
-    "Whisper tiny's encoder": (("trained", whisper_encoder), BOTH),
+    "Whisper tiny's encoder, two layers": (("trained", whisper_encoder), BOTH),
     "SmolLM2, 32 tokens": (
         ("trained", lambda: (Reading("AutoModel", LLAMA, hidden), texts(LLAMA, 1, 32, 130))),
         BOTH,

@@ -57,6 +57,7 @@ class NodeRecord(NamedTuple):
     widens_index: bool = False
     adds_half_step: bool = False  # to the result of a kernel that rounds down
     has_other_basis: bool = False  # quantization has scaled or turned its channels
+    has_added_tokens: bool = False  # after those of the user's operator
     delegated: bool = False
 
 

@@ -55,7 +55,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.arithmetic, workarounds.activation, workarounds.sums,
         legalize.routers, legalize.finer_routing,
         canonical.cleanup, tuning.signals.signal_in_image, decompose.decompose,
-        legalize.constants.fold_constants, tuning.fused_layers, tuning.axis_order,
+        legalize.constants.fold_constants, tuning.fused_layers, tuning.axis_order, tuning.tokens,
     ],
     # These see chains of reshapes and permutes merged, and longer patterns taken. It repeats until nothing changes.
     "chains": [

@@ -32,8 +32,8 @@ class Layer:
 
 def errors_along(original: ExportedProgram, quantized: ExportedProgram, inputs: list[Any]) -> list[Layer]:
     """Of each operator that computes, and that the rules have left with the same result."""
-    wanted, got = _results(original, inputs), _results(quantized, inputs)
-    found = []
+    wanted = _results(original, inputs, {})
+    got, found = _results(quantized, inputs, {name: shape for name, (_, shape, _) in wanted.items()}), []
     for name, (node, shape, want) in wanted.items():
         is_clipped = bool(node.users) and all(user.target in _SATURATE_THEIR_INPUT for user in node.users)
         is_same = name in got and got[name][1] == shape and not origin.record(got[name][0]).has_other_basis
@@ -45,15 +45,25 @@ def errors_along(original: ExportedProgram, quantized: ExportedProgram, inputs: 
     return found
 
 
-def _results(program: ExportedProgram, inputs: list[Any]) -> dict[str, tuple[Node, Any, Tensor]]:
+def _without_added_tokens(value: Tensor, shape: Any) -> Tensor:
+    """Those of a single sequence come last, in whatever rows it is folded."""
+    is_sequence = len(shape) == 3 and shape[0] == 1 and value.shape[-1] == shape[2] and value.numel() > shape.numel()
+    return value.flatten()[: shape.numel()].view(shape) if is_sequence else value
+
+
+def _results(
+    program: ExportedProgram, inputs: list[Any], shapes: dict[str, Any]
+) -> dict[str, tuple[Node, Any, Tensor]]:
     found = {}
 
     def see(node: Node, value: Any) -> Any:
         source = unquantized(node) if is_dequantize(node) else node
         if is_operator(source) and is_float(value) and value.numel() > 0:
-            flat = value.flatten()
+            record = origin.record(source)
+            own = _without_added_tokens(value, shapes.get(record.node, ())) if record.has_added_tokens else value
+            flat = own.flatten()
             kept = flat if len(flat) <= _KEPT else flat[:: len(flat) // _KEPT | 1]
-            found[origin.record(source).node] = source, value.shape, kept.double()
+            found[record.node] = source, own.shape, kept.double()
         return value
 
     watch(program, inputs, {}, see)

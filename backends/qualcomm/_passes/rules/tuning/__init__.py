@@ -19,5 +19,6 @@ from . import (
     slow_kernels,
     stem,
     substitution,
+    tokens,
     volumes,
 )

@@ -8,15 +8,16 @@ from torch.fx.node import map_arg
 
 from ...engine import Call, Editor, graph_rule
 from ...engine.editor import is_alive
-from ...ops import ELEMENTWISE, RESHAPES, aten, is_barrier
-from ..checks import repeats_blocks
+from ...ops import ELEMENTWISE, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
+from ..checks import behind, repeats_blocks
 from ..conv_geometry import TILE_DEPTH
 from ..shapes import axis_before_reshape, resized
 from .fused_layers import can_be_split, layer_of_features
 
 _ALONG_AN_AXIS = aten.softmax.int, aten.slice.Tensor, aten.cat.default  # the axis is their second argument
+_MOVES_FEATURES = RESHAPES_AND_PERMUTES | {aten.slice.Tensor}
 _TILE_WIDTH = 4
-_LONG = 768  # tokens, from which fp16 gains too
+_LONG, _LONG_IN_8_BITS = 768, 48  # tokens, from which fp16 and 8 bits gain too
 _WINDOWS, _WINDOWS_IN_16_BITS = 16, 4  # a batch from which any length gains
 
 Axes = dict[Node, int]  # the axis of the heads in each value, counted from the end
@@ -35,9 +36,11 @@ def _repetition(reshape: Call, axis: int) -> list[Call]:
 
 def _reshaped_from(reshape: Call, axis: int) -> Axes | None:
     before, after = reshape.x.shape, reshape.out.shape
-    layer = reshape.producer(0, [aten.linear.default])
-    if layer and math.prod(after[axis:]) == before[-1]:
-        return {layer.node: -1}
+    layer = behind(reshape.producer(), _MOVES_FEATURES)
+    if layer and layer.op is aten.linear.default:  # up to here, one axis may hold the heads and their features
+        holding = (own for own in range(-len(before), 0) if math.prod(before[own:]) == math.prod(after[axis:]))
+        if (own := max(holding, default=0)) and before[own] % after[axis] == 0:
+            return {reshape.operand(0): own}
     if moves := _repetition(reshape, axis):
         return {moves[-1].operand(0): axis}
     return {reshape.operand(0): own} if (own := axis_before_reshape(before, after, axis)) else None
@@ -105,21 +108,22 @@ def _heads(editor: Editor, last: Call, axes: Axes) -> list[Node]:
             features = len(call[1]) // count
             return layer_of_features(editor, call, slice(index * features, (index + 1) * features))
         rank, by_head = call.out.dim(), _operand_axes(call, axis) or {}
+        left = [call.out.shape[axis] // count] * (call.out.shape[axis] > count)  # of an axis that has features too
         if call.op in RESHAPES:
             [(source, own)] = by_head.items()
             groups = editor.value(source).shape[own] if _repetition(call, axis) else count
-            piece, shape = head(source, index * groups // count, groups), resized(call.out.shape, axis)
+            piece, shape = head(source, index * groups // count, groups), resized(call.out.shape, axis, *left)
             is_same = list(editor.value(piece).shape) == shape
             return piece if is_same else editor.chain(piece, [(aten.reshape.default, shape)], place, node)
         args = list(
             map_arg(node.args, lambda each: head(each, index, count) if each in by_head else shared(each, axis))
         )
-        if call.op is aten.permute.default:
+        if call.op is aten.permute.default and not left:
             kept = [each % rank for each in resized(call[1], axis)]
             args[1] = [sorted(kept).index(each) for each in kept]
             if kept == sorted(kept):
                 return args[0]  # type: ignore[return-value]
-        elif call.op in _ALONG_AN_AXIS:
+        elif call.op in _ALONG_AN_AXIS and not left:
             args[1:2] = [call[1] % rank - (call[1] % rank > axis % rank)]
         return editor.add_call(node.target, tuple(args), dict(node.kwargs), place, node)
 
@@ -136,7 +140,9 @@ def _joins_heads(permute: Call) -> bool:
 def _usually_pays(joined: Call, axes: Axes) -> bool:
     batch, queries, _, width = joined.out.shape
     keys = max((joined.value_of(each).shape[-1] for each in axes if each.target is aten.softmax.int), default=0)
-    gains = joined.precision.activation_bits == 16 if joined.quantized else min(queries, keys) >= _LONG
+    gains = joined.precision.activation_bits == 16 or min(queries, keys) >= (
+        _LONG_IN_8_BITS if joined.quantized else _LONG
+    )
     has_windows = batch >= (_WINDOWS_IN_16_BITS if joined.precision.activation_bits == 16 else _WINDOWS)
     return width % TILE_DEPTH == 0 and (has_windows or (queries % _TILE_WIDTH == 0 and gains))
 

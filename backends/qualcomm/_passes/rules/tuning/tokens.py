@@ -1,0 +1,149 @@
+"""The compiler folds a sequence into 8 rows, and is slow at each operator where that leaves a remainder."""
+
+import functools
+from collections.abc import Iterator
+
+import networkx
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ...engine import Call, Editor, graph_rule
+from ...ops import ELEMENTWISE, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_float
+from ...origin import is_kept_on_cpu, stamp
+from ...qdq import has_encodings
+from ..decompose.pad import TILE
+from ..shapes import axis_before_reshape, resized
+
+_ON_THE_LAST_AXIS = aten.linear.default, aten.layer_norm.default, aten.rms_norm.default
+_ALONG_AN_AXIS = aten.softmax.int, aten.slice.Tensor, aten.cat.default  # the axis is their second argument
+_FEWEST_TOKENS = 32
+_LAYERS_FOR_A_BORDER = 3  # that make up for its pad or crop
+
+Axes = dict[Node, int]  # the axis of the tokens in each value, counted from the end
+
+
+def _operand_axes(call: Call, axis: int) -> Axes | None:
+    """Of the operands that differ by token. None if the call mixes its tokens, or may."""
+    rank = call.out.dim()
+    if call.op in _ON_THE_LAST_AXIS:
+        is_by_token = (
+            len(call[1]) == 1 if call.op is not aten.linear.default else all(each.dim() < 2 for each in call.inputs[2:])
+        )
+        return (
+            {call.operand(0): axis} if axis < -1 and is_by_token and call.operand(0) not in call.node.args[1:] else None
+        )
+    if call.op is aten.matmul.default:
+        are_queries = axis == -2 and min(each.dim() for each in call.inputs) > 1 and len(call.node.all_input_nodes) == 2
+        return {call.operand(0): axis} if are_queries else None
+    if call.op in RESHAPES:
+        return {call.operand(0): own} if (own := axis_before_reshape(call.x.shape, call.out.shape, axis)) else None
+    if call.op is aten.permute.default:
+        return {call.operand(0): call[1][axis] % rank - rank}
+    if call.op in ELEMENTWISE or (call.op in _ALONG_AN_AXIS and call[1] % rank != axis % rank):
+        shapes = {node: call.value_of(node).shape for node in call.node.all_input_nodes}
+        return {node: axis for node, shape in shapes.items() if len(shape) >= -axis and shape[axis] > 1}
+    return None
+
+
+def _starts_a_region(call: Call) -> bool:
+    adds_positions = call.op is aten.add.Tensor and call.constant(1) is not None
+    tokens = call.out.shape[1] if (adds_positions or call.op in _ON_THE_LAST_AXIS) and call.out.dim() == 3 else 0
+    return tokens >= _FEWEST_TOKENS and tokens % TILE != 0 and _operand_axes(call, -2) is not None
+
+
+class _Tokens:
+    """The operators that treat each token alike, from a layer or a norm on. `read` has their operands' `axes`."""
+
+    def __init__(self, editor: Editor) -> None:
+        self.calls, self.axes, self.read = dict[Node, Call](), Axes(), dict[Node, Axes]()
+        for call in filter(None, (Call.of(node, editor) for node in editor.graph.nodes)):
+            if is_float(call.out) and not call.symbolic and not is_kept_on_cpu(call.node):
+                self._follow(call)
+        for node, call in reversed(list(self.calls.items())):
+            # A crop goes before the moves, so that those stay one chain.
+            if call.op in RESHAPES_AND_PERMUTES and not any(self.stays(node, user) for user in node.users):
+                del self.calls[node], self.axes[node], self.read[node]
+
+    def _follow(self, call: Call) -> None:
+        if _starts_a_region(call):
+            found: int | None = -2
+        elif self.axes.keys().isdisjoint(call.node.all_input_nodes):
+            return
+        else:
+            found = next((axis for axis in range(-call.out.dim(), 0) if self._carries(call, axis)), None)
+        if found:
+            self.calls[call.node], self.axes[call.node] = call, found
+            self.read[call.node] = _operand_axes(call, found) or {}
+
+    def _carries(self, call: Call, axis: int) -> bool:
+        return any(self.axes.get(node) == own for node, own in (_operand_axes(call, axis) or {}).items())
+
+    def stays(self, node: Node, user: Node) -> bool:
+        """Whether `user` takes it with the added tokens."""
+        return node in self.axes and self.read.get(user, {}).get(node) == self.axes[node]
+
+    def regions(self) -> Iterator[list[Node]]:
+        """Each in the order of the graph."""
+        graph = networkx.Graph((node, user) for node in self.calls for user in node.users if self.stays(node, user))
+        order = {node: place for place, node in enumerate(self.calls)}
+        return (sorted(region, key=order.__getitem__) for region in networkx.connected_components(graph))
+
+
+def _usually_pays(tokens: _Tokens, region: list[Node]) -> bool:
+    first = tokens.calls[region[0]]
+    layers, products = (
+        [node for node in region if node.target is op] for op in (aten.linear.default, aten.matmul.default)
+    )
+    padded = {each for node in region for each in tokens.read[node] if not tokens.stays(each, node)}
+    cropped = [node for node in region if not all(tokens.stays(node, user) for user in node.users)]
+    borders = sum(first.data_of(each) is None for each in padded) + len(cropped) - len(products)
+    is_short_batch = len(first.out) < {8: TILE, 16: 2, None: 0}[first.precision.activation_bits]
+    return is_short_batch and len(layers) >= _LAYERS_FOR_A_BORDER * borders
+
+
+def _pad(editor: Editor, tokens: _Tokens, region: list[Node]) -> None:
+    length = tokens.calls[region[0]].out.shape[tokens.axes[region[0]]]
+    added, longer, cropped = -length % TILE, dict[Node, Node](), dict[Node, Node]()
+
+    @functools.cache
+    def padded(node: Node, axis: int) -> Node:
+        if (data := editor.constant(node)) is not None:
+            return editor.add_constant(torch.cat([data, data.narrow(axis, length - added, added)], axis), place)
+        axis, pieces = axis % editor.value(node).dim(), [node]
+        if (call := Call.of(node, editor)) and call.op is aten.cat.default and call["dim"] % call.rank == axis:
+            pieces = call.operand(0) if call.value_of(call.operand(0)[-1]).shape[axis] >= added else pieces
+        size = editor.value(pieces[-1]).shape[axis]
+        last = editor.chain(pieces[-1], [(aten.slice.Tensor, axis, size - added, size)], place, place)
+        return editor.add_call(aten.cat.default, ([*pieces, last], axis), {}, place, place)
+
+    def operand(node: Node) -> Node:
+        if tokens.stays(node, place):
+            return longer[node]
+        own = cropped.get(node, node)
+        return padded(own, read[node]) if node in read else own
+
+    for place in region:
+        axis, shape = tokens.axes[place], tokens.calls[place].out.shape
+        read = _operand_axes(Call(place, place.target, editor), axis) or {}  # an earlier region may have replaced some
+        target, args = place.target, map_arg(place.args, operand)
+        if target in RESHAPES:
+            target, args = aten.reshape.default, (args[0], resized(shape, axis, length + added))
+        longer[place] = editor.add_call(target, args, dict(map_arg(place.kwargs, operand)), place, place)
+        stamp(longer[place], has_added_tokens=True)
+        cropped[place] = editor.chain(longer[place], [(aten.slice.Tensor, axis % len(shape), 0, length)], place, place)
+    for node in region:
+        node.replace_all_uses_with(cropped[node])
+    editor.erase_unused([*cropped.values(), *region])
+
+
+@graph_rule
+def pad_tokens(editor: Editor) -> None:
+    """A transformer runs on a multiple of 8 tokens. The added ones copy the last, and no query attends to them."""
+    if has_encodings(editor.graph) or editor.context.training:
+        return
+    tokens = _Tokens(editor)
+    found = [each for each in tokens.regions() if any(node.target is aten.matmul.default for node in each)]
+    for region in [each for each in found if tokens.calls[each[0]].pays("pad_tokens", _usually_pays(tokens, each))]:
+        editor.fired("pad_tokens", region[0])
+        _pad(editor, tokens, region)
