@@ -90,6 +90,7 @@ class Evaluator:
         self.rounded: Memo = {}
         self.tried: list[Tried] = []
         self._results: dict[tuple[Any, ...], Any] = {}
+        self._why_widened: dict[str, list[tuple[str, Needs]]] = {}  # by the wider plan, for each method
 
     def for_part(self, part: Method, timeout: float = math.inf) -> "Evaluator":
         """For a region of a method, which is calibrated on the values that reach it."""
@@ -150,10 +151,10 @@ class Evaluator:
         needs = {name: self._needs(plan, name, observed[name], algorithms) for name in observed if self.schedule.rules}
         if (wider := _widened(plan, needs)) != plan:
             del observed
-            for name, widened in needs.items():
-                costs = self.prepare(wider).journals[name].costs
-                costs |= {place: reason.format(precision) for place, (precision, reason) in widened.items()}
+            self._why_widened[repr(wider)] = [*self._why_widened.get(repr(plan), ()), *needs.items()]
             return self.prepare(wider)
+        for name, widened in self._why_widened.get(repr(plan), ()):
+            journals[name].costs |= {place: why.format(precision) for place, (precision, why) in widened.items()}
         for name, method in self.program.methods.items():
             pin_inputs(observed[name], self.formats.of(method))
         programs = convert(observed, algorithms, self.rounded, self.program.share_weights)

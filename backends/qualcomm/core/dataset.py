@@ -57,12 +57,13 @@ class Dataset:
         given = (samples.of_method(method).spread(_OBSERVED) for samples in (self.calibration, self.samples))
         return [[self._program.methods[method].inputs], *given]
 
-    def to_hold_out(self) -> tuple[int, ...]:
-        """Every fourth of each method. State needs its calls in a row."""
+    def to_hold_out(self, wanted: int = 0) -> tuple[int, ...]:
+        """Every fourth of each method, or `wanted` if a third holds that many. State needs its calls in a row."""
         positions, methods = list[int](), self.calibration.methods
         for name in () if self.samples or self._program.has_state else self._program.methods:
             own = [position for position, method in enumerate(methods) if method == name]
             count = min(max(len(own) // 4, len(own) > 1), _HELD_OUT)
+            count = wanted if count < wanted <= min(len(own) // 3, 2 * _HELD_OUT) else count
             positions += [own[(index + 1) * len(own) // count - 1] for index in range(count)]
         return tuple(sorted(positions))
 

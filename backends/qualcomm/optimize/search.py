@@ -9,7 +9,6 @@ import contextlib
 import math
 import time
 from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from .._passes.origin import origin_of
@@ -34,9 +33,10 @@ MARGIN = 0.7  # of the tolerance, that a mixed plan may use on the simulator
 _AIM = 0.5  # of the tolerance, on the CPU
 _NEAR_ENOUGH = 0.6  # of the aim
 _AS_ACCURATE = 1.1
+_LEAST_GAIN = 1.1  # of a mixed plan over a uniform one. The estimate's own bounds are as wide
 _SLACK = 0.06
 _ROUNDS = 4
-_SURVEYED, _SIFTED = 4, 8  # samples at most
+_SURVEYED, _SIFTED, _WITH_LEADS = 4, 8, 48  # samples at most
 _NAMED = 5  # modules that are in the way
 
 
@@ -58,10 +58,18 @@ class _Candidate:
         """The best that is known of it."""
         return (self.cpu_loss or 0.0) if self.verdict is None else self.verdict.loss
 
+    @property
+    def rank(self) -> tuple[float, float]:
+        on_cpu, cycles = self.cost or (math.inf, math.inf)
+        return on_cpu, cycles * (_LEAST_GAIN if self.is_mixed else 1)
+
 
 def search(evaluator: Evaluator, plan: Plan) -> Plan:
     """After the search's time limit no new plan is made. The modules and nodes that `plan` names stay as they are."""
-    return _Search(evaluator, replace(plan, held_out=evaluator.dataset.to_hold_out())).run()
+    goal = evaluator.goal
+    # With fewer samples, one near tie would fail every plan that rounds at all.
+    wanted = math.ceil(1 / goal.limit) if goal.metric == "top1" and goal.limit else 0
+    return _Search(evaluator, replace(plan, held_out=evaluator.dataset.to_hold_out(wanted))).run()
 
 
 class _Search:
@@ -72,7 +80,7 @@ class _Search:
         self._seen, self._unseen = evaluator.calibration(plan), evaluator.dataset.for_verdict(plan.held_out)
         self._tried: list[_Candidate] = []
         self._roles: dict[str, dict[str, Hashable]] = {}
-        self._tradeoff = Tradeoff()
+        self._tradeoff, self._too_noisy = Tradeoff(), math.inf
 
     def run(self) -> Plan:
         self._survey()
@@ -110,31 +118,36 @@ class _Search:
             self._tradeoff.absorb(found, self._roles[name])
 
     def _try(self, name: str, plan: Plan, choice: Choice, is_mixed: bool = False) -> _Candidate:
+        """Only the best build stays in memory. Any other is made again if its turn comes."""
         with progress.stage(f"Plan {len(self._tried) + 1} ({name})"):
-            prepared, loss = self._evaluator.prepare(plan), None
-            if prepared.is_calibrated:
-                judge = self._evaluator.judge(prepared.plan, self._goal)
-                model = self._evaluator.reference(prepared.plan)
-                loss = judge.verdict(model, self._unseen)[0].loss
-                # A few samples may be easy ones. Those of calibration are easier still, and there are more of them.
-                if loss <= self._goal.limit and plan.held_out:
-                    loss = max(loss, judge.verdict(model, [self._seen.spread(_SIFTED)])[0].loss)
-                if self._goal.metric == "top1" and plan.held_out:
-                    loss = max(loss, self._expected_changes(model))
-                self._evaluator.forget_reference(prepared.plan)
-        widened = prepared.plan.precisions.items() - plan.precisions.items()
-        own = self._roles[next(iter(self._graphs))]
-        choice = {**choice, **{own[node]: each for node, each in widened if self._is_offered(own.get(node), each)}}
-        noise = self._tradeoff.figures(choice).noise
-        self._tried.append(_Candidate(name, prepared.plan, choice, is_mixed, noise, loss))
-        return self._tried[-1]
+            prepared = self._evaluator.prepare(plan)
+            loss = self._cpu_loss(prepared.plan) if prepared.is_calibrated else None
+            widened = prepared.plan.precisions.items() - plan.precisions.items()
+            own = self._roles[next(iter(self._graphs))]
+            choice = {**choice, **{own[node]: each for node, each in widened if self._is_offered(own.get(node), each)}}
+            noise = self._tradeoff.figures(choice).noise
+            self._tried.append(candidate := _Candidate(name, prepared.plan, choice, is_mixed, noise, loss))
+            if self._meets(candidate):
+                self._estimate(candidate)
+        self._evaluator.keep_only((self._best() or candidate).plan)
+        return candidate
 
     def _is_offered(self, role: Hashable, precision: Precision) -> bool:
         return precision in self._tradeoff.options.get(role, {})
 
+    def _cpu_loss(self, plan: Plan) -> float:
+        model, judge = self._evaluator.reference(plan), self._evaluator.judge(plan, self._goal)
+        if self._goal.metric == "top1" and plan.held_out:
+            return self._expected_changes(model)
+        loss = judge.verdict(model, self._unseen)[0].loss
+        # A few samples may be easy ones. Those of calibration are easier still, and there are more of them.
+        if loss <= self._goal.limit and plan.held_out:
+            loss = max(loss, judge.verdict(model, [self._seen.spread(_SIFTED)])[0].loss)
+        return loss
+
     def _expected_changes(self, model: Reference) -> float:
-        """The share of changed answers in a few samples is mostly zero, and shows no way towards the aim."""
-        calls = [call for each in (*self._unseen, self._seen.spread(2 * _SIFTED)) for call in each.calls()]
+        """Whether one of a few answers changes is chance, and the HTP rounds otherwise than the CPU."""
+        calls = [call for samples in (*self._unseen, self._seen.spread(_WITH_LEADS)) for call in samples.calls()]
         results = zip(model.run_calls(calls), Reference(self._evaluator.program.exported).run_calls(calls), strict=True)
         return expected_changes(pair for outputs in results for pair in zip(*outputs, strict=True))
 
@@ -142,9 +155,12 @@ class _Search:
         self._try(precision, self._plan.everywhere(precision=precision), self._tradeoff.uniform(precision))
 
     def _try_mixed(self, noise: float) -> _Candidate | None:
-        """None if that plan has been tried."""
-        choice, plan = self._tradeoff.within(noise), self._plan
-        if any(candidate.choice == choice for candidate in self._tried):
+        """None if that plan has been tried, or cannot gain enough on 8 bits that are right."""
+        choice, plan, narrow = self._tradeoff.within(noise), self._plan, self._tried[0]
+        cycles, of_8_bits = (self._tradeoff.figures(each).cycles for each in (choice, narrow.choice))
+        if any(each.choice == choice for each in self._tried) or (
+            self._meets(narrow) and cycles * _LEAST_GAIN > of_8_bits
+        ):
             return None
         for name, graph in self._graphs.items():
             own = {node: choice[role] for node, role in self._roles[name].items() if role in choice}
@@ -188,20 +204,20 @@ class _Search:
         uniform = (other.cpu_loss for other in self._tried if not other.is_mixed and self._meets(other))
         return any(loss and (candidate.cpu_loss or 0) <= _AS_ACCURATE * loss for loss in uniform)
 
+    def _best(self) -> _Candidate | None:
+        hopeful = (
+            each for each in self._tried if self._meets(each) and not (each.is_mixed and each.noise >= self._too_noisy)
+        )
+        return min(hopeful, key=lambda each: each.rank, default=None)
+
     def _cheapest(self) -> _Candidate | None:
         """A plan that fails on the simulator rules out the noisier mixes, and asks for a wider one."""
-        aims, too_noisy = [MARGIN, _AIM], math.inf
-        while hopeful := [one for one in filter(self._meets, self._tried) if not one.is_mixed or one.noise < too_noisy]:
-            # Of the mixed plans, those with less noise only cost more.
-            noisiest = max((each for each in hopeful if each.is_mixed), key=lambda each: each.noise, default=None)
-            hopeful = [each for each in hopeful if not each.is_mixed or each is noisiest]
-            with progress.stage("Estimating the cycles of each plan"), ThreadPoolExecutor(2) as pool:
-                list(pool.map(self._estimate, [each for each in hopeful if not each.cost]))
-            best = min(hopeful, key=lambda each: each.cost or ())
+        aims = [MARGIN, _AIM]
+        while best := self._best():
             if self._confirm(best):
                 return best
             if best.verdict is not None and best.cpu_loss is not None and math.isfinite(best.loss):
-                too_noisy = min(too_noisy, best.noise or math.inf)
+                self._too_noisy = min(self._too_noisy, best.noise or math.inf)
                 if aims and self._has_time():
                     self._try_mixed(self._noise_for(aims.pop(0) * self._goal.limit))
         return None
@@ -239,7 +255,7 @@ class _Search:
         with contextlib.suppress(QnnPassesError):
             plan = repair(self._evaluator, start.plan, self._seconds - (time.monotonic() - self._start))
             if plan != start.plan:
-                self._estimate(found := self._try(f"{start.name}, repaired", plan, start.choice, start.is_mixed))
+                found = self._try(f"{start.name}, repaired", plan, start.choice, start.is_mixed)
                 return found if self._confirm(found) else None
         return None
 

@@ -11,13 +11,19 @@ from torch.fx import Node
 from .._passes.engine import Call, Editor
 from .._passes.ops import RESHAPES_AND_PERMUTES, aten
 from ..capture.samples import Samples
-from .channels import Space, change_writers, data_of, replace_data, spaces
+from .channels import NORMS, Space, change_writers, data_of, replace_data, spaces
 
 _HAND_ON_A_SHIFT = RESHAPES_AND_PERMUTES | {aten.slice.Tensor, aten.index_select.default, aten.mean.dim}
+_POOL = _HAND_ON_A_SHIFT | {aten.mul.Tensor, aten.div.Tensor, aten.sum.dim_IntList}
+_WORTH_A_LAYER = 5  # norms, as two blocks have with the last
 
 
 def rotate(editor: Editor, _samples: Samples) -> bool:
     """In place. Returns whether it changed anything."""
+    norms = [Call.of(node, editor) for node in editor.graph.nodes if node.target in NORMS]
+    for norm in norms if len(norms) >= _WORTH_A_LAYER else ():
+        if norm and _ends_the_model(norm):
+            _add_identity(editor, norm)
     streams = [space for space in spaces(editor, mixes=True) if _is_stream(space)]
     for norm in (norm for space in streams for norm in space.norms):
         _fold_weights(editor, norm)
@@ -29,6 +35,22 @@ def rotate(editor: Editor, _samples: Samples) -> bool:
             weight = layer.all_input_nodes[1]
             replace_data(editor, layer, weight, data_of(editor, weight) @ rotation)
     return bool(streams)
+
+
+def _ends_the_model(norm: Call) -> bool:
+    """Its result is returned, perhaps pooled, so no layer is there to turn it back."""
+
+    def is_returned(call: Call) -> bool:
+        readers = filter(None, call.consumers)
+        return all(each.op in _POOL and each.out.dim() <= 4 and is_returned(each) for each in readers)
+
+    return norm.quantized and not norm.symbolic and len(norm[1]) == 1 and norm.rank > 1 and is_returned(norm)
+
+
+def _add_identity(editor: Editor, norm: Call) -> None:
+    users, first = list(norm.node.users), norm.node.next
+    weight = editor.add_constant(torch.eye(norm.out.shape[-1], dtype=norm.out.dtype), first)
+    editor.reroute(norm.node, users, editor.add_call(aten.linear.default, (norm.node, weight), {}, first, norm.node))
 
 
 def _is_stream(space: Space) -> bool:

@@ -17,6 +17,7 @@ from torchao.quantization.pt2e import MinMaxObserver
 from .._passes.engine.call import Call
 from .._passes.internals import tree_leaves
 from .._passes.ops import ROUNDINGS, aten, is_float
+from .._passes.rules.shapes import FP16_MAX
 from ..capture.samples import Sample, Samples, digest
 from .observed import Observed
 from .observers import ActivationRange, Use
@@ -134,8 +135,9 @@ def _error(x: Tensor, observer: Any, bits: int | None) -> Tensor:
     is_ours = isinstance(observer, ActivationRange)
     if is_ours and observer.holds_fill:
         x = x.where(x.abs() < Use.HUGE, 0)
-    if bits is None:
-        return x.half().to(x.dtype).sub_(x).nan_to_num_(0, _OVERFLOW, -_OVERFLOW)
+    if bits is None:  # the rules scale what would overflow
+        scale = 2.0 ** max(math.frexp(float(x.abs().nan_to_num(0, 0).max()) / FP16_MAX)[1], 0) if x.numel() else 1
+        return (x / scale).half().to(x.dtype).mul_(scale).sub_(x).nan_to_num_(0, 0, 0)
     low, high = observer.range(bits) if is_ours else (min(float(observer.min_val), 0), max(float(observer.max_val), 0))
     step = max(high - low, 1e-12) / (2**bits - 1)
     return x.clamp(low, high).div_(step).round_().mul_(step).sub_(x)

@@ -15,7 +15,7 @@ from .tradeoff import Choice, Tradeoff
 Needs = dict[origin.Origin, tuple[Precision, str]]  # the operators that get more bits, and why
 MOST_CYCLES = 1.15  # of those that 8 bits take
 _SENSITIVE = "it causes much of the loss of 8 bits, so it is computed in {}"
-_BUDGETS = 1.12, 1.05  # the same by the rough costs, which can be far off
+_BUDGETS, _LAST_BUDGET = (1.12, 1.05), 1.25  # the same by the rough costs, which can be far off
 _RETURN = 2.0  # the share of the noise that must go, for each share of the cycles
 _LEAST_GAIN = 0.3  # of the noise
 _HARMLESS = 1e-3  # a noise of 30 dB under the outputs, or that many nats
@@ -25,7 +25,8 @@ def wishes(observed: Observed, samples: Samples, metric: Any) -> list[Needs]:
     """The dearest first."""
     tradeoff = survey_activations(observed, samples, metric)
     places = [origin.origin_of(node) for node in observed.module.graph.nodes if planned_precision(node)]
-    whole = (_choice(tradeoff, each) for each in _BUDGETS)
+    whole = [_choice(tradeoff, each) for each in _BUDGETS]
+    whole = whole if _gains(tradeoff, whole[0]) else [_choice(tradeoff, _LAST_BUDGET)]
     choices = (each for choice in whole for each in (choice, _best_region(tradeoff, choice)) if _gains(tradeoff, each))
     wide = dict.fromkeys(tuple(place for place in places if each.get(place.node) == A16W8) for each in choices)
     return [dict.fromkeys(each, (A16W8, _SENSITIVE)) for each in wide if each]

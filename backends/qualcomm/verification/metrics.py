@@ -50,7 +50,13 @@ def expected_changes(pairs: Iterable[tuple[Any, Any]]) -> float:
         leads.append(-best.diff().flatten())
         errors.append((real(got).gather(-1, places) - best).diff().flatten())
     deviation = float(torch.cat(errors).nan_to_num(0, 0, 0).square().mean().sqrt()) if errors else 0.0
-    return float(torch.special.ndtr(-torch.cat(leads) / deviation).nanmean()) if deviation > 0 else 0.0
+    if not deviation > 0:
+        return 0.0
+    # A few rows hold a near tie only by chance, so the smallest leads count as spread evenly from zero.
+    ordered = torch.cat(leads).nan_to_num(math.inf).sort()[0]
+    count = min(round(2 * math.sqrt(len(ordered))), len(ordered))
+    near = torch.special.ndtr(-torch.linspace(0, 1, 1001)[1:] * ordered[count - 1] / deviation).mean()
+    return float(count * near + torch.special.ndtr(-ordered[count:] / deviation).sum()) / len(ordered)
 
 
 def sqnr_db(signal: Tensor, noise: Tensor) -> float:

@@ -11,6 +11,7 @@ from torch import nn
 
 from qnn_passes import QnnPassesError, lower
 from qnn_passes._passes.precision import A8W8, A16W8
+from qnn_passes.pipeline import Evaluator
 from qnn_passes.quantization.tradeoff import Figures, Link, Tradeoff
 
 
@@ -67,6 +68,29 @@ def test_page_in_a_browser(tmp_path):
     )
     lowered.save_html(page, lowered.verify(samples[9], tolerance=0, locate_fault=False))
     assert '<h1 class="cpu">Wrong on simulator</h1>' in page.read_text()
+
+
+def test_only_the_best_build_is_held_beside_the_next(monkeypatch):
+    (model, samples, _), held, prepare = searched(), [], Evaluator.prepare
+
+    def counting(evaluator, plan):
+        held.append(sum(key[0] == "prepare" and key[1] != repr(plan) for key in evaluator._results))
+        return prepare(evaluator, plan)
+
+    monkeypatch.setattr(Evaluator, "prepare", counting)
+    lowered = lower(model, samples[0], precision="auto", calibration=samples[:8], metric="kl", tolerance=0.01, cache="")
+    assert len(lowered.report.tried) > 3 and max(held) == 1
+
+
+def test_one_near_tie_does_not_rule_out_8_bits():
+    torch.manual_seed(0)
+    model, samples = nn.Linear(256, 2, bias=False), torch.randn(30, 1, 256)
+    difference = (model.weight[1] - model.weight[0]).detach()
+    samples += 8 * difference / difference.square().sum()
+    samples[2] -= difference * (samples[2] @ difference - 1e-5) / difference.square().sum()
+    lowered = lower(model, samples[0], precision="auto", calibration=list(samples), metric="top1", tolerance=0.1)
+    assert len(lowered.plan.held_out) == 10 and 2 in lowered.plan.held_out
+    assert lowered.report.tried[0].name == "8a8w" and 0 < lowered.report.tried[0].cpu_loss < 0.1
 
 
 def test_16_bit_integers_where_fp16_overflows():

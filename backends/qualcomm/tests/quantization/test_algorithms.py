@@ -107,6 +107,12 @@ def test_both_keep_a_transformer(steps):
     assert "rotation" in changed or not set(steps) <= {TOKEN_STEPS[index] for index in (0, 1, 3, 5)}
 
 
+@pytest.mark.parametrize("pool", [lambda x: x, lambda x: x[:, 0], lambda x: (x * torch.arange(24.0)[:, None]).sum(1)])
+def test_a_stream_is_rotated_up_to_a_returned_norm(pool):
+    blocks = (TOKEN_STEPS[index]() for index in (0, 1, 1, 0))
+    assert transformed(nn.Sequential(nn.Linear(64, 64), *blocks, norm(), Fn(pool)), TOKENS, ["rotation"])
+
+
 def test_even_channels_and_returned_ones_stay():
     even = nn.Conv2d(8, 8, 3, bias=False)
     even.weight.data = even.weight.data[:1] * torch.linspace(0.97, 1, 8).view(8, 1, 1, 1)
@@ -118,6 +124,12 @@ def with_outlier_channel():
     first = nn.Linear(64, 64)
     first.bias.data[3] = 60
     return nn.Sequential(first, *(TOKEN_STEPS[0]() for _ in range(2)), nn.LayerNorm(64), without_input(3))
+
+
+def with_outlier_in_an_encoder():
+    first, last = nn.Linear(64, 64), nn.LayerNorm(64)
+    first.bias.data[3], last.weight.data[3] = 60, 0
+    return nn.Sequential(first, *(TOKEN_STEPS[0]() for _ in range(4)), last)
 
 
 def without_input(index):
@@ -166,6 +178,7 @@ def noise(lowered, model, shape, target="reference", count=8):
 
 NEEDS = [
     ("rotation", with_outlier_channel, TOKENS),
+    ("rotation", with_outlier_in_an_encoder, TOKENS),
     ("equalization", IMAGE_STEPS[0], IMAGE),
     ("equalization", with_loud_norm, TOKENS),
     ("clipping", with_rare_peaks, IMAGE),
@@ -238,3 +251,11 @@ def test_expected_changes_foresee_the_share(deviation):
     got = want + deviation * torch.randn(want.shape, generator=random)
     share = float((got.argmax(1) != want.argmax(1)).float().mean())
     assert expected_changes([(got, want)]) == pytest.approx(share, rel=0.2) and expected_changes([(want, want)]) == 0
+
+
+def test_expected_changes_need_no_near_tie_among_the_rows():
+    want = torch.randn(20000, 10, generator=(random := torch.Generator().manual_seed(0)))
+    got = want + 0.03 * torch.randn(want.shape, generator=random)
+    share = float((got.argmax(1) != want.argmax(1)).float().mean())
+    guesses = [expected_changes([pair]) for pair in zip(got.split(64)[:40], want.split(64)[:40], strict=True)]
+    assert share / 2.5 < min(guesses) and max(guesses) < share * 2.5
