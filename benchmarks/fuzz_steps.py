@@ -234,6 +234,7 @@ def signal_step(rng, shape):
         _function(rng, other, 3).format(f"nn.Conv1d({channels}, {other}, {same})(x)"),
         act.format(f"nn.Conv1d({channels}, {channels}, {same}, {channels})(x)"),
         f"x + nn.Conv1d({channels}, {channels}, 1)({act.format(dilated)})",
+        f"nn.Conv1d(64, {pick((8, 48, 64))}, {pick((32, 41, 64, 128))}, 1, {pick((64, 'same'))!r}, 1, {pick((1, 2, 4))})(nn.Conv1d({channels}, 64, 1)(x[..., :{pick((49, 74, 256))}]))",
         f"nn.Conv1d({channels}, {other}, {2 * stride}, {stride}, {-(-stride // 2)})({act.format('x')})",
         *[_function(rng, other, 3).format(f"nn.ConvTranspose1d({channels}, {other}, {pick((stride, 2 * stride, 2 * stride + 1))}, {stride}, {pick((0, stride // 2))}, {pick((0, 0, 1))})(x)")] * 2,
     ])  # fmt: skip

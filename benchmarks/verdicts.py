@@ -30,10 +30,10 @@ def hidden(outputs, *_):
     return outputs[0]
 
 
-def whisper_encoder():
+def whisper_encoder(layers):
     model = Reading("AutoModel", "openai/whisper-tiny", hidden)
     model.model = model.model.encoder
-    del model.model.layers[2:]
+    del model.model.layers[layers:]
     return model, spectrograms("openai/whisper-tiny")
 
 
@@ -49,7 +49,8 @@ def random(table, name):
 BOTH, ALL = ("fp16", "16a8w"), ("fp16", "16a8w", "8a8w")
 # name: (its weights, what gives the model and samples), precisions
 CASES = {
-    "Whisper tiny's encoder, two layers": (("trained", whisper_encoder), BOTH),
+    "Whisper tiny's encoder": (("trained", lambda: whisper_encoder(4)), BOTH),
+    "Its first two layers": (("trained", lambda: whisper_encoder(2)), ("16a8w",)),
     "SmolLM2, 32 tokens": (
         ("trained", lambda: (Reading("AutoModel", LLAMA, hidden), texts(LLAMA, 1, 32, 130))),
         BOTH,

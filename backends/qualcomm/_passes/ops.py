@@ -125,6 +125,7 @@ ELEMENTWISE = overloads(
 )
 REDUCTIONS = overloads(aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default)
 ARG_REDUCTIONS = overloads(aten.argmax.default, aten.argmin.default)
+NORMS = overloads(aten.layer_norm.default, aten.rms_norm.default)  # over the last axes
 SOFTMAXES = overloads(aten.softmax.int, aten.log_softmax.int)
 CONVOLUTIONS = overloads(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 TRANSPOSED_CONVOLUTIONS = overloads(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)

@@ -19,7 +19,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     ],
     # These see the graph as it was written. The user's rules go before them.
     "as written": [
-        legalize.constants.empty_result, canonical.canonical.identity,
+        legalize.constants.empty_result, canonical.canonical.identity, decompose.conv.named_padding,
         legalize.complex.complex_linear, legalize.complex.complex_product,
         legalize.complex.complex_function, legalize.complex.cast_to_complex,
     ],
@@ -32,7 +32,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     "branches": [tuning.branches],
     "volumes": [tuning.volumes],
     # This one keeps its rules too, so that a signal stays folded until the next phase.
-    "signals": [tuning.signals, tuning.conv_padding.border_pad_into_conv1d],
+    "signals": [tuning.signals, tuning.long_kernels, tuning.conv_padding.border_pad_into_conv1d],
     # One operator at a time. Tuning precedes the general rule that it beats, and work-arounds see canonical forms.
     "operators": [
         legalize.wide_integers, legalize.dtypes.memory_format, legalize.axes.conv_in_full,

@@ -11,9 +11,11 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from .._passes.ops import is_float
 from .._passes.origin import origin_of
 from .._passes.plan import Plan, modules_around
 from .._passes.precision import A8W8, A16W8, A16W16, FLOAT, Precision
+from ..capture.inputs import output_values
 from ..errors import GoalMissed, NativeError, QnnPassesError
 from ..pipeline import Evaluator
 from ..quantization.algorithms import can_learn
@@ -137,7 +139,8 @@ class _Search:
 
     def _cpu_loss(self, plan: Plan) -> float:
         model, judge = self._evaluator.reference(plan), self._evaluator.judge(plan, self._goal)
-        if self._goal.metric == "top1" and plan.held_out:
+        outputs = (value for each in self._evaluator.program.exported.values() for value in output_values(each))
+        if self._goal.metric == "top1" and plan.held_out and all(map(is_float, outputs)):
             return self._expected_changes(model)
         loss = judge.verdict(model, self._unseen)[0].loss
         # A few samples may be easy ones. Those of calibration are easier still, and there are more of them.
@@ -158,9 +161,8 @@ class _Search:
         """None if that plan has been tried, or cannot gain enough on 8 bits that are right."""
         choice, plan, narrow = self._tradeoff.within(noise), self._plan, self._tried[0]
         cycles, of_8_bits = (self._tradeoff.figures(each).cycles for each in (choice, narrow.choice))
-        if any(each.choice == choice for each in self._tried) or (
-            self._meets(narrow) and cycles * _LEAST_GAIN > of_8_bits
-        ):
+        gains_little = self._meets(narrow) and cycles * _LEAST_GAIN > of_8_bits
+        if gains_little or any(candidate.choice == choice for candidate in self._tried):
             return None
         for name, graph in self._graphs.items():
             own = {node: choice[role] for node, role in self._roles[name].items() if role in choice}
@@ -205,10 +207,8 @@ class _Search:
         return any(loss and (candidate.cpu_loss or 0) <= _AS_ACCURATE * loss for loss in uniform)
 
     def _best(self) -> _Candidate | None:
-        hopeful = (
-            each for each in self._tried if self._meets(each) and not (each.is_mixed and each.noise >= self._too_noisy)
-        )
-        return min(hopeful, key=lambda each: each.rank, default=None)
+        allowed = (each for each in self._tried if not each.is_mixed or each.noise < self._too_noisy)
+        return min(filter(self._meets, allowed), key=lambda each: each.rank, default=None)
 
     def _cheapest(self) -> _Candidate | None:
         """A plan that fails on the simulator rules out the noisier mixes, and asks for a wider one."""

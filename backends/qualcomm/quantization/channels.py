@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from .._passes.engine import Call, Editor
-from .._passes.ops import CONVOLUTIONS, REDUCTIONS, RESHAPES, aten, is_barrier, is_float, overloads
+from .._passes.ops import CONVOLUTIONS, NORMS, REDUCTIONS, RESHAPES, aten, is_barrier, is_float, overloads
 from .._passes.origin import is_kept_on_cpu, stamp
 from .._passes.rules.shapes import axis_before_reshape
 
-NORMS = overloads(aten.layer_norm.default, aten.rms_norm.default)
 _WINDOWS = overloads(aten.avg_pool2d.default, aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec)
 _ALONG_AN_AXIS = overloads(aten.slice.Tensor, aten.index_select.default)
 _KEEP_A_POSITIVE_FACTOR = overloads(aten.relu.default, aten.leaky_relu.default)

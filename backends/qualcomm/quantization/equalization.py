@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from .._passes.engine import Call, Editor
+from .._passes.ops import NORMS
 from .._passes.program import run_watched
 from ..capture.samples import Samples
-from .channels import NORMS, Space, change_writers, data_of, replace_data, spaces
+from .channels import Space, change_writers, data_of, replace_data, spaces
 from .statistics import ChannelStatistics
 
 _STRENGTHS = (0.25, 0.5, 0.75)

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from .._passes.engine import Call, Editor
-from .._passes.ops import RESHAPES_AND_PERMUTES, aten
+from .._passes.ops import NORMS, RESHAPES_AND_PERMUTES, aten
 from ..capture.samples import Samples
-from .channels import NORMS, Space, change_writers, data_of, replace_data, spaces
+from .channels import Space, change_writers, data_of, replace_data, spaces
 
 _HAND_ON_A_SHIFT = RESHAPES_AND_PERMUTES | {aten.slice.Tensor, aten.index_select.default, aten.mean.dim}
 _POOL = _HAND_ON_A_SHIFT | {aten.mul.Tensor, aten.div.Tensor, aten.sum.dim_IntList}

@@ -12,13 +12,12 @@ from ... import origin
 from ...engine import Call, Decline, Rule
 from ...engine.rule import Kind
 from ...internals import OpOverload, tree_flatten, tree_unflatten
-from ...ops import CONVOLUTIONS, ELEMENTWISE, NATIVE, SOFTMAXES, aten, is_barrier, overloads
+from ...ops import CONVOLUTIONS, ELEMENTWISE, NATIVE, NORMS, SOFTMAXES, aten, is_barrier, overloads
 from ..decompose.decompose import decomposed, has_decomposition
 from ..decompose.norm import affine
 from ..shapes import along
 from ..shapes import barrier as fenced
 
-_NORMS = overloads(aten.layer_norm.default, aten.rms_norm.default)
 _PRODUCTS = overloads(aten.matmul.default, aten.mm.default, aten.bmm.default)
 
 
@@ -67,10 +66,10 @@ def barrier(args: tuple[Any, ...], kwargs: dict[str, Any], computed: list[int], 
 def _works_on_rows(call: Call) -> bool:
     if call.op in SOFTMAXES:
         return call.rank > 0 and call["dim"] % call.rank == call.rank - 1
-    return call.out.dim() > 0 and (call.op not in _NORMS or len(call[1]) == 1)
+    return call.out.dim() > 0 and (call.op not in NORMS or len(call[1]) == 1)
 
 
-@_repair(ELEMENTWISE, SOFTMAXES, _NORMS, aten.linear.default, when=_works_on_rows)
+@_repair(ELEMENTWISE, SOFTMAXES, NORMS, aten.linear.default, when=_works_on_rows)
 def rows(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> Tensor:
     """the same operator on plain rows, with nothing broadcast"""
 

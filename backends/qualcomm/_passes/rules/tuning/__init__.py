@@ -10,6 +10,7 @@ from . import (
     fused_silu,
     heads,
     layout,
+    long_kernels,
     masks,
     moves,
     outputs,

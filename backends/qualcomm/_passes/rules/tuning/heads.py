@@ -8,19 +8,17 @@ from torch.fx.node import map_arg
 
 from ...engine import Call, Editor, graph_rule
 from ...engine.editor import is_alive
-from ...ops import ELEMENTWISE, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
+from ...ops import RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
 from ..checks import behind, repeats_blocks
 from ..conv_geometry import TILE_DEPTH
-from ..shapes import axis_before_reshape, resized
+from ..shapes import resized
 from .fused_layers import can_be_split, layer_of_features
+from .independent_axes import ALONG_AN_AXIS, Axes, operand_axes
 
-_ALONG_AN_AXIS = aten.softmax.int, aten.slice.Tensor, aten.cat.default  # the axis is their second argument
 _MOVES_FEATURES = RESHAPES_AND_PERMUTES | {aten.slice.Tensor}
 _TILE_WIDTH = 4
 _LONG, _LONG_IN_8_BITS = 768, 48  # tokens, from which fp16 and 8 bits gain too
 _WINDOWS, _WINDOWS_IN_16_BITS = 16, 4  # a batch from which any length gains
-
-Axes = dict[Node, int]  # the axis of the heads in each value, counted from the end
 
 
 def _repetition(reshape: Call, axis: int) -> list[Call]:
@@ -43,27 +41,17 @@ def _reshaped_from(reshape: Call, axis: int) -> Axes | None:
             return {reshape.operand(0): own}
     if moves := _repetition(reshape, axis):
         return {moves[-1].operand(0): axis}
-    return {reshape.operand(0): own} if (own := axis_before_reshape(before, after, axis)) else None
+    return operand_axes(reshape, axis)
 
 
 def _operand_axes(call: Call, axis: int) -> Axes | None:
     """Of the operands that differ by head. None if the call mixes its heads, or may."""
-    rank = call.out.dim()
     if call.op is aten.linear.default:
         return {} if axis == -1 and can_be_split(call) else None
     if call.op in RESHAPES:
         return _reshaped_from(call, axis)
-    if call.op is aten.permute.default:
-        return {call.operand(0): call[1][axis] % rank - rank}
-    keeps_heads_apart = (
-        (call.op in ELEMENTWISE and not is_barrier(call.node))
-        or (call.op is aten.matmul.default and axis < -2 and min(each.dim() for each in call.inputs) > 1)
-        or (call.op in _ALONG_AN_AXIS and call[1] % rank != axis % rank)
-        or (call.op is aten.rms_norm.default and len(call[1]) < -axis)
-    )
-    operands = [(node, call.value_of(node).shape) for node in call.node.all_input_nodes]
-    by_head = {node: axis for node, shape in operands if len(shape) >= -axis and shape[axis] > 1}
-    return by_head if keeps_heads_apart else None
+    are_rows = call.op is aten.matmul.default and axis == -2
+    return None if are_rows or is_barrier(call.node) else operand_axes(call, axis)
 
 
 def _region(last: Call, axis: int) -> Axes | None:
@@ -123,7 +111,7 @@ def _heads(editor: Editor, last: Call, axes: Axes) -> list[Node]:
             args[1] = [sorted(kept).index(each) for each in kept]
             if kept == sorted(kept):
                 return args[0]  # type: ignore[return-value]
-        elif call.op in _ALONG_AN_AXIS and not left:
+        elif call.op in ALONG_AN_AXIS and not left:
             args[1:2] = [call[1] % rank - (call[1] % rank > axis % rank)]
         return editor.add_call(node.target, tuple(args), dict(node.kwargs), place, node)
 

@@ -1,5 +1,6 @@
 """The compiler folds a sequence into 8 rows, and is slow at each operator where that leaves a remainder."""
 
+import collections
 import functools
 from collections.abc import Iterator
 
@@ -9,47 +10,23 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ...engine import Call, Editor, graph_rule
-from ...ops import ELEMENTWISE, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_float
+from ...ops import NORMS, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_float
 from ...origin import is_kept_on_cpu, stamp
 from ...qdq import has_encodings
 from ..decompose.pad import TILE
-from ..shapes import axis_before_reshape, resized
+from ..shapes import resized
+from .independent_axes import Axes, operand_axes
 
-_ON_THE_LAST_AXIS = aten.linear.default, aten.layer_norm.default, aten.rms_norm.default
-_ALONG_AN_AXIS = aten.softmax.int, aten.slice.Tensor, aten.cat.default  # the axis is their second argument
+_ON_THE_LAST_AXIS = aten.linear.default, *NORMS
 _FEWEST_TOKENS = 32
+_LARGEST_BATCH = {8: 7, 16: 1, None: 0}  # that gains, by the bits of the activations
 _LAYERS_FOR_A_BORDER = 3  # that make up for its pad or crop
-
-Axes = dict[Node, int]  # the axis of the tokens in each value, counted from the end
-
-
-def _operand_axes(call: Call, axis: int) -> Axes | None:
-    """Of the operands that differ by token. None if the call mixes its tokens, or may."""
-    rank = call.out.dim()
-    if call.op in _ON_THE_LAST_AXIS:
-        is_by_token = (
-            len(call[1]) == 1 if call.op is not aten.linear.default else all(each.dim() < 2 for each in call.inputs[2:])
-        )
-        return (
-            {call.operand(0): axis} if axis < -1 and is_by_token and call.operand(0) not in call.node.args[1:] else None
-        )
-    if call.op is aten.matmul.default:
-        are_queries = axis == -2 and min(each.dim() for each in call.inputs) > 1 and len(call.node.all_input_nodes) == 2
-        return {call.operand(0): axis} if are_queries else None
-    if call.op in RESHAPES:
-        return {call.operand(0): own} if (own := axis_before_reshape(call.x.shape, call.out.shape, axis)) else None
-    if call.op is aten.permute.default:
-        return {call.operand(0): call[1][axis] % rank - rank}
-    if call.op in ELEMENTWISE or (call.op in _ALONG_AN_AXIS and call[1] % rank != axis % rank):
-        shapes = {node: call.value_of(node).shape for node in call.node.all_input_nodes}
-        return {node: axis for node, shape in shapes.items() if len(shape) >= -axis and shape[axis] > 1}
-    return None
 
 
 def _starts_a_region(call: Call) -> bool:
     adds_positions = call.op is aten.add.Tensor and call.constant(1) is not None
     tokens = call.out.shape[1] if (adds_positions or call.op in _ON_THE_LAST_AXIS) and call.out.dim() == 3 else 0
-    return tokens >= _FEWEST_TOKENS and tokens % TILE != 0 and _operand_axes(call, -2) is not None
+    return tokens >= _FEWEST_TOKENS and tokens % TILE != 0 and operand_axes(call, -2) is not None
 
 
 class _Tokens:
@@ -74,10 +51,10 @@ class _Tokens:
             found = next((axis for axis in range(-call.out.dim(), 0) if self._carries(call, axis)), None)
         if found:
             self.calls[call.node], self.axes[call.node] = call, found
-            self.read[call.node] = _operand_axes(call, found) or {}
+            self.read[call.node] = operand_axes(call, found) or {}
 
     def _carries(self, call: Call, axis: int) -> bool:
-        return any(self.axes.get(node) == own for node, own in (_operand_axes(call, axis) or {}).items())
+        return any(self.axes.get(node) == own for node, own in (operand_axes(call, axis) or {}).items())
 
     def stays(self, node: Node, user: Node) -> bool:
         """Whether `user` takes it with the added tokens."""
@@ -92,14 +69,13 @@ class _Tokens:
 
 def _usually_pays(tokens: _Tokens, region: list[Node]) -> bool:
     first = tokens.calls[region[0]]
-    layers, products = (
-        [node for node in region if node.target is op] for op in (aten.linear.default, aten.matmul.default)
-    )
+    counts = collections.Counter(node.target for node in region)
     padded = {each for node in region for each in tokens.read[node] if not tokens.stays(each, node)}
     cropped = [node for node in region if not all(tokens.stays(node, user) for user in node.users)]
-    borders = sum(first.data_of(each) is None for each in padded) + len(cropped) - len(products)
-    is_short_batch = len(first.out) < {8: TILE, 16: 2, None: 0}[first.precision.activation_bits]
-    return is_short_batch and len(layers) >= _LAYERS_FOR_A_BORDER * borders
+    # Each product has a crop of keys or values, which is cheap.
+    borders = sum(first.data_of(each) is None for each in padded) + len(cropped) - counts[aten.matmul.default]
+    is_short_batch = len(first.out) <= _LARGEST_BATCH[first.precision.activation_bits]
+    return is_short_batch and counts[aten.linear.default] >= _LAYERS_FOR_A_BORDER * borders
 
 
 def _pad(editor: Editor, tokens: _Tokens, region: list[Node]) -> None:
@@ -125,7 +101,8 @@ def _pad(editor: Editor, tokens: _Tokens, region: list[Node]) -> None:
 
     for place in region:
         axis, shape = tokens.axes[place], tokens.calls[place].out.shape
-        read = _operand_axes(Call(place, place.target, editor), axis) or {}  # an earlier region may have replaced some
+        # Anew, as an earlier region may have replaced its operands.
+        read = operand_axes(Call(place, tokens.calls[place].op, editor), axis) or {}
         target, args = place.target, map_arg(place.args, operand)
         if target in RESHAPES:
             target, args = aten.reshape.default, (args[0], resized(shape, axis, length + added))

@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import origin
 from ...engine import Call, Editor, builtin, fault, graph_rule
 from ...internals import OpOverload, aten_op
-from ...ops import PRODUCTS, RESHAPES_AND_PERMUTES, aten
+from ...ops import NORMS, PRODUCTS, RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16, QUANTIZED
 from ...qdq import is_dequantize
 from ..checks import as_given, behind, reaches
@@ -18,7 +18,6 @@ from ..decompose.movement import FEW
 from ..decompose.norm import affine
 from ..shapes import at_rank, axes_of, barrier, part
 
-_NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 _STRAY_STEPS = 64  # of 16 bits, by which a product may miss zero
 _UNDER_FAINTEST = 4
 
@@ -43,7 +42,7 @@ def _follows_a_product(call: Call) -> bool:
     "A product of zeros, as of masked tokens, is a few steps off, and a norm makes that as large as any token",
     "x = randn(1, 16, 64) * tensor([9.0, 0] * 8)[:, None]; nn.RMSNorm(64, 1e-6)(x @ x.mT @ randn(16, 64))",
     INT16,
-    when=lambda call: call.op in _NORMS,
+    when=lambda call: call.op in NORMS,
 )
 @fault(
     "The same for a blank image in a group norm",
@@ -51,7 +50,7 @@ def _follows_a_product(call: Call) -> bool:
     INT16,
     when=_follows_a_product,
 )
-@builtin(_NORMS, aten.group_norm.default, when=_with_stray_size, operands=_with_stray_size)
+@builtin(NORMS, aten.group_norm.default, when=_with_stray_size, operands=_with_stray_size)
 def blank_row(stray: float, x: Tensor, *args: Any, op: OpOverload) -> Tensor:
     """Clears the rows that are within the HTP's rounding of zero, and far under every other row of the samples."""
     rows = x.reshape(len(x), args[0], -1) if op is aten.group_norm.default else x
@@ -157,7 +156,7 @@ def _with_table(call: Call) -> tuple[Any, ...]:
 
 def _is_norm(call: Call) -> bool:
     """A mean ends a norm written out."""
-    return call.op in _NORMS or (call.op is aten.mean.dim and axes_of(call.x, call["dim"]) == [call.rank - 1])
+    return call.op in NORMS or (call.op is aten.mean.dim and axes_of(call.x, call["dim"]) == [call.rank - 1])
 
 
 @fault(

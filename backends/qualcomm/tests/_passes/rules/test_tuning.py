@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 from qnn_passes._passes.ops import RESHAPES
-from qnn_passes._passes.rules.tuning.signal_rows import exact_rows
 
 
 def assert_same(model, inputs, rule, precision="fp16"):
@@ -222,7 +221,8 @@ def test_short_batch_on_the_simulator(precision):
 @example(53)
 def test_one_sequence_eagerly(tokens):
     model = Together([short_batch(1, tokens)])
-    assert assert_same(model, model.inputs, "tokens_in_rows", "16a8w") == bool(exact_rows(tokens))
+    rules = rules_for(model, *model.inputs, precision="16a8w")
+    assert "tokens_in_rows" in rules and ("pad_tokens" in rules) == (tokens % 8 != 0)
     assert not assert_same(model, model.inputs, "tokens_in_rows")
 
 
@@ -260,6 +260,28 @@ def strided(kernel, stride, padding, length=1003):
 def test_a_stride_as_channels_eagerly(kernel, stride, padding, length, is_quantized):
     model = Together([strided(kernel, stride, padding, length)])
     assert assert_same(model, model.inputs, "conv1d_in_rows", "16a8w" if is_quantized else "fp16")
+
+
+def long_kernel(taps, padding, groups, length, batch=1):
+    layers = nn.Conv1d(3, 16 * groups, 1), nn.Conv1d(16 * groups, 6 * groups, taps, 1, padding, 1, groups), nn.GELU()
+    return nn.Sequential(*layers), (batch, 3, length)
+
+
+@given(st.integers(32, 70), st.integers(0, 45), st.integers(1, 3), st.integers(0, 20), st.integers(1, 2))
+def test_a_long_kernel_in_rows_eagerly(taps, padding, groups, surplus, batch):
+    model = Together([long_kernel(taps, padding, groups, max(taps + 15 - 2 * padding, 1) + surplus, batch)])
+    assert assert_same(model, model.inputs, "kernel_in_rows")
+
+
+def test_long_kernels_on_the_simulator():
+    forms = [long_kernel(128, 64, 4, 49), long_kernel(33, "same", 1, 64, 2), long_kernel(65, 0, 2, 90)]
+    assert assert_right_and_whole(forms).report.rewrites["kernel_in_rows"] == 3
+
+
+@pytest.mark.parametrize(("kernel", "padding"), [(3, "same"), (4, "same"), (7, "valid")])
+def test_a_named_padding_is_tuned_too(kernel, padding):
+    model = nn.Sequential(nn.Conv1d(4, 4, kernel, 1, padding), nn.GELU())
+    assert assert_same(model, (torch.randn(1, 4, 1000),), "conv1d_in_rows")
 
 
 def tables(size):

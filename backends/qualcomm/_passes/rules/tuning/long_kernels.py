@@ -1,0 +1,41 @@
+"""1-D convolutions with a long kernel, such as the one that gives wav2vec2 its positions."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...engine import Call, builtin
+from ...ops import aten
+from ..conv_geometry import zero_padding
+from ..decompose.pad import TILE
+
+_FEWEST_TAPS, _FEWEST_CHANNELS, _FEWEST_STEPS = 32, 16, 16
+
+
+def _with_long_kernel(call: Call) -> tuple[Any, ...] | None:
+    is_plain = call.x.dim() == 3 and call["stride"][0] == call["dilation"][0] == 1 and call.x.is_floating_point()
+    if not is_plain or call.constant(1) is None or call[1].shape[2] < 2 * TILE:
+        return None
+    source, (margins,) = zero_padding(call)
+    _, channels, taps = call[1].shape
+    usually = taps >= _FEWEST_TAPS and channels >= _FEWEST_CHANNELS and call.out.shape[2] >= _FEWEST_STEPS
+    if min(margins) < 0 or not call.pays("kernel_in_rows", usually and not call.quantized):
+        return None
+    return source, call.operand(1), call.operand("bias"), margins[0], call["groups"]
+
+
+@builtin(aten.conv1d.default, when=_with_long_kernel, operands=_with_long_kernel)
+def kernel_in_rows(x: Tensor, weight: Tensor, bias: Tensor | None, before: int, groups: int, *, out: Tensor) -> Tensor:
+    """Folds the kernel and the signal into rows of 8 steps. Each row of the signal goes on with the next."""
+    (batch, channels, length), steps = x.shape, out.shape[2]
+    kernel = F.pad(weight, (0, -weight.shape[2] % TILE)).unflatten(2, (-1, TILE))
+    count = math.ceil(steps / TILE) + kernel.shape[2]
+    rows = F.pad(x.permute(0, 2, 1), (0, 0, before, count * TILE - before - length)).reshape(
+        batch, count, TILE, channels
+    )
+    image = torch.cat([rows[:, :-1], rows[:, 1:, :-1]], 2).permute(0, 3, 1, 2)
+    result = aten.conv2d(image, kernel, bias, [1, 1], [0, 0], [1, 1], groups)
+    return result.permute(0, 2, 3, 1).flatten(1, 2)[:, :steps].permute(0, 2, 1)
