@@ -1,11 +1,13 @@
 """Holds in 16 bits the few tensors that cause most of the loss of 8 bits."""
 
+from dataclasses import replace
 from typing import Any
 
 import networkx
 from torch.fx import Graph
 
 from .._passes import origin
+from .._passes.ops import aten
 from .._passes.precision import A8W8, A16W8, Precision, planned_precision
 from ..capture.samples import Samples
 from .observed import Observed
@@ -16,6 +18,7 @@ Needs = dict[origin.Origin, tuple[Precision, str]]  # the operators that get mor
 MOST_CYCLES = 1.15  # of those that 8 bits take
 _SENSITIVE = "it causes much of the loss of 8 bits, so it is computed in {}"
 _BUDGETS, _LAST_BUDGET = (1.12, 1.05), 1.25  # the same by the rough costs, which can be far off
+_BORDER_DISCOUNT = 4
 _RETURN = 2.0  # the share of the noise that must go, for each share of the cycles
 _LEAST_GAIN = 0.3  # of the noise
 _HARMLESS = 1e-3  # a noise of 30 dB under the outputs, or that many nats
@@ -27,17 +30,25 @@ def wishes(observed: Observed, samples: Samples, metric: Any) -> list[Needs]:
     places = [origin.origin_of(node) for node in observed.module.graph.nodes if planned_precision(node)]
     whole = [_choice(tradeoff, each) for each in _BUDGETS]
     whole = whole if _gains(tradeoff, whole[0]) else [_choice(tradeoff, _LAST_BUDGET)]
-    choices = (each for choice in whole for each in (choice, _best_region(tradeoff, choice)) if _gains(tradeoff, each))
+    choices = [each for choice in whole for each in (choice, _best_region(tradeoff, choice))]
+    choices = [each for each in (*choices, _tightest(tradeoff)) if _gains(tradeoff, each)]
     wide = dict.fromkeys(tuple(place for place in places if each.get(place.node) == A16W8) for each in choices)
     return [dict.fromkeys(each, (A16W8, _SENSITIVE)) for each in wide if each]
 
 
 def with_folded_layers(needs: Needs, original: Graph, observed: Observed) -> Needs:
-    """A layer that took in its batch norm goes by the norm's name, and keeps its own precision."""
+    """A layer that took in its batch norm goes by the norm's name, and keeps its own precision.
+
+    A permute of an input follows too, as it is free only while no border parts it from its reader.
+    """
     left, needs = {origin.record(node).node for node in observed.module.graph.nodes}, dict(needs)
     for node in reversed(original.nodes) if needs else ():
-        is_folded = node.op == "call_function" and len(node.users) == 1 and origin.record(node).node not in left
-        if is_folded and (need := needs.get(origin.origin_of(next(iter(node.users))))):
+        if node.op != "call_function" or len(node.users) != 1:
+            continue
+        (reader,) = node.users
+        is_folded = origin.record(node).node not in left or reader.target is aten.batch_norm.default
+        moves_an_input = node.target is aten.permute.default and node.all_input_nodes[0].op == "placeholder"
+        if (is_folded or moves_an_input) and (need := needs.get(origin.origin_of(reader))):
             needs[origin.origin_of(node)] = need
     return needs
 
@@ -49,6 +60,12 @@ def _choice(tradeoff: Tradeoff, budget: float) -> Choice:
         while tradeoff.figures(choice := tradeoff.at_price(price)).cycles > budget * narrow.cycles:
             price *= 0.8
     return choice
+
+
+def _tightest(tradeoff: Tradeoff) -> Choice:
+    """To spare a border, a region runs on through layers of few channels, which cost more than is foreseen."""
+    links = [replace(link, elements=link.elements // _BORDER_DISCOUNT) for link in tradeoff.links]
+    return _best_region(tradeoff, _choice(Tradeoff(tradeoff.options, links), _BUDGETS[0]))
 
 
 def _best_region(tradeoff: Tradeoff, choice: Choice) -> Choice:

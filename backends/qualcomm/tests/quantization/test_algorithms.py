@@ -206,6 +206,15 @@ def test_widening_is_reported_and_bounded_and_planned(monkeypatch):
     assert noise(build(model, IMAGE, NAMES, monkeypatch, plan=wide.plan), model, IMAGE) == noise(wide, model, IMAGE)
 
 
+def test_a_stem_that_normalizes_is_widened_whole(monkeypatch):
+    torch.manual_seed(0)
+    stem = uneven(nn.Conv2d(3, 8, 3, 2, 1))
+    model = Fn(lambda x, stem, rest: rest(stem((x.permute(0, 3, 1, 2) - 0.4) / 0.25)), stem, with_sensitive_stem()[1:])
+    lowered = build(model.eval(), (1, 48, 48, 3), NAMES, monkeypatch)
+    assert "normalization_into_stem" in lowered.report.rewrites
+    assert {"permute", "conv2d", "batch_norm"} <= lowered.plan.precisions.keys()
+
+
 def test_peaks_that_reach_an_output_are_kept(monkeypatch):
     torch.manual_seed(0)
     model = Fn(lambda x, a, b: b(a(x) ** 3).amax((2, 3)), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)).eval()
