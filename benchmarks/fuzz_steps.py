@@ -254,6 +254,10 @@ def volume_step(rng, shape):
     ])  # fmt: skip
 
 
+def _fused_qkv(tokens, batch, length, heads):
+    return f"nn.Linear(64, {96 * heads})({tokens}).view({batch}, {length}, 3, {heads}, 32).permute(2, 0, 3, 1, 4)"
+
+
 def tuned_image_step(rng, shape):
     """What a tuning rule rewrites, on (batch, channels, height, width)."""
     (batch, channels, height, width), pick = shape, rng.choice
@@ -262,20 +266,20 @@ def tuned_image_step(rng, shape):
     upsampling = f"nn.ConvTranspose2d({channels}, {other}, {pick((2, 3, 4))}, 2)"
     gate = f"nn.Conv2d({channels}, {other}, 1)(x.mean((2, 3), True)).sigmoid()"
     tokens = f"nn.Conv2d({channels}, 64, 1)(x).flatten(2).mT"
-    fused = f"nn.Linear(64, {96 * heads})({tokens}).view({batch}, -1, 3, {heads}, 32).permute(2, 0, 3, 1, 4)"
+    fused = _fused_qkv(tokens, batch, -1, heads)
     keys = f"nn.Linear(64, {32 * heads})(t[:, ::{pick((1, 7, 16))}])"
     split = (
         f"(y.view({batch}, -1, {heads}, 32).transpose(1, 2) for y in (nn.Linear(64, {32 * heads})(t), {keys}, {keys}))"
     )
     reduced = f"(lambda t: F.scaled_dot_product_attention(*{split}))(F.layer_norm({tokens}, [64]))"
     rows = f"nn.Conv2d({channels}, 64, 1)(x).permute(0, 2, 3, 1).flatten(0, 1)"
-    windows = f"nn.Linear(64, {96 * heads})({rows}).view(-1, {width}, 3, {heads}, 32).permute(2, 0, 3, 1, 4)"
+    windows = _fused_qkv(rows, -1, width, heads)
     scaled = pick(("(q @ k.mT * 0.18)", "(q @ k.mT / 6)", f"(q @ k.mT / 6 + randn({heads}, {width}, {width}))"))
     mask = f"(randn({height}, 1, {width}, {width}) > 1) * {pick((-100.0, -3.0, -1e4))} * (1 - torch.eye({width}))"
     biased = f"({pick(('q @ k.mT / 6', 'F.normalize(q, dim=-1) @ F.normalize(k, dim=-1).mT * 4'))} + randn({heads}, {width}, {width}))"
     shifted = f"({biased}.unflatten(0, ({batch}, -1)) + {mask}).flatten(0, 1)"
     unmasked = f"F.scaled_dot_product_attention(*{fused}.unbind(), torch.ones({height * width}, {height * width}, dtype=torch.bool))"
-    qkv = f"nn.Linear(64, {96 * heads})(F.layer_norm(t, [64])).view({batch}, -1, 3, {heads}, 32).permute(2, 0, 3, 1, 4)"
+    qkv = _fused_qkv("F.layer_norm(t, [64])", batch, -1, heads)
     attended = f"F.scaled_dot_product_attention(*{qkv}, is_causal={pick((False, True))}).transpose(1, 2).flatten(2)"
     block = (
         f"(lambda t: t + nn.Linear(64, 64)(F.gelu(nn.Linear(64, 64)(t))))(t + nn.Linear({32 * heads}, 64)({attended}))"

@@ -138,10 +138,11 @@ class _Search:
         return precision in self._tradeoff.options.get(role, {})
 
     def _cpu_loss(self, plan: Plan) -> float:
-        model, judge = self._evaluator.reference(plan), self._evaluator.judge(plan, self._goal)
+        model = self._evaluator.reference(plan)
         outputs = (value for each in self._evaluator.program.exported.values() for value in output_values(each))
         if self._goal.metric == "top1" and plan.held_out and all(map(is_float, outputs)):
             return self._expected_changes(model)
+        judge = self._evaluator.judge(plan, self._goal)
         loss = judge.verdict(model, self._unseen)[0].loss
         # A few samples may be easy ones. Those of calibration are easier still, and there are more of them.
         if loss <= self._goal.limit and plan.held_out:

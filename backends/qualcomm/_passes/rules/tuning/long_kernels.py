@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine import Call, builtin
 from ...ops import aten
 from ..conv_geometry import zero_padding
 from ..decompose.pad import TILE
+from ..shapes import channels_first, channels_last, pad_axis
 
 _FEWEST_TAPS, _FEWEST_CHANNELS, _FEWEST_STEPS = 32, 16, 16
 
@@ -31,11 +31,9 @@ def _with_long_kernel(call: Call) -> tuple[Any, ...] | None:
 def kernel_in_rows(x: Tensor, weight: Tensor, bias: Tensor | None, before: int, groups: int, *, out: Tensor) -> Tensor:
     """Folds the kernel and the signal into rows of 8 steps. Each row of the signal goes on with the next."""
     (batch, channels, length), steps = x.shape, out.shape[2]
-    kernel = F.pad(weight, (0, -weight.shape[2] % TILE)).unflatten(2, (-1, TILE))
+    kernel = pad_axis(weight, 2, 0, -weight.shape[2] % TILE).unflatten(2, (-1, TILE))
     count = math.ceil(steps / TILE) + kernel.shape[2]
-    rows = F.pad(x.permute(0, 2, 1), (0, 0, before, count * TILE - before - length)).reshape(
-        batch, count, TILE, channels
-    )
-    image = torch.cat([rows[:, :-1], rows[:, 1:, :-1]], 2).permute(0, 3, 1, 2)
+    rows = pad_axis(channels_last(x), 1, before, count * TILE - before - length).reshape(batch, count, TILE, channels)
+    image = channels_first(torch.cat([rows[:, :-1], rows[:, 1:, :-1]], 2))
     result = aten.conv2d(image, kernel, bias, [1, 1], [0, 0], [1, 1], groups)
-    return result.permute(0, 2, 3, 1).flatten(1, 2)[:, :steps].permute(0, 2, 1)
+    return channels_first(channels_last(result).flatten(1, 2)[:, :steps])

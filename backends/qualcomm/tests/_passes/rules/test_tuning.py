@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from qnn_passes._passes.ops import RESHAPES
+from qnn_passes._passes.rules.tuning.signal_rows import exact_rows
 
 
 def assert_same(model, inputs, rule, precision="fp16"):
@@ -223,6 +224,8 @@ def test_one_sequence_eagerly(tokens):
     model = Together([short_batch(1, tokens)])
     rules = rules_for(model, *model.inputs, precision="16a8w")
     assert "tokens_in_rows" in rules and ("pad_tokens" in rules) == (tokens % 8 != 0)
+    unpadded = rewritten(export(model.eval(), *model.inputs), "16a8w", skip="pad_tokens")
+    assert ("tokens_in_rows" in fired(unpadded)) == bool(exact_rows(tokens))
     assert not assert_same(model, model.inputs, "tokens_in_rows")
 
 
