@@ -25,11 +25,11 @@ class Classifier(torch.nn.Module):
         self.register_buffer("mean", torch.tensor([0.485, 0.456, 0.406]).view(1, 3, 1, 1))
         self.register_buffer("deviation", torch.tensor([0.229, 0.224, 0.225]).view(1, 3, 1, 1))
         if not is_trained:
-            self._make_ordinary(torch.rand(2, side, side, 3))
+            self.make_ordinary(torch.rand(2, side, side, 3))
         self.eval()
 
     @torch.no_grad()
-    def _make_ordinary(self, images):
+    def make_ordinary(self, images):
         """A compiler folds away weights that are all zero or all one, and fresh statistics let values vanish."""
         for layer in self.eval().modules():
             if isinstance(layer, torch.nn.BatchNorm2d):

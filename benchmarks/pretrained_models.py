@@ -63,14 +63,14 @@ def texts(name, batch, length, shortest):
     return list(zip(encoded.input_ids.split(batch), encoded.attention_mask.split(batch), strict=True))
 
 
-def photographs():
+def photographs(side=224):
     """Each whole, and its middle."""
     found = []
     for name in PHOTOGRAPHS:
         image = Image.open(Path(skimage.__file__).parent / "data" / name).convert("RGB")
         for share in (0, 0.2):
             box = [size * each for each in (share, 1 - share) for size in image.size]
-            x = torch.tensor(np.array(image.resize((224, 224), box=box))) / 255
+            x = torch.tensor(np.array(image.resize((side, side), box=box))) / 255
             x = (x - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
             found.append((x.permute(2, 0, 1)[None].contiguous(),))
     return found

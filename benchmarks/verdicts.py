@@ -17,13 +17,22 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 def trained_classifier(name):
     model = catalogue.Classifier(functools.partial(timm.create_model, name, pretrained=True), 224, is_trained=True)
-    return model, [((x * model.deviation + model.mean).permute(0, 2, 3, 1).contiguous(),) for (x,) in photographs()]
+    return model, pictures(model, 224)
 
 
-def untrained(build, *arguments):
-    model = build(*arguments)
-    (x,) = model.inputs
-    return model, [(x.flatten()[torch.randperm(x.numel())].view_as(x),) for _ in range(2 * JUDGED)]
+def untrained_classifier(build, side):
+    """Its batch norms have the statistics of the photographs that calibrate it."""
+    samples = pictures(model := catalogue.Classifier(build, side), side)
+    model.make_ordinary(torch.cat([x for (x,) in samples[:-JUDGED]]))
+    return model.eval(), samples
+
+
+def pictures(model, side):
+    return [((x * model.deviation + model.mean).permute(0, 2, 3, 1).contiguous(),) for (x,) in photographs(side)]
+
+
+def segformer():
+    return networks.Network(*networks.NETWORKS["SegFormer B0"]), photographs(512)
 
 
 def hidden(outputs, *_):
@@ -41,9 +50,8 @@ def trained(name):
     return "trained", functools.partial(trained_classifier, name)
 
 
-def random(table, name):
-    build, arguments, _ = networks.TABLES[table]
-    return "random", functools.partial(untrained, build, *arguments[name])
+def random(name):
+    return "random", functools.partial(untrained_classifier, *catalogue.NETWORKS[name])
 
 
 BOTH, ALL = ("fp16", "16a8w"), ("fp16", "16a8w", "8a8w")
@@ -62,14 +70,14 @@ CASES = {
     "Swin-T": (trained("swin_tiny_patch4_window7_224.ms_in1k"), BOTH),
     "ConvNeXt-T": (trained("convnext_tiny.fb_in1k"), BOTH),
     "ViT-S": (trained("vit_small_patch16_224.augreg_in21k_ft_in1k"), BOTH),
-    "SegFormer B0": (random("networks", "SegFormer B0"), BOTH),
-    "MobileViT-S": (random("catalogue", "MobileViT-S"), ("fp16",)),
+    "SegFormer B0": (("random", segformer), BOTH),
+    "MobileViT-S": (random("MobileViT-S"), ("fp16",)),
     "MiniLM": (("trained", lambda: (Reading("AutoModel", MINILM, hidden), texts(MINILM, 1, 128, 130))), BOTH),
     "EfficientNet-B0": (trained("efficientnet_b0.ra_in1k"), BOTH),
     "MobileNetV3-Large": (trained("mobilenetv3_large_100.ra_in1k"), ALL),
     "ResNet-18": (trained("resnet18.a1_in1k"), ALL),
-    "GoogLeNet": (random("catalogue", "GoogLeNet"), ALL),
-    "ShuffleNetV2 x0.5": (random("catalogue", "ShuffleNetV2 x0.5"), ALL),
+    "GoogLeNet": (random("GoogLeNet"), ALL),
+    "ShuffleNetV2 x0.5": (random("ShuffleNetV2 x0.5"), ALL),
 }
 
 

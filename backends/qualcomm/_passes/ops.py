@@ -96,9 +96,10 @@ RESHAPES = overloads(
     [op.default for op in (aten.reshape, aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze)],
     [aten.squeeze.dim, aten.squeeze.dims, aten.flatten.using_ints, aten.unflatten.int],
 )
+CLAMPS = overloads(aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 RESHAPES_AND_PERMUTES = RESHAPES | {aten.permute.default}
 # The compiler changes their order with a layer or a slice.
-MOVED_ACROSS = RESHAPES_AND_PERMUTES | {aten.relu.default, aten.clamp.default, aten.hardtanh.default}
+MOVED_ACROSS = RESHAPES_AND_PERMUTES | CLAMPS
 # The first argument is the data; any other tensor is an index.
 MOVES = RESHAPES | overloads(
     [aten.permute.default, aten.slice.Tensor, aten.flip.default, aten.expand.default],

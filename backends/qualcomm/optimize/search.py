@@ -6,6 +6,7 @@ uniform ones, and the simulator confirms the cheapest on samples that calibratio
 
 import collections
 import contextlib
+import heapq
 import math
 import time
 from collections.abc import Hashable
@@ -16,10 +17,13 @@ from .._passes.origin import origin_of
 from .._passes.plan import Plan, modules_around
 from .._passes.precision import A8W8, A16W8, A16W16, FLOAT, Precision
 from ..capture.inputs import output_values
+from ..capture.samples import Samples
 from ..errors import GoalMissed, NativeError, QnnPassesError
 from ..pipeline import Evaluator
 from ..quantization.algorithms import can_learn
 from ..quantization.calibration import quantizing
+from ..quantization.observed import Observed
+from ..quantization.rounded_run import Trial
 from ..quantization.survey import survey
 from ..quantization.tradeoff import Choice, Tradeoff
 from ..report.report import Tried
@@ -112,12 +116,20 @@ class _Search:
             own, graph = self._plan.of(name), self._graphs[name]
             inside = [node for node in graph.nodes if own.modules.keys() & set(modules_around(node))]
             fixed = {name_of(node): own.precision_of(node) for node in inside} | {**own.precisions}
-            unseen = max((sequence.of_method(name) for sequence in self._unseen), key=len).spread(_SURVEYED)
             with quantizing("Measuring how much each layer matters"):
-                hardware = evaluator.chips.hardware
-                found = survey(observed, self._seen, unseen, self._goal.metric, hardware, fixed, evaluator.rounded)
+                hardware, samples = evaluator.chips.hardware, self._to_survey(name, observed)
+                found = survey(observed, self._seen, samples, self._goal.metric, hardware, fixed, evaluator.rounded)
             self._roles[name] = roles(graph, fixed)
             self._tradeoff.absorb(found, self._roles[name])
+
+    def _to_survey(self, method: str, observed: Observed) -> Samples:
+        """Where the worst sample decides, those that lose most of all that will judge a plan."""
+        unseen = max((sequence.of_method(method) for sequence in self._unseen), key=len)
+        if self._goal.metric in ("kl", "top1") or observed.state or not self._plan.held_out:
+            return unseen.spread(_SURVEYED)
+        samples = Samples.of([*unseen.calls(), *self._seen.spread(_SIFTED).of_method(method).calls()])
+        losses = Trial(observed, samples, self._goal.metric).losses(observed)
+        return samples.at(sorted(heapq.nlargest(_SURVEYED, range(len(samples)), losses.__getitem__)))
 
     def _try(self, name: str, plan: Plan, choice: Choice, is_mixed: bool = False) -> _Candidate:
         """Only the best build stays in memory. Any other is made again if its turn comes."""

@@ -10,17 +10,18 @@ from .._passes.engine import Editor
 from .._passes.precision import planned_precision
 from ..capture.samples import Samples
 from ..capture.state import first_state
-from .bias_correction import corrected_biases
 from .clipping import clipped_ranges, most_clipped
 from .equalization import equalize
 from .observed import Observed
+from .refitting import Refit
 from .rotation import rotate
 from .rounded_run import Trial
+from .weights import saved_layers
 from .widening import Needs, wishes
 
 Transform = Callable[[Editor, Samples], bool]
 TRANSFORMS: dict[str, Transform] = {"rotation": rotate, "equalization": equalize}
-NAMES = (*TRANSFORMS, "clipping", "widening", "bias correction")
+NAMES = (*TRANSFORMS, "clipping", "widening", "refitting", "bias correction")
 _FEWEST_SAMPLES = 8
 _JUDGED, _FOR_A_TRIAL, _FITTED, _SURVEYED = 8, 8, 32, 6  # samples at most
 
@@ -80,15 +81,18 @@ class Algorithms:
     def widen(self, observed: Observed) -> list[Needs]:
         return wishes(observed, self.samples.spread(_SURVEYED), self.metric) if "widening" in self.names else []
 
-    def correct_biases(self, observed: Observed) -> None:
-        fitted, judged = self._split(_FITTED)
-        if "bias correction" in self.names and (biases := corrected_biases(observed, fitted)):
-            before = (trial := Trial(observed, judged, self.metric)).loss(observed)
-            old = {node: observed.stored(node) for node in biases}
-            for node, bias in biases.items():
-                observed.store(node, bias)
-            for node in () if trial.loss(observed).is_under(before) else biases:
-                observed.store(node, old[node])
+    def refit(self, observed: Observed) -> None:
+        """Weights and biases, or else the biases alone."""
+        (fitted, judged), biases = self._split(_FITTED), "bias correction" in self.names
+        if not (tries := [True] * ("refitting" in self.names) + [False] * biases):
+            return
+        refit, trial = Refit(observed, fitted, self.metric), Trial(observed, judged, self.metric)
+        before, restore = trial.loss(observed), saved_layers(observed)
+        for weights in tries:
+            refit.apply(weights, biases)
+            if trial.loss(observed).is_under(before):
+                return
+            restore()
 
     def _split(self, most: int) -> tuple[Samples, Samples]:
         """Up to `most` samples to learn from, and others to judge by."""

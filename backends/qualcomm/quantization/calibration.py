@@ -57,7 +57,7 @@ def convert(
     with quantizing("Quantizing", len(methods), "method") as advance:
         for method in sorted(methods, key=samples.bytes_of, reverse=True):
             round_all(methods[method], samples, memo)
-            algorithms.correct_biases(methods[method])
+            algorithms.refit(methods[method])
             programs[method] = methods[method].converted(next(iter(samples.of_method(method))))
             share(programs[method])
             release_memory()

@@ -1,6 +1,8 @@
 """Gives up the rare extremes of an 8-bit tensor, where finer steps for all other values do the outputs more good."""
 
 import contextlib
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,13 +11,12 @@ from torch.fx import Node
 from ..capture.samples import Samples
 from .observed import Observed
 from .observers import ActivationRange
-from .sensitivity import gradients
+from .sensitivity import UNSEEN, gradients
 from .statistics import Histogram
 
 Ranges = dict[ActivationRange, tuple[float, float]]
 _SHARES = 2 ** -torch.arange(0, 5.01, 0.125, dtype=torch.float64)  # of each end of the range
 _FEWEST_LEVELS = 32  # a tensor with fewer holds flags or counts, of which a rare one matters as much as any
-_UNSEEN = 0.05  # of the mean weight, for every value: a gradient is blind past a flat stretch
 
 
 def clipped_ranges(observed: Observed, samples: Samples, metric: object) -> Ranges:
@@ -28,7 +29,11 @@ def clipped_ranges(observed: Observed, samples: Samples, metric: object) -> Rang
                     if observer not in histograms:
                         histograms[observer] = Histogram(*observer.range(8))
                     histograms[observer].add(values[node], gradient.square())
-    return {observer: ends for observer, histogram in histograms.items() if (ends := _best_range(histogram))}
+    ranges = {observer: ends for observer, histogram in histograms.items() if (ends := _best_range(histogram))}
+    for group in _with_one_range(observed):
+        ends, *_ = [ranges.pop(each, None) for each in group]
+        ranges |= dict.fromkeys(group, ends) if ends and all(each.may_clip for each in group) else {}
+    return ranges
 
 
 def most_clipped(observed: Observed, ranges: Ranges, samples: Samples) -> int:
@@ -47,13 +52,26 @@ def most_clipped(observed: Observed, ranges: Ranges, samples: Samples) -> int:
     return totals.index(max(totals))
 
 
+def _with_one_range(observed: Observed) -> Iterable[list[ActivationRange]]:
+    """Around a ReLU or a shuffle, the earliest first. Clipped apart, their values would be rounded twice."""
+    groups: dict[ActivationRange, list[ActivationRange]] = {}
+    for node in (node for node in observed.module.graph.nodes if node.op == "call_function"):
+        ends = [*itertools.filterfalse(observed.is_stored, node.all_input_nodes), *node.users]
+        own = list(dict.fromkeys(map(observed.observer, ends)))
+        are_ranges = len(own) == len(ends) == 2 and all(isinstance(each, ActivationRange) for each in own)
+        if are_ranges and own[1] not in groups and own[0].range(8) == own[1].range(8):
+            groups[own[1]] = groups.setdefault(own[0], own[:1])
+            groups[own[1]].append(own[1])
+    return {group[0]: group for group in groups.values()}.values()
+
+
 def _may_clip(observed: Observed, node: Node) -> bool:
     observer = observed.observer(node)
     return observer.may_clip and not observed.is_stored(node) and len(set(observer.range(8))) > 1
 
 
 def _best_range(histogram: Histogram) -> tuple[float, float] | None:
-    weights = histogram.weights + _UNSEEN * histogram.counts * (histogram.weights.sum() / histogram.counts.sum())
+    weights = histogram.weights + UNSEEN * histogram.counts * (histogram.weights.sum() / histogram.counts.sum())
     if not (weights.isfinite().all() and weights.any()) or histogram.counts.count_nonzero() < _FEWEST_LEVELS:
         return None
     lows, highs = histogram.low * _SHARES, histogram.high * _SHARES

@@ -22,6 +22,7 @@ _BIAS_LIMIT = 2**30
 _SOFTMAX_UNIT = 2.0**-16  # an 8-bit softmax rounds its step down to a multiple of this, and so is too large
 _GREATEST_FACTOR = 0x7F7F  # a product takes a signed 16-bit operand as two signed bytes
 _NEARLY_CENTRED = 16  # steps. An 8-bit product takes such a zero point of its second operand for 128, and clips
+_NEARLY_AS_WIDE = 0.95
 _FACTOR_STEPS = 2**11  # before v73 the factor from a sum to its result has the precision of fp16
 _BLOCK_STEPS = 16  # a block's scale is from 1 to this many times its channel's
 
@@ -93,6 +94,7 @@ class Use:
     sides: frozenset[int] = frozenset()
     onward: list[Onward] = field(default_factory=list)
     unclamped: list["ActivationRange"] = field(default_factory=list)  # the inputs of the clamps that write it
+    converted: list[Any] = field(default_factory=list)  # the observers before the conversions that write it
 
 
 class ActivationRange(MinMaxObserver):
@@ -201,7 +203,8 @@ class ActivationRange(MinMaxObserver):
         if self._shape is None:
             return super().calculate_qparams()
         ends = torch.tensor([each.range(self._bits) for each in self.tied or [self] if each._shape is not None])
-        step, zero = self._calculate_qparams(ends[:, 0].min(), ends[:, 1].max())
+        low, high = ends[:, 0].min(), ends[:, 1].max()
+        step, zero = self._calculate_qparams(low, high.clamp(min=self._least_top_converted(float(high - low))))
         if self._is_misread_factor(int(zero)):
             step, zero = (ends.abs().max() / 127).maximum(step), torch.full_like(zero, 128)
         if self._is_coarse_softmax:
@@ -209,6 +212,15 @@ class ActivationRange(MinMaxObserver):
         if self.dtype == torch.int16:
             step = step.maximum(ends.max() / _GREATEST_FACTOR)
         return step, zero
+
+    def _least_top_converted(self, span: float) -> float:
+        """A conversion to a wider range in 8 bits shifts all values if that ends under the middle of its input's."""
+        tops, sources = [0.0], (source for each in self.tied or [self] for source in each.use.converted)
+        for source in (each for each in sources if self._bits == 8 and each.quant_max > 255):
+            step, zero = map(float, source.calculate_qparams())
+            if span > _NEARLY_AS_WIDE * step * 2**16:
+                tops.append((source.quant_min + 2**15 - zero) * step + span / 128)
+        return max(tops)
 
     def _is_misread_factor(self, zero_point: int) -> bool:
         is_factor = any(each.use.is_second_factor for each in self.tied or [self])

@@ -12,13 +12,12 @@ from executorch.backends.qualcomm.quantizer.observers.per_channel_param_observer
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize, MinMaxObserver
 
-from .._passes.ops import CONVERT, LAYERS, LEAST_SCORE_SPAN, MOVES, PRODUCTS, aten, has_static_shape, is_barrier
+from .._passes.ops import CLAMPS, CONVERT, LAYERS, LEAST_SCORE_SPAN, MOVES, PRODUCTS, aten, has_static_shape, is_barrier
 from .masks import Masks
 from .observers import FADED, ActivationRange, BiasRange, BlockWeights, ChannelWeights, LayerWeights, Use
 
 Observers = dict[Node | tuple[Node, Node], Any]
 _ANYTHING = -math.inf, math.inf
-_CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 _LONGEST_SUM = 1024  # terms that the kernel adds in one piece
 # The kernels are wrong on a range that spans less than these, in 8 bits and in 16.
 _LEAST_BEFORE: dict[Any, tuple[float, float]] = {
@@ -51,6 +50,8 @@ def refine(module: GraphModule, observers: Observers, masks: Masks, has_short_fa
             ends = [end for user in users for end in _behind_moves(user)]
             observer.use = _use(ends, tensors[observer])
             observer.use.unclamped = list(_before_clamps(tensors[observer], observers))
+            sources = (observers.get(each.all_input_nodes[0]) for each in tensors[observer] if each.target is CONVERT)
+            observer.use.converted = list(filter(None, sources))
             masks.describe(observer.use, tensors[observer], observers)
         elif isinstance(observer, LayerWeights):
             layers = [each for each in users if each.target in LAYERS and (each.args[0], each) in observers]
@@ -71,7 +72,7 @@ def refine(module: GraphModule, observers: Observers, masks: Masks, has_short_fa
 
 def _before_clamps(tensors: set[Node], observers: Observers) -> Iterator[ActivationRange]:
     """Of the inputs that others read too. The rest are cut to the clamp's own range."""
-    for clamp in (each for each in tensors if each.target in _CLAMPS):
+    for clamp in (each for each in tensors if each.target in CLAMPS):
         source = clamp.all_input_nodes[0]
         before = observers.get((source, clamp))
         if len(source.users) > 1 and isinstance(before, ActivationRange) and source < min(tensors):
@@ -137,7 +138,7 @@ def _behind_moves(user: Node) -> list[Node]:
 def _use(readers: list[Node], tensors: set[Node]) -> Use:
     # The compiler drops a clamp that its input's range makes idle, and then a conversion that is converted back.
     is_converted = any(each.op != "call_function" or each.target is CONVERT for each in tensors)
-    ends = [_ANYTHING if is_converted and each.target in _CLAMPS else _needed_by(each) for each in readers]
+    ends = [_ANYTHING if is_converted and each.target in CLAMPS else _needed_by(each) for each in readers]
     softmaxes = [each for each in readers if each.target is aten.softmax.int and each.args[0] in tensors]
     is_by_rows = readers == [each for each in softmaxes if each.args[1] in (-1, each.meta["val"].dim() - 1)]
     in_softmax = bool(readers) and is_by_rows and all(each.meta["val"].dim() for each in tensors)

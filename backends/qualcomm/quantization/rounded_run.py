@@ -57,6 +57,10 @@ class Loss(NamedTuple):
         return self.mean < other.mean and self.peak <= 1.1 * other.peak
 
 
+def _mean(losses: list[Loss]) -> Loss:
+    return Loss(*map(statistics.fmean, zip(*losses or [Loss(0, 0)], strict=True)))
+
+
 class Trial:
     """Holds the float model's outputs for a few samples."""
 
@@ -65,10 +69,16 @@ class Trial:
         self._wanted = list(observed.runs(samples.calls(), lambda _, value: value))
 
     def loss(self, observed: Observed) -> Loss:
+        return _mean(self.losses(observed))
+
+    def losses(self, observed: Observed) -> list[Loss]:
+        """Of each sample."""
         results = zip(observed.runs(self._samples.calls(), Rounder(observed)), self._wanted, strict=True)
-        pairs = (pair for outputs in results for pair in zip(*map(tree_leaves, outputs), strict=True))
-        losses = [self._of_output(*pair) for pair in pairs if isinstance(pair[1], Tensor) and pair[1].numel()]
-        return Loss(*map(statistics.fmean, zip(*losses or [Loss(0, 0)], strict=True)))
+        samples = (zip(*map(tree_leaves, outputs), strict=True) for outputs in results)
+        return [
+            _mean([self._of_output(got, want) for got, want in pairs if isinstance(want, Tensor) and want.numel()])
+            for pairs in samples
+        ]
 
     def _of_output(self, got: Tensor, want: Tensor) -> Loss:
         if not is_float(want):

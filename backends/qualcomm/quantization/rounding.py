@@ -39,11 +39,16 @@ class Moments:
     def join(self, pieces: Tensor) -> Tensor:
         return pieces.unflatten(0, (-1, self.pieces)).transpose(1, 2).flatten(2).flatten(0, 1)
 
-    def add(self, rows: Tensor) -> None:
-        rows = rows.float().reshape(len(rows), *self.sums.shape).transpose(0, 1).nan_to_num(0, 0, 0)
+    def grouped(self, rows: Tensor) -> Tensor:
+        return rows.float().reshape(len(rows), *self.sums.shape).transpose(0, 1).nan_to_num(0, 0, 0)
+
+    def add(self, rows: Tensor, importance: Tensor | None = None) -> None:
+        """`importance` has a mean of 1."""
+        rows = self.grouped(rows)
+        weighted = rows if importance is None else rows * importance[:, None]
         self.count += rows.shape[1]
-        self.sums += rows.sum(1)
-        self.products.baddbmm_(rows.mT, rows)
+        self.sums += weighted.sum(1)
+        self.products.baddbmm_(weighted.mT, rows)
 
 
 def rows_of(x: Tensor, weight: Tensor, settings: dict[str, Any]) -> Tensor:
@@ -57,8 +62,11 @@ def rows_of(x: Tensor, weight: Tensor, settings: dict[str, Any]) -> Tensor:
     else:
         x = x.reshape(-1, x.shape[-1])
     places = x.shape[: axes + 1]
-    chosen = torch.randperm(places.numel(), generator=torch.Generator().manual_seed(0))[:_ROWS]
-    return x[torch.unravel_index(chosen, places)].flatten(1)
+    return x[torch.unravel_index(chosen_rows(places.numel()), places)].flatten(1)
+
+
+def chosen_rows(count: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:_ROWS]
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from .rounding import Rounded
 Noise = dict[tuple[Node, int | None], float]  # by an observer and its bits, or by a layer and those of its weights
 Values = dict[Node, Tensor]
 WIDTHS = (8, 16, None)
+UNSEEN = 0.05  # of the mean importance, for every value: a gradient is blind past a flat stretch
 _DIRECTIONS = 3
 _LARGEST_CONSTANT = 1 << 20  # a table beyond this is judged by the rows that are read from it
 _OVERFLOW = 1e6

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from .._passes import origin
 from .._passes.hardware import Hardware
-from .._passes.ops import CONVERT, LAYERS, MOVES, aten, is_barrier, is_float
+from .._passes.ops import CLAMPS, CONVERT, LAYERS, MOVES, aten, is_barrier, is_float
 from .._passes.precision import A8W8, A16W8, A16W16, FLOAT, Precision, planned_precision
 from ..capture.samples import Samples
 from ..cost.rough import operator_cycles
@@ -23,6 +23,8 @@ from .tradeoff import Choice, Figures, Link, Tradeoff
 from .weights import Memo, roundable, rounded_weights
 
 _NARROW = Precision("8a4w"), Precision("16a4w")
+_BEFORE_A_CLAMP = 2  # a border there keeps it from fusing, and spends steps on what it cuts off
+_KEEP_VALUES = MOVES | {aten.relu.default, aten.max_pool2d.default}
 _WORTH_4_BITS = 0.9  # of a layer's cycles with 8
 
 
@@ -69,7 +71,8 @@ def _tradeoff(
             is_other = writer.op == "call_function" and _name(writer) != _name(reader)
             if is_other and _name(writer) in found.options and is_float(value := writer.meta.get("val")):
                 by_bits = {bits: noise.get((operand, bits), 0.0) for bits in WIDTHS}
-                found.links.append(Link(_name(writer), _name(reader), value.numel(), by_bits))
+                elements = value.numel() * (_BEFORE_A_CLAMP if reader.target in CLAMPS else 1)
+                found.links.append(Link(_name(writer), _name(reader), elements, by_bits))
     return found
 
 
@@ -105,7 +108,7 @@ def _rounded(observed: Observed, calibration: Samples, memo: Memo) -> dict[tuple
 def _own_noise(observed: Observed, node: Node, precision: Precision, noise: Noise) -> float:
     """Of its result, its weights, and the inputs and constants that it reads. Moving a value rounds nothing."""
     bits = precision.activation_bits
-    rounds = node.target not in MOVES and node.target is not aten.relu.default and not is_barrier(node)
+    rounds = node.target not in _KEEP_VALUES and not is_barrier(node)
     places = [user for user in node.users if rounds and observed.observer(user)]
     if node.target is not aten.embedding.default:  # its result is rounded as its table is
         places += [each for each in node.all_input_nodes if _writer(observed, each).op != "call_function"]

@@ -1,7 +1,7 @@
 """Chooses the integers of each layer's weights from the inputs that it gets, and corrects its bias."""
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.fx import Node
@@ -25,11 +25,15 @@ def round_all(observed: Observed, samples: Samples, memo: Memo) -> None:
     wanted = {node: (layers, observed.observer(node)) for node, layers in roundable(observed).items()}
     wanted = {node: each for node, each in wanted.items() if each[1].quant_max <= (127 if len(samples) > 1 else 7)}
     for node, rounded in rounded_weights(observed, wanted, samples, memo).items():
-        layers, observer = wanted[node]
-        observer.sizes = rounded.sizes
-        observed.integers |= {each.node.name: rounded.integers.view(observed.stored(node).shape) for each in layers}
+        use_rounded(observed, layers := wanted[node][0], rounded)
         if len(layers) == 1 and observed.is_stored(bias := layers[0].operand(2)):
             observed.store(bias, observed.stored(bias) - rounded.shift)
+
+
+def use_rounded(observed: Observed, layers: list[Call], rounded: Rounded) -> None:
+    """For layers that share their weights."""
+    observed.observer(node := layers[0].operand(1)).sizes = rounded.sizes
+    observed.integers |= {each.node.name: rounded.integers.view(observed.stored(node).shape) for each in layers}
 
 
 def roundable(observed: Observed) -> dict[Node, list[Call]]:
@@ -62,6 +66,22 @@ def rounded_weights(observed: Observed, wanted: Wanted, samples: Samples, memo: 
             release_memory()
             advance()
     return {name: memo[key] for name, key in keys.items()}
+
+
+def saved_layers(observed: Observed) -> Callable[[], None]:
+    """What it returns gives all layers the integers, scales and biases that they have now."""
+    integers, layers = dict(observed.integers), list(observed.layers())
+    sizes = {observer: observer.sizes for observer in (observed.observer(each.operand(1)) for each in layers)}
+    biases = {bias: observed.stored(bias) for each in layers if observed.is_stored(bias := each.operand(2))}
+
+    def restore() -> None:
+        observed.integers = dict(integers)
+        for observer, own in sizes.items():
+            observer.sizes = own
+        for bias, data in biases.items():
+            observed.store(bias, data)
+
+    return restore
 
 
 def _key(observed: Observed, layers: list[Call], observer: LayerWeights) -> bytes:

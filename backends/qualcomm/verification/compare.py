@@ -18,6 +18,7 @@ from .metrics import SMALLEST_SCALE, Goal, named_loss, percent, real, sqnr_db
 NO_REFERENCE = "PyTorch itself gives NaN for these inputs, so nothing can be compared there"
 # The share of integers that may differ, near ties apart: quantized, and in fp16 where they are chosen by floats.
 _WRONG_INTEGERS, _WRONG_CHOICES = 0.01, 0.001
+_AS_FAR_OFF = 1.5
 
 
 def default_tolerance(precision: Precision) -> float:
@@ -50,6 +51,12 @@ class Comparison:
     @property
     def ok(self) -> bool:
         return not self.problem
+
+    @property
+    def is_off_by_rounding(self) -> bool:
+        """Whether the Q/DQ model has most of the error. In a deep network the HTP has as much, in another direction."""
+        own = self.quantization_error or 0
+        return own > (self.htp_error or 0) or self.error < _AS_FAR_OFF * own
 
 
 def compare(

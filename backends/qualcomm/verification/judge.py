@@ -164,7 +164,7 @@ class Judge:
     def _obstacle(self, call: Method, want: list[Any], outputs: list[Comparison]) -> str:
         if any(isinstance(value, Tensor) and value.isnan().any() for value in want[call.written_inputs :]):
             return NO_REFERENCE
-        if any(not output.ok and (output.htp_error or 0) > (output.quantization_error or 0) for output in outputs):
+        if any(not output.ok and output.htp_error and not output.is_off_by_rounding for output in outputs):
             return ""
         return next(_clipped(self.formats.get(call.name, Formats()), call.inputs, want), "")
 

@@ -48,9 +48,8 @@ class Verification(Document):
 
     @property
     def blames_quantization(self) -> bool:
-        """Whether the quantized model in PyTorch is further from the float one than the HTP is from it."""
         wrong = [output for output in self.outputs if not output.ok] or self.outputs
-        return not self.ok and all((output.quantization_error or 0) > (output.htp_error or 0) for output in wrong)
+        return not self.ok and all(output.is_off_by_rounding for output in wrong)
 
     @property
     def scope(self) -> str:

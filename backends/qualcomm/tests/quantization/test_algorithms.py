@@ -16,6 +16,7 @@ from qnn_passes._passes.engine import Editor
 from qnn_passes.capture.samples import Samples
 from qnn_passes.quantization.algorithms import NAMES, TRANSFORMS, Algorithms
 from qnn_passes.quantization.calibration import calibrate, convert
+from qnn_passes.quantization.clipping import clipped_ranges
 from qnn_passes.quantization.statistics import ChannelStatistics, Histogram
 from qnn_passes.verification.metrics import expected_changes
 
@@ -159,6 +160,15 @@ def with_plateau():
     return nn.Sequential(first, nn.Hardswish(), last, nn.Tanh())
 
 
+def with_twin_channels():
+    """The last layer reads one of many copies, whose mean has far less rounding noise."""
+    first, last = nn.Conv2d(8, 64, 1), nn.Conv2d(64, 8, 1, bias=False)
+    first.weight.data[:] = first.weight.data[:2].repeat(32, 1, 1, 1) * torch.linspace(1, 2, 64).view(-1, 1, 1, 1)
+    first.bias.data.zero_()
+    first.bias.data[-1], last.weight.data[:, 2:] = 20, 0
+    return nn.Sequential(first, last)
+
+
 def with_sensitive_stem():
     wide = [nn.Conv2d(8, 256, 1), nn.Conv2d(256, 256, 3), nn.Conv2d(256, 256, 3), nn.Conv2d(256, 8, 1)]
     return nn.Sequential(uneven(nn.Conv2d(8, 8, 1)), nn.BatchNorm2d(8), nn.Tanh(), depthwise(), *wide)
@@ -183,6 +193,7 @@ NEEDS = [
     ("equalization", with_loud_norm, TOKENS),
     ("clipping", with_rare_peaks, IMAGE),
     ("widening", with_sensitive_stem, IMAGE),
+    ("refitting", with_twin_channels, IMAGE),
     ("bias correction", with_plateau, IMAGE),
 ]
 
@@ -213,6 +224,18 @@ def test_a_stem_that_normalizes_is_widened_whole(monkeypatch):
     lowered = build(model.eval(), (1, 48, 48, 3), NAMES, monkeypatch)
     assert "normalization_into_stem" in lowered.report.rewrites
     assert {"permute", "conv2d", "batch_norm"} <= lowered.plan.precisions.keys()
+
+
+@pytest.mark.parametrize("is_output", [False, True])
+def test_a_clamp_is_clipped_with_its_input_or_not_at_all(is_output):
+    torch.manual_seed(0)
+    model = Fn(lambda x, rest: (rest(y := (x**3).relu()), *[y] * is_output), with_rare_peaks()).eval()
+    samples = Samples.of(("forward", [x]) for x in torch.randn(12, *IMAGE))
+    program = rewritten(export(model, torch.randn(IMAGE)), "8a8w").program
+    observed = calibrate({"forward": program}, Algorithms(samples, names=()), "SM8650")["forward"]
+    (relu,) = observed.module.graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default)
+    before, after = map(clipped_ranges(observed, samples, None).get, map(observed.observer, (*relu.args, *relu.users)))
+    assert before == after and (before is None) == is_output
 
 
 def test_peaks_that_reach_an_output_are_kept(monkeypatch):

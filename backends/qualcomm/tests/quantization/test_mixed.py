@@ -38,6 +38,15 @@ def test_every_border_in_one_delegate_with_no_transposes_for_it():
     assert torch.equal(again(x), lowered(x))
 
 
+@pytest.mark.parametrize("soc", ["SM8450", "SM8650"])
+def test_border_before_a_relu_that_cuts_off_most(soc):
+    model = nn.Sequential(Fn(lambda x: x + x.flip(1) * 0.01), nn.ReLU(), nn.Conv2d(8, 8, 1)).eval()
+    x = torch.linspace(-5, 1, 8192).reshape(1, 8, 32, 32)
+    calibration = [(x,), (x.clamp(max=0.1),)]
+    lowered = compiled(model, x, precision={"": "8a8w", "0": "16a8w"}, calibration=calibration, soc=soc)
+    assert lowered.verify(tolerance=0.05).ok
+
+
 def test_float_module_keeps_what_8_bits_lose():
     class Gate(nn.Module):
         def forward(self, x, small):

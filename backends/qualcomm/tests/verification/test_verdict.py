@@ -183,6 +183,13 @@ def test_few_pixels_of_a_mask_may_differ_and_no_sum_of_integers(count, is_choice
     assert chosen_by_floats(method) == [True, False]
 
 
+@pytest.mark.parametrize(("got", "blames_quantization"), [([1.0, -0.4], True), ([1.0, -0.9], False)])
+def test_an_error_as_large_as_the_quantized_models_is_blamed_on_quantization(got, blames_quantization):
+    got, want, rounded = map(torch.tensor, (got, [1.0, 0.0], [1.0, 0.4]))
+    found = compare("y", got, want, rounded, Precision("8a8w"), Goal())
+    assert Verification("simulator", "8a8w", 1, 2, "", [found]).blames_quantization == blames_quantization
+
+
 def test_both_parts_of_an_error_have_its_scale():
     want = torch.tensor([1.0, 0.0])
     found = compare("y", want * 0.7, want, want * 0.4, Precision("8a8w"), Goal())
