@@ -18,9 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import qnn_passes
+from qnn_passes._passes.plan import Plan, fingerprint
+from qnn_passes._passes.precision import A8W8, A16W8, FLOAT
 from qnn_passes.capture.program import capture
 from qnn_passes.core.chips import hardware_of
-from qnn_passes.verification.regions import Regions
+from qnn_passes.verification.regions import Regions, name_of
 from qnn_passes.verification.reproducer import script
 from qnn_passes.verification.snippets import NAMES, Reproducer
 
@@ -35,6 +37,7 @@ MOST_WORK = 1e8  # floating-point operations of one step
 MOST_WEIGHTS = 2e6
 KINDS = ("blocks", "small", "pads", "tuned")
 PRECISIONS = ("fp16", "16a8w", "8a8w", "fp16", "16a4w", "8a8w", "fp16a8w")
+MIXED = "mixed"
 _INVALID = RuntimeError, ValueError, IndexError, TypeError, AssertionError
 KNOWN_LIMIT = "casts the stored integers"  # of a quantized tensor
 
@@ -152,14 +155,29 @@ def _blames_the_htp(output, precision):
     """A quantized graph is judged against its Q/DQ model, from which the HTP drifts as far as that is off itself."""
     if output.htp_error is None:
         return not output.ok
-    return output.htp_error > max(0.05 if precision == "8a8w" else 0.02, 2 * output.quantization_error)
+    return output.htp_error > max(0.05 if precision in ("8a8w", MIXED) else 0.02, 2 * output.quantization_error)
+
+
+def _compiled(model, precision, soc="SM8650", **options):
+    """A mix draws each operator's precision from its kind and shapes, so that a graph has the same in any batch."""
+    if precision == MIXED:
+        offered = [A8W8, A16W8] * 3 + [FLOAT] * hardware_of(soc).has_fp16
+        graph = capture(model, model.inputs).exported["forward"].graph
+        calls = (node for node in graph.nodes if node.op == "call_function")
+        precisions = {name_of(node): random.Random(f"{node.target} {_shapes(node)}").choice(offered) for node in calls}
+        options["plan"], precision = Plan(A8W8, precisions, model=fingerprint(graph)), None
+    return routes.compiled(model, model.inputs, precision, soc=soc, **options)
+
+
+def _shapes(node):
+    return [getattr(each.meta.get("val"), "shape", None) for each in (node, *node.all_input_nodes)]
 
 
 def problems(texts, precision, **options):
     """What is wrong with each graph, or "". A failure of the whole lowering is laid on all of them."""
     model = Reproducers(texts)
     try:
-        lowered = routes.compiled(model, model.inputs, precision, timeout=120, locate_fault=False, **options)
+        lowered = _compiled(model, precision, timeout=120, locate_fault=False, **options)
         if left := [each for each in lowered.report.cpu_ops if KNOWN_LIMIT not in each.reason]:
             return [f"on the CPU: {left[0]}"] * len(texts)
         return [
@@ -174,7 +192,7 @@ def minimised(text, precision, **options):
     """The operators at fault, and what mends them."""
     model = Reproducer(text)
     try:
-        lowered = routes.compiled(model, model.inputs, precision, verify=True, repair_timeout=90, timeout=60, **options)
+        lowered = _compiled(model, precision, verify=True, repair_timeout=90, timeout=60, **options)
     except qnn_passes.QnnPassesError as error:
         if not (lowered := error.nearest):
             return str(error)[-300:]
@@ -214,7 +232,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--precision", choices=sorted({*PRECISIONS}), nargs="+", default=PRECISIONS)
+    parser.add_argument("--precision", choices=sorted({*PRECISIONS, MIXED}), nargs="+", default=PRECISIONS)
     parser.add_argument("--soc", nargs="+", default=list(CHIPS.values()), help="by default one of each architecture")
     parser.add_argument("--kind", choices=KINDS, nargs="+", default=KINDS)
     parser.add_argument("--graphs", type=float, default=math.inf, help="stop when so many in a row are right")

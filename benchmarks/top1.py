@@ -78,15 +78,25 @@ def in_floats(model, *_):
 COLUMNS = {"floats": (in_floats, ""), "stock": (stock, "8a8w"), "8a8w": (ours, "8a8w")}
 
 
-@torch.no_grad()
-def measure(name, labels, route, precision):
+def classifier(name):
+    """The model, and what reads images as its samples."""
     model = timm.create_model(MODELS[name], pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model) | {"crop_pct": 0.875})
 
     def read(paths):
         return ((transform(Image.open(path).convert("RGB"))[None],) for path in paths)
 
-    calibration, test = split(list(labels))
+    return model, read
+
+
+def sweep_name(name, labels):
+    """A journal resumes only for the same images."""
+    return f"{name}-{zlib.crc32(repr(labels).encode()):x}"
+
+
+@torch.no_grad()
+def measure(name, labels, route, precision):
+    (model, read), (calibration, test) = classifier(name), split(list(labels))
     scores, figures = route(model, list(read(calibration)), list(read(test[:SIMULATED])), precision)
     right = sum(int(scores(*x).argmax()) == labels[path] for path, x in zip(test, read(test), strict=True))
     return figures | {"outcome": "ok", "top1": 100 * right / len(test)}
@@ -121,7 +131,6 @@ def main():
     parser.add_argument("--only", default="", help='a pattern for names such as "ViT-S, 8a8w"')
     args = parser.parse_args()
     labels, results = labelled(args.folder), {}
-    images = zlib.crc32(repr(labels).encode())  # a journal resumes only for the same images
     for label, columns in (("ours", ["8a8w"]), ("stock", ["stock", "floats"])):
         works = {
             f"{name}, {column}": functools.partial(measure, name, labels, *COLUMNS[column])
@@ -129,7 +138,7 @@ def main():
             for column in columns
         }
         works = {key: work for key, work in works.items() if re.search(args.only, key)}
-        results |= sweep.run(works, sweep.journal(f"top1-{images:x}", label), seconds=3600)
+        results |= sweep.run(works, sweep.journal(sweep_name("top1", labels), label), seconds=3600)
     if not args.only:
         pages.update("quantization.md", top1=table(results, len(labels) - CALIBRATION))
 

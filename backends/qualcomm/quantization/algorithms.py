@@ -16,12 +16,12 @@ from .observed import Observed
 from .refitting import Refit
 from .rotation import rotate
 from .rounded_run import Trial
-from .weights import saved_layers
+from .weights import Memo, round_all, saved_layers
 from .widening import Needs, wishes
 
 Transform = Callable[[Editor, Samples], bool]
 TRANSFORMS: dict[str, Transform] = {"rotation": rotate, "equalization": equalize}
-NAMES = (*TRANSFORMS, "clipping", "widening", "refitting", "bias correction")
+NAMES = (*TRANSFORMS, "clipping", "widening", "bias correction", "refitting")
 _FEWEST_SAMPLES = 8
 _JUDGED, _FOR_A_TRIAL, _FITTED, _SURVEYED = 8, 8, 32, 6  # samples at most
 
@@ -81,15 +81,19 @@ class Algorithms:
     def widen(self, observed: Observed) -> list[Needs]:
         return wishes(observed, self.samples.spread(_SURVEYED), self.metric) if "widening" in self.names else []
 
-    def refit(self, observed: Observed) -> None:
-        """Weights and biases, or else the biases alone."""
-        (fitted, judged), biases = self._split(_FITTED), "bias correction" in self.names
-        if not (tries := [True] * ("refitting" in self.names) + [False] * biases):
+    def round(self, observed: Observed, memo: Memo) -> None:
+        """Rounds the weights. Then it refits weights and biases, or else the biases alone."""
+        fitted, judged = self._split(_FITTED)
+        tries = [True] * ("refitting" in self.names) + [False] * ("bias correction" in self.names)
+        if not tries:
+            round_all(observed, self.samples, memo)
             return
+        # Both must see the float model, and rounding moves its biases.
         refit, trial = Refit(observed, fitted, self.metric), Trial(observed, judged, self.metric)
+        round_all(observed, self.samples, memo)
         before, restore = trial.loss(observed), saved_layers(observed)
-        for weights in tries:
-            refit.apply(weights, biases)
+        for with_weights in tries:
+            refit.apply(with_weights)
             if trial.loss(observed).is_under(before):
                 return
             restore()

@@ -18,7 +18,7 @@ from .algorithms import Algorithms
 from .observed import Observed
 from .padding import padded_sample
 from .ties import tie_ranges
-from .weights import Memo, round_all
+from .weights import Memo
 
 
 def calibrate(
@@ -56,8 +56,7 @@ def convert(
     programs, samples = {}, algorithms.samples
     with quantizing("Quantizing", len(methods), "method") as advance:
         for method in sorted(methods, key=samples.bytes_of, reverse=True):
-            round_all(methods[method], samples, memo)
-            algorithms.refit(methods[method])
+            algorithms.round(methods[method], memo)
             programs[method] = methods[method].converted(next(iter(samples.of_method(method))))
             share(programs[method])
             release_memory()

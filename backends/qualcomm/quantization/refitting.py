@@ -24,7 +24,7 @@ from .observed import Observed
 from .rounded_run import Rounder
 from .rounding import chosen_rows, round_weights, rows_of
 from .sensitivity import UNSEEN, gradients
-from .weights import roundable, use_rounded
+from .weights import roundable, stored_biases, use_rounded
 
 _BYTES = 1 << 27  # of the largest tensor, for all samples together
 _FEWEST_ROWS = 256  # in all samples. A fit to fewer is mostly chance
@@ -40,6 +40,7 @@ class Refit:
         largest = max((4 * each.numel() for each in values if isinstance(each, Tensor)), default=1)
         self._observed, self._samples = observed, samples.spread(_BYTES // max(largest, 1))
         self._layers = {calls[0].node: calls[0] for calls in roundable(observed).values() if len(calls) == 1}
+        self._float_biases = stored_biases(observed)
         self._importance = collections.defaultdict[Node, list[Tensor]](list)
         with contextlib.suppress(RuntimeError):  # an operator with no gradient
             for _, found in gradients(observed, self._samples, metric, set(self._layers), 1) if self._layers else ():
@@ -49,19 +50,19 @@ class Refit:
                         (energy / energy.mean()).nan_to_num(1, 1).lerp(torch.ones(()), UNSEEN)
                     )
 
-    def apply(self, weights: bool, biases: bool) -> None:
+    def apply(self, with_weights: bool) -> None:
         """In place."""
         nodes, rounder = list(self._observed.module.graph.nodes), Rounder(self._observed)
         inputs = (node for node in nodes if node.op == "placeholder")
         exact: Held = dict(zip(inputs, map(list, zip(*self._samples, strict=True)), strict=True))
         rounded = dict(exact)
         for node in (node for node in nodes if node.op not in ("placeholder", "output")):
-            exact[node] = list(self._run(node, exact, lambda _, value: value))
+            exact[node] = list(self._run(node, exact, self._float_biases.get))
             layer, importance = self._layers.get(node), self._importance_of(node, exact[node])
-            if layer and importance and weights:
+            if layer and importance and with_weights:
                 self._fit_weights(layer, exact, rounded, importance)
             rounded[node] = list(self._run(node, rounded, rounder))
-            if layer and importance and biases and self._has_own_bias(layer):
+            if layer and importance and self._has_own_bias(layer):
                 self._fit_bias(layer, exact[node], rounded[node], importance)
             for operand in node.all_input_nodes:
                 if max(operand.users) is node:

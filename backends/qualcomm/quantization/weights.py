@@ -4,6 +4,7 @@ import collections
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 
 from .._passes.engine.call import Call
@@ -68,11 +69,16 @@ def rounded_weights(observed: Observed, wanted: Wanted, samples: Samples, memo: 
     return {name: memo[key] for name, key in keys.items()}
 
 
+def stored_biases(observed: Observed) -> dict[Node, Tensor]:
+    """By their observers."""
+    return {bias: observed.stored(bias) for each in observed.layers() if observed.is_stored(bias := each.operand(2))}
+
+
 def saved_layers(observed: Observed) -> Callable[[], None]:
     """What it returns gives all layers the integers, scales and biases that they have now."""
-    integers, layers = dict(observed.integers), list(observed.layers())
-    sizes = {observer: observer.sizes for observer in (observed.observer(each.operand(1)) for each in layers)}
-    biases = {bias: observed.stored(bias) for each in layers if observed.is_stored(bias := each.operand(2))}
+    integers, biases = dict(observed.integers), stored_biases(observed)
+    observers = (observed.observer(each.operand(1)) for each in observed.layers())
+    sizes = {observer: observer.sizes for observer in observers}
 
     def restore() -> None:
         observed.integers = dict(integers)

@@ -141,7 +141,7 @@ FINDS = {
 }
 
 
-@pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
+@pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w", "mixed"])
 @pytest.mark.sweep
 def test_short_run(precision):
     assert fuzz.fuzz_batch(f"test/{precision}", precision) == []
