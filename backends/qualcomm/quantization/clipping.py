@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .._passes.ops import CLAMPS
 from ..capture.samples import Samples
 from .observed import Observed
 from .observers import ActivationRange
@@ -58,10 +59,13 @@ def _with_one_range(observed: Observed) -> Iterable[list[ActivationRange]]:
     for node in (node for node in observed.module.graph.nodes if node.op == "call_function"):
         ends = [*itertools.filterfalse(observed.is_stored, node.all_input_nodes), *node.users]
         own = list(dict.fromkeys(map(observed.observer, ends)))
-        are_ranges = len(own) == len(ends) == 2 and all(isinstance(each, ActivationRange) for each in own)
-        if are_ranges and own[1] not in groups and own[0].range(8) == own[1].range(8):
-            groups[own[1]] = groups.setdefault(own[0], own[:1])
-            groups[own[1]].append(own[1])
+        if len(own) != 2 or len(ends) != 2 or not all(isinstance(x, ActivationRange) and x.has_values for x in own):
+            continue
+        before, after = own
+        keeps_values = node.target in CLAMPS or before.ends == after.ends
+        if keeps_values and after not in groups and before.range(8) == after.range(8):
+            groups[after] = groups.setdefault(before, [before])
+            groups[after].append(after)
     return {group[0]: group for group in groups.values()}.values()
 
 

@@ -135,6 +135,10 @@ class ActivationRange(MinMaxObserver):
         return x_orig
 
     @property
+    def has_values(self) -> bool:
+        return self._shape is not None
+
+    @property
     def holds_fill(self) -> bool:
         is_absorbed = self._fills <= self.use.sides and self._has_gap
         return bool(self._fills) and is_absorbed and all(each.hands_it_on for each in self.use.onward)
@@ -177,7 +181,7 @@ class ActivationRange(MinMaxObserver):
     def _least_span(self, bits: int) -> float:
         if bits <= 8:
             return self.use.least_spans[0]
-        ends = [each.range(bits) for each in self.use.unclamped if each._shape is not None]
+        ends = [each.range(bits) for each in self.use.unclamped if each.has_values]
         return max([self.use.least_spans[1], *((high - low) / _MOST_REFINED for low, high in ends)])
 
     @property
@@ -200,9 +204,9 @@ class ActivationRange(MinMaxObserver):
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         if self._pinned:
             return self._pinned
-        if self._shape is None:
+        if not self.has_values:
             return super().calculate_qparams()
-        ends = torch.tensor([each.range(self._bits) for each in self.tied or [self] if each._shape is not None])
+        ends = torch.tensor([each.range(self._bits) for each in self.tied or [self] if each.has_values])
         low, high = ends[:, 0].min(), ends[:, 1].max()
         step, zero = self._calculate_qparams(low, high.clamp(min=self._least_top_converted(float(high - low))))
         if self._is_misread_factor(int(zero)):

@@ -238,6 +238,14 @@ def test_a_clamp_is_clipped_with_its_input_or_not_at_all(is_output):
     assert before == after and (before is None) == is_output
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_models_in_other_floats(dtype):
+    torch.manual_seed(0)
+    model, samples = with_twin_channels().to(dtype).eval(), [(x,) for x in torch.randn(12, *IMAGE, dtype=dtype)]
+    lowered = qnn_passes.lower(model, samples[0], precision="8a8w", calibration=samples, verify=False, cache="")
+    assert lowered.verify(target="reference").ok
+
+
 def test_peaks_that_reach_an_output_are_kept(monkeypatch):
     torch.manual_seed(0)
     model = Fn(lambda x, a, b: b(a(x) ** 3).amax((2, 3)), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)).eval()
