@@ -81,8 +81,8 @@ class Refit:
         """With a mean of 1 in each sample. Empty if there is nothing to fit."""
         if node not in self._layers:
             return []
-        even = [torch.ones_like(each.narrow(self._axis(self._layers[node]), 0, 1)) for each in results]
-        known = self._importance[node] if len(self._importance[node]) == len(even) else even
+        if len(known := self._importance[node]) != len(results):  # no gradient reached it
+            known = [torch.ones_like(each.narrow(self._axis(self._layers[node]), 0, 1)) for each in results]
         return known if sum(map(torch.numel, known)) >= _FEWEST_ROWS else []
 
     def _axis(self, layer: Call) -> int:
@@ -97,8 +97,8 @@ class Refit:
             return
         regression = Regression(stored := observed.stored(weight), layer.get("groups", 1))
         for want, got, own in zip(exact[x], rounded[x], importance, strict=True):
-            rows = (rows_of(each, stored, layer.operands) for each in (want, got))
-            regression.add(next(rows), next(rows), own.flatten()[chosen_rows(own.numel())])
+            exact_rows, rounded_rows = (rows_of(each, stored, layer.operands) for each in (want, got))
+            regression.add(exact_rows, rounded_rows, own.flatten()[chosen_rows(own.numel())])
         if (fitted := regression.fitted(self._has_own_bias(layer))) is not None:
             use_rounded(observed, [layer], round_weights(fitted, observer, regression.moments))
             rounded[weight] = [Rounder(observed)(weight, stored)] * len(importance)
