@@ -7,6 +7,7 @@ uniform ones, and the simulator confirms the cheapest on samples that calibratio
 import collections
 import contextlib
 import heapq
+import itertools
 import math
 import time
 from collections.abc import Hashable
@@ -87,6 +88,8 @@ class _Search:
         self._tried: list[_Candidate] = []
         self._roles: dict[str, dict[str, Hashable]] = {}
         self._tradeoff, self._too_noisy = Tradeoff(), math.inf
+        outputs = (value for exported in evaluator.program.exported.values() for value in output_values(exported))
+        self._predicts_changes = self._goal.metric == "top1" and bool(plan.held_out) and all(map(is_float, outputs))
 
     def run(self) -> Plan:
         self._survey()
@@ -151,8 +154,7 @@ class _Search:
 
     def _cpu_loss(self, plan: Plan) -> float:
         model = self._evaluator.reference(plan)
-        outputs = (value for each in self._evaluator.program.exported.values() for value in output_values(each))
-        if self._goal.metric == "top1" and plan.held_out and all(map(is_float, outputs)):
+        if self._predicts_changes:
             return self._expected_changes(model)
         judge = self._evaluator.judge(plan, self._goal)
         loss = judge.verdict(model, self._unseen)[0].loss
@@ -162,10 +164,15 @@ class _Search:
         return loss
 
     def _expected_changes(self, model: Reference) -> float:
-        """Whether one of a few answers changes is chance, and the HTP rounds otherwise than the CPU."""
-        calls = [call for samples in (*self._unseen, self._seen.spread(_WITH_LEADS)) for call in samples.calls()]
-        results = zip(model.run_calls(calls), Reference(self._evaluator.program.exported).run_calls(calls), strict=True)
-        return expected_changes(pair for outputs in results for pair in zip(*outputs, strict=True))
+        """Whether one of a few answers changes is chance, and the HTP rounds otherwise than the CPU.
+
+        The weights are fitted to the samples of calibration, so the errors on those are too small to count.
+        """
+        floats = Reference(self._evaluator.program.exported)
+        calls = [call for samples in self._unseen for call in samples.calls()]
+        results = zip(model.run_calls(calls), floats.run_calls(calls), strict=True)
+        seen = itertools.chain.from_iterable(floats.run_calls(self._seen.spread(_WITH_LEADS).calls()))
+        return expected_changes((pair for outputs in results for pair in zip(*outputs, strict=True)), seen)
 
     def _try_uniform(self, precision: Precision) -> None:
         self._try(precision, self._plan.everywhere(precision=precision), self._tradeoff.uniform(precision))
@@ -210,8 +217,11 @@ class _Search:
 
     def _meets(self, candidate: _Candidate) -> bool:
         """A uniform precision that is right needs no margin, as no slower one may be chosen. Nor does a mixed plan
-        that is as accurate on the CPU.
+        that is as accurate on the CPU. A share of changed answers that is predicted from a few dozen samples is
+        uncertain by a third, so there every plan needs one.
         """
+        if self._predicts_changes and (candidate.cpu_loss or 0) > self._goal.limit * MARGIN:
+            return False
         if (candidate.verdict is not None and not candidate.verdict.ok) or candidate.loss > self._goal.limit:
             return False
         if not candidate.is_mixed or candidate.loss <= self._goal.limit * MARGIN:

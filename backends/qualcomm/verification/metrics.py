@@ -42,10 +42,17 @@ def _top1(got: Tensor, want: Tensor) -> float:
     return float((got.argmax(-1) != want.argmax(-1)).double().mean())
 
 
-def expected_changes(pairs: Iterable[tuple[Any, Any]]) -> float:
-    """A smooth "top1" of (got, want) pairs: the chance that a normal error closes the lead of a row's best score."""
-    leads, errors = [], []
-    for got, want in (pair for pair in pairs if is_float(pair[1]) and pair[1].shape[-1:].numel() > 1):
+def _has_choice(scores: Any) -> bool:
+    return is_float(scores) and scores.shape[-1:].numel() > 1
+
+
+def expected_changes(pairs: Iterable[tuple[Any, Any]], further: Iterable[Any] = ()) -> float:
+    """A smooth "top1" of (got, want) pairs: the chance that a normal error closes the lead of a row's best score.
+
+    `further` has more of the float model's scores, which show how often a lead is small.
+    """
+    leads, errors = [-real(want).topk(2)[0].diff().flatten() for want in filter(_has_choice, further)], []
+    for got, want in (pair for pair in pairs if _has_choice(pair[1])):
         best, places = real(want).topk(2)
         leads.append(-best.diff().flatten())
         errors.append((real(got).gather(-1, places) - best).diff().flatten())

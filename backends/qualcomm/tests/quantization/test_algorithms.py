@@ -299,3 +299,11 @@ def test_expected_changes_need_no_near_tie_among_the_rows():
     share = float((got.argmax(1) != want.argmax(1)).float().mean())
     guesses = [expected_changes([pair]) for pair in zip(got.split(64)[:40], want.split(64)[:40], strict=True)]
     assert share / 2.5 < min(guesses) and max(guesses) < share * 2.5
+
+
+def test_expected_changes_take_leads_from_further_scores():
+    want = torch.randn(20000, 10, generator=(random := torch.Generator().manual_seed(0)))
+    got = want + 0.03 * torch.randn(want.shape, generator=random)
+    share = float((got.argmax(1) != want.argmax(1)).float().mean())
+    clear = (-want.topk(2)[0].diff().flatten() > 1).nonzero().flatten()[:100]
+    assert expected_changes([(got[clear], want[clear])], [want]) == pytest.approx(share, rel=0.25)
