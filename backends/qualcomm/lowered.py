@@ -39,13 +39,14 @@ class Lowered:
     """A compiled model. `buffer` holds the .pte, `report` says what runs where, and `log` is QNN's own output.
 
     `verdict` is what `lower` found of this very file, or None with verify=False. `plan` is what was decided, and builds
-    the same again. `methods` has the names of what can be called.
+    the same again. `methods` has the names of what can be called, and `aliases` other names that `estimate` takes.
     """
 
     def __init__(self, evaluator: Evaluator, result: Result) -> None:
         self.plan, self.report, self.verdict, self.log = result.plan, result.report, result.verdict, result.log
         self._evaluator, self._methods = evaluator, evaluator.program.methods
         self.buffer, self.methods = evaluator.compile(self.plan).buffer, list(self._methods)
+        self.aliases: Mapping[str, str] = {}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, self.buffer)
@@ -143,7 +144,9 @@ class Lowered:
         return profiled(replace(own, exported=prepared.programs[own.name]), prepared.job, whole) if profile else whole
 
     def _method(self, name: str | None) -> Method:
-        return self._methods[self.methods[0] if name is None else checked_method(self.methods, name)]
+        return self._methods[
+            self.methods[0] if name is None else checked_method(self.methods, self.aliases.get(name, name))
+        ]
 
     def _call(self, method: Any, inputs: Sequence[Any], keywords: Mapping[str, Any], as_model: bool = False) -> Call:
         if method is not None and method not in self.methods and "method" in parameters_of(self._method(None).exported):

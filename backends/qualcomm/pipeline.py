@@ -16,7 +16,8 @@ from ._passes.pipeline import Rewritten, rewrite_program
 from ._passes.plan import Plan
 from ._passes.precision import A8W8, FLOAT
 from .backend.app_formats import pin_inputs, with_formats, with_int32_inputs
-from .backend.compiler import Compiled, Job, compile_job
+from .backend.compiler import Compiled, compile_job
+from .backend.job import Job
 from .capture.inputs import input_names, output_values
 from .capture.method import FORWARD, Method
 from .capture.program import Program
@@ -198,6 +199,7 @@ class Evaluator:
             shares_weights=shares_weights and config.share_weights is not False,
             overwritten={name: overwritten(program) for name, program in exported.items()},
             input_names={name: input_names(program) for name, program in exported.items()},
+            constants=self.program.constants,
             formats=FileFormats(formats, plan.narrowest if looks_like_fp16 else None),
         )
 

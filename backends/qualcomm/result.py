@@ -60,7 +60,7 @@ def _key(evaluator: Evaluator, plan: Plan) -> str:
     config, dataset, program = evaluator.config, evaluator.dataset, evaluator.program
     options = config.model_dump(exclude={"cache", "cache_mb", "verbose", "timeout", "locate_fault"})
     parts = [source_digest(), sdk.require().version, options, plan, dataset.calibration.digest, dataset.samples.digest]
-    parts += [program.shares_weights, program.by_shape]
+    parts += [program.shares_weights, program.by_shape, program.constants]
     tensors: dict[object, bytes] = {}  # methods share them
     for name, method in program.methods.items():
         exported = method.exported

@@ -35,7 +35,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     "signals": [tuning.signals, tuning.long_kernels, tuning.conv_padding.border_pad_into_conv1d],
     # One operator at a time. Tuning precedes the general rule that it beats, and work-arounds see canonical forms.
     "operators": [
-        legalize.wide_integers, legalize.dtypes.memory_format, legalize.axes.conv_in_full,
+        legalize.wide_integers, legalize.dtypes.memory_format, legalize.axes.conv_in_full, tuning.rotary,
         canonical.cleanup.merge_pads, decompose.pad,
         canonical.canonical, canonical.conv, canonical.arithmetic, canonical.logic, legalize.ranking,
         tuning.arithmetic, tuning.conv.batch_norm_into_conv, tuning.stem,
@@ -85,6 +85,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         workarounds.activation.activation_after_layer,
         workarounds.arithmetic.long_cumulative_sum, workarounds.arithmetic.affine_after_reshape,
         workarounds.arithmetic.shift_before_product, workarounds.arithmetic.batch_of_long_signals,
+        workarounds.linear.shifted_product_before_cat, workarounds.broadcast.comparison_of_extreme,
         workarounds.arithmetic.constant_before_cat, workarounds.pad.reshape_after_pad,
         workarounds.pad.pad_around_transpose, workarounds.pad.least_after_pad, workarounds.pad.arithmetic_after_shift,
         workarounds.activation.tanh_of_16_rows, workarounds.activation.tanh_after_linear,

@@ -17,6 +17,7 @@ from .ops import values_at
 from .precision import A16W8, A16W16, FLOAT, Precision, by_width, encoded_precision, read_precision
 from .qdq import has_encodings
 from .refusal import REPAIRED
+from .rows import WRITE_ROWS
 
 ON_CPU = "cpu"
 WIDER = (A16W8, A16W16, FLOAT)  # the actions of repair that change a precision
@@ -119,7 +120,8 @@ def fingerprint(graph: Graph) -> str:
     for node in calls:
         shapes = (getattr(value, "shape", ()) for value in values_at(node))
         sizes = [[size if isinstance(size, int) else None for size in shape] for shape in shapes]
-        rows += [(origin.record(node).node, origin.op_name(node), map_arg((node.args, node.kwargs), calls.get), sizes)]
+        args = node.args[:-1] if node.target is WRITE_ROWS else node.args  # its range comes from calibration
+        rows += [(origin.record(node).node, origin.op_name(node), map_arg((args, node.kwargs), calls.get), sizes)]
     return hashlib.sha256(repr(rows).encode()).hexdigest()[:16]
 
 

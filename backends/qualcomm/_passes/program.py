@@ -158,6 +158,7 @@ def finish(program: ExportedProgram, module: GraphModule | None = None) -> Expor
         if isinstance(data := getattr(module, str(node.target), None), Tensor):
             with graph.inserting_before(anchor):
                 lifted = graph.placeholder(next(names))
+            lifted.target = lifted.name  # which differs if an erased node had that name
             lifted.meta["val"], added[lifted.name] = node.meta["val"], data
             specs[lifted] = _input_spec(lifted, lifted.name)
             node.replace_all_uses_with(lifted)

@@ -156,6 +156,11 @@ def check_integers(formats: Formats, program: ExportedProgram) -> None:
 def retype_integers(formats: Formats, graph: Graph, signature: ExportGraphSignature) -> None:
     """In the delegated graph, before its memory is planned."""
     for _, _, node, dtype in _integers(formats, graph, signature):
-        node.meta["spec"].scalar_type = dtype
-        for delegate in node.all_input_nodes:
-            delegate.meta["spec"][node.args[1]].scalar_type = dtype
+        retype_result(node, dtype)
+
+
+def retype_result(node: Node, dtype: torch.dtype) -> None:
+    """Of an input, or of one result of a delegate."""
+    node.meta["spec"].scalar_type = dtype
+    for delegate in node.all_input_nodes if node.target is operator.getitem else ():
+        delegate.meta["spec"][node.args[1]].scalar_type = dtype

@@ -9,54 +9,37 @@ from typing import Any
 import torch
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 from executorch.backends.qualcomm.utils.qnn_sdk_setup import disable_mkldnn_on_amd
-from executorch.backends.qualcomm.utils.utils import qnn_edge_config
+from executorch.backends.qualcomm.utils.utils import qnn_edge_config, update_spill_fill_size
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
-from torch.export import ExportedProgram
+from executorch.exir.lowered_backend_module import get_lowered_submodules
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.fx import Graph
 
 from .._passes.internals import mkldnn, tree_flatten
-from .._passes.precision import Precision
 from .._passes.program import copy_program
 from .._passes.refusal import Refusal
-from ..core.chips import Chips
-from ..core.formats import METHOD, FileFormats, Formats
+from ..capture.widened import widen_weights
+from ..core.formats import METHOD, Formats
 from ..errors import QnnPassesError
 from ..internals import lift_constant_tensor_pass
 from ..support import progress
 from ..support.host import TORCH_LOCK, release_large_blocks_at_once, release_memory, stock_warnings
 from ..support.isolation import isolated
 from ..support.native_log import warnings_in
-from .app_formats import check_integers, tag_integers
+from .app_formats import check_integers, retype_integers, tag_integers
 from .borders import drop_output_reshapes, is_free_reshape
-from .memory import MemoryPlanner, Overwritten
+from .job import Job
+from .memory import MemoryPlanner
 from .partitioner import EdgePass, HtpPartitioner
 from .partitions import split_by_weights
 from .placement import Placement, is_operator, placement
+from .row_reads import with_reads
+from .row_writes import add_writes, tag_caches
+from .shared_state import add_flag, check_flag, dependent_methods
 from .stock_passes import run_export_passes
 from .to_edge import decompositions, to_edge
 
-_WORTH_COLLECTING = 1 << 26  # bytes of weights, as a collection takes half a second
 _CONSTANT = Refusal("it depends on no input, and a delegate needs one", "Store the value in a buffer.")
-
-
-@dataclass(frozen=True)
-class Job:
-    """The programs of one .pte by method. `precision` is the widest that they have."""
-
-    programs: Mapping[str, ExportedProgram]
-    chips: Chips
-    precision: Precision
-    timeout: float
-    verbose: bool = False
-    contexts: int = 1
-    shares_weights: bool = False
-    overwritten: Overwritten = field(default_factory=dict)
-    input_names: Mapping[str, list[str]] = field(default_factory=dict)
-    formats: FileFormats = field(default_factory=FileFormats)
-
-    @property
-    def is_large(self) -> bool:
-        weights = (data for each in self.programs.values() for data in each.state_dict.values())
-        return sum(data.nbytes for data in weights) > _WORTH_COLLECTING
 
 
 @dataclass(frozen=True)
@@ -116,12 +99,17 @@ Partitioners = dict[str, RecordingPartitioner]
 @torch.no_grad()  # constants that were made under inference_mode take no part in autograd
 def delegate(job: Job, partitioners: Partitioners) -> EdgeProgramManager:
     """Of the methods that have a partitioner. The nth delegates of all of them go into one context."""
-    programs, config = {name: job.programs[name] for name in partitioners}, qnn_edge_config()
+    programs, config = {name: job.detached[name].program for name in partitioners}, qnn_edge_config()
     with QnnManagerContext({name: partitioner.specs for name, partitioner in partitioners.items()}):
         passes = {name: partitioner.edge_passes() for name, partitioner in partitioners.items()}
         for name, formats in job.formats.methods.items():
             passes.get(name, []).append(EdgePass(functools.partial(tag_integers, formats)))
-        own = {name: run_export_passes(copy_program(programs[name]), partitioners[name].backend) for name in programs}
+        for name in programs:
+            passes[name].append(EdgePass(functools.partial(tag_caches, job.detached[name].writes, job.storage)))
+        own = {
+            name: run_export_passes(widen_weights(copy_program(programs[name])), partitioners[name].backend)
+            for name in programs
+        }
         kept_whole = {name: each.ops_to_not_decompose(own[name]) for name, each in partitioners.items()}
         if any(only_some for _, only_some in kept_whole.values()):
             lists = {name: [each] for name, each in partitioners.items()}
@@ -145,7 +133,8 @@ def _never_copied(program: ExportedProgram) -> ExportedProgram:
 
 def _delegated(job: Job, dry_run: bool) -> tuple[EdgeProgramManager, Partitioners, bool]:
     """And whether the methods share their weights, which needs as many delegates in each."""
-    specs = job.chips.specs(job.precision, job.shares_weights)
+    chips = replace(job.chips, htp={"use_multi_contexts": True, **job.chips.htp}) if job.shares_spill else job.chips
+    specs = chips.specs(job.precision, job.shares_weights)
     partitioners = {name: RecordingPartitioner(specs, dry_run, job.contexts) for name in job.programs}
     if not job.shares_weights and len(partitioners) > 1:
         programs = {name: delegate(job, {name: own}).exported_program(name) for name, own in partitioners.items()}
@@ -165,15 +154,30 @@ def _compile(job: Job, dry_run: bool) -> Compiled:
     placed = Compiled(shares_weights=shares_weights, placements=placements, delegates=delegates)
     if dry_run:
         return placed
-    programs = {name: edge.exported_program(name) for name in partitioners}
+    programs = {name: with_reads(edge.exported_program(name), job.detached[name].reads) for name in partitioners}
+    if job.shares_spill:
+        calls = (call for program in programs.values() for call in get_lowered_submodules(program.graph_module))
+        update_spill_fill_size([module for _, module, _ in calls])
+    main, dependent = dependent_methods(programs)
     for name, program in programs.items():
+        if dependent and name in (main, *dependent):
+            add_flag(program)
         drop_output_reshapes(program)
         check_integers(job.formats.methods.get(name, Formats()), program)
         if names := job.input_names.get(name):  # the file stores this structure, as that of a call by keywords
             program.module_call_graph[0].signature.in_spec = tree_flatten(((), dict.fromkeys(names, 0)))[1]
-    planner = MemoryPlanner(programs, job.overwritten, job.formats)
+    constants = dict(job.constants)
     if job.formats.precision or any(job.formats.methods.values()):
-        edge = EdgeProgramManager(programs, {METHOD: job.formats.to_json()}, qnn_edge_config())
+        constants[METHOD] = job.formats.to_json()
+    edge = EdgeProgramManager(programs, constants or None, qnn_edge_config())
+
+    def amend(method: str, graph: Graph, signature: ExportGraphSignature) -> None:
+        retype_integers(job.formats.methods.get(method, Formats()), graph, signature)
+        add_writes(job.detached[method].writes, job.storage, edge.exported_program(method), graph)
+        if method in dependent:
+            check_flag(graph)
+
+    planner = MemoryPlanner(programs, job.overwritten, amend)
     _tidy_up(job)
     try:
         with torch.no_grad():  # state that was traced with a gradient could not be written to

@@ -1,7 +1,7 @@
 """Memory in the .pte. State is initialized, in one arena for all methods, and written in place where that is safe."""
 
 import operator
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import torch
@@ -9,20 +9,22 @@ from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch.export import ExportedProgram, ExportGraphSignature
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from ..capture.state import state_ends
-from ..core.formats import FileFormats, Formats
-from .app_formats import retype_integers
 
 Overwritten = Mapping[str, Set[str]]  # by method, the state that a delegate may write in place
+Amend = Callable[[str, Graph, ExportGraphSignature], None]
 
 
 class MemoryPlanner(MemoryPlanningPass):
-    """ExecuTorch copies each new value to its buffer on the CPU. Afterwards `copied` has those that it still does."""
+    """ExecuTorch copies each new value to its buffer on the CPU. Afterwards `copied` has those that it still does.
 
-    def __init__(self, programs: Mapping[str, ExportedProgram], overwritten: Overwritten, formats: FileFormats) -> None:
-        self._formats = formats.methods
+    `amend` gets each method's graph last of all, when no pass will check or retrace it.
+    """
+
+    def __init__(self, programs: Mapping[str, ExportedProgram], overwritten: Overwritten, amend: Amend) -> None:
+        self._amend = amend
         self._has_state = any(each.graph_signature.buffers_to_mutate for each in programs.values())
         super().__init__(share_mutable_buffers=self._has_state)
         # In ExecuTorch's order.
@@ -50,7 +52,7 @@ class MemoryPlanner(MemoryPlanningPass):
                 graph.erase_node(copy)
             else:
                 self.copied[method].append(name)
-        retype_integers(self._formats.get(method, Formats()), graph, graph_signature)
+        self._amend(method, graph, graph_signature)
         graph_module.recompile()
         return super().run(graph_module, graph_signature)
 

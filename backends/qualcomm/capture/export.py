@@ -16,6 +16,7 @@ from ..errors import QnnPassesError, first_line
 from ..support.host import quietly
 from .inputs import Arguments, readings
 from .private_copy import private_copy, shallow_copy
+from .widened import hide_widened
 
 _EXPORTABLE = (torch.Tensor, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
 
@@ -31,7 +32,8 @@ def export_call(model: Any, inputs: Any) -> tuple[ExportedProgram, Arguments, li
             errors.append(reading)
             continue
         try:
-            return export(_traceable(model, dropped), *reading), reading, list(dropped)
+            restore = hide_widened(traceable := _traceable(model, dropped))
+            return restore(export(traceable, *reading)), reading, list(dropped)
         except QnnPassesError as error:
             errors.append(error)
     if len(errors) > 1 and errors[0].__cause__ is None:
@@ -74,7 +76,8 @@ def export(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[s
         with quietly():
             return torch.export.export(module, arguments, keywords)
     except (Exception, SystemExit) as error:
-        library = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
+        ours = (Path(__file__).parent, Path(__file__).parents[1] / "transformers")
+        library = (*map(str, (Path(torch.__file__).parent, *ours)), "<")
         frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(library)]
         place = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
         branches = isinstance(error, GuardOnDataDependentSymNode)

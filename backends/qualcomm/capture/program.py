@@ -25,11 +25,15 @@ _WORTH_SHARING = 1 << 10  # elements
 
 @dataclass(frozen=True)
 class Program:
-    """With `shares_weights` two methods read the same tensor. With `by_shape` all are one model at several shapes."""
+    """With `shares_weights` two methods read the same tensor. With `by_shape` all are one model at several shapes.
+
+    `constants` are further methods of the file, which return that value.
+    """
 
     methods: Methods
     shares_weights: bool = False
     by_shape: bool = False
+    constants: Mapping[str, Any] = field(default_factory=dict)
     _store: Any = field(default_factory=weakref.WeakValueDictionary)
 
     @property
@@ -56,7 +60,12 @@ class Program:
 
 
 def capture(model: Any, inputs: Any, shapes: Iterable[Any] | None = None) -> Program:
-    calls = _methods_of(model, inputs, shapes)
+    constants = (
+        {name: value for name, value in model.items() if _is_constant(value)} if isinstance(model, Mapping) else {}
+    )
+    calls = _methods_of(
+        {name: model[name] for name in model if name not in constants} if constants else model, inputs, shapes
+    )
     methods, identities = dict[str, Method](), dict[str, Mapping[str, Hashable]]()
     with progress.stage("Exporting", len(calls), "method") as advance:
         for name, call in calls.items():
@@ -68,9 +77,15 @@ def capture(model: Any, inputs: Any, shapes: Iterable[Any] | None = None) -> Pro
             advance()
     written = {identities[name].get(path) for name in methods for path in written_buffers(methods[name].exported)}
     weights = [set(table.values()) - written for table in identities.values()]
-    program = Program(methods, len(set().union(*weights)) < sum(map(len, weights)), shapes is not None)
+    program = Program(methods, len(set().union(*weights)) < sum(map(len, weights)), shapes is not None, constants)
     share_state(program.exported, identities)
     return program
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value, int) or (
+        isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
+    )
 
 
 def _methods_of(model: Any, inputs: Any, shapes: Iterable[Any] | None) -> dict[str, tuple[Any, Any]]:

@@ -10,6 +10,8 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .widened import as_stored
+
 Sample = list[Any]  # flat inputs
 
 
@@ -77,6 +79,7 @@ def digest(sample: Iterable[Any]) -> bytes:
     found = hashlib.sha256()
     for value in sample:
         if isinstance(value, Tensor):
+            value = as_stored(value)
             found.update(f"{value.dtype}{value.shape}".encode())
             found.update(value.detach().resolve_conj().flatten().contiguous().view(torch.uint8).numpy().data)
         else:

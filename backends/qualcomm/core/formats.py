@@ -17,6 +17,8 @@ from ..errors import QnnPassesError, unknown_name
 from ..support.documents import VERSION, adapter
 
 METHOD = "qnn_passes_formats"  # a constant method of the .pte, which returns them as JSON
+# A method that needs shared state clamps its flag to this, which changes nothing. A target can find it and raise it.
+LEAST_FLAG = -0x716E6E5F666C6167
 DTYPES = {"uint8": torch.uint8, "uint16": torch.uint16}
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 _EXAMPLE = "Write it as 'nhwc', 'uint8' or 'nhwc,uint8,scale=1/255,zero_point=0'."

@@ -15,15 +15,14 @@ from typing import Any
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.exir import EdgeProgramManager
 from executorch.exir.lowered_backend_module import get_lowered_submodules
-from torch import Tensor
 from torch.export import ExportedProgram
 
 from .. import sdk
 from .._passes import origin
 from .._passes.origin import Origin
 from .._passes.program import copy_program
-from ..backend.compiler import Job, RecordingPartitioner, delegate
-from ..capture.inputs import input_values, output_values
+from ..backend.compiler import RecordingPartitioner, delegate
+from ..backend.job import Job
 from ..capture.method import FORWARD
 from ..core.chips import htp_arch, soc_name
 from ..core.formats import FileFormats, Formats
@@ -34,6 +33,7 @@ from ..support.documents import Document
 from ..support.isolation import die_with_parent, isolated
 from . import htp_profile
 from .rough import floor_cycles
+from .traffic import copied_bytes, crossing_bytes
 
 Dlc = tuple[bytes, int]  # a delegate's graph, and its number of Transposes
 _SHOWN = 20  # parts
@@ -55,7 +55,11 @@ class Part:
 
 @dataclass(frozen=True)
 class Estimate(Document):
-    """Not a measurement. `soc` is the chip that the figures are for. Only a profile has `parts`."""
+    """Not a measurement. `soc` is the chip that the figures are for. Only a profile has `parts`.
+
+    `io_bytes` cross between the CPU and the DSP in each call, state among them. `cpu_copy_bytes` are the rows of tables
+    and the state that the CPU copies.
+    """
 
     soc: str
     cycles: int
@@ -69,6 +73,8 @@ class Estimate(Document):
     method: str | None = None
     floor_cycles: int = 0
     parts: list[Part] = field(default_factory=list)
+    io_bytes: int = 0
+    cpu_copy_bytes: int = 0
 
     def __str__(self) -> str:
         lines = [
@@ -77,6 +83,7 @@ class Estimate(Document):
             f"  cycles      {self.cycles:,} (from {self.cycles_low:,} to {self.cycles_high:,})",
             f"  floor       {self.floor_cycles:,}, from the multiply-accumulates and the bytes moved",
             f"  DDR traffic {self.ddr_bytes:,} bytes, of which {self.spill_bytes:,} spill",
+            f"  each call   {self.io_bytes:,} bytes cross to or from the DSP, the CPU copies {self.cpu_copy_bytes:,}",
             f"  Transposes  {self.transposes}",
         ]
         uncosted, on_cpu = self.uncosted_ops, ", ".join(self.not_counted)
@@ -104,17 +111,19 @@ def estimate(whole: Job, method: str, soc: str | None) -> Estimate:
     program, formats = whole.programs[method], whole.formats.methods.get(method, Formats())
     job = replace(whole, programs={FORWARD: program}, formats=FileFormats({FORWARD: formats}))  # the profile's name
 
-    def compose() -> tuple[list[Dlc], list[str]]:
+    def compose() -> tuple[list[Dlc], list[str], int]:
         partitioner = RecordingPartitioner(chips.specs(job.precision, online_prepare=True), False, job.contexts)
-        graphs = delegate_graphs(delegate(job, {FORWARD: partitioner}))
-        return graphs, list(dict.fromkeys(place.op for place in partitioner.placements if place.refusal))
+        edge = delegate(job, {FORWARD: partitioner})
+        on_cpu = list(dict.fromkeys(place.op for place in partitioner.placements if place.refusal))
+        return delegate_graphs(edge), on_cpu, crossing_bytes(edge.exported_program())
 
     with progress.stage(f"Estimating cycles for {chip}"):
-        (graphs, on_cpu), _ = isolated(compose, "The compiler", job.timeout, job.verbose)
+        (graphs, on_cpu, crossing), _ = isolated(compose, "The compiler", job.timeout, job.verbose)
         found = estimate_graphs(graphs, on_cpu, chip, not job.precision.is_quantized, job.timeout, chips.vtcm_mb)
-    ends = [*input_values(program).values(), *output_values(program)]
-    moved = sum(value.nbytes for value in ends if isinstance(value, Tensor))
-    return replace(found, floor_cycles=floor_cycles(program.graph.nodes, moved))
+    copied = copied_bytes(program, job.storage, whole.overwritten.get(method, ()))
+    return replace(
+        found, floor_cycles=floor_cycles(program.graph.nodes, crossing), io_bytes=crossing, cpu_copy_bytes=copied
+    )
 
 
 def delegate_graphs(edge: EdgeProgramManager) -> list[Dlc]:

@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from .._passes import origin
 from .._passes.plan import modules_around
-from ..backend.compiler import Job
+from ..backend.job import Job
 from ..capture.inputs import describe
 from ..capture.method import FORWARD, Method
 from ..core.formats import FileFormats

@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 
 from .._passes.engine import Editor
 from .._passes.precision import planned_precision
+from .._passes.rows import READ_ROWS
 from ..capture.samples import Samples
 from ..capture.state import first_state
 from .clipping import clipped_ranges, most_clipped
@@ -38,10 +39,14 @@ class Algorithms:
     samples: Samples
     metric: Any = None
     names: Collection[str] = NAMES
+    has_trials: bool = True
 
     def suiting(self, programs: Mapping[str, ExportedProgram]) -> "Algorithms":
-        precisions = (planned_precision(node) for program in programs.values() for node in program.graph.nodes)
-        has_8_bits = any(each and each.activation_bits == 8 for each in precisions)
+        """A language model's stream is always rotated: its first token holds outliers that even 16 bits cannot."""
+        nodes = [node for program in programs.values() for node in program.graph.nodes]
+        has_8_bits = any(each and each.activation_bits == 8 for each in map(planned_precision, nodes))
+        if any(node.target is READ_ROWS for node in nodes):
+            return Algorithms(self.samples, names={"rotation"}.intersection(self.names), has_trials=False)
         return self if has_8_bits and can_learn(programs, self.samples) else Algorithms(self.samples, names=())
 
     def transform(self, fresh: Callable[[], Editor], observe: Callable[[Editor], Observed]) -> Editor:
@@ -56,7 +61,10 @@ class Algorithms:
             return observed
 
         trial = least = None
-        for transform in (each for name, each in TRANSFORMS.items() if name in self.names):
+        wanted = [transform for name, transform in TRANSFORMS.items() if name in self.names]
+        if not self.has_trials:
+            return transformed(wanted, self.samples)[0]
+        for transform in wanted:
             editor, changes = transformed([*kept, transform], fitted)
             if not changes[-1]:
                 continue

@@ -1,6 +1,7 @@
 """Calibrates a rewritten program, and exports it with Q and DQ nodes."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -9,6 +10,7 @@ from torch.fx import GraphModule
 
 from .._passes.engine import Editor
 from .._passes.internals import mkldnn
+from ..capture.samples import digest
 from ..capture.state import first_state
 from ..errors import QnnPassesError, first_line
 from ..internals import forget_quantized_modules
@@ -17,8 +19,11 @@ from ..support.host import quietly, release_memory
 from .algorithms import Algorithms
 from .observed import Observed
 from .padding import padded_sample
+from .tables import later_positions, observe_whole_tables, pack_tables
 from .ties import tie_ranges
 from .weights import Memo
+
+_LATER, _CALLS_AT_LATER_POSITIONS = (0.1, 0.45, 0.8), 8
 
 
 def calibrate(
@@ -26,14 +31,21 @@ def calibrate(
 ) -> dict[str, Observed]:
     """There must be at least one of the samples for each method."""
     methods, state, samples = dict[str, Observed](), first_state(programs.values()), algorithms.samples
+    held: dict[bytes, torch.Tensor] = {}  # what a transform makes for several methods
     with quantizing("Calibrating", len(samples), "sample") as advance:
         for method, program in programs.items():
             module = _transformed(method, program, algorithms, soc) if algorithms.names else None
+            for name, data in list(module.named_buffers(recurse=False)) if module and len(programs) > 1 else ():
+                setattr(module, name, data if name in state else held.setdefault(digest([data]), data))
             methods[method] = Observed(program, soc, as_stock, state, methods, module)
+        (first := next(iter(methods.values()))).calibrate(samples.calls(), advance)
         for method, observed in methods.items():
-            observed.calibrate(samples.calls(), advance)
             if not as_stock and (padded := padded_sample(programs[method], samples.of_method(method))):
                 observed.calibrate([(method, padded)])
+            observe_whole_tables(observed)
+        for share in _LATER:
+            with later_positions(methods.values(), share) as has_positions:
+                first.calibrate(itertools.islice(samples.calls(), _CALLS_AT_LATER_POSITIONS * has_positions))
         tie_ranges(list(methods.values()))
         for observed in methods.values():
             algorithms.clip(observed)
@@ -56,6 +68,7 @@ def convert(
     programs, samples = {}, algorithms.samples
     with quantizing("Quantizing", len(methods), "method") as advance:
         for method in sorted(methods, key=samples.bytes_of, reverse=True):
+            pack_tables(methods[method])
             algorithms.round(methods[method], memo)
             programs[method] = methods[method].converted(next(iter(samples.of_method(method))))
             share(programs[method])

@@ -13,7 +13,9 @@ from torch.fx import Node
 from .._passes.engine import Call, Editor
 from .._passes.ops import CONVOLUTIONS, NORMS, REDUCTIONS, RESHAPES, aten, is_barrier, is_float, overloads
 from .._passes.origin import is_kept_on_cpu, stamp
+from .._passes.rows import READ_ROWS
 from .._passes.rules.shapes import axis_before_reshape
+from ..capture.widened import changed_rows
 
 _WINDOWS = overloads(aten.avg_pool2d.default, aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec)
 _ALONG_AN_AXIS = overloads(aten.slice.Tensor, aten.index_select.default)
@@ -58,7 +60,14 @@ def change_writers(editor: Editor, space: Space, change: Change) -> None:
     for node in space.axes:
         stamp(node, has_other_basis=True)
     for call, operand, axis in space.written:
-        replace_data(editor, call, operand, change(data_of(editor, operand).movedim(axis, -1)).movedim(-1, axis))
+        change_channels(editor, call, operand, axis, change)
+
+
+def change_channels(editor: Editor, call: Node, operand: Node, axis: int, change: Change) -> None:
+    """Of a stored operand, which has them on `axis`."""
+    replace_data(
+        editor, call, operand, changed_rows(data_of(editor, operand).movedim(axis, -1), change).movedim(-1, axis)
+    )
 
 
 def replace_data(editor: Editor, call: Node, operand: Node, data: Tensor) -> None:
@@ -122,6 +131,8 @@ def _written_by(call: Call, axis: int, mixes: bool) -> Axes | None:
     is_norm = call.op in NORMS and len(call[1]) == 1 and call["weight"] is not None and not mixes
     if axis == -1 and (is_norm or call.op is aten.embedding.default) and _owns(call, *stored):
         return dict.fromkeys(stored, -1)
+    if axis == -1 and call.op is READ_ROWS and _owns(call, call.operand(0)):
+        return {call.operand(0): -1}
     return None
 
 

@@ -14,7 +14,7 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from .._passes.engine.editor import Editor
 from .._passes.internals import OpOverload, schema, tree_leaves
-from .._passes.ops import aten
+from .._passes.ops import aten, for_any_strides
 from .._passes.program import assemble
 from ..capture.inputs import input_values
 from ..capture.state import written_buffers
@@ -66,9 +66,10 @@ def lift(module: GraphModule, like: ExportedProgram) -> ExportedProgram:
                 new[name] = copies[node.all_input_nodes[-1]]
             elif node.op == "call_function":
                 copies[node] = own = graph.node_copy(node, copies.__getitem__)
+                own.target = for_any_strides(node.target)
                 _cut_ties(own)
                 args, kwargs = map_arg((own.args, own.kwargs), lambda each: each.meta["val"])
-                own.meta["val"] = node.target(*args, **kwargs)
+                own.meta["val"] = own.target(*args, **kwargs)
     results, outputs = iter(tree_leaves(old.output_node().args)), copy.deepcopy(like.graph_signature.output_specs)
     ends = [copies[next(results)] if each.kind == OutputKind.USER_OUTPUT else new[str(each.target)] for each in outputs]
     for spec, node in zip(outputs, ends, strict=True):

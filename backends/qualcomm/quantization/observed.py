@@ -9,7 +9,8 @@ from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e.constant_fold import constant_fold, replace_node_with_constant
+from torch.fx.node import map_arg
+from torchao.quantization.pt2e.constant_fold import replace_node_with_constant
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from .._passes.engine import Call, Editor
@@ -17,7 +18,7 @@ from .._passes.functional import functional_program
 from .._passes.internals import tree_unflatten
 from .._passes.ops import CONVOLUTIONS, aten
 from .._passes.program import run_watched
-from .._passes.qdq import is_quantize
+from .._passes.qdq import is_dequantize, is_quantize
 from ..capture.export import export
 from ..capture.samples import Sample
 from ..capture.state import State, hold_state, only_read, put_state, with_state, written_buffers
@@ -55,8 +56,12 @@ class Observed:
         self.sizes = {each: 0.0 for join in joins for each in join.all_input_nodes}
 
     def calibrate(self, calls: Iterable[tuple[str, Sample]], advance: Callable[[], None] = lambda: None) -> None:
-        for _ in self.runs(calls, self._note_joins, calibrates=True):
+        """All the methods, each on its own calls."""
+        for method, sample in calls:
+            run_watched((observed := self._methods[method]).module, sample, observed._note_joins)
             advance()
+            progress.refresh()
+        self._reset()
 
     def _note_joins(self, node: Node, value: Any) -> Any:
         """Keeps in `sizes` the largest value of each input of a cat, which may share its observer with the others."""
@@ -98,16 +103,17 @@ class Observed:
             if is_layer and isinstance(self.observer(weight := node.args[1]), LayerWeights) and self.is_stored(weight):
                 yield Call(node, node.target, self.editor)
 
-    def runs(
-        self, calls: Iterable[tuple[str, Sample]], see: Callable[[Node, Any], Any], calibrates: bool = False
-    ) -> Iterator[Any]:
+    def runs(self, calls: Iterable[tuple[str, Sample]], see: Callable[[Node, Any], Any]) -> Iterator[Any]:
         """The outputs of each call of this method, from the first state. Other calls only move the state."""
         for method, sample in calls:
             if (observed := self._methods[method]) is self:
-                yield run_watched(self.module, sample, see, observers=calibrates)
+                yield run_watched(self.module, sample, see, observers=False)
             elif self.state:
                 run_watched(observed.module, sample, lambda _, value: value, observers=False)
             progress.refresh()
+        self._reset()
+
+    def _reset(self) -> None:
         for each in self._methods.values():
             for name, data in each._initial.items():
                 self.state[name].detach().copy_(data)
@@ -118,9 +124,10 @@ class Observed:
         for layer in [each for each in module.graph.nodes if each.name in self.integers]:
             if (source := layer.args[1].args[0]).op != "get_attr":
                 replace_node_with_constant(module, source, self.integers[layer.name])
-        constant_fold(module, lambda node: is_quantize(node) or node.target is torch.ops.torchao.quantize_affine)
-        for node in module.graph.find_nodes(op="call_function", target=torch.ops.torchao.dequantize_affine):
-            node.target = torch.ops.torchao.dequantize_affine.default  # as tracing would make it
+        for packet in (torch.ops.torchao.quantize_affine, torch.ops.torchao.dequantize_affine):
+            for node in module.graph.find_nodes(op="call_function", target=packet):
+                node.target = packet.default  # as tracing would make it
+        _store_integers(module)
         convert_signs(module)
         if can_lift(module, self._program):
             program = lift(module, self._program)
@@ -129,3 +136,26 @@ class Observed:
         hold_state(program, only_read(self._program))
         put_state(program, self._initial)
         return program
+
+
+def _store_integers(module: GraphModule) -> None:
+    """Folds each Q of a constant. torchao's `constant_fold` would also dequantize every weight, only to drop it."""
+    editor, constants = Editor(module), set[Node]()
+
+    def value(node: Node) -> Any:
+        if node.op == "get_attr":
+            return operator.attrgetter(str(node.target))(module)
+        args, kwargs = map_arg((node.args, node.kwargs), value)
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    for node in list(module.graph.nodes):
+        is_pure = node.op == "call_function" and not is_dequantize(node) and not node.is_impure()
+        if (node.op == "get_attr" and not editor.is_mutable(node)) or (
+            is_pure and constants.issuperset(node.all_input_nodes)
+        ):
+            constants.add(node)
+    quantized = [node for node in module.graph.nodes if node in constants and is_quantize(node)]
+    for node, integers in [(node, value(node)) for node in quantized]:
+        replace_node_with_constant(module, node, integers)
+    module.graph.eliminate_dead_code()
+    module.recompile()

@@ -20,7 +20,7 @@ _EVEN = 8
 _MOST_REFINED = 32  # from 64 on, the compiler has no kernel for a 16-bit clamp between two sums
 _BIAS_LIMIT = 2**30
 _SOFTMAX_UNIT = 2.0**-16  # an 8-bit softmax rounds its step down to a multiple of this, and so is too large
-_GREATEST_FACTOR = 0x7F7F  # a product takes a signed 16-bit operand as two signed bytes
+GREATEST_FACTOR = 0x7F7F  # a product takes a signed 16-bit operand as two signed bytes
 _NEARLY_CENTRED = 16  # steps. An 8-bit product takes such a zero point of its second operand for 128, and clips
 _NEARLY_AS_WIDE = 0.95
 _FACTOR_STEPS = 2**11  # before v73 the factor from a sum to its result has the precision of fp16
@@ -214,7 +214,7 @@ class ActivationRange(MinMaxObserver):
         if self._is_coarse_softmax:
             step = (step / _SOFTMAX_UNIT).ceil() * _SOFTMAX_UNIT
         if self.dtype == torch.int16:
-            step = step.maximum(ends.max() / _GREATEST_FACTOR)
+            step = step.maximum(ends.max() / GREATEST_FACTOR)
         return step, zero
 
     def _least_top_converted(self, span: float) -> float:
@@ -264,7 +264,7 @@ class LayerWeights:
             finest = finest.maximum(largest / (source.calculate_qparams()[0] * _BIAS_LIMIT))
         for source, result, factor in self.ends:
             finest = finest.maximum(factor * result.calculate_qparams()[0] / source.calculate_qparams()[0])
-        steps = sizes / min(self.quant_max, _GREATEST_FACTOR)
+        steps = sizes / min(self.quant_max, GREATEST_FACTOR)
         if steps.shape[1] == 1:
             return self._with_short_factor(steps.maximum(finest))
         unit = (steps.amax(1, keepdim=True) / _BLOCK_STEPS).maximum(finest)

@@ -26,6 +26,7 @@ from ..core.chips import hardware_of
 from ..internals import module_config, recipe_is_for_training
 from ..support.host import TORCH_LOCK, root_logger_kept
 from .borders import insert_borders
+from .caches import annotate_caches
 from .encodings import narrow_second_operands, share_encodings
 from .masks import Masks
 from .observers import ActivationRange
@@ -88,6 +89,7 @@ class Annotator(QnnQuantizer):
             share_encodings(model)
             if not self._has_16_bit_weights:
                 narrow_second_operands(model)
+        annotate_caches(model)
         return model
 
     def prepare_obs_or_fq_callback(self, model: GraphModule, edge_or_node_to_obs_or_fq: Observers) -> None:

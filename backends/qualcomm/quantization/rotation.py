@@ -10,8 +10,10 @@ from torch.fx import Node
 
 from .._passes.engine import Call, Editor
 from .._passes.ops import NORMS, RESHAPES_AND_PERMUTES, aten
+from .._passes.origin import rules_of
+from .._passes.rows import READ_ROWS
 from ..capture.samples import Samples
-from .channels import Space, change_writers, data_of, replace_data, spaces
+from .channels import Space, change_channels, change_writers, data_of, replace_data, spaces
 
 _HAND_ON_A_SHIFT = RESHAPES_AND_PERMUTES | {aten.slice.Tensor, aten.index_select.default, aten.mean.dim}
 _POOL = _HAND_ON_A_SHIFT | {aten.mul.Tensor, aten.div.Tensor, aten.sum.dim_IntList}
@@ -29,11 +31,10 @@ def rotate(editor: Editor, _samples: Samples) -> bool:
         _fold_weights(editor, norm)
     # Folding has replaced stored operands, so the spaces are found anew.
     for space in filter(_is_stream, spaces(editor, mixes=True) if streams else ()):
-        rotation = _rotation(space.norms[0].x.shape[-1])
-        change_writers(editor, space, functools.partial(torch.matmul, other=rotation))
+        turn = functools.partial(torch.matmul, other=_rotation(space.norms[0].x.shape[-1]))
+        change_writers(editor, space, turn)
         for layer in (reader.node for reader in space.readers):
-            weight = layer.all_input_nodes[1]
-            replace_data(editor, layer, weight, data_of(editor, weight) @ rotation)
+            change_channels(editor, layer, layer.all_input_nodes[1], 1, turn)
     return bool(streams)
 
 
@@ -53,18 +54,26 @@ def _add_identity(editor: Editor, norm: Call) -> None:
     editor.reroute(norm.node, users, editor.add_call(aten.linear.default, (norm.node, weight), {}, first, norm.node))
 
 
+def _is_linear(layer: Call) -> bool:
+    """One with blocks of weights has become a convolution."""
+    return layer.op is aten.linear.default or (
+        layer.op is aten.conv2d.default and "blockwise_linear" in rules_of(layer.node)
+    )
+
+
 def _is_stream(space: Space) -> bool:
-    is_linear = all(reader.op is aten.linear.default for reader in space.readers)
+    is_linear = all(map(_is_linear, space.readers))
     has_8_bits = any(reader.precision.activation_bits == 8 for reader in space.readers)
+    reads_tokens = any(call.target is READ_ROWS for call, _, _ in space.written)
     can_fold = all(norm.constant("weight") is not None and _layers_after(norm) for norm in space.norms)
-    return is_linear and has_8_bits and can_fold and bool(space.norms)
+    return is_linear and (has_8_bits or reads_tokens) and can_fold and bool(space.norms)
 
 
 def _layers_after(call: Call) -> list[Node]:
     """The linear layers that read a norm, if nothing else does."""
     found = []
     for reader in call.consumers:
-        if reader and reader.op is aten.linear.default:
+        if reader and _is_linear(reader):
             found.append(reader.node)
         elif reader and reader.op in _HAND_ON_A_SHIFT and (later := _layers_after(reader)):
             found += later
@@ -78,15 +87,18 @@ def _fold_weights(editor: Editor, norm: Call) -> None:
     for layer in _layers_after(norm):
         x, weight, *bias = layer.all_input_nodes
         if shift is not None:
-            total = data_of(editor, weight) @ data_of(editor, shift) + sum(data_of(editor, each) for each in bias)
+            total = data_of(editor, weight).flatten(1) @ data_of(editor, shift) + sum(
+                data_of(editor, each) for each in bias
+            )
             layer.args = x, weight, editor.add_constant(total, layer)
             editor.erase_unused(bias)
-        replace_data(editor, layer, weight, data_of(editor, weight) * data_of(editor, gain))
+        change_channels(editor, layer, weight, 1, data_of(editor, gain).mul)
     for operand, fill in ((gain, 1), (shift, 0)):
         if operand is not None:
             replace_data(editor, norm.node, operand, torch.full_like(data_of(editor, operand), fill))
 
 
+@functools.lru_cache(1)
 def _rotation(size: int) -> Tensor:
     """Random among those that keep the vector of ones, and the same at every call."""
     bases = torch.randn(2, size, size, dtype=torch.float64, generator=torch.Generator().manual_seed(0))

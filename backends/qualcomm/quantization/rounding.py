@@ -12,11 +12,12 @@ from torch import Tensor
 
 from .observers import LayerWeights
 
-_ROWS = 1024  # of each sample's input to a layer
+MOST_ROWS = 1024  # of each sample's input to a layer
 _MOST_PRODUCTS = 6144**2  # of one layer
-_BATCH = 128  # columns between two matrix products
+_BATCH, _RUN = 128, 16  # columns between two large matrix products, and between two small ones
+_IN_CACHE = 1 << 18  # weights
 _AT_ONCE = 1 << 21  # weights, where a layer has many more outputs than inputs
-_CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
+_CLIPS = (1.0, 0.94, 0.88, 0.82, 0.76, 0.7, 0.6, 0.5, 0.4)
 _NARROW, _SMALL = 64, 1 << 17  # weights of one output, and of a layer
 _STRETCHES = 1 + torch.arange(32) / 128
 _SHRINK = 0.1  # of the correlations, for each input that has no row to itself
@@ -66,7 +67,7 @@ def rows_of(x: Tensor, weight: Tensor, settings: dict[str, Any]) -> Tensor:
 
 
 def chosen_rows(count: int) -> Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:_ROWS]
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:MOST_ROWS]
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ def round_weights(weight: Tensor, observer: LayerWeights, moments: Moments) -> R
     sizes, is_grouped = observer.sizes_of(weight), len(moments.sums) > moments.pieces
     rows = len(weight) if is_grouped else max(4 * weight.shape[1], _AT_ONCE // weight.shape[1])
     if top < 127:
-        parts = zip(weight.split(rows), sizes.split(rows), strict=True)
+        few = len(weight) if is_grouped else max(_IN_CACHE // weight.shape[1], 1)
+        parts = zip(weight.split(few), sizes.split(few), strict=True)
         sizes = torch.cat([_clipped(*each, top, moments) for each in parts])
     elif weight.shape[1] <= _NARROW and weight.numel() <= _SMALL and sizes.shape[1] == moments.pieces == 1:
         sizes = _luckiest(weight, sizes, observer, moments)
@@ -105,6 +107,11 @@ def _rounded(weight: Tensor, steps: Tensor, top: int, moments: Moments) -> tuple
     return moments.join(integers).to(torch.int8).contiguous(), shift
 
 
+def _bottom(top: int) -> int:
+    """Of 4 bits, the one integer that has no opposite is worth having."""
+    return -8 if top == 7 else -top
+
+
 def _spread(steps: Tensor, width: int) -> Tensor:
     return steps[..., None].expand(-1, -1, width // steps.shape[1]).flatten(1)
 
@@ -116,7 +123,7 @@ def _clipped(weight: Tensor, sizes: Tensor, top: int, moments: Moments) -> Tenso
 
     def error(share: float) -> Tensor:
         step = (sizes[..., None] * share / top).clamp(min=1e-12)
-        return (blocks / step).round_().clamp_(-top, top).mul_(step).sub_(blocks).square_().mul_(energy).sum(2)
+        return (blocks / step).round_().clamp_(_bottom(top), top).mul_(step).sub_(blocks).square_().mul_(energy).sum(2)
 
     return sizes * torch.tensor(_CLIPS)[torch.stack(list(map(error, _CLIPS))).argmin(0)]
 
@@ -148,9 +155,12 @@ def _compensated(weight: Tensor, steps: Tensor, top: int, moments: Moments) -> T
     for start in range(0, width, _BATCH):
         batch = slice(start, start + _BATCH)
         wanted = torch.baddbmm(columns[:, batch], factor[:, batch, :start], errors[:, :start])
-        for index in range(start, min(start + _BATCH, width)):
-            one = slice(index, index + 1)
-            value = torch.baddbmm(wanted[:, index - start, None], factor[:, one, start:index], errors[:, start:index])
-            integers[:, one] = value.div_(steps[:, one]).round_().clamp_(-top, top)
-            errors[:, one] = columns[:, one] - value.mul_(steps[:, one])
+        for first in range(start, min(start + _BATCH, width), _RUN):
+            own, earlier = wanted[:, first - start : first - start + _RUN], slice(start, first)
+            own.baddbmm_(factor[:, first : first + _RUN, earlier], errors[:, earlier])
+            for index in range(first, min(first + _RUN, width)):
+                one, earlier = slice(index, index + 1), slice(first, index)
+                value = torch.baddbmm(own[:, index - first, None], factor[:, one, earlier], errors[:, earlier])
+                integers[:, one] = value.div_(steps[:, one]).round_().clamp_(_bottom(top), top)
+                errors[:, one] = columns[:, one] - value.mul_(steps[:, one])
     return integers[:, order.argsort()].mT

@@ -55,8 +55,8 @@ def gradients(
             values, outputs, decisive = _run(observed, call, layers)
         for _ in range(directions if outputs or decisive else 0):
             with torch.inference_mode(False), torch.enable_grad():
-                pulls = [(each * _direction(each.detach(), metric, random)).sum() for each in outputs]
-                pulls += [(each * _direction(each.detach(), None, random)).sum() for each in decisive]
+                pulls = [(each * random_direction(each.detach(), metric, random)).sum() for each in outputs]
+                pulls += [(each * random_direction(each.detach(), None, random)).sum() for each in decisive]
                 found = torch.autograd.grad(pulls, list(values.values()), retain_graph=True, allow_unused=True)
             yield values, {node: each for node, each in zip(values, found, strict=True) if each is not None}
 
@@ -92,7 +92,7 @@ def _decides(node: Node) -> bool:
     return is_choice or node.target in ROUNDINGS or node.target is aten.sign.default
 
 
-def _direction(output: Tensor, metric: Any, random: torch.Generator) -> Tensor:
+def random_direction(output: Tensor, metric: Any, random: torch.Generator) -> Tensor:
     """Its product with an error, squared, is on average the loss."""
     ordinary, output = output.abs() < 1e30, torch.atleast_1d(output)
     direction, rows = torch.randn(output.shape, generator=random), output[..., 0].numel()

@@ -7,7 +7,8 @@ import networkx
 from torch.fx import Node
 
 from .._passes import origin
-from .._passes.ops import aten
+from .._passes.ops import CONVERT, MOVES, aten, is_barrier
+from .._passes.rows import READ_ROWS
 from ..capture.samples import digest
 from .observed import Observed
 from .observers import ActivationRange
@@ -18,6 +19,8 @@ def tie_ranges(methods: Sequence[Observed]) -> None:
     links = networkx.Graph()
     for observed in methods:
         links.add_edges_from(_roles(observed, len(methods) > 1))
+        if len(methods) > 1 and any(node.target is READ_ROWS for node in observed.module.graph.nodes):
+            links.add_edges_from(_operators(observed))
     for group in networkx.connected_components(links):
         tied = [each for each in group if isinstance(each, ActivationRange)]
         for each in tied:
@@ -39,6 +42,21 @@ def _roles(observed: Observed, with_layers: bool) -> Iterator[tuple[Hashable, Ac
             counts[role] += 1
             yield from _observers(observed, (role, counts[role], "in"), node.all_input_nodes[:1])
             yield from _observers(observed, (role, counts[role], "out"), list(node.users))
+
+
+def _operators(observed: Observed) -> Iterator[tuple[Hashable, ActivationRange]]:
+    """A language model's step has seen far fewer tokens than its chunk, so each operator has one range in both."""
+    pieces = collections.defaultdict[origin.Origin, list[Node]](list)
+    for node in observed.module.graph.nodes:
+        if node.op == "call_function" and node.target not in (*MOVES, CONVERT) and not is_barrier(node):
+            pieces[origin.origin_of(node)].append(node)
+    counts = collections.Counter[Hashable]()
+    for place, nodes in pieces.items():
+        counts[kind := (place.module, place.op)] += 1
+        for node in nodes:
+            counts[piece := (kind, counts[kind], node.target)] += 1
+            yield from _observers(observed, (piece, counts[piece]), list(node.users))
+        yield from _observers(observed, (kind, counts[kind]), list(nodes[-1].users))
 
 
 def _weights(observed: Observed, node: Node) -> tuple[bytes, ...]:

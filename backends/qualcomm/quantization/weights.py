@@ -1,6 +1,7 @@
 """Chooses the integers of each layer's weights from the inputs that it gets, and corrects its bias."""
 
 import collections
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..support import progress
 from ..support.host import release_memory
 from .observed import Observed
 from .observers import LayerWeights
-from .rounding import Moments, Rounded, round_weights, rows_of
+from .rounding import MOST_ROWS, Moments, Rounded, round_weights, rows_of
 
 Memo = dict[bytes, Rounded]
 _SAMPLES = 64
@@ -95,27 +96,49 @@ def _key(observed: Observed, layers: list[Call], observer: LayerWeights) -> byte
     return digest([weight, observer.steps(observer.sizes_of(weight))])
 
 
+class _Inputs:
+    """The rows that reach a layer. While they take less memory than their moments, they are kept as they are."""
+
+    def __init__(self, observed: Observed, layers: list[Call], calls: int) -> None:
+        weight = observed.stored(layers[0].operand(1))
+        self._shape, self._rows = (layers[0].get("groups", 1), weight.shape[1:].numel()), list[Tensor]()
+        count = calls * sum(min(layer.out.numel() // len(weight), MOST_ROWS) for layer in layers)
+        self._moments = Moments(*self._shape) if count > self._shape[1] else None
+        self.nbytes = self._moments.products.nbytes if self._moments else 4 * count * math.prod(self._shape)
+
+    def add(self, rows: Tensor) -> None:
+        self._moments.add(rows) if self._moments else self._rows.append(rows)
+
+    def moments(self) -> Moments:
+        moments = self._moments or Moments(*self._shape)
+        for rows in self._rows:
+            moments.add(rows)
+        return moments
+
+
 def _moments(observed: Observed, layers: dict[Node, list[Call]], samples: Samples) -> Iterator[tuple[Node, Moments]]:
-    """Runs the samples once for each batch of layers whose moments fit in memory."""
+    """Runs the samples once for each batch of layers that fit in memory: a byte for each weight, if that is more."""
     waiting = collections.deque(layers)
+    most_bytes = max(_MOMENT_BYTES, sum(observed.stored(node).numel() for node in layers))
     while waiting:
-        batch: dict[Node, Moments] = {}
-        while waiting and sum(each.products.nbytes for each in batch.values()) < _MOMENT_BYTES:
+        batch: dict[Node, _Inputs] = {}
+        while waiting and sum(inputs.nbytes for inputs in batch.values()) < most_bytes:
             node = waiting.popleft()
-            batch[node] = Moments(layers[node][0].get("groups", 1), observed.stored(node)[0].numel())
+            batch[node] = _Inputs(observed, layers[node], len(samples))
         _measure(observed, batch, [call for node in batch for call in layers[node]], samples)
         while batch:
-            yield batch.popitem()
+            node, inputs = batch.popitem()
+            yield node, inputs.moments()
 
 
-def _measure(observed: Observed, moments: dict[Node, Moments], layers: list[Call], samples: Samples) -> None:
+def _measure(observed: Observed, inputs: dict[Node, _Inputs], layers: list[Call], samples: Samples) -> None:
     readers = collections.defaultdict(list)
     for call in layers:
         readers[call.operand(0)].append(call)
 
     def see(node: Node, value: Any) -> Any:
         for call in readers.get(node, ()):
-            moments[call.operand(1)].add(rows_of(value, observed.stored(call.operand(1)), call.operands))
+            inputs[call.operand(1)].add(rows_of(value, observed.stored(call.operand(1)), call.operands))
         return value
 
     collections.deque(observed.runs(samples.calls(), see), 0)

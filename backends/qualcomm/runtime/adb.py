@@ -125,7 +125,7 @@ def _write_job(folder: Path, pte: Pte, samples: Sequence[Sequence[Any]], repeats
         lines.append(" ".join(names) + "\n")
     (folder / "outputs.txt").write_text("".join(lines))
     (folder / "timed.txt").write_text(lines[0] * repeats)
-    (folder / "model.pte").write_bytes(pte.buffer)
+    (folder / "model.pte").write_bytes(pte.buffer_for_one_method)
     return sorted(folder.iterdir())
 
 

@@ -26,7 +26,7 @@ from .._passes.precision import ANY_QUANTIZED, FLOAT
 from ..capture.calls import Call, checked_method, pick_call
 from ..capture.inputs import describe, own_copy
 from ..capture.method import FORWARD
-from ..core.formats import METHOD, TO_NCHW, FileFormats, Formats
+from ..core.formats import LEAST_FLAG, METHOD, TO_NCHW, FileFormats, Formats
 from ..errors import DeviceError, QnnPassesError, unknown_name
 from ..internals import deserialize_pte_binary
 
@@ -67,7 +67,7 @@ class Pte:
         if not program or not program.execution_plan:
             raise QnnPassesError(f"{name} is not a whole .pte file. Make one with `qnn-passes lower`.")
         self._program, self._plans = program, {plan.name: plan for plan in program.execution_plan}
-        self.methods = [name for name in self._plans if name != METHOD]
+        self.methods = [name for name, plan in self._plans.items() if not _returns_constants(plan)]
         stored = self._plans.get(METHOD)
         self._formats = FileFormats.from_json(stored.values[0].val.string_val) if stored else FileFormats()
         self._select(FORWARD if FORWARD in self.methods else self.methods[0])
@@ -122,6 +122,11 @@ class Pte:
             plain = bytes(option_to_flatbuffer(replace(_options(spec), soc_info=info, target_options=None)))
             data = data.replace(spec, plain.ljust(len(spec), b"\0"))
         return bytes(data)
+
+    @property
+    def buffer_for_one_method(self) -> bytes:
+        """Without the check that a method shares its state, for a runner that loads no other."""
+        return self.buffer.replace(struct.pack("<q", LEAST_FLAG), struct.pack("<q", 1))
 
     def call(self, method: object, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
         """The method that a call is for, and its flat inputs. With no `method`, the inputs pick it."""
@@ -202,6 +207,10 @@ class Pte:
         if self.socs and soc not in self.socs:
             way_out = f"Lower it again with soc={soc!r}."
             raise DeviceError(f"The program was compiled for {', '.join(self.socs)}, and {device} has {soc}. {way_out}")
+
+
+def _returns_constants(plan: schema.ExecutionPlan) -> bool:
+    return not plan.inputs and not any(isinstance(value.val, schema.Tensor) for value in plan.values)
 
 
 def qnn_version_in(binary: bytes) -> tuple[int, int] | None:

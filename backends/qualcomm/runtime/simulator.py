@@ -36,7 +36,7 @@ class Simulator(Target):
         return [replace(self, chip=soc) for soc in {htp_arch(soc): soc for soc in socs}.values()] or [self]
 
     def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
-        with contextlib.closing(_Loaded(self, pte, [pte.method])) as runner:
+        with contextlib.closing(_Loaded(self, pte, pte.methods if pte.has_state else [pte.method])) as runner:
             return runner.run(pte.method, inputs)
 
     def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:

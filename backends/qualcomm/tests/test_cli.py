@@ -156,7 +156,7 @@ def test_verify_and_estimate(command):
         (["verify", "whole.pt2", "--target", "phone"], "Unknown target"),
         (["run", "whole.pt2"], "not a whole .pte"),
         (["inspect", "cut.pt2"], "not a whole .pte"),
-        (["generate", ".", "Hello"], "as a causal language model"),
+        (["generate", ".", "Hello"], "as a model from text to text"),
         (["selftest", "--only", "nrom"], "Did you mean 'norm'"),
         (["explain", "aten.refection_pad3d"], "Did you mean 'aten.reflection_pad3d'"),
     ],
@@ -251,18 +251,27 @@ def test_selftest(command, tmp_path):
     )
 
 
-def test_generate(command, tmp_path):
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_generate(command, tmp_path, kind):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({each: n for n, each in enumerate("abcdefgh")}, "a"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
-    config = transformers.GPT2Config(vocab_size=8, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5)
-    model = transformers.GPT2LMHeadModel(config).eval()
+    if kind == "gpt2":
+        config = transformers.GPT2Config(vocab_size=8, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5)
+        model, start, saved = transformers.GPT2LMHeadModel(config).eval(), 2, "tokenizer.json"
+    else:
+        sizes = {"vocab_size": 8, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(**sizes, decoder_start_token_id=3, eos_token_id=None)
+        model, start, saved = transformers.T5ForConditionalGeneration(config).eval(), 1, "text.pte.tokenizer.json"
+        (tmp_path / "tokenizer.json").write_text("mine")
     for each in (tokenizer, model):
         each.save_pretrained(tmp_path / "my model")
-    expected = tokenizer.decode(model.generate(torch.tensor([[1, 2]]), max_new_tokens=3)[0, 2:])
+    expected = tokenizer.decode(model.generate(torch.tensor([[1, 2]]), max_new_tokens=3)[0, start:])
     options = "--max-new-tokens", "3", "--max-length", "8", "--prefill-length", "1", "-o", "text.pte"
     status, out, _ = command("generate", "my model", "b c", *options)
     assert (status, out.strip(), (tmp_path / "text.pte").exists()) == (0, expected, True)
+    assert tokenizers.Tokenizer.from_file(str(tmp_path / saved)).encode("b c").ids == [1, 2]
+    assert kind == "gpt2" or (tmp_path / "tokenizer.json").read_text() == "mine"
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,24 @@
 """`lower_for_generation`: from a model of transformers to prefill and decode in one .pte."""
 
-import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._passes.precision import A16W8, FLOAT, Precision
 from ..api import lower
-from ..capture.inputs import own_copy
-from ..core.plans import precision_map
+from ..core.plans import precision_map, read_plan
 from ..errors import QnnPassesError
-from .generator import Generator, fitted_source, refuse_dropped
-from .schedule import DECODE, ENCODE, PREFILL, calls_for, step_inputs
-from .steps import Steps
+from .choice import choose_steps
+from .generator import Generator
+from .own_model import own_model
+from .schedule import ALIASES, ENCODE
+from .sensitive import wide_layers
+from .steps import Probe
+from .texts import at_all_positions, by_name, image_of, own_texts, read_texts
 
 CONTEXT_BYTES = 4 << 30  # that the HTP can address
 _LARGE, _PARTS = 1 << 26, 8  # weights. The compiler's time and memory grow faster than a context does.
-_DECODED = 4  # tokens at the end of each calibration text
-_OWN_TEXTS = 8
 _JUDGED = 12  # calls
 
 
@@ -32,37 +31,66 @@ def lower_for_generation(
     calibration: Iterable[Any] | None = None,
     **options: Any,
 ) -> Generator:
-    """Compiles a causal language model, or an encoder-decoder for inputs like `source`. The model is not changed.
+    """Compiles a causal language model, or an encoder-decoder or a vision-language one for inputs like `source`.
 
     `max_length` counts the prompt and the new tokens, and `prefill_length` is the tokens in one call of prefill.
-    `calibration` has token ids, or sources. `options` are those of `qnn_passes.lower`.
+    `calibration` has token ids, or sources. `options` are those of `qnn_passes.lower`. The model is not changed.
     """
     default, modules = precision_map(options.get("precision"))
-    _check(model, max_length, prefill_length, default or A16W8, options.get("contexts") or 1)
-    if options.get("contexts") is None and not options.get("plan") and model.num_parameters() > _LARGE:
-        options["contexts"] = _PARTS
-    if any(each.dtype != torch.float32 for each in model.parameters() if each.is_floating_point()):
-        model = copy.deepcopy(model).float()
-    if model.config.is_encoder_decoder == (source is None):
-        raise QnnPassesError("An encoder-decoder model, and no other, needs `source`: its encoder's longest inputs.")
-    source = {} if source is None else _by_name(model, source)
-    steps, chunk = Steps(model, max_length, source), min(prefill_length, max_length)
-    inputs: dict[str, Any] = {ENCODE: source} if source else {}
-    inputs |= {PREFILL: step_inputs(range(chunk), 0, chunk)} if chunk > 1 else {}
-    inputs[DECODE] = step_inputs([1], min(chunk, max_length - 1), 1)
-    is_quantized = {default, *modules.values()} != {FLOAT} or options.get("plan")
+    plan, contexts = options.get("plan") and read_plan(options["plan"]), options.get("contexts") or 1
+    _check(model, max_length, prefill_length)
+    _check_size(model, 0, default or A16W8, contexts)  # before anything runs
+    source, exact = _source(model, source), own_model(model)
+    probe = Probe.of(exact, source)
+    _check_size(model, probe.cached_values(max_length), default or A16W8, contexts)
+    steps = choose_steps(exact, probe, source, max_length, min(prefill_length, max_length))
+    inputs: dict[str, Any] = ({ENCODE: source} if source else {}) | steps.schedule.examples
+    is_quantized = (plan.used if plan else {default, *modules.values()}) != {FLOAT}
     if calibration is None and is_quantized and not source:
-        calibration = _own_texts(model, max_length)
+        calibration = own_texts(exact, max_length)
+    texts = [] if calibration is None else list(read_texts(exact, calibration, source, max_length))
     if calibration is not None:
-        calls = list(_calibration_calls(model, calibration, source, chunk, max_length))
+        calls = [call for text in texts for call in text.calls(steps.schedule)]
         lacking = [call for call in inputs.items() if all(call[0] != name for name, _ in calls)]  # after short texts
         options["calibration"] = calls and calls + lacking
         options.setdefault("samples", calls[:_JUDGED] or None)
-    methods = {name: steps.encode if name == ENCODE else steps.step for name in inputs}
-    return Generator(model, lower(methods, inputs, **options), source, chunk, max_length)
+    if is_quantized:
+        steps.fit_caches(at_all_positions(texts, steps.schedule))
+    if not plan and default and (default.weight_bits or 8) < 8:
+        paths = [
+            path for path in wide_layers(exact, texts) if not any(f"{path}.".startswith(f"{own}.") for own in modules)
+        ]
+        options["precision"] = {"": default, **dict.fromkeys(paths, f"{default.activation_bits}a8w"), **modules}
+    if not plan and options.get("contexts") is None and model.num_parameters() > _LARGE:
+        options["contexts"] = _PARTS
+    lowered = lower(steps.methods | _for_the_runner(model, max_length), inputs, **options)
+    lowered.aliases = {alias: name for alias, name in ALIASES.items() if name in inputs}
+    return Generator(exact, lowered, source, steps.schedule)
 
 
-def _check(model: Any, max_length: int, prefill_length: int, precision: Precision, contexts: int) -> None:
+def _for_the_runner(model: Any, max_length: int) -> dict[str, Any]:
+    """The constants that ExecuTorch's TextLLMRunner reads. Without them it refuses a file, as it cannot encode."""
+    if model.config.is_encoder_decoder:
+        return {}
+    ends = model.generation_config.eos_token_id
+    ends = [ends] if isinstance(ends, int) else list(ends or [-1])  # with none, it would stop at token 0
+    return {"get_max_seq_len": max_length, "get_max_context_len": max_length, "get_eos_ids": ends}
+
+
+def _source(model: Any, source: Any) -> dict[str, Tensor]:
+    if model.config.is_encoder_decoder and source is not None:
+        return by_name(model, source)
+    if source is not None and hasattr(model, "get_image_features"):
+        return image_of(source)
+    if model.config.is_encoder_decoder or source is not None:
+        raise QnnPassesError(
+            "An encoder-decoder model needs `source`: its encoder's longest inputs. A vision-language model may take "
+            "an image there, and no other model takes it."
+        )
+    return {}
+
+
+def _check(model: Any, max_length: int, prefill_length: int) -> None:
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise QnnPassesError(f"{type(model).__name__} cannot generate. Load it with AutoModelForCausalLM.")
     if model.training:
@@ -73,59 +101,17 @@ def _check(model: Any, max_length: int, prefill_length: int, precision: Precisio
     positions = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
     if positions and max_length > positions:
         raise QnnPassesError(f"The model knows {positions} positions, and max_length is {max_length}. Lower it.")
-    bits = precision.weight_bits or 16
-    if (size := sum(each.numel() for each in model.parameters()) * bits // 8) > CONTEXT_BYTES * contexts:
+
+
+def _check_size(model: Any, cached_values: int, precision: Precision, contexts: int) -> None:
+    """The HTP maps the cache beside the weights. The table of embeddings stays on the CPU."""
+    head, table = model.get_output_embeddings(), model.get_input_embeddings().weight
+    count = model.num_parameters() - table.numel() * (getattr(head, "weight", None) is not table)
+    cache_bytes = cached_values * (1 if precision.is_quantized and precision.weight_bits != 16 else 2)
+    if (size := count * (precision.weight_bits or 16) // 8 + cache_bytes) > CONTEXT_BYTES * contexts:
         raise QnnPassesError(
-            f"In {precision} the weights take {size / 2**30:.1f} GiB, and one context of the HTP holds at most "
-            f"{CONTEXT_BYTES >> 30} GiB. Split it by layers with contexts={size // CONTEXT_BYTES + 1} or more, or use "
-            "fewer bits, as in precision='16a4w_block'."
+            f"In {precision} the weights{' and the cache' * bool(cached_values)} take {size / 2**30:.1f} GiB, and one "
+            f"context of the HTP holds at most {CONTEXT_BYTES >> 30} GiB. Split it by layers with "
+            f"contexts={size // CONTEXT_BYTES + 1} or more, use fewer bits, as in precision='16a4w_block'"
+            + (", or lower max_length." if cached_values else ".")
         )
-
-
-def _by_name(model: Any, inputs: Any) -> dict[str, Tensor]:
-    """Text gets a mask, so that it can be padded."""
-    inputs = own_copy(inputs)
-    named = dict(inputs) if isinstance(inputs, Mapping) else {model.main_input_name: inputs}
-    if not isinstance(main := named.get(model.main_input_name), Tensor):
-        raise QnnPassesError(f"Expected a tensor of {model.main_input_name}, or a mapping that has one.")
-    # A tokenizer of BERT's kind adds token types, which say nothing of one text.
-    used = {model.main_input_name, *["attention_mask", "token_type_ids"] * (not main.is_floating_point())}
-    refuse_dropped(model, named, used)
-    if main.is_floating_point():
-        return {model.main_input_name: main}
-    ids = main.long().reshape(-1, main.shape[-1])
-    return {"input_ids": ids, "attention_mask": named.get("attention_mask", torch.ones_like(ids)).reshape(ids.shape)}
-
-
-def _calibration_calls(
-    model: Any, samples: Iterable[Any], source: dict[str, Tensor], chunk: int, max_length: int
-) -> Iterator[tuple[str, Any]]:
-    for sample in samples:
-        if isinstance(sample, str):
-            raise QnnPassesError("calibration takes token ids: tokenizer(text, return_tensors='pt') for each text.")
-        named = _by_name(model, torch.tensor(sample) if isinstance(sample, list) else sample)
-        for row in range(len(next(iter(named.values())))):
-            one = {name: each[row : row + 1] for name, each in named.items()}
-            if source:
-                yield ENCODE, fitted_source(one, source)
-                tokens = _written(model, one, max_length).tolist()
-            else:
-                tokens = one["input_ids"][one["attention_mask"].bool()][:max_length].tolist()
-            ends = range(max(len(tokens) - _DECODED, 1), len(tokens) + 1)
-            for end in ends:
-                yield from calls_for(tokens[:end], tokens[: end - 1] if end > ends[0] else [], chunk, max_length)
-
-
-def _written(model: Any, inputs: dict[str, Tensor], max_length: int) -> Tensor:
-    result = model.generate(**inputs, max_length=max_length, return_dict_in_generate=True, num_beams=1)
-    return result["sequences"][0, :max_length]
-
-
-def _own_texts(model: Any, length: int) -> Tensor:
-    """What the model samples by itself is like the text that it was trained on."""
-    first = getattr(model.generation_config, "bos_token_id", None) or 0
-    ids = torch.full([_OWN_TEXTS, 1], first if first < model.get_input_embeddings().num_embeddings else 0)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        count = {"max_new_tokens": length - 1, "min_new_tokens": length - 1}
-        return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, pad_token_id=0, **count)

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 from collections.abc import Mapping, Set
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,9 +19,11 @@ from ..runtime import is_reference, resolve
 from ..runtime.session import Session
 from ..runtime.target import Target
 from ..support import progress
-from .schedule import ENCODE, calls_for
+from .embedding import image_features
+from .schedule import ENCODE, Schedule
 
 _TEXT = {"input_ids", "attention_mask"}
+_DECODER_TEXT = {"decoder_input_ids", "decoder_attention_mask"}
 _NEEDS_MORE = {"output_attentions", "output_hidden_states", "assistant_model", "prompt_lookup_num_tokens"}
 _NEEDS_MORE |= {"return_token_timestamps"}
 
@@ -28,9 +31,11 @@ _NEEDS_MORE |= {"return_token_timestamps"}
 class Generator:
     """`lowered` has the methods, with their report, verdict and estimates."""
 
-    def __init__(self, model: Any, lowered: Lowered, source: dict[str, Tensor], chunk: int, max_length: int) -> None:
-        self.lowered, self.max_length, self.prefill_length = lowered, max_length, chunk
-        self._model, self._source = model, source
+    def __init__(self, model: Any, lowered: Lowered, source: dict[str, Tensor], schedule: Schedule) -> None:
+        self.lowered, self.max_length, self.prefill_length = lowered, schedule.max_length, schedule.chunk
+        self._model, self._source, self._schedule = model, source, schedule
+        self._has_encoder = bool(model.config.is_encoder_decoder)
+        self._image_tokens = len(image_features(model, source)) if source and not self._has_encoder else 0
 
     @property
     def buffer(self) -> bytes:
@@ -52,26 +57,42 @@ class Generator:
             arguments[self._model.main_input_name] = inputs
         self._refuse_unused(arguments)
         self._limit(arguments)
-        # The runner on a phone calls one method, so there decode reads the prompt too.
+        image = {} if self._has_encoder else self._take_image(arguments)
+        # The runner on a phone calls one method, so there single steps read the prompt too.
         chunk = self.prefill_length if is_reference(target) or resolve(target).shares_state else 1
         # A spinner would erase the streamed line.
         shown = progress.stage("Generating") if arguments.get("streamer") is None else progress.hidden()
         with shown, self.lowered.session(target) as session:
-            return self._stand_in(_Reader(session, self._source, chunk, self.max_length)).generate(**arguments)
+            reader = _Reader(session, self._source, replace(self._schedule, chunk=chunk))
+            return self._stand_in(reader, image).generate(**arguments)
 
     def _refuse_unused(self, arguments: dict[str, Any]) -> None:
         """Any argument that is no setting of the loop would go to `forward`, where only these are read."""
         model, config = self._model, arguments.get("generation_config")
-        read = {*self._source, "decoder_input_ids", "decoder_attention_mask"} if self._source else _TEXT
+        read = {*self._source, *(_DECODER_TEXT if self._has_encoder else _TEXT)}
         settings = {*inspect.signature(model.generate).parameters, *vars(model.generation_config), "tokenizer"}
         asked = {name: getattr(config, name, None) for name in _NEEDS_MORE} | arguments
         refuse_dropped(model, asked, (read | settings) - _NEEDS_MORE)
+
+    def _take_image(self, arguments: dict[str, Any]) -> dict[str, Tensor]:
+        """Out of `arguments`, with a row for each of the prompts."""
+        image = {name: value for name in self._source if (value := arguments.pop(name, None)) is not None}
+        if (token := getattr(self._model.config, "image_token_id", None)) is None or "input_ids" not in arguments:
+            return image
+        counts = (arguments["input_ids"] == token).sum(1).tolist()
+        has_one_each = all(len(rows) == len(counts) for rows in image.values())
+        if set(counts) != {self._image_tokens if image else 0} or not has_one_each:
+            raise QnnPassesError(
+                f"The prompts have {', '.join(map(str, counts))} image tokens. The model was compiled for one image of "
+                f"{self._image_tokens} tokens in each, with its pixel_values, or for none. `source` gives it an image."
+            )
+        return image
 
     def _limit(self, arguments: dict[str, Any]) -> None:
         """In place. Refuses what cannot fit before anything runs, and ends at the cache's end unless told otherwise."""
         config = arguments.get("generation_config")
         new, total = (arguments.get(name, getattr(config, name, None)) for name in ("max_new_tokens", "max_length"))
-        prompt = arguments.get("decoder_input_ids" if self._source else "input_ids")
+        prompt = arguments.get("decoder_input_ids" if self._has_encoder else "input_ids")
         if prompt is not None and (not isinstance(prompt, Tensor) or prompt.dim() != 2 or not prompt.numel()):
             raise QnnPassesError("The prompt must be token ids of shape (batch, length), from return_tensors='pt'.")
         length = 1 if prompt is None else prompt.shape[1]
@@ -84,13 +105,13 @@ class Generator:
         if new is None and total is None:
             arguments |= {"max_length": self.max_length, "max_new_tokens": None}
 
-    def _stand_in(self, reader: "_Reader") -> Any:
+    def _stand_in(self, reader: "_Reader", image: dict[str, Tensor]) -> Any:
         main = self._model.main_input_name
 
         @functools.wraps(type(self._model).forward)
         def forward(_: Any, **inputs: Any) -> Any:
-            if not self._source:
-                return CausalLMOutput(logits=reader.logits(inputs["input_ids"], inputs.get("attention_mask"), {}))
+            if not self._has_encoder:
+                return CausalLMOutput(logits=reader.logits(inputs["input_ids"], inputs.get("attention_mask"), image))
             source = {main: inputs[main] if inputs.get("encoder_outputs") is None else inputs["encoder_outputs"][0]}
             if "attention_mask" in self._source:
                 mask = inputs.get("attention_mask")
@@ -100,7 +121,7 @@ class Generator:
 
         stand_in = with_forward(self._model, forward)
         stand_in.generation_config = copy.deepcopy(stand_in.generation_config)
-        if self._source:  # it hands the source on to `forward`, which encodes a row when its turn comes
+        if self._has_encoder:  # it hands the source on to `forward`, which encodes a row when its turn comes
             encoder = with_forward(torch.nn.Module(), lambda _, **inputs: BaseModelOutput(inputs[main]))
             stand_in.get_encoder = lambda *_, **__: encoder
         return stand_in
@@ -131,14 +152,15 @@ def fitted_source(source: Mapping[str, Tensor], example: Mapping[str, Tensor]) -
 class _Reader:
     """Gets whole sequences, and feeds the session only what its cache does not hold yet."""
 
-    def __init__(self, session: Session, example: dict[str, Tensor], chunk: int, max_length: int) -> None:
-        self._session, self._example, self._chunk, self._max_length = session, example, chunk, max_length
+    def __init__(self, session: Session, example: dict[str, Tensor], schedule: Schedule) -> None:
+        self._session, self._example, self._schedule = session, example, schedule
         self._tokens, self._source = list[int](), dict[str, Tensor]()
 
     def logits(self, ids: Tensor, mask: Tensor | None, source: dict[str, Tensor]) -> Tensor:
         rows = []
         for index, row in enumerate(ids):
-            self._encode({name: each[index : index + 1] for name, each in source.items()})
+            # Beams are rows too, and share their source.
+            self._encode({name: value[index * len(value) // len(ids)][None] for name, value in source.items()})
             rows.append(self._after((row if mask is None else row[mask[index].bool()]).tolist()))
         return torch.stack(rows)
 
@@ -148,9 +170,9 @@ class _Reader:
             self._tokens, self._source = [], source
 
     def _after(self, tokens: list[int]) -> Tensor:
-        if not 0 < len(tokens) <= self._max_length:
-            raise QnnPassesError(f"A sequence has {len(tokens)} tokens, and the cache max_length={self._max_length}.")
-        for method, inputs in calls_for(tokens, self._tokens, self._chunk, self._max_length):
+        if not 0 < len(tokens) <= (most := self._schedule.max_length):
+            raise QnnPassesError(f"A sequence has {len(tokens)} tokens, and the cache max_length={most}.")
+        for method, inputs in self._schedule.calls(tokens, self._tokens):
             (logits,) = self._session.run(*inputs, method=method)
         self._tokens = tokens
         return logits

@@ -1,26 +1,53 @@
 """Which calls bring the cache from the tokens that it holds to those that are asked for."""
 
+import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-PREFILL, DECODE, ENCODE = "prefill", "decode", "encode"
-Step = tuple[Tensor, Tensor, Tensor]  # the tokens, the position of the first, and the index of the last
+# ExecuTorch's runner would take methods named "prefill" and "decode", and share no state between them.
+STEP, CHUNK, ENCODE = "forward", "forward_chunk", "encode"
+ALIASES = {"decode": STEP, "prefill": CHUNK}
+Call = tuple[str, tuple[Tensor, ...]]
 
 
-def step_inputs(tokens: Sequence[int], start: int, width: int) -> Step:
-    """What pads the tokens lands behind them in the cache, where the causal mask hides it."""
-    padded = [*tokens, *[tokens[-1]] * (width - len(tokens))]
-    return torch.tensor([padded]), torch.tensor([start]), torch.tensor([len(tokens) - 1])
+@dataclass(frozen=True)
+class Schedule:
+    """A recurrent state takes in every token, so there nothing `pads` a chunk. Neither that nor the ring of a sliding
+    window `rewinds` to an earlier position.
+    """
 
+    chunk: int
+    max_length: int
+    pads: bool = True
+    rewinds: bool = True
 
-def calls_for(tokens: Sequence[int], held: Sequence[int], chunk: int, max_length: int) -> Iterator[tuple[str, Step]]:
-    """The last of them gives the logits after `tokens`."""
-    done = next((index for index, pair in enumerate(zip(tokens, held, strict=False)) if pair[0] != pair[1]), len(held))
-    done = min(done, len(tokens) - 1)
-    while done < len(tokens):
-        width = chunk if len(tokens) - done > 1 else 1
-        start = min(done, max_length - width)  # a chunk at the end of the cache reads some tokens again
-        yield PREFILL if width > 1 else DECODE, step_inputs(tokens[start : start + width], start, width)
-        done = start + width
+    @property
+    def examples(self) -> dict[str, tuple[Tensor, ...]]:
+        """The inputs of a chunk, and of a step after it."""
+        after = min(self.chunk, self.max_length - 1)
+        return dict([self.call([1] * self.chunk, 0, self.chunk), self.call([1], after, 1)])
+
+    def call(self, tokens: Sequence[int], start: int, width: int) -> Call:
+        """What pads the text lands behind it in the cache, where the causal mask hides it.
+
+        It is the text again, as calibration would overrate one token that is repeated.
+        """
+        padded = itertools.islice(itertools.cycle(tokens), start, start + width)
+        inputs = torch.tensor([list(padded)]), torch.tensor([start])
+        if width == 1:
+            return STEP, inputs
+        return CHUNK, (*inputs, torch.tensor([min(len(tokens) - start, width) - 1])) if self.pads else inputs
+
+    def calls(self, tokens: Sequence[int], held: Sequence[int] = ()) -> Iterator[Call]:
+        """The last of them gives the logits after `tokens`."""
+        pairs = enumerate(zip(tokens, held, strict=False))
+        done = min(next((index for index, (new, old) in pairs if new != old), len(held)), len(tokens) - 1)
+        done = done if self.rewinds or done == len(held) else 0
+        while left := max(len(tokens) - done, 0):
+            width = self.chunk if left >= (2 if self.pads else self.chunk) else 1
+            start = min(done, self.max_length - width)  # a chunk at the end of the cache reads some tokens again
+            yield self.call(tokens, start, width)
+            done = start + width

@@ -1,129 +1,191 @@
-"""The model as methods over a static cache. Its own code runs, and only the cache is ours."""
+"""The model as methods over a static cache. Its own code runs, and only the cache and its attention are ours."""
 
+import collections
 import inspect
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, EncoderDecoderCache
+from torch.nn import Module, ModuleDict, ModuleList
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..capture.export import with_forward
 from ..errors import QnnPassesError, first_line
+from . import attention
+from .cache import Recurrence, Rows, Slots, Spread
+from .embedding import Image, TableOnCpu
+from .layers import AttentionLayer, layer_of
+from .own_model import own_model
+from .positions import Positions, RotaryTable
+from .schedule import CHUNK, ENCODE, STEP, Schedule
 
 
-class _Slots(torch.nn.Module):
-    """The keys and values of one layer."""
+@dataclass(frozen=True)
+class Probe:
+    """What one eager call shows: the layers of the cache, those of cross-attention, and the encoder's result."""
 
-    keys: Tensor
-    values: Tensor
+    layers: list[Any]
+    crossed: list[Any]
+    encoded: Any
 
-    def __init__(self, layer: Any, length: int | None = None) -> None:
-        super().__init__()
-        for name in ("keys", "values"):
-            batch, heads, seen, width = getattr(layer, name).shape
-            self.register_buffer(name, torch.zeros(batch, heads, length or seen, width))
+    @classmethod
+    def of(cls, model: Any, source: Mapping[str, Tensor]) -> "Probe":
+        source = source if model.config.is_encoder_decoder else {}
+        try:
+            with torch.no_grad():
+                result = model(**_tokens(model, torch.zeros(1, 2, dtype=torch.long)), **source)
+        except Exception as error:
+            raise QnnPassesError(f"The model fails on two tokens ({first_line(error)}).") from error
+        cache = next((value for value in result.values() if isinstance(value, Cache)), None)
+        layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
+        if not layers or not all(_attends(layer) or hasattr(layer, "conv_states") for layer in layers):
+            raise QnnPassesError(
+                f"{type(model).__name__} keeps other state than keys, values and the states of convolutions and "
+                "recurrences. Give its step to qnn_passes.lower, with that state in buffers."
+            )
+        crossed = getattr(cache, "cross_attention_cache", Cache([])).layers
+        return cls(layers, crossed, getattr(result.get("encoder_last_hidden_state"), "shape", None))
+
+    def cached_values(self, max_length: int) -> int:
+        """The keys and values of all layers at that length."""
+        return sum(
+            (layer.keys[:, :, 0].numel() + layer.values[:, :, 0].numel())
+            * min(getattr(layer, "sliding_window", None) or max_length, max_length)
+            for layer in filter(_attends, self.layers)
+        )
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(hasattr(layer, "conv_states") for layer in self.layers)
 
 
-class _Layer(CacheLayerMixin):
-    """Writes at `positions`, or everywhere without them. A sliding window is left to the model's mask."""
+def _attends(layer: Any) -> bool:
+    return isinstance(layer, DynamicLayer) and getattr(layer.keys, "ndim", 0) == 4
 
-    is_compileable, is_sliding = True, False
 
-    def __init__(self, slots: Any, seen: Any, positions: Tensor | None = None) -> None:
-        super().__init__()
-        self.keys: Any = slots.keys
-        self.values: Any = slots.values
-        self.is_initialized, self._seen, self._positions = True, seen, positions
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        pass
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        for slots, new in ((self.keys, key_states), (self.values, value_states)):
-            slots.copy_(new) if self._positions is None else slots.index_copy_(2, self._positions, new)
-        return self.keys, self.values
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.get_max_length(), 0
-
-    def get_seq_length(self) -> Any:
-        return self._seen
-
-    def get_max_length(self) -> int:
-        return self.keys.shape[2]
+def _tokens(model: Any, ids: Tensor) -> dict[str, Any]:
+    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    return {name: ids, "use_cache": True, "return_dict": True}
 
 
 class Steps:
-    """`step` reads tokens and `encode` the source, if the model has an encoder. Both share weights with the model."""
+    """`methods` read tokens, and the source if there is one. They share their weights with the model.
 
-    def __init__(self, model: Any, max_length: int, source: dict[str, Tensor]) -> None:
-        self._model, self._has_encoder = model, bool(model.config.is_encoder_decoder)
+    Without `own_attention` the model's attention gets the whole cache, which is slower and suits any model.
+    """
+
+    def __init__(
+        self, model: Any, probe: Probe, source: Mapping[str, Tensor], max_length: int, chunk: int, own_attention: bool
+    ) -> None:
+        self._model, self._encoded, self._shift = own_model(model), probe.encoded, 0
         self._parameters = inspect.signature(model.forward).parameters
-        self._cache_name = "past_key_values" if "past_key_values" in self._parameters else "cache"
-        seen, self._encoded = self._probe(source)
-        own, crossed = getattr(seen, "self_attention_cache", seen), getattr(seen, "cross_attention_cache", Cache([]))
-        self._own = torch.nn.ModuleList(_Slots(each, max_length) for each in own.layers)
-        self._crossed = torch.nn.ModuleList(map(_Slots, crossed.layers))
-        state = torch.nn.ModuleDict({"own": self._own, "crossed": self._crossed})
+        self._cache_name = next(
+            (name for name in ("past_key_values", "cache_params") if name in self._parameters), "cache"
+        )
+        if own_attention:
+            self._model.set_attn_implementation(attention.NAME)
+        for name, module in list(self._model.named_modules()):
+            if type(module).__name__.endswith("RotaryEmbedding"):
+                self._model.set_submodule(name, RotaryTable(module, max_length))
+        states: list[Any] = [ModuleDict() for _ in probe.layers]
+        for state, layer in zip(states, probe.layers, strict=True):
+            if _attends(layer):
+                state["attention"] = Rows(layer, max_length, chunk) if own_attention else Slots(layer, max_length)
+            if hasattr(layer, "conv_states"):
+                state["recurrence"] = Recurrence(layer)
+        self._own, self._crossed = ModuleList(states), ModuleList(map(Slots, probe.crossed))
+        self._state: Any = ModuleDict({"own": self._own, "crossed": self._crossed})
         if "attention_mask" in source:
-            state.register_buffer("mask", torch.ones(source["attention_mask"].shape))
-        self._state = state
-        self.step = self._method(lambda _, input_ids, start, last: self._step(input_ids, start, last))
-        self.encode = self._method(lambda _, **inputs: self._encode(inputs))
+            self._state.register_buffer("mask", torch.zeros(source["attention_mask"].shape))
+        if source and not model.config.is_encoder_decoder:
+            self._state["image"] = Image(self._model, source, max_length)
+        has_ring = any(rows.window for rows in self._state.modules() if isinstance(rows, Rows))
+        self.schedule = Schedule(chunk, max_length, not probe.is_recurrent, not (probe.is_recurrent or has_ring))
+        self._layers: list[Any] = []
+        self._has_source = bool(source)
 
-    def _method(self, forward: Any) -> torch.nn.Module:
+    @property
+    def methods(self) -> dict[str, Module]:
+        """A chunk that may be padded takes the index of its last token too."""
+        forwards: dict[str, Any] = {ENCODE: lambda _, **inputs: self._encode(inputs)} if self._has_source else {}
+        step = lambda _, input_ids, start: self._step(input_ids, start)  # noqa: E731
+        padded = lambda _, input_ids, start, last: self._step(input_ids, start, last)  # noqa: E731
+        forwards |= {CHUNK: padded if self.schedule.pads else step} if self.schedule.chunk > 1 else {}
+        return {name: self._method(forward) for name, forward in (forwards | {STEP: step}).items()}
+
+    def _method(self, forward: Any) -> Module:
         """The model's modules keep their paths, by which users name precisions."""
         module = with_forward(self._model, forward)
-        vars(module).update({name: each.copy() for name, each in vars(self._model).items() if type(each) is dict})
+        vars(module).update({name: table.copy() for name, table in vars(self._model).items() if type(table) is dict})
         module.add_module("static_cache", self._state)
         return module
 
-    def _tokens(self, ids: Tensor) -> dict[str, Any]:
-        return {"decoder_input_ids" if self._has_encoder else "input_ids": ids, "use_cache": True, "return_dict": True}
+    @torch.no_grad()
+    def run(self, method: str, inputs: Any) -> Tensor:
+        """In PyTorch, from the state that the last call left."""
+        return self._encode(inputs) if method == ENCODE else self._step(*inputs)
 
-    def _probe(self, source: dict[str, Tensor]) -> tuple[Any, Any]:
-        """One eager call shows the shapes of the cache and of the encoder's result."""
-        try:
-            with torch.no_grad():
-                result = self._model(**self._tokens(torch.zeros(1, 2, dtype=torch.long)), **source)
-        except Exception as error:
-            raise QnnPassesError(f"The model fails on two tokens ({first_line(error)}).") from error
-        cache = next((each for each in result.values() if isinstance(each, Cache)), None)
-        layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
-        is_plain = all(isinstance(each, DynamicLayer) and getattr(each.keys, "ndim", 0) == 4 for each in layers)
-        if not layers or not is_plain or any(hasattr(each, "conv_states") for each in layers):
-            raise QnnPassesError(
-                f"{type(self._model).__name__} keeps other state than keys and values in each layer. Give its step to "
-                "qnn_passes.lower, with that state in buffers."
-            )
-        return cache, getattr(result.get("encoder_last_hidden_state"), "shape", None)
+    def reset(self) -> None:
+        for name, buffer in self._state.named_buffers():
+            if not name.endswith(("_scale", "_centre")):
+                buffer.zero_()
 
-    def _call(self, ids: Tensor, start: Tensor, crossed: list[Any], **inputs: Any) -> Tensor:
-        positions = torch.arange(ids.shape[1]) + start
-        cache = Cache([_Layer(each, start[0], positions) for each in self._own])
-        if (name := "decoder_position_ids" if self._has_encoder else "position_ids") in self._parameters:
-            inputs[name] = positions[None]
-        inputs[self._cache_name] = EncoderDecoderCache(cache, Cache(crossed)) if self._has_encoder else cache
-        return self._model(**self._tokens(ids), **inputs).logits
+    @torch.no_grad()
+    def fit_caches(self, texts: Iterable[tuple[int, Iterable[tuple[str, Any]]]]) -> None:
+        """Gives each cache its ranges. A text is its calls, and how many positions further on it is taken to stand."""
+        spreads = collections.defaultdict[Rows, Any](lambda: (Spread(), Spread()))
+        for self._shift, calls in texts:
+            for method, inputs in calls:
+                self.run(method, inputs)
+                for attended in filter(None, (getattr(layer, "attended", None) for layer in self._layers)):
+                    spreads[attended.rows][0].add(attended.keys.mT)
+                    spreads[attended.rows][1].add(attended.values)
+        may_centre = not any(
+            attended.sees_centre for layer in self._layers if (attended := getattr(layer, "attended", None))
+        )
+        for rows, (keys, values) in spreads.items():
+            rows.fit(keys, values, may_centre)
+        self._shift, self._layers = 0, []
+        self.reset()
 
-    def _step(self, input_ids: Tensor, start: Tensor, last: Tensor) -> Tensor:
+    def _step(self, input_ids: Tensor, start: Tensor, last: Tensor | None = None) -> Tensor:
         """Writes the tokens to the cache from position `start` on, and gives the logits after the one at `last`."""
-        inputs: dict[str, Any] = {}
-        if self._has_encoder:  # its result is in the cache
+        positions, inputs = Positions(start, input_ids.shape[1], self._shift), _tokens(self._model, input_ids)
+        layers = [layer_of(state, positions) for state in self._own]
+        cache, has_encoder = Cache(list(layers)), self._model.config.is_encoder_decoder
+        if has_encoder:  # its result is in the cache
+            cache = EncoderDecoderCache(cache, Cache([AttentionLayer(slots, seen=1) for slots in self._crossed]))
             inputs["encoder_outputs"] = BaseModelOutput(torch.zeros(self._encoded))
-            inputs |= {"attention_mask": self._state.mask > 0.5} if hasattr(self._state, "mask") else {}  # type: ignore[operator]
-        if selects := "logits_to_keep" in self._parameters and input_ids.shape[1] > 1:
-            inputs["logits_to_keep"] = last
-        logits = self._call(input_ids, start, [_Layer(each, 1) for each in self._crossed], **inputs)
-        return (logits if selects or input_ids.shape[1] == 1 else logits.index_select(1, last))[:, 0]
+            inputs |= {"attention_mask": self._state.mask > 0.5} if hasattr(self._state, "mask") else {}
+        if (name := "decoder_position_ids" if has_encoder else "position_ids") in self._parameters:
+            inputs[name] = positions.of_tokens[None]
+            inputs[name].of_call = positions
+        if selects := "logits_to_keep" in self._parameters and positions.count > 1:
+            inputs["logits_to_keep"] = 1 if last is None else last
+        with TableOnCpu(self._model.get_decoder() if has_encoder else self._model, input_ids):
+            if "image" in self._state:
+                embedded = self._model.get_input_embeddings()(inputs.pop("input_ids"))
+                inputs["inputs_embeds"] = self._state["image"].among(embedded, input_ids, positions)
+            logits = self._model(**inputs, **{self._cache_name: cache}).logits
+        for layer in layers:
+            if (attended := getattr(layer, "attended", None)) and not attended.is_read:
+                raise QnnPassesError("The model does not hand its cache to the attention interface.")
+            layer.store()
+        self._layers = layers if not torch.compiler.is_exporting() else []
+        return (logits if selects or last is None else logits.index_select(1, last))[:, -1]
 
-    def _encode(self, inputs: dict[str, Tensor]) -> Tensor:
+    def _encode(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """Fills the cross-attention cache through one step of the decoder, of which nothing else is kept."""
+        self._layers = []
+        if "image" in self._state:
+            return self._state["image"].encode(self._model, inputs)
         encoded = self._model.get_encoder()(**inputs, return_dict=True)
         if "attention_mask" in inputs:
-            self._state.mask.copy_(inputs["attention_mask"])  # type: ignore[operator]
-        cache = EncoderDecoderCache(DynamicCache(), Cache([_Layer(each, 0) for each in self._crossed]))
-        tokens = self._tokens(torch.zeros(1, 1, dtype=torch.long))
+            self._state.mask.copy_(inputs["attention_mask"])
+        cache = EncoderDecoderCache(DynamicCache(), Cache(list(map(AttentionLayer, self._crossed))))
+        tokens = _tokens(self._model, torch.zeros(1, 1, dtype=torch.long))
         self._model(**tokens, encoder_outputs=encoded, **{self._cache_name: cache})
         return encoded.last_hidden_state[:, 0]

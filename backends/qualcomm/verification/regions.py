@@ -16,6 +16,7 @@ from .._passes import origin, qdq
 from .._passes.internals import row_major_fake, tree_flatten, tree_leaves
 from .._passes.ops import for_any_strides, has_static_shape
 from .._passes.program import assemble, lifted_constants
+from .._passes.rows import READS, WRITE_ROWS
 from .._passes.rules.shapes import FP16_MAX
 from ..backend.placement import is_operator
 from ..capture.evaluate import watch
@@ -39,6 +40,7 @@ class Regions:
             if node.op == "call_function" and not self._variable.isdisjoint(node.all_input_nodes):
                 self._variable.add(node)
         self.steps = [node for node in nodes if node in self._variable and is_operator(node) and _can_end(node)]
+        self.steps = [node for node in self.steps if node.target not in (*READS, WRITE_ROWS)]  # they only copy
         self._is_step, self._sizes = set(self.steps), dict[Node, float]()
         self._values(set())
 

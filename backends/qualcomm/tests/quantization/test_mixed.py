@@ -10,7 +10,8 @@ from torch import nn
 from qnn_passes import QnnPassesError, check
 from qnn_passes._passes.hardware import WITHOUT_FP16
 from qnn_passes._passes.precision import FLOAT
-from qnn_passes.backend.compiler import Job, compile_job
+from qnn_passes.backend.compiler import compile_job
+from qnn_passes.backend.job import Job
 from qnn_passes.core.chips import SOCS, Chips
 from qnn_passes.errors import NativeError
 

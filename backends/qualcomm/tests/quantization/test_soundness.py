@@ -219,7 +219,7 @@ def test_rounding_beats_the_nearest_integers_on_unseen_inputs(bits):
     ours, nearest = (
         F.linear(unseen, each - weight).norm() for each in (rounded.weight, (weight / steps).round() * steps)
     )
-    assert rounded.integers.abs().max() <= 2 ** (bits - 1) - 1
+    assert (rounded.integers.min(), rounded.integers.max()) == {4: (-8, 7), 8: (-127, 127)}[bits]
     assert ours < nearest / 2
 
 
@@ -303,3 +303,15 @@ def test_long_16_bit_sum_before_a_clamp():
         for shape, axis, mean in steps
     ]
     assert_right_and_whole(forms, "16a8w")
+
+
+@pytest.mark.parametrize("precision", ["16a4w", "16a4w_block", "8a4w"])
+def test_htp_takes_the_least_of_4_bits(precision):
+    torch.manual_seed(0)
+    model, samples = torch.nn.Linear(128, 64).eval(), [(torch.randn(32, 128),) for _ in range(4)]
+    model.weight.data = torch.randn(64, 128).exp().neg().clamp(min=-6) / 20
+    lowered = compiled(model, samples[0], precision=precision, calibration=samples)
+    got, want = (lowered.run(*samples[0], target=target)[0] for target in ("simulator", "reference"))
+    stored = lowered._evaluator.prepare(lowered.plan).programs["forward"].state_dict.values()
+    assert min(int(data.min()) for data in stored if data.dtype == torch.int8) == -8
+    assert (got - want).abs().max() <= (0.012 if precision == "8a4w" else 0.001) * want.abs().max()

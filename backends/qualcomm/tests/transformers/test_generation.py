@@ -7,52 +7,18 @@ from unittest.mock import Mock
 import pytest
 import torch
 import transformers
+from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch_option
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+from tiny_models import SIZES, prompt, same_text, tiny
 from transformers.exporters import AutoHfExporter, ExportedModel
 
 from benchmarks.outcome import error_of
 from qnn_passes import QnnPassesError
 from qnn_passes.runtime.pte import Pte
 from qnn_passes.transformers import QnnConfig, QnnExporter, generation, lower_for_generation
-from qnn_passes.transformers.schedule import calls_for
+from qnn_passes.transformers.schedule import Schedule
 
-SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-TOKENS = {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
-GROUPED = {**SIZES, "num_key_value_heads": 2}
-CONFIGS = {
-    "llama": GROUPED,
-    "qwen3": GROUPED | {"head_dim": 16},
-    "gemma3_text": GROUPED
-    | {"head_dim": 16, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
-    "phi3": GROUPED,
-    "gpt2": {"vocab_size": 96, "n_embd": 32, "n_layer": 2, "n_head": 4},
-}
-
-
-def tiny(kind, auto=transformers.AutoModelForCausalLM, **settings):
-    """With weights large enough that the next token depends on the earlier ones."""
-    torch.manual_seed(0)
-    settings = {"initializer_range": 0.15, "tie_word_embeddings": False, **TOKENS, **CONFIGS.get(kind, {}), **settings}
-    return auto.from_config(transformers.AutoConfig.for_model(kind, **settings)).eval()
-
-
-def prompt(*shape):
-    return torch.randint(2, 96, shape, generator=torch.Generator().manual_seed(1))
-
-
-def same_text(generator, model, *inputs, **arguments):
-    arguments |= {"return_dict_in_generate": True, "output_logits": True}
-    got, want = (each.generate(*inputs, **arguments) for each in (generator, model))
-    assert got.sequences.tolist() == want.sequences.tolist()
-    assert error_of(list(got.logits), list(want.logits)) < 0.02
-
-
-@pytest.mark.parametrize("kind", [each for each in CONFIGS if each != "llama"])
-@pytest.mark.sweep
-def test_greedy_tokens(kind):
-    model = tiny(kind)
-    generator = lower_for_generation(model, max_length=20, prefill_length=8, share_weights=False, verify=False)
-    assert generator.report.fully_delegated
-    same_text(generator, model, prompt(1, 11), max_new_tokens=8)
+COPIES = {"aten::index_select.out", "aten::index_put_"}  # of rows, from the tables and to the cache
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +30,7 @@ def llama():
 @pytest.mark.xdist_group("llama")
 def test_usual_arguments(llama):
     generator, model = llama
-    assert not Pte(generator.buffer).of("decode").cpu_kernels
+    assert generator.report.fully_delegated and set(Pte(generator.buffer).of("forward").cpu_kernels) == COPIES
     same_text(generator, model, prompt(1, 11), max_new_tokens=8)
     same_text(generator, model, prompt(1, 18), max_new_tokens=2, repetition_penalty=1.5)
     same_text(generator, model, prompt(1, 3), max_new_tokens=3, num_beams=2)
@@ -99,7 +65,7 @@ def test_quantized_by_the_models_own_paths():
         model, 16, prefill_length=8, precision=precision, share_weights=False, repair=False
     )
     assert generator.report.fully_delegated
-    assert generator.lowered.verify(samples=calls_for(ids[0, :9].tolist(), [], 8, 16), metric="kl", tolerance=0.003).ok
+    assert generator.lowered.verify(samples=Schedule(8, 16).calls(ids[0, :9].tolist()), metric="kl", tolerance=0.003).ok
 
 
 @pytest.mark.sweep
@@ -107,9 +73,9 @@ def test_large_model_is_split_by_layers(monkeypatch):
     monkeypatch.setattr(generation, "_LARGE", 1000)
     model = tiny("llama", num_hidden_layers=1)
     generator = lower_for_generation(model, 12, prefill_length=4, verify=False)
-    decode = Pte(generator.buffer).of("decode")
+    decode = Pte(generator.buffer).of("forward")
     assert len(decode.plan.delegates) > 4
-    assert not decode.cpu_kernels
+    assert set(decode.cpu_kernels) == COPIES
     same_text(generator, model, prompt(1, 6), max_new_tokens=4)
 
 
@@ -117,7 +83,7 @@ def test_encoder_decoder():
     sizes = {"vocab_size": 96, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}
     model = tiny("t5", transformers.AutoModelForSeq2SeqLM, decoder_start_token_id=0, **sizes)
     generator = lower_for_generation(model, 8, prefill_length=1, source=prompt(1, 12), share_weights=False)
-    assert generator.lowered.methods == ["encode", "decode"]
+    assert generator.lowered.methods == ["encode", "forward"]
     same_text(generator, model, prompt(1, 7), max_new_tokens=5)
     with pytest.raises(QnnPassesError, match="need `calibration`"):
         lower_for_generation(model, 8, prefill_length=1, source=prompt(1, 12), precision="16a8w")
@@ -126,7 +92,7 @@ def test_encoder_decoder():
 def test_model_that_outgrows_a_context_is_refused_at_once():
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig()).eval()
-    with pytest.raises(QnnPassesError, match=r"12\.6 GiB.*at most 4 GiB"):
+    with pytest.raises(QnnPassesError, match=r"12\.3 GiB.*at most 4 GiB"):
         lower_for_generation(model)
 
 
@@ -159,7 +125,7 @@ def test_input_that_generation_would_drop_is_refused(llama, name):
 @pytest.mark.xdist_group("llama")
 def test_file_is_verified_and_the_reference_writes_the_same(llama):
     generator, model = llama
-    assert (generator.lowered.verdict.ok, generator.lowered.verdict.methods) == (True, ["prefill", "decode"])
+    assert (generator.lowered.verdict.ok, generator.lowered.verdict.methods) == (True, ["forward_chunk", "forward"])
     got = generator.generate(prompt(1, 11), max_new_tokens=8, target="reference")
     assert got.tolist() == model.generate(prompt(1, 11), max_new_tokens=8).tolist()
 
@@ -173,3 +139,36 @@ def test_progress_never_writes_into_streamed_text(llama, monkeypatch, capsys):
     assert "Generating" in capsys.readouterr().err
     llama[0].generate(prompt(1, 4), max_new_tokens=2, streamer=Mock())
     assert capsys.readouterr().err == ""
+
+
+def test_cache_counts_towards_a_context():
+    model = tiny("llama", max_position_embeddings=1 << 26)
+    with pytest.raises(QnnPassesError, match=r"and the cache take 8\.0 GiB.*lower max_length"):
+        lower_for_generation(model, 1 << 26)
+
+
+@pytest.mark.xdist_group("llama")
+def test_estimate_counts_what_moves(llama):
+    """Two layers have 2 heads of 8 channels, for keys and for values, in fp16. The cache is rounded up to 32 slots."""
+    estimate, row = llama[0].lowered.estimate(method="decode"), 2 * 2 * 8 * 2 * 2
+    tables = 4 * (32 + 2 * 8)
+    assert (estimate.method, estimate.cpu_copy_bytes) == ("forward", tables + row)
+    assert 0 <= estimate.io_bytes - (tables + 33 * row + 4 * 96) <= 16  # the position, and perhaps the token
+    assert llama[0].lowered.estimate(method="prefill").cpu_copy_bytes == 8 * (tables + row)
+
+
+def test_contexts_share_their_spill_buffer():
+    generator = lower_for_generation(tiny("llama", num_hidden_layers=1), 8, prefill_length=1, contexts=2, verify=False)
+    delegates = Pte(generator.buffer).plan.delegates
+    options = [flatbuffer_to_option(generate_qnn_executorch_option(own.compile_specs)) for own in delegates]
+    assert [own.backend_options.htp_options.use_multi_contexts for own in options] == [True, True]
+
+
+def test_model_is_left_as_it_was():
+    model = tiny("llama", num_hidden_layers=1, tie_word_embeddings=True).bfloat16()
+    before = repr(model), model.config.to_json_string(), model.config._attn_implementation
+    weights = {name: data.clone() for name, data in model.state_dict().items()}
+    lower_for_generation(model, 8, prefill_length=1, precision="16a8w", verify=False)
+    assert (repr(model), model.config.to_json_string(), model.config._attn_implementation) == before
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    torch.testing.assert_close(dict(model.state_dict()), weights, rtol=0, atol=0)

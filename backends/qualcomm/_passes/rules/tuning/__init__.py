@@ -16,6 +16,7 @@ from . import (
     outputs,
     products,
     rank,
+    rotary,
     signals,
     slow_kernels,
     stem,

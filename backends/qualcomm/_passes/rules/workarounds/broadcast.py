@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import RESHAPES, aten, is_barrier
+from ...ops import EXTREMES, RESHAPES, aten, is_barrier
 from ...precision import FP16, INT8, INT16
 from ..checks import behind, broadcasts_both, either_order, is_integer
 from ..decompose.pad import TILE
@@ -125,3 +125,26 @@ def batch_of_planes(*operands: Tensor, op: OpOverload, out: Tensor) -> Tensor:
     """The compiler reshapes one operand and not the others: computes without the axis of size 1."""
     axis = -3 if out.shape[-3] == 1 else -2
     return op(*(at_rank(each, out.dim()).squeeze(axis) for each in operands)).unsqueeze(axis)
+
+
+def _compares_an_extreme(call: Call) -> bool:
+    sides = (index for index in (0, 1) if call.producer(index, EXTREMES))
+    return any(not call[side].is_floating_point() and call[side].numel() < call.out.numel() for side in sides)
+
+
+@fault(
+    "A `where` does not compile if its condition broadcasts the least or the greatest of two integers",
+    "x = torch.tensor([5]); torch.where(torch.arange(32) < torch.minimum(x, torch.arange(16)[:, None]), 0.0, -9.0)",
+)
+@builtin(
+    aten.lt.Tensor,
+    aten.le.Tensor,
+    aten.gt.Tensor,
+    aten.ge.Tensor,
+    aten.eq.Tensor,
+    aten.ne.Tensor,
+    when=_compares_an_extreme,
+)
+def comparison_of_extreme(x: Tensor, y: Tensor, *, op: OpOverload, out: Tensor) -> Tensor:
+    """Broadcasts both sides first, by a sum with zeros."""
+    return op(*(side if side.shape == out.shape else side + side.new_zeros(out.shape) for side in (x, y)))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...engine import Call, builtin, fault
 from ...internals import OpOverload
-from ...ops import MOVED_ACROSS, RESHAPES, aten
+from ...ops import MOVED_ACROSS, PRODUCTS, RESHAPES, aten
 from ...precision import A16W8, FP16, INT16, QUANTIZED
 from ...qdq import is_dequantize
 from ..checks import as_given, behind, shapes_after, shapes_before
@@ -36,7 +36,7 @@ def _resembles_hadamard(call: Call) -> bool:
     weight = call.constant(1) if call.get("bias") is None and not is_dequantize(call.operand(1)) else None
     if weight is None or weight.dim() < 2 or weight.numel() != len(weight) ** 2 or len(weight) != weight.shape[1]:
         return False
-    return bool(weight.abs().max() - weight.abs().min() <= 2e-4)
+    return all(rows.abs().max() - rows.abs().min() <= 2e-4 for rows in (weight[0], weight))  # one row is quick
 
 
 @fault(
@@ -301,3 +301,25 @@ def _joins_many_rows(call: Call) -> bool:
 def linear_of_joined_rows(x: Tensor, *args: Tensor, out: Tensor) -> Tensor:
     """The compiler refolds those rows, and loses that in the reshape: copies them into one matrix."""
     return aten.linear(barrier(x.flatten(0, -2)), *args).reshape(out.shape)
+
+
+def _joins_a_shifted_product(call: Call) -> bool:
+    for stored, other in ((0, 1), (1, 0)):
+        is_broadcast = (
+            call.is_static(stored) and 1 < getattr(call[stored], "shape", torch.Size()).numel() < call.out.numel()
+        )
+        if is_broadcast and call.producer(other, PRODUCTS):
+            return any(user and user.op is aten.cat.default for user in call.consumers)
+    return False
+
+
+@fault(
+    "A `cat` of two products is wrong if a stored tensor is broadcast over the second, as a mask is over heads",
+    "x = randn(1, 2, 16, 8); y = randn(1, 2, 8, 64); z = randn(1, 2, 8, 8); "
+    "torch.cat([x @ y, x @ z + randn(16, 8)], 3)",
+    QUANTIZED,
+)
+@builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_joins_a_shifted_product)
+def shifted_product_before_cat(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
+    """Puts a barrier before the `cat`."""
+    return barrier(op(x, y))

@@ -13,6 +13,7 @@ from ...internals import OpOverload, aten_op
 from ...ops import NORMS, PRODUCTS, RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16, QUANTIZED
 from ...qdq import is_dequantize
+from ...rows import READ_ROWS
 from ..checks import as_given, behind, reaches
 from ..decompose.movement import FEW
 from ..decompose.norm import affine
@@ -25,7 +26,7 @@ _UNDER_FAINTEST = 4
 def _with_stray_size(call: Call) -> tuple[Any, ...] | None:
     """If some sample has a computed blank row. A graph that is already quantized has no ranges for the test."""
     source = behind(call.producer(), RESHAPES_AND_PERMUTES)
-    if source is None or source.op is aten.embedding.default or is_dequantize(call.operand(0)):
+    if source is None or source.op in (aten.embedding.default, READ_ROWS) or is_dequantize(call.operand(0)):
         return None
     if len(call.get("normalized_shape", ())) > 1 or not (seen := call.observed(0)).has_blank_row or not seen.size:
         return None

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from qnn_passes._passes.rows import READ_RUN
 from qnn_passes.verification.layers import errors_along
 
 
@@ -80,3 +81,25 @@ def test_the_error_along_the_layers_leaves_them_out():
         evaluator.program.exported["forward"], evaluator.prepare(lowered.plan).programs["forward"], [x]
     )
     assert len(layers) >= 10 and min(each.sqnr_db for each in layers) > 25
+
+
+class Rotary(nn.Module):
+    def __init__(self, width, swap):
+        super().__init__()
+        self.register_buffer("table", torch.randn(40, 2 * width))
+        self.swap = swap
+
+    def forward(self, x, start):
+        cos, sin = READ_RUN(self.table, start, x.shape[1])[None, None].chunk(2, 3)
+        x = x.transpose(1, 2)
+        return x * cos + torch.cat(self.swap(x[..., : x.shape[3] // 2], x[..., x.shape[3] // 2 :]), 3) * sin
+
+
+SWAPS = {"rotation": lambda a, b: [-b, a], "no swap": lambda a, b: [-a, b], "other sign": lambda a, b: [b, -a]}
+
+
+@settings(max_examples=12, deadline=None, derandomize=True)
+@given(st.sampled_from([1, 3, 8, 16]), st.integers(2, 3), st.sampled_from([64, 128]), st.sampled_from(list(SWAPS)))
+def test_rotary_in_rows(tokens, heads, width, swap):
+    model, inputs = Rotary(width, SWAPS[swap]), (torch.randn(1, tokens, heads, width), torch.tensor([5]))
+    assert ("rotary_in_rows" in rules_for(model, *inputs, precision="16a8w")) == (swap == "rotation")
