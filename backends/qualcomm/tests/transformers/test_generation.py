@@ -18,7 +18,8 @@ from qnn_passes.runtime.pte import Pte
 from qnn_passes.transformers import QnnConfig, QnnExporter, generation, lower_for_generation
 from qnn_passes.transformers.schedule import Schedule
 
-COPIES = {"aten::index_select.out", "aten::index_put_"}  # of rows, from the tables and to the cache
+# Of rows, from the tables and to the cache.
+COPIES = {"aten::index_select.out", "dim_order_ops::_to_dim_order_copy.out", "aten::index_put_"}
 
 
 @pytest.fixture(scope="module")
