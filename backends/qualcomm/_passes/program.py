@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputKind, TensorArgument
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from .internals import row_major_fake
+from .internals import row_major_fake, tree_flatten
 from .ops import for_any_strides
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -77,6 +77,12 @@ def placeholders(program: ExportedProgram) -> dict[Node, InputSpec]:
 
 def results_of(graph: Graph) -> list[Any]:
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def flatten_outputs(program: ExportedProgram) -> None:
+    """In place, after outputs were added or removed: it returns a flat tuple."""
+    flat = tuple(range(len(program.graph_signature.user_outputs)))
+    program.module_call_graph[0].signature.out_spec = tree_flatten(flat)[1]
 
 
 def run_watched(module: GraphModule, arguments: Any, see: Callable[[Node, Any], Any], observers: bool = True) -> Any:

@@ -15,9 +15,8 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, Node
 
 from .._passes.engine.editor import Editor
-from .._passes.internals import tree_flatten
 from .._passes.ops import aten
-from .._passes.program import copy_program, finish, results_of
+from .._passes.program import copy_program, finish, flatten_outputs, results_of
 from .._passes.qdq import QUANTIZE, Encoding, encoding_of, is_dequantize, is_quantize, unquantized
 from .._passes.rows import WRITE_ROWS
 from ..capture.state import put_state, state_ends, written_buffers
@@ -46,8 +45,9 @@ def storage_of(programs: Iterable[ExportedProgram], has_fp16: bool) -> Storage:
     """Integers where all methods read and write a cache in one encoding, fp16 where none quantizes it."""
     found = collections.defaultdict[str, set[Encoding | None]](set)
     for program in programs:
+        ends = state_ends(program)
         for name, write in writes_of(program).items():
-            cache, rows = state_ends(program)[name][0], write.all_input_nodes[-1]
+            cache, rows = ends[name][0], write.all_input_nodes[-1]
             readers = (user for user in cache.users if user is not write)
             found[name] |= {encoding_of(user) if is_quantize(user) else None for user in readers}
             found[name].add(encoding_of(rows) if is_dequantize(rows) else None)
@@ -67,20 +67,20 @@ def without_writes(program: ExportedProgram, storage: Storage) -> tuple[Exported
         return program, []
     program = copy_program(program)
     editor, output, ends = Editor(program.graph_module), program.graph.output_node(), state_ends(program)
-    added, pending = dict[Node, None](), []
+    added, pending, state = dict[Node, None](), [], written_buffers(program)
     for name, write in writes_of(program).items():
         (cache, new), (_, index, rows) = ends[name], write.all_input_nodes
         if storage[name] == torch.float16:
             _read_as_halves(editor, cache)
             rows = editor.add_call(aten._to_copy.default, (rows,), {"dtype": torch.float16}, write, write)
-            put_state(program, {name: written_buffers(program)[name].half()})
+            put_state(program, {name: state[name].half()})
         output.replace_input_with(new, cache)
         added |= dict.fromkeys(node for node in (rows, index) if node.op != "placeholder")
         pending.append((name, write.args[3], rows, index))
     output.args = ((*results_of(program.graph), *added),)
     specs = program.graph_signature.output_specs
     specs += [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in added]
-    _flatten_outputs(program)
+    flatten_outputs(program)
     program.graph.eliminate_dead_code()
     places = {node: place for place, node in enumerate(added, -len(added))}
     writes = [RowWrite(name, axis, places[rows], places.get(index, index.name)) for name, axis, rows, index in pending]  # type: ignore[arg-type]
@@ -91,11 +91,6 @@ def _read_as_halves(editor: Editor, cache: Node) -> None:
     cache.meta["val"], users = editor.fake_like(cache.meta["val"].half()), list(cache.users)
     wide = editor.add_call(aten._to_copy.default, (cache,), {"dtype": torch.float32}, min(users), min(users))
     editor.reroute(cache, users, wide)
-
-
-def _flatten_outputs(program: ExportedProgram) -> None:
-    flat = tuple(range(len(program.graph_signature.user_outputs)))
-    program.module_call_graph[0].signature.out_spec = tree_flatten(flat)[1]
 
 
 def _buffers(program: ExportedProgram, graph: Graph) -> dict[Any, Node]:
@@ -132,4 +127,4 @@ def add_writes(writes: list[RowWrite], storage: Storage, program: ExportedProgra
     graph.output_node().args = (tuple(results[:first_added]),)
     graph.output_node().meta["spec"] = graph.output_node().meta["spec"][:first_added]
     del program.graph_signature.output_specs[first_added:]
-    _flatten_outputs(program)
+    flatten_outputs(program)

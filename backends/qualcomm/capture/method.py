@@ -11,8 +11,7 @@ from torch.export.graph_signature import OutputKind
 
 from .._passes import origin
 from .._passes.functional import functional_program, inline_wrappers, updates_statistics
-from .._passes.internals import tree_flatten
-from .._passes.program import copy_program, row_major, symbolic_dimensions
+from .._passes.program import copy_program, flatten_outputs, row_major, symbolic_dimensions
 from ..errors import QnnPassesError
 from ..support.host import quietly
 from .export import export_call
@@ -85,6 +84,5 @@ def return_written_inputs(program: ExportedProgram) -> int:
     for spec in written:
         spec.kind, spec.target = OutputKind.USER_OUTPUT, None
     if written:
-        flat = tuple(range(len(program.graph_signature.user_outputs)))
-        program.module_call_graph[0].signature.out_spec = tree_flatten(flat)[1]
+        flatten_outputs(program)
     return len(written)

@@ -14,7 +14,7 @@ from ..support.host import quietly
 from ..verification.metrics import named_loss
 from .embedding import image_features
 from .schedule import ENCODE, Schedule
-from .steps import Probe, Steps
+from .steps import Probe, Steps, own_logits
 
 _TOLERANCE = 5e-4  # of the largest logit
 _STEPPED = 3  # tokens after the prompt
@@ -24,7 +24,7 @@ def choose_steps(model: Any, probe: Probe, source: Mapping[str, Tensor], max_len
     """Not every model takes our attention, and not every recurrent one reads a chunk from a state."""
     with progress.stage("Checking the cache in PyTorch"), quietly(), torch.no_grad():
         ids = _text(model, source, max_length, chunk)
-        want, problem = _logits(model, ids, source), ""
+        want, problem = own_logits(model, ids, source)[0, -_STEPPED:], ""
         # A window that jumps would show only in a text that is longer than it.
         slides = not getattr(model.config.get_text_config(decoder=True), "attention_chunk_size", None)
         for own_attention, width in itertools.product([True] * slides + [False], [chunk] + [1] * probe.is_recurrent):
@@ -57,11 +57,6 @@ def _text(model: Any, source: Mapping[str, Tensor], max_length: int, chunk: int)
     drawn = torch.randint(vocabulary, [2 * chunk + 2 + _STEPPED], generator=torch.Generator().manual_seed(0)).tolist()
     first, *others = (token for token in drawn if token not in (image, getattr(model.config, "pad_token_id", None)))
     return [first, *[image] * count, *others][:max_length]
-
-
-def _logits(model: Any, ids: list[int], source: Mapping[str, Tensor]) -> Tensor:
-    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
-    return model(**{name: torch.tensor([ids])}, **source, use_cache=False).logits[0, -_STEPPED:]
 
 
 def _stepped(steps: Steps, schedule: Schedule, ids: list[int], source: Mapping[str, Tensor]) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..quantization.sensitivity import random_direction
 from ..support import progress
 from ..support.host import quietly
+from .steps import own_logits
 from .texts import Text
 
 _TEXTS, _TOKENS = 4, 128  # at most
@@ -49,11 +50,10 @@ def _losses(model: Any, layers: list[Any], texts: Sequence[Text]) -> collections
         return result
 
     hooks, random = [layer.register_forward_hook(note) for layer in layers], torch.Generator().manual_seed(0)
-    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     for text in texts:
         with torch.inference_mode(False), torch.enable_grad():
             tokens = text.tokens if text.source else text.tokens[:_TOKENS]  # an image needs all of its own
-            logits = model(**{name: torch.tensor([tokens])}, **text.source, use_cache=False).logits
+            logits = own_logits(model, tokens, text.source)
             pull = (logits * random_direction(logits.detach(), "kl", random)).sum()
             gradients = (
                 torch.autograd.grad(pull, [result for *_, result in seen], materialize_grads=True) if seen else ()

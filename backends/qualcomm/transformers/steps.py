@@ -67,8 +67,16 @@ def _attends(layer: Any) -> bool:
 
 
 def _tokens(model: Any, ids: Tensor) -> dict[str, Any]:
-    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
-    return {name: ids, "use_cache": True, "return_dict": True}
+    return {_name_of_tokens(model): ids, "use_cache": True, "return_dict": True}
+
+
+def _name_of_tokens(model: Any) -> str:
+    return "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+
+
+def own_logits(model: Any, tokens: list[int], source: Mapping[str, Tensor]) -> Tensor:
+    """Of a whole text, from the model itself with no cache."""
+    return model(**{_name_of_tokens(model): torch.tensor([tokens])}, **source, use_cache=False).logits
 
 
 class Steps:
