@@ -7,7 +7,7 @@ from executorch.backends.qualcomm._passes import LayoutTransform
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict as BUILDERS
 from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table as SOC_INFO
-from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
 from executorch.exir.program._program import lift_constant_tensor_pass
 from torch._export.verifier import SpecViolationError
 from torch.ao.quantization.fx.utils import assert_and_get_unique_device

@@ -214,8 +214,8 @@ class Evaluator:
 
     @_once
     def _stand_in(self, plan: Plan, narrows_inputs: bool) -> Pte:
-        """The same graphs with no shared weights, and if asked with int32 inputs in place of int64."""
-        job = self.prepare(plan).job
+        """The same graphs with static shapes and no shared weights, and if asked with int32 in place of int64."""
+        job = replace(self.prepare(plan).job, constants={})
         programs = {name: with_int32_inputs(own) if narrows_inputs else own for name, own in job.programs.items()}
         chips = replace(job.chips, pool_weights=False)
         return Pte(compile_job(replace(job, programs=programs, chips=chips, shares_weights=False)).buffer)
@@ -224,7 +224,8 @@ class Evaluator:
         place = runtime.resolve(target, self.config.timeout, self.config.verbose)
         methods = list(map((pte := self.pte(plan)).of, self.program.methods))
         narrows_inputs = not place.takes_int64 and any(method.takes_int64 for method in methods)
-        if narrows_inputs or (not place.loads_shared_weights and any(method.shares_weights for method in methods)):
+        cannot_load = not place.loads_shared_weights and any(method.shares_weights for method in methods)
+        if narrows_inputs or cannot_load or (pte.takes_prompts and not place.takes_dynamic_shapes):
             return Executable(place, self._stand_in(plan, narrows_inputs), is_stand_in=True)
         return Executable(place, pte)
 

@@ -20,6 +20,7 @@ from .._passes.program import copy_program
 from .._passes.refusal import Refusal
 from ..capture.widened import widen_weights
 from ..core.formats import METHOD, Formats
+from ..core.language import CHUNK, MAX_LENGTH, STEP, TAKES_PROMPTS
 from ..errors import QnnPassesError
 from ..internals import lift_constant_tensor_pass
 from ..support import progress
@@ -33,6 +34,7 @@ from .memory import MemoryPlanner
 from .partitioner import EdgePass, HtpPartitioner
 from .partitions import split_by_weights
 from .placement import Placement, is_operator, placement
+from .prompt_loop import with_prompt_loop
 from .row_reads import with_reads
 from .row_writes import add_writes, tag_caches
 from .shared_state import add_flag, check_flag, dependent_methods
@@ -97,19 +99,18 @@ Partitioners = dict[str, RecordingPartitioner]
 
 
 @torch.no_grad()  # constants that were made under inference_mode take no part in autograd
-def delegate(job: Job, partitioners: Partitioners) -> EdgeProgramManager:
-    """Of the methods that have a partitioner. The nth delegates of all of them go into one context."""
-    programs, config = {name: job.detached[name].program for name in partitioners}, qnn_edge_config()
+def delegate(job: Job, partitioners: Partitioners, method: str | None = None) -> EdgeProgramManager:
+    """Of the methods that have a partitioner. The nth delegates of all of them go into one context.
+
+    With `method` there is one partitioner, which gives its name to that method and its graphs.
+    """
+    own, passes, config = {}, {}, qnn_edge_config()
     with QnnManagerContext({name: partitioner.specs for name, partitioner in partitioners.items()}):
-        passes = {name: partitioner.edge_passes() for name, partitioner in partitioners.items()}
-        for name, formats in job.formats.methods.items():
-            passes.get(name, []).append(EdgePass(functools.partial(tag_integers, formats)))
-        for name in programs:
-            passes[name].append(EdgePass(functools.partial(tag_caches, job.detached[name].writes, job.storage)))
-        own = {
-            name: run_export_passes(widen_weights(copy_program(programs[name])), partitioners[name].backend)
-            for name in programs
-        }
+        for name, partitioner in partitioners.items():
+            detached, formats = job.detached[method or name], job.formats.methods.get(method or name, Formats())
+            tags = functools.partial(tag_integers, formats), functools.partial(tag_caches, detached.writes, job.storage)
+            passes[name] = [*partitioner.edge_passes(), *map(EdgePass, tags)]
+            own[name] = run_export_passes(widen_weights(copy_program(detached.program)), partitioner.backend)
         kept_whole = {name: each.ops_to_not_decompose(own[name]) for name, each in partitioners.items()}
         if any(only_some for _, only_some in kept_whole.values()):
             lists = {name: [each] for name, each in partitioners.items()}
@@ -137,7 +138,10 @@ def _delegated(job: Job, dry_run: bool) -> tuple[EdgeProgramManager, Partitioner
     specs = chips.specs(job.precision, job.shares_weights)
     partitioners = {name: RecordingPartitioner(specs, dry_run, job.contexts) for name in job.programs}
     if not job.shares_weights and len(partitioners) > 1:
-        programs = {name: delegate(job, {name: own}).exported_program(name) for name, own in partitioners.items()}
+        programs = {}
+        for method, partitioner in partitioners.items():
+            name = STEP if method == CHUNK and job.may_take_prompts else method
+            programs[method] = delegate(job, {name: partitioner}, method).exported_program(name)
         return EdgeProgramManager(programs, None, qnn_edge_config()), partitioners, False
     try:
         return delegate(job, partitioners), partitioners, job.shares_weights
@@ -166,7 +170,8 @@ def _compile(job: Job, dry_run: bool) -> Compiled:
         check_integers(job.formats.methods.get(name, Formats()), program)
         if names := job.input_names.get(name):  # the file stores this structure, as that of a call by keywords
             program.module_call_graph[0].signature.in_spec = tree_flatten(((), dict.fromkeys(names, 0)))[1]
-    constants = dict(job.constants)
+    takes_prompts = job.may_take_prompts and not shares_weights
+    constants = dict(job.constants) | {TAKES_PROMPTS: True} if takes_prompts else dict(job.constants)
     if job.formats.precision or any(job.formats.methods.values()):
         constants[METHOD] = job.formats.to_json()
     edge = EdgeProgramManager(programs, constants or None, qnn_edge_config())
@@ -177,11 +182,11 @@ def _compile(job: Job, dry_run: bool) -> Compiled:
         if method in dependent:
             check_flag(graph)
 
-    planner = MemoryPlanner(programs, job.overwritten, amend)
+    planner = MemoryPlanner(programs, job.overwritten, amend, job.chips.shared_buffer)
     _tidy_up(job)
     try:
         with torch.no_grad():  # state that was traced with a gradient could not be written to
-            return replace(placed, buffer=bytes(edge.to_executorch(planner.config()).buffer), copied=planner.copied)
+            buffer = bytes(edge.to_executorch(planner.config()).buffer)
     except Exception as error:
         refused = (place for own in placements.values() for place in own if not place.has_kernel)
         if not (lacking := next(refused, None)) or not lacking.refusal:
@@ -190,6 +195,8 @@ def _compile(job: Job, dry_run: bool) -> Compiled:
             f"{lacking.origin} runs neither on the HTP ({lacking.refusal.reason}) nor on ExecuTorch's CPU runtime. "
             "Give it a rule of your own (extra_rules=), or write that line with other operators."
         ) from error
+    buffer = with_prompt_loop(buffer, job.constants[MAX_LENGTH]) if takes_prompts else buffer
+    return replace(placed, buffer=buffer, copied=planner.copied)
 
 
 def _tidy_up(job: Job) -> None:

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from .._passes.precision import Precision
 from ..core.chips import Chips
 from ..core.formats import FileFormats
+from ..core.language import CHUNK, MAX_LENGTH, STEP
 from .memory import Overwritten
 from .row_reads import RowRead, without_reads
 from .row_writes import RowWrite, Storage, storage_of, without_writes
@@ -55,6 +56,11 @@ class Job:
     @functools.cached_property
     def detached(self) -> dict[str, Detached]:
         return {name: Detached.of(program, self.storage) for name, program in self.programs.items()}
+
+    @property
+    def may_take_prompts(self) -> bool:
+        """Whether it is a language model for ExecuTorch's runner, whose step and chunk can be one method."""
+        return MAX_LENGTH in self.constants and {STEP, CHUNK} <= self.programs.keys()
 
     @property
     def shares_spill(self) -> bool:

@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..capture.state import state_ends
 
+SEGMENT_ALIGNMENT = 256  # bytes, as stock has it for the context binaries
 Overwritten = Mapping[str, Set[str]]  # by method, the state that a delegate may write in place
 Amend = Callable[[str, Graph, ExportGraphSignature], None]
 
@@ -20,20 +21,24 @@ Amend = Callable[[str, Graph, ExportGraphSignature], None]
 class MemoryPlanner(MemoryPlanningPass):
     """ExecuTorch copies each new value to its buffer on the CPU. Afterwards `copied` has those that it still does.
 
-    `amend` gets each method's graph last of all, when no pass will check or retrace it.
+    `amend` gets each method's graph last of all, when no pass will check or retrace it. With `shared_buffer` the caller
+    brings the memory of inputs and outputs, as the runtime would else copy them to memory of its own.
     """
 
-    def __init__(self, programs: Mapping[str, ExportedProgram], overwritten: Overwritten, amend: Amend) -> None:
+    def __init__(
+        self, programs: Mapping[str, ExportedProgram], overwritten: Overwritten, amend: Amend, shared_buffer: bool
+    ) -> None:
         self._amend = amend
         self._has_state = any(each.graph_signature.buffers_to_mutate for each in programs.values())
-        super().__init__(share_mutable_buffers=self._has_state)
+        planned = {"alloc_graph_input": not shared_buffer, "alloc_graph_output": not shared_buffer}
+        super().__init__(share_mutable_buffers=self._has_state, **planned)
         # In ExecuTorch's order.
         self._waiting = [(name, overwritten.get(name, set()), _stored_values(each)) for name, each in programs.items()]
         self.copied: dict[str, list[str]] = {}
 
     def config(self) -> ExecutorchBackendConfig:
         passes = [InitializedMutableBufferPass([""])] * self._has_state
-        return ExecutorchBackendConfig(passes=passes, memory_planning_pass=self)
+        return ExecutorchBackendConfig(passes=passes, memory_planning_pass=self, segment_alignment=SEGMENT_ALIGNMENT)
 
     def run(self, graph_module: GraphModule, graph_signature: ExportGraphSignature) -> Any:
         (method, overwritten, stored), graph = self._waiting.pop(0), graph_module.graph

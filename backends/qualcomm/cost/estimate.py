@@ -25,7 +25,6 @@ from ..backend.compiler import RecordingPartitioner, delegate
 from ..backend.job import Job
 from ..capture.method import FORWARD
 from ..core.chips import htp_arch, soc_name
-from ..core.formats import FileFormats, Formats
 from ..errors import QnnPassesError
 from ..internals import SOC_INFO, get_qnn_pass_manager_cls
 from ..support import progress
@@ -42,7 +41,7 @@ ESTIMATED_SOCS = ("QCS9100", "SA8797")  # HTP v73 and v81. The compiler has no c
 
 @dataclass(frozen=True)
 class Part:
-    """A run of operators in one module. `origin` is its heaviest, and `cycles` its share of the whole."""
+    """A run of operators in one module. `origin` is its heaviest, and `cycles` its share of the job."""
 
     module: str
     origin: Origin
@@ -98,29 +97,28 @@ class Estimate(Document):
         return "\n".join(lines)
 
 
-def estimate(whole: Job, method: str, soc: str | None) -> Estimate:
+def estimate(job: Job, method: str, soc: str | None) -> Estimate:
     """Of one method. With no `soc`, for the chip that is nearer to the job's."""
-    chips = replace(whole.chips, names=(whole.chips.weakest,), pool_weights=False)
-    nearest = min(ESTIMATED_SOCS, key=lambda other: abs(htp_arch(other) - htp_arch(whole.chips.oldest)))
+    chips = replace(job.chips, names=(job.chips.weakest,), pool_weights=False)
+    nearest = min(ESTIMATED_SOCS, key=lambda other: abs(htp_arch(other) - htp_arch(job.chips.oldest)))
     chip = soc_name(soc or nearest)
     if chip not in ESTIMATED_SOCS:
         raise QnnPassesError(f"The compiler estimates cycles only for {' and '.join(ESTIMATED_SOCS)}, not for {chip}.")
     if (version := htp_profile.api_version(sdk.require().libraries)) not in htp_profile.INTERFACE_BYTES:
         way_out = "Unset QNN_SDK_ROOT to use the pip package."
         raise QnnPassesError(f"The estimate does not know version {version[0]}.{version[1]} of QNN's C API. {way_out}")
-    program, formats = whole.programs[method], whole.formats.methods.get(method, Formats())
-    job = replace(whole, programs={FORWARD: program}, formats=FileFormats({FORWARD: formats}))  # the profile's name
+    program = job.programs[method]
 
     def compose() -> tuple[list[Dlc], list[str], int]:
         partitioner = RecordingPartitioner(chips.specs(job.precision, online_prepare=True), False, job.contexts)
-        edge = delegate(job, {FORWARD: partitioner})
+        edge = delegate(job, {FORWARD: partitioner}, method)  # the name that the profile looks for
         on_cpu = list(dict.fromkeys(place.op for place in partitioner.placements if place.refusal))
         return delegate_graphs(edge), on_cpu, crossing_bytes(edge.exported_program())
 
     with progress.stage(f"Estimating cycles for {chip}"):
         (graphs, on_cpu, crossing), _ = isolated(compose, "The compiler", job.timeout, job.verbose)
         found = estimate_graphs(graphs, on_cpu, chip, not job.precision.is_quantized, job.timeout, chips.vtcm_mb)
-    copied = copied_bytes(program, job.storage, whole.overwritten.get(method, ()))
+    copied = copied_bytes(program, job.storage, job.overwritten.get(method, ()))
     return replace(
         found, floor_cycles=floor_cycles(program.graph.nodes, crossing), io_bytes=crossing, cpu_copy_bytes=copied
     )

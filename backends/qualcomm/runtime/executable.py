@@ -8,6 +8,7 @@ from typing import Any
 
 from ..capture.calls import Call
 from ..core.formats import Format, converted
+from ..core.language import CHUNK, without_padding
 from .pte import Pte
 from .target import Job, Outputs, Runner, Target
 
@@ -34,6 +35,7 @@ class Executable:
         return _Translating(self, self.target.open(self.pte))
 
     def encoded(self, method: str, inputs: Sequence[Any]) -> Job:
+        inputs = without_padding(inputs) if method == CHUNK and self.pte.takes_prompts else inputs
         return (pte := self.pte.of(method)), converted(inputs, pte.formats.inputs, Format.encode)
 
     def decoded(self, method: str, outputs: Outputs) -> Outputs:
@@ -46,4 +48,5 @@ class _Translating:
         self._executable, self._runner, self.reset, self.close = executable, runner, runner.reset, runner.close
 
     def run(self, method: str, inputs: Sequence[Any]) -> Outputs:
-        return self._executable.decoded(method, self._runner.run(method, self._executable.encoded(method, inputs)[1]))
+        pte, encoded = self._executable.encoded(method, inputs)
+        return self._executable.decoded(method, self._runner.run(pte.method, encoded))

@@ -27,6 +27,7 @@ from ..capture.calls import Call, checked_method, pick_call
 from ..capture.inputs import describe, own_copy
 from ..capture.method import FORWARD
 from ..core.formats import LEAST_FLAG, METHOD, TO_NCHW, FileFormats, Formats
+from ..core.language import CHUNK, STEP, TAKES_PROMPTS
 from ..errors import DeviceError, QnnPassesError, unknown_name
 from ..internals import deserialize_pte_binary
 
@@ -38,10 +39,17 @@ _options = functools.cache(flatbuffer_to_option)  # it starts a program
 
 @dataclass(frozen=True)
 class Slot:
-    """A tensor that goes in or out."""
+    """A tensor that goes in or out. If it `is_dynamic`, `shape` is its greatest."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    is_dynamic: bool = False
+
+    def takes(self, value: object) -> bool:
+        if not isinstance(value, Tensor) or (value.dtype, value.dim()) != (self.dtype, len(self.shape)):
+            return False
+        pairs = zip(value.shape, self.shape, strict=True)
+        return all(0 < own <= most if self.is_dynamic else own == most for own, most in pairs)
 
     @property
     def size(self) -> int:
@@ -52,7 +60,7 @@ class Slot:
         return flat.reshape(self.shape)
 
     def __repr__(self) -> str:
-        return describe(torch.empty(self.shape, dtype=self.dtype, device="meta"))
+        return describe(torch.empty(self.shape, dtype=self.dtype, device="meta")) + " or smaller" * self.is_dynamic
 
 
 class Pte:
@@ -68,11 +76,13 @@ class Pte:
             raise QnnPassesError(f"{name} is not a whole .pte file. Make one with `qnn-passes lower`.")
         self._program, self._plans = program, {plan.name: plan for plan in program.execution_plan}
         self.methods = [name for name, plan in self._plans.items() if not _returns_constants(plan)]
+        self.takes_prompts = TAKES_PROMPTS in self._plans and CHUNK not in self._plans
         stored = self._plans.get(METHOD)
         self._formats = FileFormats.from_json(stored.values[0].val.string_val) if stored else FileFormats()
         self._select(FORWARD if FORWARD in self.methods else self.methods[0])
 
     def of(self, method: object) -> "Pte":
+        method = STEP if method == CHUNK and self.takes_prompts else method
         (other := copy.copy(self))._select(checked_method(self.methods, method))
         return other
 
@@ -167,8 +177,10 @@ class Pte:
         return is_planned or any(b"mutbuf_" in context for context in self.contexts)
 
     def _slot(self, index: int) -> Slot | None:
-        is_tensor = isinstance(value := self.plan.values[index].val, schema.Tensor)
-        return Slot(tuple(value.sizes), get_scalar_type(value.scalar_type)) if is_tensor else None
+        if not isinstance(value := self.plan.values[index].val, schema.Tensor):
+            return None
+        is_dynamic = value.shape_dynamism != schema.TensorShapeDynamism.STATIC
+        return Slot(tuple(value.sizes), get_scalar_type(value.scalar_type), is_dynamic)
 
     @property
     def input_names(self) -> list[str]:
@@ -194,13 +206,15 @@ class Pte:
         if len(inputs) != len(self.inputs):
             raise QnnPassesError(f"The program takes {len(self.inputs)} inputs, and {len(inputs)} were given.")
         for index, (value, slot) in enumerate(zip(inputs, self.inputs, strict=True)):
-            if slot and (not isinstance(value, Tensor) or Slot(tuple(value.shape), value.dtype) != slot):
+            if slot and not slot.takes(value):
                 raise QnnPassesError(f"Input {index} must be {slot}, not {describe(value)}.")
 
     def tensor_slots(self, target: str) -> tuple[list[Slot], list[Slot]]:
         if None in self.inputs or None in self.outputs:
             way_out = "Wrap the model so that it does not."
             raise DeviceError(f"{target} passes tensors only, and this one takes or returns another value. {way_out}")
+        if any(slot and slot.is_dynamic for slot in self.inputs):
+            raise DeviceError(f"{target} needs static shapes. Run it through `lowered.run`, which sends such a build.")
         return list(filter(None, self.inputs)), list(filter(None, self.outputs))
 
     def require_soc(self, soc: str, device: str) -> None:

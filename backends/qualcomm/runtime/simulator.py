@@ -29,7 +29,7 @@ class Simulator(Target):
     timeout: float = 1800
     verbose: bool = False
     chip: str | None = None
-    name, shares_state = "simulator", True
+    name, shares_state, takes_dynamic_shapes = "simulator", True, True
 
     def for_each_chip(self, pte: Pte) -> Sequence[Target]:
         socs = [soc for method in pte.methods for soc in pte.of(method).socs]

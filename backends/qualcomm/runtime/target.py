@@ -50,6 +50,7 @@ class Target(abc.ABC):
     chip: str | None = None  # where the target can be any
     loads_shared_weights: ClassVar = False
     takes_int64: ClassVar = True
+    takes_dynamic_shapes: ClassVar = False
     shares_state: ClassVar = False
 
     def soc(self) -> str | None:

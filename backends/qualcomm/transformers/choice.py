@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.language import ENCODE
 from ..errors import QnnPassesError, first_line
 from ..support import progress
 from ..support.host import quietly
 from ..verification.metrics import named_loss
 from .embedding import image_features
-from .schedule import ENCODE, Schedule
+from .schedule import Schedule
 from .steps import Probe, Steps, own_logits
 
 _TOLERANCE = 5e-4  # of the largest logit

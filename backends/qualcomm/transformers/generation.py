@@ -7,12 +7,13 @@ from torch import Tensor
 
 from .._passes.precision import A16W8, FLOAT, Precision
 from ..api import lower
+from ..core.language import ENCODE, MAX_LENGTH
 from ..core.plans import precision_map, read_plan
 from ..errors import QnnPassesError
 from .choice import choose_steps
 from .generator import Generator
 from .own_model import own_model
-from .schedule import ALIASES, ENCODE
+from .schedule import ALIASES
 from .sensitive import wide_layers
 from .steps import Probe
 from .texts import at_all_positions, by_name, image_of, own_texts, read_texts
@@ -74,7 +75,7 @@ def _for_the_runner(model: Any, max_length: int) -> dict[str, Any]:
         return {}
     ends = model.generation_config.eos_token_id
     ends = [ends] if isinstance(ends, int) else list(ends or [-1])  # with none, it would stop at token 0
-    return {"get_max_seq_len": max_length, "get_max_context_len": max_length, "get_eos_ids": ends}
+    return {MAX_LENGTH: max_length, "get_max_context_len": max_length, "get_eos_ids": ends}
 
 
 def _source(model: Any, source: Any) -> dict[str, Tensor]:

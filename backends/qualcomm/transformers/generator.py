@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput, Seq2SeqLMOutput
 
 from ..capture.export import with_forward
+from ..core.language import ENCODE
 from ..errors import QnnPassesError
 from ..lowered import Lowered
 from ..runtime import is_reference, resolve
@@ -20,7 +21,7 @@ from ..runtime.session import Session
 from ..runtime.target import Target
 from ..support import progress
 from .embedding import image_features
-from .schedule import ENCODE, Schedule
+from .schedule import Schedule
 
 _TEXT = {"input_ids", "attention_mask"}
 _DECODER_TEXT = {"decoder_input_ids", "decoder_attention_mask"}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# ExecuTorch's runner would take methods named "prefill" and "decode", and share no state between them.
-STEP, CHUNK, ENCODE = "forward", "forward_chunk", "encode"
+from ..core.language import CHUNK, STEP
+
 ALIASES = {"decode": STEP, "prefill": CHUNK}
 Call = tuple[str, tuple[Tensor, ...]]
 

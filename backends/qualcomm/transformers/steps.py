@@ -13,6 +13,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderD
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..capture.export import with_forward
+from ..core.language import CHUNK, ENCODE, STEP
 from ..errors import QnnPassesError, first_line
 from . import attention
 from .cache import Recurrence, Rows, Slots, Spread
@@ -20,7 +21,7 @@ from .embedding import Image, TableOnCpu
 from .layers import AttentionLayer, layer_of
 from .own_model import own_model
 from .positions import Positions, RotaryTable
-from .schedule import CHUNK, ENCODE, STEP, Schedule
+from .schedule import Schedule
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..capture.inputs import own_copy
+from ..core.language import ENCODE
 from ..errors import QnnPassesError
 from .generator import fitted_source, refuse_dropped
-from .schedule import ENCODE, Schedule
+from .schedule import Schedule
 
 _DECODED = 2  # tokens at the end of each text
 _OWN_TEXTS, _OWN_LENGTH = 8, 256

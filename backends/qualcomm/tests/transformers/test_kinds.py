@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from tiny_models import IMAGE_TOKEN, KINDS, case, prompt, same_text, tiny
 
 from qnn_passes import QnnPassesError
+from qnn_passes.core.language import ENCODE
 from qnn_passes.transformers import lower_for_generation
 from qnn_passes.transformers.cache import Rows
 from qnn_passes.transformers.choice import choose_steps
-from qnn_passes.transformers.schedule import ENCODE
 from qnn_passes.transformers.steps import Probe
 
 

@@ -17,7 +17,7 @@ def test_writes_pytorchs_text(tmp_path, kind):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    model, prompts = tiny(kind), ["hello world", "again"]
+    model, prompts = tiny(kind), ["hello world", "again", "a text of 3 chunks."]
     lower_for_generation(model, 32, prefill_length=8, share_weights=False, verify=False).save(tmp_path / "model.pte")
 
     def written():
