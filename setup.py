@@ -3,14 +3,13 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 SOURCE = "backends/qualcomm"
-TRANSFORMERS = "transformers>=5.27,<5.28"
+TRANSFORMERS = ["transformers>=5.27,<5.28", "timm", "sentence-transformers>=6,<7", "pillow", "soundfile", "soxr"]
 MODELS = [
     "diffusers>=0.43,<0.44",
-    TRANSFORMERS,
+    *TRANSFORMERS,
     "monai>=1.6,<1.7",
     "kornia>=0.9,<0.10",
     "einops",
-    "timm",
     "scikit-image",
 ]
 
@@ -24,12 +23,20 @@ setup(
     # The command is a package of its own so that --help does not import torch.
     package_dir={"qnn_passes": SOURCE, "qnn_passes_cli": "cli"},
     packages=["qnn_passes", "qnn_passes_cli", *(f"qnn_passes.{name}" for name in find_packages(SOURCE))],
-    package_data={"qnn_passes": ["py.typed"], "qnn_passes.report": ["*.html"], "qnn_passes_cli": ["py.typed"]},
+    package_data={
+        "qnn_passes": ["py.typed"],
+        "qnn_passes.cost": ["*.json"],
+        "qnn_passes.report": ["*.html"],
+        "qnn_passes_cli": ["py.typed"],
+    },
     entry_points={"console_scripts": ["qnn-passes = qnn_passes_cli.main:main"]},
     install_requires=[
         "executorch>=1.6,<1.7",
         "torch>=2.15,<2.16",
+        "torchao>=0.18,<0.19",  # its private names are in use
         "numpy",
+        "scipy",
+        "onnx>=1.18",
         "qai-hub>=0.56",
         "onnxruntime-qnn>=2.3,<2.8; sys_platform == 'linux' and platform_machine == 'x86_64'",
         "jinja2",
@@ -42,8 +49,8 @@ setup(
     extras_require={
         "test": ["pytest", "pytest-xdist", "hypothesis", "expecttest"],
         "lint": ["ruff>=0.17,<0.18", "mypy>=2.5,<3"],
-        "transformers": [TRANSFORMERS],
+        "transformers": TRANSFORMERS,
         "models": MODELS,
-        "bench": ["matplotlib", "onnx", "onnxscript", "psutil", "torchvision"],
+        "bench": ["matplotlib", "onnxscript", "psutil", "torchvision"],
     },
 )

@@ -1,5 +1,6 @@
 """From the command line's values to the package's arguments."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,11 @@ from qnn_passes import QnnPassesError
 from qnn_passes.config import Config
 from qnn_passes.runtime import Adb, is_reference, resolve
 
-from .loading import TensorReader, load_metric, load_model, load_rules
+from .loading import TensorReader, is_pretrained, load_metric, load_model, load_rules, tensor_files
 from .options import FLAGS
 from .paths import TENSORS
 
+_SAMPLES = "calibration", "samples"
 _FROM_FILES: dict[str, Any] = {"metric": load_metric, "extra_rules": load_rules}
 
 
@@ -31,16 +33,24 @@ def options_of(given: dict[str, Any]) -> dict[str, Any]:
         options["precision"] = ",".join(options["precision"]).split(",")
     for name, flag in FLAGS.items():
         if flag.separator and name in options:
-            pairs = (typed.rpartition(flag.separator) for typed in options[name])
-            options[name] = {key.strip(): value for key, _, value in pairs}
+            options[name] = dict(_pair(typed, flag.separator) for typed in options[name])
     options |= {name: load(options[name]) for name, load in _FROM_FILES.items() if name in options}
     if "soc" not in options and not is_reference(target := target_of(given)):
         options["soc"] = target.soc()
     return options
 
 
+def _pair(typed: str, separator: str) -> tuple[str, str]:
+    """The key is empty where a value stands alone. It has no "=", so a colon after `mean=` parts numbers."""
+    head, equals, rest = typed.partition("=") if separator != "=" else (typed, "", "")
+    key, _, value = head.rpartition(separator)
+    return key.strip(), value + equals + rest
+
+
 def model_arguments(given: dict[str, Any]) -> dict[str, Any]:
     """For `lower` and `check`."""
+    if is_pretrained(given["model"]):
+        return _pretrained_arguments(given)
     arguments, (model, inputs) = options_of(given), load_model(given["model"])
     reader = TensorReader.for_model(model, inputs)
     if given["inputs"]:
@@ -52,11 +62,34 @@ def model_arguments(given: dict[str, Any]) -> dict[str, Any]:
         arguments["shapes"] = [
             reader.inputs([Path(typed)]) if typed.lower().endswith(TENSORS) else typed for typed in given["shapes"]
         ]
-    arguments |= {name: reader.samples(given[name]) for name in ("calibration", "samples") if given.get(name)}
+    arguments |= {name: reader.samples(given[name]) for name in _SAMPLES if given.get(name)}
     return arguments | {"model": model, "inputs": inputs}
+
+
+def _pretrained_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """Tensors go to the model as they are, and any other file through its processor."""
+    from qnn_passes.transformers.pretrained import arguments_for  # slow to import, and optional
+
+    def are_tensors(paths: list[Path]) -> bool:
+        paths = [path.expanduser() for path in paths]
+        return all(tensor_files(path) if path.is_dir() else path.suffix.lower() in TENSORS for path in paths)
+
+    named = {name: given[name] for name in ("inputs", *_SAMPLES) if given.get(name)}
+    media = {name: paths for name, paths in named.items() if not are_tensors(paths)}
+    arguments, notes = arguments_for(given["model"], media, given["shapes"], options_of(given))
+    for note in notes:
+        print(f"Note: {note}", file=sys.stderr)
+    reader = TensorReader.for_model(arguments["model"], arguments["inputs"])
+    for name in named.keys() - media.keys():
+        arguments[name] = reader.inputs(named[name]) if name == "inputs" else reader.samples(named[name])
+    if "inputs" in named.keys() - media.keys() and not isinstance(tensors := arguments["inputs"], dict):
+        arguments["inputs"] = dict(zip(reader.names, tensors, strict=False))
+    return arguments
 
 
 def written(path: Path, result: Any) -> str:
     runtime = result.report.runtime
+    if path.suffix.lower() == ".onnx":
+        return f"Wrote {path}. It needs an onnxruntime-qnn with QNN {runtime} or later."
     needs = f" An app needs com.qualcomm.qti:qnn-runtime:{runtime}.0 or later to load it." * bool(runtime)
     return f"Wrote {path} ({len(result.buffer):,} bytes).{needs}"

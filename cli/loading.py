@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import runpy
 import sys
 import zipfile
@@ -22,12 +23,17 @@ from qnn_passes.capture.inputs import input_values, keyword_names, own_copy, par
 from qnn_passes.errors import first_line, unknown_name
 from qnn_passes.runtime.pte import Pte
 from qnn_passes.support.files import write_atomically
+from qnn_passes.support.folders import sample_files
 from qnn_passes.support.host import quietly
 
-from .paths import sample_files
+from .paths import TENSORS
 
 _FLOATS, _INTEGERS = (torch.float32, torch.float16, torch.bfloat16, torch.float64), (torch.int64, torch.int32)
 _MODEL_FORMS = "Give a .pt2 from torch.export.save, or file.py:function that returns a module and its inputs."
+_SAMPLE_FORMS = (
+    "Write tensors with numpy.save or numpy.savez. Images, text and recordings need a model that is given by its name "
+    "or folder, whose processor prepares them."
+)
 
 
 def existing(name: str | Path) -> Path:
@@ -35,6 +41,18 @@ def existing(name: str | Path) -> Path:
     if not path.is_file():
         raise QnnPassesError(f"{name} is a folder, not a file." if path.is_dir() else f"There is no file {name}.")
     return path
+
+
+def tensor_files(folder: Path) -> list[Path]:
+    return [file for file in sample_files(folder) if file.parent == folder and file.suffix.lower() in TENSORS]
+
+
+def is_pretrained(name: str) -> bool:
+    """Whether it is a folder, or can be a name on Hugging Face. A missing file is not looked for there."""
+    if (path := Path(name).expanduser()).exists():
+        return path.is_dir()
+    is_file = path.suffix.lower() in (".pt2", ".pt", ".pth", ".pte", ".py", ".onnx", ".safetensors", ".bin")
+    return not is_file and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name.strip()))
 
 
 def load_model(name: str) -> tuple[Any, Any]:
@@ -156,8 +174,8 @@ class TensorReader:
         """Each file is one sample, read when its turn comes. A folder stands for the .npy and .npz files in it."""
         files = []
         for path in map(Path.expanduser, paths):
-            if not (found := sample_files(path) if path.is_dir() else [existing(path)]):
-                raise QnnPassesError(f"The folder {path} has no .npy or .npz file. Save samples with numpy.save.")
+            if not (found := tensor_files(path) if path.is_dir() else [existing(path)]):
+                raise QnnPassesError(f"The folder {path} has no .npy or .npz file. {_SAMPLE_FORMS}")
             files += found
         return (self.inputs([file]) for file in files)
 
@@ -169,8 +187,7 @@ class TensorReader:
             native = ((key, array.astype(array.dtype.newbyteorder("="), order="C")) for key, array in arrays)
             return [(key, self._as_wanted(torch.from_numpy(array))) for key, array in native]
         except Exception:
-            way_out = "Write it with numpy.save or numpy.savez."
-            raise QnnPassesError(f"{file} is not a whole .npy or .npz file of numbers. {way_out}") from None
+            raise QnnPassesError(f"{file} is not a whole .npy or .npz file of numbers. {_SAMPLE_FORMS}") from None
 
     def _as_wanted(self, tensor: Tensor) -> Tensor:
         """NumPy makes float64 by default, and on Windows int32. Integers must keep their values."""

@@ -65,11 +65,15 @@ _command("doctor.doctor", "Check the installation, with a one-operator compile a
 _command("models.check", "List all that keeps a model off the HTP, without compiling.", *MODEL, *FILE, "require_full")
 _command("models.lower", "Compile a model to a .pte and repair what is wrong. Write it only if it verifies.", *_LOWER)
 _command("models.verify", "Compile a model, compare it with PyTorch, and find the operator at fault.", *_VERIFY)
-_command("models.estimate", "The compiler's estimate of cycles and memory traffic.", *MODEL, "profile", *BUILD)
+_command(
+    "models.estimate", "Predict the time and memory on a chip, with the cycles by module.", *MODEL, "profile", *BUILD
+)
 _command("programs.run", "Run a .pte on the simulator or a device.", *_RUN)
 _command("programs.inspect", "Show the chips, runtime, methods and CPU kernels that a .pte needs.", "program")
 _command("writing.generate", "Compile a language model of transformers, and let it write.", *GENERATE, *TARGET)
-_command("programs.selftest", "Try the known faults and their work-arounds.", "soc", "only", "output", *TARGET)
+_command(
+    "programs.selftest", "Try the known faults and their work-arounds.", "soc", "only", "output", "export", *TARGET
+)
 _command("rules.rules", "List or search the rules.", "word", needs_qnn=False)
 _command("programs.explain", "Show who handles an operator, with file and line: our rules, stock and PyTorch.", "op")
 

@@ -1,10 +1,13 @@
 """The commands that take a model."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import qnn_passes
 from qnn_passes.api import FROM_EXAMPLES
+from qnn_passes.config import Config
+from qnn_passes.core.chips import chip_names
 from qnn_passes.errors import GoalMissed
 from qnn_passes.report.page import render
 from qnn_passes.support.files import write_atomically
@@ -22,10 +25,15 @@ def check(given: dict[str, Any]) -> bool:
 
 
 def lower(given: dict[str, Any]) -> bool:
-    result = _lowered(model_arguments(given))
-    report, verdict, output = result.report, result.verdict, given["output"]
+    arguments, output = model_arguments(given), given["output"]
+    is_onnx = output.suffix.lower() == ".onnx"
+    has_several = (arguments.get("shapes") or isinstance(arguments["model"], Mapping)) and not given["method"]
+    if is_onnx and (has_several or len(chip_names(arguments.get("soc") or Config().soc)) > 1):
+        raise qnn_passes.QnnPassesError("An ONNX file holds one method for one chip. Name one --method, and one --soc.")
+    result = _lowered(arguments)
+    report, verdict = result.report, result.verdict
     if is_good := not report.gave_up and (report.fully_delegated or not given["require_full"]):
-        result.save(output)
+        result.save_onnx(output, method=given["method"]) if is_onnx else result.save(output)
     if given["save_plan"]:
         write_atomically(given["save_plan"], result.plan.to_json().encode())
     ending = written(output, result) if is_good else f"{output} was not written."

@@ -1,22 +1,13 @@
 """The files that a command reads and writes. They are checked before torch is loaded."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 TENSORS = (".npy", ".npz")
 _READ = "model program pte files inputs shapes calibration samples plan extra_rules metric".split()
+_PROGRAMS = ".pte", ".onnx"  # an earlier result may lie among the inputs
 _WRITTEN = "output", "html", "save_plan", "reproducer"
-
-
-def sample_files(folder: Path) -> list[Path]:
-    """As a person would sort them, so that frame2 comes before frame10. Hidden files are no samples."""
-
-    def order(file: Path) -> tuple[list[Any], str]:
-        return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", file.stem.lower())], file.name
-
-    return sorted((file for file in folder.glob("[!.]*") if file.suffix.lower() in TENSORS), key=order)
 
 
 def problem_with_outputs(given: dict[str, Any]) -> str:
@@ -38,10 +29,9 @@ def _inputs(given: dict[str, Any]) -> Iterator[Path]:
             for path in (Path(text).expanduser() for text in (typed, typed.rpartition(":")[0]) if text):
                 if not path.is_dir():
                     yield from [path] * path.exists()
-                elif name == "model":
-                    yield from (file for file in path.iterdir() if file.suffix.lower() != ".pte")
                 else:
-                    yield from sample_files(path)
+                    results = _PROGRAMS if name == "model" else (*_PROGRAMS, ".html", ".json", ".py")
+                    yield from (file for file in path.rglob("*") if file.suffix.lower() not in results)
 
 
 def _identity(path: Path) -> object:

@@ -3,12 +3,14 @@
 import dataclasses
 from typing import Any
 
+from qnn_passes import QnnPassesError
 from qnn_passes.capture.inputs import describe
 from qnn_passes.core.chips import soc_name
 from qnn_passes.report.contents import contents
 from qnn_passes.report.explain import explain as explanations
 from qnn_passes.runtime import resolve
 from qnn_passes.runtime.session import read_pte
+from qnn_passes.selftest import export_selftest
 from qnn_passes.selftest import selftest as test_target
 from qnn_passes.support.files import write_atomically
 
@@ -37,11 +39,20 @@ def inspect(given: dict[str, Any]) -> None:
 
 def selftest(given: dict[str, Any]) -> bool:
     names = [name.strip() for typed in given["only"] or () for name in typed.split(",")]
-    result = test_target(resolve(target_of(given)), given["soc"] and soc_name(given["soc"]), names or None)
-    show(given, result, **result.to_dict())
+    soc, folder = given["soc"] and soc_name(given["soc"]), given["export"]
+    if folder and (not soc or given["target"]):
+        raise QnnPassesError(
+            "--export takes no --target, and needs --soc: SC8380XP for a Snapdragon X Elite or X Plus."
+        )
+    if folder:
+        result = export_selftest(folder, soc, names or None)
+    else:
+        result = test_target(resolve(target_of(given)), soc, names or None)
+    advice = f"Wrote {folder}. Copy it to the device, install onnxruntime-qnn and numpy there, and run run_onnx.py."
+    show(given, advice if folder else result, **result.to_dict())
     if given["output"]:
         write_atomically(given["output"], document(**result.to_dict()).encode())
-    return not result.ok
+    return not folder and not result.ok
 
 
 def explain(given: dict[str, Any]) -> None:

@@ -10,6 +10,8 @@ from qnn_passes import QnnPassesError
 from qnn_passes.errors import first_line
 from qnn_passes.support.files import write_atomically
 from qnn_passes.transformers import lower_for_generation
+from qnn_passes.transformers.libraries import NO_REMOTE_CODE, location
+from qnn_passes.transformers.media import read_lines
 
 from .arguments import options_of, target_of, written
 from .loading import existing
@@ -20,12 +22,12 @@ def generate(given: dict[str, Any]) -> None:
     """Streams the text to standard output, unless JSON is wanted."""
     import transformers  # after the import that says how to install it
 
-    name = str(folder) if (folder := Path(given["model"]).expanduser()).is_dir() else given["model"].strip()
+    name = location(given["model"])
     try:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-        has_encoder = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **NO_REMOTE_CODE)
+        has_encoder = transformers.AutoConfig.from_pretrained(name, **NO_REMOTE_CODE).is_encoder_decoder
         kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
-        model = kind.from_pretrained(name, dtype=torch.float32)
+        model = kind.from_pretrained(name, dtype=torch.float32, **NO_REMOTE_CODE)
     except Exception as error:
         raise QnnPassesError(f"Cannot load {name} as a model from text to text ({first_line(error)}).") from None
 
@@ -42,7 +44,9 @@ def generate(given: dict[str, Any]) -> None:
             f"The prompt has {prompt.shape[1]} tokens. It needs at least one, and with {new} new ones it must fit in "
             f"--max-length {given['max_length']}."
         )
-    options["calibration"] = list(map(tokens, _lines(given["calibration"]))) if given["calibration"] else None
+    options["calibration"] = (
+        list(map(tokens, read_lines(existing(given["calibration"])))) if given["calibration"] else None
+    )
     if has_encoder:  # the file takes any source up to that length
         options["source"] = prompt[:, torch.arange(given["max_length"]) % prompt.shape[1]]
     generator = lower_for_generation(model, given["max_length"], prefill_length=given["prefill_length"], **options)
@@ -51,6 +55,9 @@ def generate(given: dict[str, Any]) -> None:
         print(written(given["output"], generator), file=sys.stderr)
         if tokenizer.is_fast:
             print(f"Wrote its tokenizer to {_save_tokenizer(tokenizer, given['output'])}.", file=sys.stderr)
+    for name, report in (generator.report.methods or {"forward": generator.report}).items():
+        if report.tokens_per_second:
+            print(f"{name}: {report.describe_latency(bool(report.cpu_ops))}", file=sys.stderr)
     streamer = None if given["as_json"] else transformers.TextStreamer(tokenizer, True, skip_special_tokens=True)
     arguments = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": new, "do_sample": False, "num_beams": 1}
     ids = generator.generate(prompt, streamer=streamer, target=target_of(given), **arguments)[0, first_new:]
@@ -65,10 +72,3 @@ def _save_tokenizer(tokenizer: Any, pte: Path) -> Path:
         path = path.with_name(f"{pte.name}.tokenizer.json")
     write_atomically(path, data)
     return path
-
-
-def _lines(file: Path) -> list[str]:
-    try:
-        return [line for line in existing(file).read_text("utf-8-sig").splitlines() if line.strip()]
-    except (OSError, UnicodeError) as error:
-        raise QnnPassesError(f"Cannot read {file} as UTF-8 text ({first_line(error)}).") from None

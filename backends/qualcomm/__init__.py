@@ -13,6 +13,7 @@ with root_logger_kept(), capture_logs():  # torch and QNN greet on import, and s
     from ._passes.decompose_pad import DecomposePad
     from ._passes.engine.rule import Decline, rule
     from ._passes.pipeline import rewrite
+    from .capture.prefix import up_to
 
     if _has_sdk or TYPE_CHECKING:
         from .api import check, lower, verify
@@ -32,5 +33,5 @@ if not _has_sdk and not TYPE_CHECKING:
 
     Adb = AiHub = Lowered = Partitioner = Quantizer = check = load = lower = verify = _NeedsSdk
 
-__all__ = ["Decline", "DecomposePad", "QnnPassesError", "capture_logs", "rewrite", "rule"]
+__all__ = ["Decline", "DecomposePad", "QnnPassesError", "capture_logs", "rewrite", "rule", "up_to"]
 __all__ += ["Adb", "AiHub", "Lowered", "Partitioner", "Quantizer", "check", "load", "lower", "verify"]  # need QNN

@@ -1,5 +1,6 @@
 """`lower`, `check` and `verify`."""
 
+import functools
 import inspect
 import itertools
 import os
@@ -21,6 +22,8 @@ from .capture.program import Program, capture, resized
 from .config import Config
 from .core.chips import Chips, chip_names, htp_fields
 from .core.dataset import Dataset
+from .core.formats import Wanted
+from .core.normalization import with_normalization
 from .core.plans import StoredPlan, first_plan, is_auto, read_plan
 from .errors import GoalMissed, NativeError, QnnPassesError, unknown_name
 from .lowered import Lowered
@@ -79,12 +82,19 @@ def lower(
     """
     stored = None if plan is None else read_plan(plan)
     config = _configure(stored, soc=soc, precision=precision, **options)
-    program = capture(model, inputs, shapes)
+    program = _capture(model, inputs, shapes, config)
     dataset = Dataset(program, None if calibration is FROM_EXAMPLES else calibration, samples)
     evaluator, first = Evaluator(program, config, dataset), first_plan(program, config, stored)
-    if (evaluator.needs_calibration(first) or evaluator.formats.needs_calibration) and calibration is not FROM_EXAMPLES:
+    has_integers = evaluator.needs_calibration(first) or evaluator.formats.needs_calibration(program.methods.values())
+    if has_integers and calibration is not FROM_EXAMPLES:
         dataset.require_calibration()
     return Lowered(evaluator, cached(_optimize, evaluator, first))
+
+
+def _capture(model: Model, inputs: Any, shapes: Many, config: Config) -> Program:
+    wanted = Wanted.parse(config.input_format, config.output_format)
+    program = capture(model, inputs, shapes, config.nms_candidates)
+    return with_normalization(program, {name: wanted.of(method) for name, method in program.methods.items()})
 
 
 def _optimize(evaluator: Evaluator, plan: Plan) -> Result:
@@ -121,7 +131,7 @@ def check(
     """The report that `lower` would give, without the final compile. It takes the options that shape the file."""
     if is_auto(config := _configure(None, soc=soc, precision=precision, **options)):
         raise QnnPassesError("precision='auto' needs the final compile. Use `lower`, or name a precision.")
-    program = capture(model, inputs, shapes)
+    program = _capture(model, inputs, shapes, config)
     evaluator = Evaluator(program, config, Dataset(program))
     prepared = evaluator.prepare(first_plan(program, config, None))
     return make_report(evaluator, prepared, compile_job(prepared.job, dry_run=True))
@@ -154,21 +164,23 @@ def verify(
         samples = [inputs]
     precisions = {name: pte.of(name).precision for name in program.methods}
     formats = {name: pte.of(name).formats for name in program.methods}
+    program = with_normalization(program, formats)
     judge = Judge(program, goal, next(iter(precisions.values())), precisions, formats)
     return judge.verdict(Executable(place, pte), Dataset(program, None, samples, method).for_verdict())[0]
 
 
 def _capture_like(pte: Pte, model: Model, inputs: Any, method: str | None) -> Program:
     """The model under the names of the file's methods, and at their shapes."""
+    like = functools.partial(capture, nms_candidates=pte.file_formats.nms_candidates)
     if isinstance(model, Mapping):
-        return capture(model, inputs)
+        return like(model, inputs)
     if method is not None or len(pte.methods) == 1:
         name = pte.method if method is None else pte.of(method).method
-        return capture({name: model}, {name: inputs})
+        return like({name: model}, {name: inputs})
     if not all(re.fullmatch(r"forward(_\d+)?", name) for name in pte.methods):
         raise QnnPassesError(f"The file has {', '.join(pte.methods)}. Give a mapping of models, or one with method=.")
     first, *others = (pte.of(name).model_shapes for name in pte.methods)
-    return capture(model, inputs if inputs is None else resized(own_copy(inputs), first), others)
+    return like(model, inputs if inputs is None else resized(own_copy(inputs), first), others)
 
 
 def _configure(stored: Plan | None, **given: Any) -> Config:

@@ -36,6 +36,7 @@ Names = Annotated[list[str] | None, BeforeValidator(_split_at_commas)]
 Formats = Annotated[str | dict[str, str] | None, BeforeValidator(_with_text_keys)]
 Seconds = Annotated[float, Field(gt=0)]
 Many = list[str]
+NMS_CANDIDATES = 300
 
 
 class FileOptions(BaseModel, frozen=True, strict=True, extra="forbid"):
@@ -49,8 +50,11 @@ class FileOptions(BaseModel, frozen=True, strict=True, extra="forbid"):
         bool | None, Flag(bool, "Between methods, which is the default, and between chips. Only a device loads them.")
     ] = None
     contexts: Annotated[int, Field(ge=1), Flag(int, "Split the model by layers into this many delegates.")] = 1
-    input_format: Annotated[Formats, Flag(Many, "Such as nhwc,uint8,scale=1/255, or NAME:FORMAT.", ":")] = None
+    input_format: Annotated[Formats, Flag(Many, "Such as nhwc,uint8,mean=0.5,std=0.25, or NAME:FORMAT.", ":")] = None
     output_format: Annotated[Formats, Flag(Many, "Such as nhwc,uint8, or POSITION:FORMAT.", ":")] = None
+    nms_candidates: Annotated[
+        int, Field(ge=1, le=1024), Flag(int, "The best boxes among which `nms` chooses. Default: 300.")
+    ] = NMS_CANDIDATES
     htp_options: Annotated[
         dict[str, Any], Flag(Many, "One of stock's HTP options, as performance_mode=power_saver.", "=", "--htp-option")
     ] = {}
@@ -71,7 +75,7 @@ class Config(FileOptions, frozen=True):
     tune: Annotated[bool, Flag(bool, "Ask the compiler for the cheaper form, where that depends on shapes.")] = False
     verify: Annotated[bool, Flag(bool, "Compare with PyTorch on the simulator, as is the default.")] = True
     repair: Annotated[bool, Flag(bool, "Repair what does not verify, as is the default.")] = True
-    metric: Annotated[Any, Flag(str, "max_error, cosine, kl, top1, or file.py:function(got, want).")] = None
+    metric: Annotated[Any, Flag(str, "max_error, cosine, kl, top1, boxes, masks, or file.py:function.")] = None
     tolerance: Annotated[
         float | None, Field(ge=0), Flag(float, "The greatest loss. With no metric: largest error over largest value.")
     ] = None

@@ -13,8 +13,10 @@ from ._passes.precision import by_width
 from .capture.calls import Call, checked_call, checked_method
 from .capture.inputs import parameters_of
 from .capture.method import Method
+from .core.chips import soc_name
 from .core.dataset import Dataset
 from .cost.estimate import Estimate
+from .cost.footprint import memory_bytes
 from .cost.profile import profiled
 from .errors import NativeError, QnnPassesError
 from .pipeline import Evaluator
@@ -22,6 +24,7 @@ from .report.page import render
 from .report.report import Repaired
 from .result import Result
 from .runtime.executable import Executable
+from .runtime.onnx_model import onnx_model
 from .runtime.reference import Reference
 from .runtime.session import Session
 from .runtime.target import Outputs, Target
@@ -51,6 +54,17 @@ class Lowered:
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, self.buffer)
 
+    def save_onnx(self, path: str | os.PathLike[str], *, method: str | None = None, soc: str | None = None) -> None:
+        """The same binaries for ONNX Runtime's QNN provider. A file holds one method for one chip."""
+        socs = self._evaluator.chips.names
+        for noun, given, names in (("method", method, self.methods), ("soc", soc, socs)):
+            if given is None and len(names) > 1:
+                raise QnnPassesError(f"An ONNX file holds one {noun}. Name it with {noun}=: {', '.join(names)}.")
+        if (chip := soc_name(soc or socs[0])) not in socs:
+            raise QnnPassesError(f"The program was compiled for {', '.join(socs)}. Lower it again with soc={chip!r}.")
+        pte = self._evaluator.executable(self.plan, "onnxruntime").pte
+        write_atomically(path, onnx_model(pte.of(self._method(method).name), chip))
+
     def save_html(
         self, path: str | os.PathLike[str], verification: Verification | None = None, estimate: Estimate | None = None
     ) -> None:
@@ -71,8 +85,8 @@ class Lowered:
     ) -> Outputs:
         """The model's outputs as a flat list, from its first state. Positions are those of the example inputs.
 
-        `target` is "simulator", "reference", "adb[:SERIAL]", "aihub:DEVICE", an Adb or an AiHub. With no `method`, the
-        shapes of the inputs pick it.
+        `target` is "simulator", "reference", "onnxruntime", "adb[:SERIAL]", "aihub:DEVICE", an Adb or an AiHub. With no
+        `method`, the shapes of the inputs pick it.
         """
         return self._run(*self._call(method, inputs, keywords), target)
 
@@ -134,13 +148,14 @@ class Lowered:
         raise QnnPassesError("No operator of this model is known to be wrong, so there is nothing to reproduce.")
 
     def estimate(self, soc: str | None = None, *, method: str | None = None, profile: bool = False) -> Estimate:
-        """The compiler's cycle estimate of one method, by default the first.
+        """The predicted time and memory of one method, by default the first, and the compiler's estimate of its cycles.
 
-        It is for QCS9100 or SA8797, by default the one nearer to the chip compiled for. With `profile` it has the
-        cycles by module, which takes a few times as long.
+        The time is for `soc`, by default the chip compiled for. The cycles are for QCS9100 or SA8797, whichever is
+        nearer to it. With `profile` it has them by module, which takes a few times as long.
         """
         own, prepared = self._method(method), self._evaluator.prepare(self.plan)
         whole = replace(self._evaluator.cost(self.plan, own.name, soc), method=own.name if self.methods[1:] else None)
+        whole = replace(whole, memory_bytes=memory_bytes(self._evaluator.pte(self.plan).of(own.name)))
         return profiled(replace(own, exported=prepared.programs[own.name]), prepared.job, whole) if profile else whole
 
     def _method(self, name: str | None) -> Method:

@@ -200,7 +200,7 @@ class Evaluator:
             overwritten={name: overwritten(program) for name, program in exported.items()},
             input_names={name: input_names(program) for name, program in exported.items()},
             constants=self.program.constants,
-            formats=FileFormats(formats, plan.narrowest if looks_like_fp16 else None),
+            formats=FileFormats(formats, plan.narrowest if looks_like_fp16 else None, config.nms_candidates),
         )
 
     @_once

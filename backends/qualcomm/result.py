@@ -1,5 +1,6 @@
 """What a lowering comes to, and its entry in the cache."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from ._passes.program import stored_tensors
 from .backend.compiler import Compiled
 from .capture.inputs import parameters_of
 from .capture.samples import digest
+from .cost.latency import fits
+from .errors import QnnPassesError
 from .pipeline import Evaluator
 from .report.assemble import make_report
 from .report.report import Report
@@ -35,7 +38,11 @@ class Result:
         plan = (prepared := evaluator.prepare(plan)).plan
         compiled, verdict = evaluator.compile(plan), evaluator.verdict(plan)[0] if is_judged else None
         is_whole = not any(place.refusal for method in compiled.placements.values() for place in method)
-        report = make_report(evaluator, prepared, compiled, None if is_whole else evaluator.pte(plan))
+        times = {}
+        if verdict is not None and evaluator.chips.oldest in fits():
+            with contextlib.suppress(QnnPassesError):  # a file is no worse for lacking an estimate
+                times = {name: evaluator.cost(plan, name, None) for name in evaluator.program.methods}
+        report = make_report(evaluator, prepared, compiled, None if is_whole else evaluator.pte(plan), times)
         evaluator.keep_only(plan)
         return cls(plan, report, verdict, compiled.log)
 

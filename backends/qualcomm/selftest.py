@@ -1,22 +1,31 @@
 """Finds out which known faults a target has, whether their work-arounds hold there, and what a few operators take."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+import json
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import computed_field
 
-from ._passes.engine.rule import Kind
+from ._passes.engine.rule import Fault, Kind, Rule
 from ._passes.internals import tree_leaves
 from ._passes.phases import select
 from .api import lower
+from .capture.inputs import own_copy
 from .core.chips import hardware_of
 from .errors import NativeError, QnnPassesError, RunFailed, TimedOut
+from .lowered import Lowered
+from .runtime import run_onnx
 from .runtime.target import Target
 from .support import progress
-from .support.documents import adapter
+from .support.documents import VERSION, adapter
+from .support.files import new_folder
 from .verification.snippets import Reproducer, Reproducers, error_of
 
 TOLERANCE = {"8a8w": 0.05}  # of the largest value; 0.02 in the others
@@ -41,15 +50,23 @@ _WORDS = {"wrong": "has it", "crashes": "has it: crashes", "right": "not seen"}
 
 @dataclass(frozen=True)
 class Result:
-    """`outcome` is "right", "wrong", "crashes", "no compile", "timed out" or "not run". `detail` says why."""
+    """`outcome` is "right", "wrong", "crashes", "no compile", "timed out" or "not run". `detail` says why.
+
+    A case that was exported has not run. It has its `file`, and the `tolerance` to judge it by.
+    """
 
     outcome: str
     detail: str = ""
     latency_ms: float | None = None
     cycles: int | None = None
+    file: str | None = None
+    tolerance: float | None = None
 
     def __str__(self) -> str:
         return self.outcome + f": {self.detail}" * bool(self.detail)
+
+
+Attempt = Callable[..., Result]
 
 
 @dataclass(frozen=True)
@@ -112,49 +129,89 @@ class Selftest:
 
 def selftest(target: Target, soc: str | None = None, only: Sequence[str] | None = None) -> Selftest:
     """`only` has rules or families, as `skip` takes them, or the families of operators."""
-    soc, hardware = (chip := soc or target.soc() or "SM8650"), hardware_of(chip)
-    families = [name for name in OPERATORS if only is None or name in only]
-    rules = select(None if only is None else [each for each in only if each not in OPERATORS]).rules
-    usable = [
+    soc, together = soc or target.soc() or "SM8650", dict[str, Result]()
+    faults, attempt = _faults(soc, only), functools.partial(_attempt, functools.partial(_run, target), soc)
+
+    def with_rules(texts: list[str], precision: str) -> Result:
+        """One build tells that all are right."""
+        if precision not in together:
+            together[precision] = attempt([fault.reproducer for _, fault, own in faults if own == precision], precision)
+        return Result("right") if together[precision].outcome == "right" else attempt(texts, precision)
+
+    # A target that cannot run anything is an error, and no finding.
+    lower(torch.nn.Tanh(), x := torch.ones(2), soc, "8a8w", calibration=[x], verify=False).run(x, target=target)
+    return _suite(target.name, soc, only, attempt, with_rules)
+
+
+def export_selftest(folder: Path, soc: str, only: Sequence[str] | None = None) -> Selftest:
+    """Writes the cases for ONNX Runtime into a new folder, with the script that runs them."""
+    with new_folder(folder) as draft:
+        attempt = functools.partial(_attempt, functools.partial(_export, draft, itertools.count()), soc)
+        suite = _suite("onnxruntime", soc, only, attempt, attempt)
+        (draft / "cases.json").write_text(json.dumps({"version": VERSION, **suite.to_dict()}, indent=1))
+        shutil.copy(run_onnx.__file__, draft)
+    return suite
+
+
+def _faults(soc: str, only: Sequence[str] | None) -> list[tuple[Rule, Fault, str]]:
+    """Each with the first of its precisions that the chip has."""
+    rules = select(None if only is None else [name for name in only if name not in OPERATORS]).rules
+    has_fp16 = hardware_of(soc).has_fp16
+    return [
         (rule, fault, precision)
         for rule in dict.fromkeys(rules)
         for fault in (rule.faults if rule.kind is Kind.WORKAROUND else ())
-        for precision in [each for each in fault.precisions if hardware.has_fp16 or not each.startswith("fp16")][:1]
+        for precision in [name for name in fault.precisions if has_fp16 or not name.startswith("fp16")][:1]
     ]
-    attempt = functools.partial(_attempt, target, soc)
+
+
+def _suite(name: str, soc: str, only: Sequence[str] | None, attempt: Attempt, with_rules: Attempt) -> Selftest:
+    hardware, usable, faults, operators = hardware_of(soc), _faults(soc, only), [], []
+    families = [family for family in OPERATORS if only is None or family in only]
     with torch.random.fork_rng(devices=[]), progress.stage("Testing", len(usable) + len(families), "case") as advance:
-        # A target that cannot run anything is an error, and no finding.
-        lower(torch.nn.Tanh(), x := torch.ones(2), soc, "8a8w", calibration=[x], verify=False).run(x, target=target)
-        faults, operators, together = [], [], dict[str, Result]()
         for rule, fault, precision in usable:
-            if precision not in together:
-                together[precision] = attempt([row[1].reproducer for row in usable if row[2] == precision], precision)
-            alone = functools.partial(attempt, [fault.reproducer], precision)
-            with_rule = Result("right") if together[precision].outcome == "right" else alone()
-            without = alone(skip=rule.name, timeout=HANG)
+            with_rule = with_rules([fault.reproducer], precision)
+            without = attempt([fault.reproducer], precision, skip=rule.name, timeout=HANG)
             faults.append(FaultRow(rule.name, fault.description, precision, without, with_rule))
             advance()
         for family in families:
             for precision in ["fp16" if hardware.has_fp16 else "16a8w", "8a8w"]:
                 operators.append(OperatorRow(family, precision, attempt([OPERATORS[family]], precision, timed=True)))
             advance()
-    return Selftest(target.name, soc, hardware.qnn_version, faults, operators)
+    return Selftest(name, soc, hardware.qnn_version, faults, operators)
 
 
-def _attempt(target: Target, soc: str, texts: list[str], precision: str, timed: bool = False, **options: Any) -> Result:
+def _attempt(
+    finish: Attempt, soc: str, texts: list[str], precision: str, timed: bool = False, **options: Any
+) -> Result:
+    """`finish` gets the build, its inputs, PyTorch's outputs and their tolerance."""
     model: Any = Reproducers(texts) if len(texts) > 1 else Reproducer(texts[0])
     try:
         options |= {"calibration": [model.inputs], "verify": False, "locate_fault": False, "cache": ""}
         lowered = lower(model, model.inputs, soc, precision, **options)
     except NativeError as error:
         return Result("timed out" if isinstance(error, TimedOut) else "no compile", error.summary)
+    with torch.no_grad():
+        wanted = tree_leaves(model(*own_copy(model.inputs)))
     try:
-        with lowered.session(target) as session:
-            outputs = session.run(*model.inputs)
+        result = finish(lowered, model.inputs, wanted, TOLERANCE.get(precision, 0.02))
     except QnnPassesError as error:
         outcome = "crashes" if isinstance(error, NativeError | RunFailed) else "not run"
         return Result("timed out" if isinstance(error, TimedOut) else outcome, error.args[0].splitlines()[0][:160])
-    with torch.no_grad():
-        is_right = error_of(outputs, tree_leaves(model(*model.inputs))) <= TOLERANCE.get(precision, 0.02)
-    figures = (outputs.latency_ms, lowered.estimate().cycles) if timed else ()
-    return Result("right" if is_right else "wrong", "", *figures)
+    return replace(result, cycles=lowered.estimate().cycles) if timed else replace(result, latency_ms=None)
+
+
+def _run(target: Target, lowered: Lowered, inputs: Any, wanted: list[Any], tolerance: float) -> Result:
+    with lowered.session(target) as session:
+        outputs = session.run(*inputs)
+    return Result("right" if error_of(outputs, wanted) <= tolerance else "wrong", latency_ms=outputs.latency_ms)
+
+
+def _export(
+    folder: Path, numbers: Iterator[int], lowered: Lowered, inputs: Any, wanted: list[Any], tolerance: float
+) -> Result:
+    lowered.save_onnx(file := folder / f"case_{next(numbers):03}.onnx")
+    sides = {"input": inputs, "output": wanted}
+    arrays: Any = {f"{side}_{n}": x.detach().numpy() for side, own in sides.items() for n, x in enumerate(own)}
+    np.savez_compressed(file.with_suffix(".npz"), **arrays)
+    return Result("not run", file=file.name, tolerance=tolerance)

@@ -17,6 +17,8 @@ _KEY = "qnn_passes"
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n(?!\s*File ")[ \t]*(.*))?')
 _PROVENANCE = "stack_trace", "nn_module_stack", "debug_handle", "custom"
 _TORCH = str(Path(torch.__file__).parent)
+# The models of torchvision are not among them.
+_LIBRARIES = f"{_TORCH}/", f"{_TORCH}ao/", f"{_TORCH}vision/ops/", sysconfig.get_path("stdlib") + "/contextlib", "<"
 
 
 @dataclass(frozen=True)
@@ -100,10 +102,14 @@ def module_paths(node: Node) -> list[str]:
     return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
 
+def is_of_torch(file: str) -> bool:
+    """Whether its lines are PyTorch's operators and layers, and so no place to send a user to."""
+    return file.startswith(_LIBRARIES)
+
+
 def origin_of(node: Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    libraries = _TORCH, sysconfig.get_path("stdlib") + "/contextlib", "<"
-    outside_torch = [frame for frame in frames if not frame[0].startswith(libraries)]
+    outside_torch = [frame for frame in frames if not is_of_torch(frame[0])]
     file, line, code = (outside_torch or [("", 0, "")])[-1]
     found = record(node)
     return Origin(found.node, found.op, (module_paths(node) or [""])[-1], file, int(line), code.strip())

@@ -16,6 +16,7 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     "constants": [
         legalize.control_flow, legalize.routing, legalize.counted_groups, legalize.expert_choice.every_group,
         legalize.constants.fold_constants, legalize.expert_choice, legalize.float_islands.input_test_in_fp16,
+        decompose.detection.boxes_in_fp16,
     ],
     # These see the graph as it was written. The user's rules go before them.
     "as written": [
@@ -46,7 +47,8 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
         decompose.conv, legalize.fast_memory, workarounds.conv_padding, tuning.conv_padding,
         decompose.depthwise, workarounds.depthwise,
         decompose.transposed, workarounds.transposed, canonical.conv.dilated_transposed, workarounds.large_kernels,
-        decompose.pooling, decompose.resize, decompose.sampling, decompose.norm, workarounds.norm.blank_row,
+        decompose.pooling, decompose.resize, decompose.sampling, decompose.detection,
+        decompose.norm, workarounds.norm.blank_row,
         decompose.linear, decompose.attention, decompose.experts, decompose.bags, decompose.non_finite,
         decompose.reduction, decompose.scan, decompose.ordering, decompose.arithmetic,
         canonical.arithmetic.power_of_constant, decompose.logic, decompose.bits, decompose.activation,

@@ -62,8 +62,7 @@ def with_int32_inputs(program: ExportedProgram) -> ExportedProgram:
         if isinstance(value := node.meta.get("val"), torch.Tensor) and value.dtype == torch.int64:
             node.meta["val"], users = editor.fake_like(value.to(torch.int32)), list(node.users)
             if users:
-                wide = editor.add_call(aten._to_copy.default, (node,), {"dtype": torch.int64}, min(users), min(users))
-                editor.reroute(node, users, wide)
+                editor.reroute(node, users, _cast(editor, node, torch.int64, min(users), min(users)))
     return finish(program)
 
 
@@ -116,15 +115,25 @@ def _enter(editor: Editor, node: Node, wanted: Format, own: Encoding | None) -> 
     steps += [*_rounded(encoding), (CONVERT,)] * (encoding != own)
     if wanted.nhwc:
         node.meta["val"] = editor.fake_like(node.meta["val"].permute(TO_NHWC))
+    source = node
+    if wanted.is_mask:
+        node.meta["val"], steps = editor.fake_like(node.meta["val"].byte()), [*steps, (aten.ne.Scalar, 0)]
+        source = _cast(editor, node, torch.int32, min(users), min(users)) if users else node
     if users:
-        editor.reroute(node, users, editor.chain(node, steps, min(users), min(users)))
+        editor.reroute(node, users, editor.chain(source, steps, min(users), min(users)))
+
+
+def _cast(editor: Editor, node: Node, dtype: torch.dtype, before: Node, like: Node) -> Node:
+    return editor.add_call(aten._to_copy.default, (node,), {"dtype": dtype}, before, like)
 
 
 def _leave(editor: Editor, node: Node, wanted: Format, own: Encoding | None) -> Node:
     encoding = _encoding(wanted) if wanted.dtype else own
     steps = [(CONVERT,), *_rounded(encoding)] * (encoding != own)
     steps += [(aten.permute.default, TO_NHWC), *_rounded(encoding)] * wanted.nhwc
-    last = editor.chain(node, steps, editor.graph.output_node(), unquantized(node))
+    end, like = editor.graph.output_node(), unquantized(node)
+    last = editor.chain(_cast(editor, node, torch.int32, end, like) if wanted.is_mask else node, steps, end, like)
+    last = _cast(editor, last, torch.uint8, end, like) if wanted.is_mask else last
     last.meta["val"] = editor.fake_like(last.meta["val"])
     return last
 

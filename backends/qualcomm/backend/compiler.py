@@ -41,6 +41,7 @@ from .shared_state import add_flag, check_flag, dependent_methods
 from .stock_passes import run_export_passes
 from .to_edge import decompositions, to_edge
 
+_MOST_GRAPHS = 64  # that share their weights in one context
 _CONSTANT = Refusal("it depends on no input, and a delegate needs one", "Store the value in a buffer.")
 
 
@@ -132,33 +133,34 @@ def _never_copied(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
-def _delegated(job: Job, dry_run: bool) -> tuple[EdgeProgramManager, Partitioners, bool]:
+def _delegated(job: Job, dry_run: bool) -> tuple[dict[str, ExportedProgram], Partitioners, bool]:
     """And whether the methods share their weights, which needs as many delegates in each."""
     chips = replace(job.chips, htp={"use_multi_contexts": True, **job.chips.htp}) if job.shares_spill else job.chips
     specs = chips.specs(job.precision, job.shares_weights)
     partitioners = {name: RecordingPartitioner(specs, dry_run, job.contexts) for name in job.programs}
-    if not job.shares_weights and len(partitioners) > 1:
-        programs = {}
-        for method, partitioner in partitioners.items():
-            name = STEP if method == CHUNK and job.may_take_prompts else method
-            programs[method] = delegate(job, {name: partitioner}, method).exported_program(name)
-        return EdgeProgramManager(programs, None, qnn_edge_config()), partitioners, False
+    methods, size, programs = list(partitioners), _MOST_GRAPHS if job.shares_weights else 1, {}
     try:
-        return delegate(job, partitioners), partitioners, job.shares_weights
+        for group in (methods[start : start + size] for start in range(0, len(methods), size)):
+            if group == [CHUNK] and job.may_take_prompts and not job.shares_weights:
+                programs[CHUNK] = delegate(job, {STEP: partitioners[CHUNK]}, CHUNK).exported_program(STEP)
+            else:
+                edge = delegate(job, {name: partitioners[name] for name in group})
+                programs |= {name: edge.exported_program(name) for name in group}
+        return programs, partitioners, job.shares_weights
     except AssertionError:
-        if len({partitioner.delegates for partitioner in partitioners.values()}) == 1:
+        if len({partitioners[name].delegates for name in group}) == 1:
             raise
     return _delegated(replace(job, shares_weights=False), dry_run)
 
 
 def _compile(job: Job, dry_run: bool) -> Compiled:
-    edge, partitioners, shares_weights = _delegated(job, dry_run)
+    programs, partitioners, shares_weights = _delegated(job, dry_run)
     placements = {name: partitioner.placements for name, partitioner in partitioners.items()}
     delegates = {name: partitioner.delegates for name, partitioner in partitioners.items()}
     placed = Compiled(shares_weights=shares_weights, placements=placements, delegates=delegates)
     if dry_run:
         return placed
-    programs = {name: with_reads(edge.exported_program(name), job.detached[name].reads) for name in partitioners}
+    programs = {name: with_reads(program, job.detached[name].reads) for name, program in programs.items()}
     if job.shares_spill:
         calls = (call for program in programs.values() for call in get_lowered_submodules(program.graph_module))
         update_spill_fill_size([module for _, module, _ in calls])
@@ -172,7 +174,7 @@ def _compile(job: Job, dry_run: bool) -> Compiled:
             program.module_call_graph[0].signature.in_spec = tree_flatten(((), dict.fromkeys(names, 0)))[1]
     takes_prompts = job.may_take_prompts and not shares_weights
     constants = dict(job.constants) | {TAKES_PROMPTS: True} if takes_prompts else dict(job.constants)
-    if job.formats.precision or any(job.formats.methods.values()):
+    if job.formats:
         constants[METHOD] = job.formats.to_json()
     edge = EdgeProgramManager(programs, constants or None, qnn_edge_config())
 

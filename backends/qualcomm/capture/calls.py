@@ -46,7 +46,8 @@ def checked_call(methods: Methods, method: Any, inputs: Any, keywords: Any = Non
     """With `as_model`, positions are those of the model's own parameters."""
 
     def flatten(name: str) -> list[Any]:
-        return checked_inputs(methods[name].exported, inputs, keywords, methods[name].positional if as_model else ())
+        own = methods[name]
+        return own.from_model(checked_inputs(own.exported, inputs, keywords, own.positional if as_model else ()))
 
     return pick_call({name: own.inputs for name, own in methods.items()}, method, flatten, [inputs, keywords or {}])
 

@@ -1,21 +1,18 @@
 """torch.export, for a model called as its users call it."""
 
 import functools
-import traceback
-import types
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from .._passes.internals import tree_map
-from ..errors import QnnPassesError, first_line
+from ..errors import QnnPassesError
 from ..support.host import quietly
+from .detections import tracing_detectors
+from .diagnosis import describe_failure, naming_the_traceable_part
 from .inputs import Arguments, readings
-from .private_copy import private_copy, shallow_copy
+from .private_copy import private_copy
 from .widened import hide_widened
 
 _EXPORTABLE = (torch.Tensor, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
@@ -33,7 +30,8 @@ def export_call(model: Any, inputs: Any) -> tuple[ExportedProgram, Arguments, li
             continue
         try:
             restore = hide_widened(traceable := _traceable(model, dropped))
-            return restore(export(traceable, *reading)), reading, list(dropped)
+            with naming_the_traceable_part(model, *reading):
+                return restore(export(traceable, *reading)), reading, list(dropped)
         except QnnPassesError as error:
             errors.append(error)
     if len(errors) > 1 and errors[0].__cause__ is None:
@@ -64,23 +62,9 @@ def _traceable(model: Any, dropped: dict[str, None]) -> torch.nn.Module:
     return module
 
 
-def with_forward(model: torch.nn.Module, forward: Callable[..., Any]) -> Any:
-    """A shallow copy, in which that function is the method `forward`."""
-    module = shallow_copy(model)
-    module.forward = types.MethodType(forward, module)
-    return module
-
-
 def export(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> ExportedProgram:
     try:
-        with quietly():
+        with quietly(), tracing_detectors():
             return torch.export.export(module, arguments, keywords)
     except (Exception, SystemExit) as error:
-        ours = (Path(__file__).parent, Path(__file__).parents[1] / "transformers")
-        library = (*map(str, (Path(torch.__file__).parent, *ours)), "<")
-        frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(library)]
-        place = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
-        branches = isinstance(error, GuardOnDataDependentSymNode)
-        advice = "it branches on a tensor's value; use torch.where or torch.cond"
-        cause = advice if branches else first_line(error).rstrip(".")
-        raise QnnPassesError(f"torch.export cannot trace the model{place}: {cause}.") from error
+        raise QnnPassesError(describe_failure(error, module)) from error

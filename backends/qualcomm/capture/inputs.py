@@ -163,6 +163,10 @@ def _fits(value: Tensor, fake: Tensor) -> bool:
     return value.dim() == fake.dim() and all(isinstance(own, torch.SymInt) or size == own for size, own in sizes)
 
 
+def has_static_shapes(values: Any) -> bool:
+    return all(isinstance(size, int) for value in tree_leaves(values) for size in getattr(value, "shape", ()))
+
+
 def describe(value: Any) -> str:
     """Such as "float32[1, 3, 8, 8]"."""
     is_tensor = isinstance(value, Tensor)

@@ -14,6 +14,8 @@ from .._passes.functional import functional_program, inline_wrappers, updates_st
 from .._passes.program import copy_program, flatten_outputs, row_major, symbolic_dimensions
 from ..errors import QnnPassesError
 from ..support.host import quietly
+from .detections import with_static_detections
+from .diagnosis import naming_the_traceable_part
 from .export import export_call
 from .inputs import checked_inputs, own_copy, positional_names
 from .state import State
@@ -27,7 +29,8 @@ class Method:
 
     Its first `written_inputs` outputs are the new values of the inputs that the model writes to. `structure` is that
     of the model's result, `positional` has the parameters of its `forward`, and `dropped` the types left out of it.
-    `state` has the buffers as they are when `inputs` arrive, if that is not the first call.
+    `state` has the buffers as they are when `inputs` arrive, if that is not the first call. `normalized` has the mean
+    and the deviation of each input that the program normalizes, and that the model's caller has normalized already.
     """
 
     exported: ExportedProgram
@@ -38,9 +41,15 @@ class Method:
     dropped: Sequence[str] = ()
     name: str = FORWARD
     state: State = field(default_factory=dict)
+    normalized: Mapping[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+
+    def from_model(self, inputs: list[Any]) -> list[Any]:
+        """The program's flat inputs, from the model's."""
+        raw = {index: inputs[index] * std + mean for index, (mean, std) in self.normalized.items()}
+        return [raw.get(index, value) for index, value in enumerate(inputs)]
 
 
-def capture_method(name: str, model: Any, inputs: Any) -> tuple[Method, Mapping[str, Hashable]]:
+def capture_method(name: str, model: Any, inputs: Any, nms_candidates: int) -> tuple[Method, Mapping[str, Hashable]]:
     """And for each stored tensor a key, which is the same where methods have the same tensor of the model."""
     if not isinstance(model.__self__ if inspect.ismethod(model) else model, torch.nn.Module | ExportedProgram):
         raise QnnPassesError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
@@ -61,7 +70,8 @@ def capture_method(name: str, model: Any, inputs: Any) -> tuple[Method, Mapping[
         _record_origins(program)
         stored = (program.state_dict | program.constants).items()
         identities = {path: (own.data_ptr(), own.shape, own.dtype) for path, own in stored if torch.is_tensor(own)}
-        program = functional_program(row_major(program))
+        with naming_the_traceable_part(model, *arguments):
+            program = with_static_detections(functional_program(row_major(program)), nms_candidates)
         flat, structure = checked_inputs(program, *arguments), program.call_spec.out_spec
         written = return_written_inputs(program)
         return Method(program, flat, written, structure, positional_names(model), dropped, name), identities

@@ -2,6 +2,7 @@
 
 import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
 from torch.jit import ScriptModule
@@ -14,6 +15,13 @@ def shallow_copy(value: Any) -> Any:
     copy = object.__new__(type(value))  # `copy.copy` refuses a layer with a parametrization
     vars(copy).update(vars(value))
     return copy
+
+
+def with_forward(model: Module, forward: Callable[..., Any]) -> Any:
+    """A shallow copy, in which that function is the method `forward`."""
+    module = shallow_copy(model)
+    module.forward = types.MethodType(forward, module)
+    return module
 
 
 def private_copy(model: Any) -> Any:

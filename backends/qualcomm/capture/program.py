@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from .._passes.internals import tree_leaves, tree_map_only
 from .._passes.qdq import has_encodings
+from ..config import NMS_CANDIDATES
 from ..errors import QnnPassesError
 from ..support import progress
 from .calls import Methods, signature_of
@@ -59,7 +60,9 @@ class Program:
                     derived.state_dict[name] = self._store.setdefault((type(data), digest([data])), data)
 
 
-def capture(model: Any, inputs: Any, shapes: Iterable[Any] | None = None) -> Program:
+def capture(
+    model: Any, inputs: Any, shapes: Iterable[Any] | None = None, nms_candidates: int = NMS_CANDIDATES
+) -> Program:
     constants = (
         {name: value for name, value in model.items() if _is_constant(value)} if isinstance(model, Mapping) else {}
     )
@@ -70,7 +73,7 @@ def capture(model: Any, inputs: Any, shapes: Iterable[Any] | None = None) -> Pro
     with progress.stage("Exporting", len(calls), "method") as advance:
         for name, call in calls.items():
             try:
-                methods[name], identities[name] = capture_method(name, *call)
+                methods[name], identities[name] = capture_method(name, *call, nms_candidates)
             except QnnPassesError as error:
                 error.args = (f"{error}" + f" That is in method {name}." * (len(calls) > 1),)
                 raise
@@ -109,7 +112,7 @@ def _by_shape(model: Any, inputs: Any, shapes: Any) -> dict[str, tuple[Any, Any]
         model, inputs = model.module(), example if inputs is None else inputs
     if inputs is None:
         raise QnnPassesError("Example inputs are needed: call lower(model, (x,), shapes=[...]).")
-    if not isinstance(shapes, Iterable) or isinstance(shapes, Tensor | Mapping) or _as_shape(shapes):
+    if not isinstance(shapes, Iterable) or isinstance(shapes, Tensor | Mapping) or as_shape(shapes):
         shapes = [shapes]
     examples = [own_copy(inputs), *(_example(own_copy(inputs), own_copy(each)) for each in shapes)]
     distinct: dict[str, Any] = {}
@@ -118,7 +121,7 @@ def _by_shape(model: Any, inputs: Any, shapes: Any) -> dict[str, tuple[Any, Any]
     return {FORWARD + f"_{index}" * bool(index): (model, each) for index, each in enumerate(distinct.values())}
 
 
-def _as_shape(value: Any) -> list[int] | None:
+def as_shape(value: Any) -> list[int] | None:
     if isinstance(value, str):
         if not re.fullmatch(r"[(\[]?\s*[1-9]\d*(\s*[xX,*]\s*[1-9]\d*)*[\s,]*[)\]]?", value.strip()):
             raise QnnPassesError(f"{value!r} is not a shape. Write it as 1x3x8x8.")
@@ -129,11 +132,11 @@ def _as_shape(value: Any) -> list[int] | None:
 def _example(inputs: Any, given: Any) -> Any:
     """`given`, if it holds inputs. A shape stands for the example, tiled or cut to it."""
     tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
-    if (shape := _as_shape(given)) and tensors:
+    if (shape := as_shape(given)) and tensors:
         return resized(inputs, [shape if tensor.shape == tensors[0].shape else tensor.shape for tensor in tensors])
     if not isinstance(given, list | tuple) or any(isinstance(leaf, Tensor) for leaf in tree_leaves(given)):
         return given
-    if not all(shapes := list(map(_as_shape, given))) or len(shapes) != len(tensors):
+    if not all(shapes := list(map(as_shape, given))) or len(shapes) != len(tensors):
         raise QnnPassesError(f"Each of `shapes` is inputs, a shape, or a shape for each of the {len(tensors)} tensors.")
     return resized(inputs, shapes)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._passes.precision import Precision
 from ..capture.inputs import describe, input_names, input_values, output_values
 from ..capture.method import Method
+from ..config import NMS_CANDIDATES
 from ..errors import QnnPassesError, unknown_name
 from ..support.documents import VERSION, adapter
 
@@ -21,33 +22,53 @@ METHOD = "qnn_passes_formats"  # a constant method of the .pte, which returns th
 LEAST_FLAG = -0x716E6E5F666C6167
 DTYPES = {"uint8": torch.uint8, "uint16": torch.uint16}
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-_EXAMPLE = "Write it as 'nhwc', 'uint8' or 'nhwc,uint8,scale=1/255,zero_point=0'."
+_EXAMPLE = "Write it as 'nhwc', 'nhwc,uint8,scale=1/255,zero_point=0' or 'uint8,mean=0.5,0.4,0.4,std=0.2'."
+_NEEDS = "NHWC needs rank 4, a type float32 or bool, and mean= and std= one number, or one for each channel of axis 1."
+_NUMBER = r"-?(?:\d+/0*[1-9]\d*|(?:\d*\.)?\d+(?:e-?\d\d?)?)"
+_STATISTIC = re.compile(r"\b(mean|std)=[(\[]?((?:[-\d./,;:\s]|(?<=\d)e)*)[)\]]?")
 
 
 @dataclass(frozen=True)
 class Format:
-    """The model's value is (integer - zero_point) * scale. Until it is compiled, no scale stands for calibration's."""
+    """An integer stands for (integer - zero_point) * scale. Until it is compiled, no scale stands for calibration's.
+
+    The graph itself goes on to (value - mean) / std, by channel. A mask is a bool tensor, held in bytes of 0 and 1.
+    """
 
     nhwc: bool = False
     dtype: str | None = None
     scale: float | None = None
     zero_point: int = 0
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    is_mask: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Format":
-        found: dict[str, Any] = {}
-        for word in re.findall(r"[^,\s]+", re.sub(r"\s*([=/])\s*", r"\1", str(text).lower())):
+        plain = re.sub(r"\s*([=/])\s*", r"\1", str(text).lower())
+        found: dict[str, Any] = {key: _numbers(typed, text) for key, typed in _STATISTIC.findall(plain)}
+        for word in re.findall(r"[^,\s]+", _STATISTIC.sub(",", plain)):
             key, _, number = word.replace("zero-", "zero_").partition("=")
             if word in ("nhwc", "nchw", "float32", *DTYPES):
                 found |= {"nhwc": word == "nhwc"} if word[0] == "n" else {"dtype": word if word in DTYPES else None}
-            elif key in ("scale", "zero_point") and re.fullmatch(r"\d+(/0*[1-9]\d*)?|\d*\.?\d+(e-?\d\d?)?", number):
+            elif key in ("scale", "zero_point") and re.fullmatch(_NUMBER, number) and number[0] != "-":
                 found[key] = float(Fraction(number))
             else:
-                raise unknown_name("format", word, ["nhwc", *DTYPES, "scale=", "zero_point="], _EXAMPLE)
+                raise unknown_name(
+                    "format", word, ["nhwc", *DTYPES, "scale=", "zero_point=", "mean=", "std="], _EXAMPLE
+                )
         own = replace(cls(**found), zero_point=int(found.get("zero_point", 0)))
         if {"scale", "zero_point"} & found.keys() and not (own.dtype and own.scale and own.zero_point <= own.greatest):
             raise QnnPassesError(f"{text!r} needs a type, a scale above 0 and a zero point in range. {_EXAMPLE}")
-        return own
+        if min(own.std, default=1) <= 0:
+            raise QnnPassesError(f"In {text!r} each std must be above 0. {_EXAMPLE}")
+        return own._for_pixels() if own.mean or own.std else own
+
+    def _for_pixels(self) -> "Format":
+        """No mean or deviation of values from 0 to 1 is above 1, so a greater one counts in the integers themselves."""
+        own = replace(self, mean=self.mean or (0.0,), std=self.std or (1.0,))
+        scale = 1.0 if max(own.mean + own.std) > 1 else own.dtype and 1 / own.greatest
+        return replace(own, scale=scale) if own.dtype and not own.scale else own  # type: ignore[arg-type]
 
     @property
     def greatest(self) -> int:
@@ -60,10 +81,12 @@ class Format:
     def encode(self, value: Tensor) -> Tensor:
         if self.dtype and self.scale:
             value = (value / self.scale + self.zero_point).round().clamp(0, self.greatest).to(DTYPES[self.dtype])
+        value = value.to(torch.uint8) if self.is_mask else value
         return value.permute(TO_NHWC).clone(memory_format=torch.contiguous_format) if self.nhwc else value
 
     def decode(self, value: Tensor) -> Tensor:
         value = (value.float() - self.zero_point) * self.scale if self.scale else value
+        value = value.bool() if self.is_mask else value
         return value.permute(TO_NCHW).contiguous() if self.nhwc else value
 
     def round_trip(self, value: Tensor) -> Tensor:
@@ -79,7 +102,16 @@ class Format:
         return f"reaches from {least:.3g} to {greatest:.3g}, and its format from {low:.3g} to {high:.3g}" * is_outside
 
     def __bool__(self) -> bool:
-        return self.nhwc or bool(self.dtype)
+        return self.nhwc or self.is_mask or bool(self.dtype or self.mean)
+
+
+def _numbers(typed: str, text: str) -> tuple[float, ...]:
+    """One slash makes a fraction, and more of them a list."""
+    words = re.findall(r"[^,;:\s]+", typed)
+    words = words[0].split("/") if len(words) == 1 and words[0].count("/") > 1 else words
+    if not words or not all(re.fullmatch(_NUMBER, word) for word in words):
+        raise QnnPassesError(f"In {text!r} mean= and std= take one number, or one for each channel. {_EXAMPLE}")
+    return tuple(float(Fraction(word)) for word in words)
 
 
 @dataclass(frozen=True)
@@ -99,7 +131,11 @@ class FileFormats:
 
     methods: Mapping[str, Formats] = field(default_factory=dict)
     precision: Precision | None = None
+    nms_candidates: int = NMS_CANDIDATES
     version: int = VERSION
+
+    def __bool__(self) -> bool:
+        return bool(self.precision or any(self.methods.values()) or self.nms_candidates != NMS_CANDIDATES)
 
     def to_json(self) -> str:
         return adapter(FileFormats).dump_json(self).decode()
@@ -127,9 +163,9 @@ class Wanted:
         tables = (each if isinstance(each, Mapping) else {"": each} if each else {} for each in sides)
         return cls(*({str(key).strip(): Format.parse(each) for key, each in table.items()} for table in tables))
 
-    @property
-    def needs_calibration(self) -> bool:
-        return any(wanted.dtype and not wanted.scale for wanted in (*self.inputs.values(), *self.outputs.values()))
+    def needs_calibration(self, methods: Collection[Method]) -> bool:
+        sides = (side for formats in map(self.of, methods) for side in (formats.inputs, formats.outputs))
+        return any(wanted.dtype and not wanted.scale for side in sides for wanted in side.values())
 
     def of(self, method: Method) -> Formats:
         sides = zip((self.inputs, self.outputs), _ends(method), strict=True)
@@ -137,13 +173,16 @@ class Wanted:
         return Formats(*({index: own for index, own in side if own} for side in fitted))
 
     def check(self, methods: Collection[Method]) -> None:
+        if any(wanted.mean for wanted in self.outputs.values()):
+            raise QnnPassesError("mean= and std= are for `input_format`. Take them out of `output_format`.")
         for side, (noun, table) in enumerate((("input", self.inputs), ("output", self.outputs))):
             ends = [end for each in methods for end in _ends(each)[side]]
             names = [name for own, _ in ends for name in own]
             if strangers := [key for key in table if key and key not in names]:
                 raise unknown_name(f"{noun} in `{noun}_format`", strangers[0], names)
-            if (whole := table.get("")) and not any(_fitted({"": whole}, *end) for end in ends):
-                raise QnnPassesError(f"No {noun} can take that format: NHWC needs rank 4, and a type needs floats.")
+            whole = table.get("", Format())
+            if whole and not any((own := _fitted({"": whole}, *end)) and own.mean == whole.mean for end in ends):
+                raise QnnPassesError(f"No {noun} can take that format: {_NEEDS}")
 
 
 def _ends(method: Method) -> list[list[tuple[list[str], Any]]]:
@@ -160,7 +199,11 @@ def _fitted(table: Mapping[str, Format], names: list[str], value: Any) -> Format
     name = next((each for each in names if each in table), "")
     wanted, is_tensor = table.get(name, Format()), isinstance(value, Tensor)
     fitted = replace(wanted, nhwc=wanted.nhwc and is_tensor and value.dim() == 4)
-    fitted = fitted if is_tensor and value.dtype == torch.float32 else Format(fitted.nhwc)
+    if is_tensor and value.dtype == torch.bool and wanted.dtype == "uint8":
+        return Format(fitted.nhwc, is_mask=True)
+    fits = is_tensor and value.dtype == torch.float32
+    fits = fits and {len(wanted.mean), len(wanted.std)} <= {0, 1, *value.shape[1:2]}
+    fitted = fitted if fits else Format(fitted.nhwc)
     if name and fitted != wanted:
-        raise QnnPassesError(f"{name} is {describe(value)}. NHWC needs rank 4, and a type needs float32.")
+        raise QnnPassesError(f"{name} is {describe(value)}. {_NEEDS}")
     return fitted

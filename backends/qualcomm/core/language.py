@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.export import ExportedProgram
+
+from ..capture.inputs import input_names, input_values
 
 # ExecuTorch's runner would take methods named "prefill" and "decode", and share no state between them.
 STEP, CHUNK, ENCODE = "forward", "forward_chunk", "encode"
@@ -14,3 +17,9 @@ def without_padding(inputs: Sequence[Tensor]) -> list[Tensor]:
     """From the inputs of CHUNK, those of a STEP that takes prompts."""
     tokens, start, *last = inputs
     return [tokens[:, : int(last[0]) + 1].contiguous() if last else tokens, start]
+
+
+def tokens_of(program: ExportedProgram) -> int:
+    """Those that a step or a chunk reads, and 0 for any other program."""
+    is_ours = input_names(program)[:2] == ["input_ids", "start"]
+    return next(iter(input_values(program).values())).numel() if is_ours else 0

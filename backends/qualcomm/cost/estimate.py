@@ -25,12 +25,15 @@ from ..backend.compiler import RecordingPartitioner, delegate
 from ..backend.job import Job
 from ..capture.method import FORWARD
 from ..core.chips import htp_arch, soc_name
+from ..core.language import tokens_of
 from ..errors import QnnPassesError
 from ..internals import SOC_INFO, get_qnn_pass_manager_cls
 from ..support import progress
 from ..support.documents import Document
 from ..support.isolation import die_with_parent, isolated
 from . import htp_profile
+from .footprint import megabytes
+from .latency import FITTED_SOC, Prediction, fits, predict
 from .rough import floor_cycles
 from .traffic import copied_bytes, crossing_bytes
 
@@ -53,11 +56,11 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Estimate(Document):
-    """Not a measurement. `soc` is the chip that the figures are for. Only a profile has `parts`.
+class Estimate(Prediction, Document):
+    """Not a measurement. `soc` is the chip that the cycles are for. Only a profile has `parts`.
 
     `io_bytes` cross between the CPU and the DSP in each call, state among them. `cpu_copy_bytes` are the rows of tables
-    and the state that the CPU copies.
+    and the state that the CPU copies. `memory_bytes` is what the method needs on a device.
     """
 
     soc: str
@@ -74,9 +77,13 @@ class Estimate(Document):
     parts: list[Part] = field(default_factory=list)
     io_bytes: int = 0
     cpu_copy_bytes: int = 0
+    memory_bytes: int = 0
 
     def __str__(self) -> str:
+        no_time = f"There is no predicted time: only {', '.join(fits())} have the data for one."
         lines = [
+            self.describe_latency(bool(self.not_counted)) or no_time,
+            *[f"Predicted memory: {megabytes(self.memory_bytes)}."] * bool(self.memory_bytes),
             f"The compiler's estimate for {self.soc} (HTP v{htp_arch(self.soc)}), not a measurement:",
             *[f"  method      {self.method}"] * bool(self.method),
             f"  cycles      {self.cycles:,} (from {self.cycles_low:,} to {self.cycles_high:,})",
@@ -98,12 +105,9 @@ class Estimate(Document):
 
 
 def estimate(job: Job, method: str, soc: str | None) -> Estimate:
-    """Of one method. With no `soc`, for the chip that is nearer to the job's."""
-    chips = replace(job.chips, names=(job.chips.weakest,), pool_weights=False)
-    nearest = min(ESTIMATED_SOCS, key=lambda other: abs(htp_arch(other) - htp_arch(job.chips.oldest)))
-    chip = soc_name(soc or nearest)
-    if chip not in ESTIMATED_SOCS:
-        raise QnnPassesError(f"The compiler estimates cycles only for {' and '.join(ESTIMATED_SOCS)}, not for {chip}.")
+    """Of one method, on `soc` or else on the job's oldest chip. The cycles are for the nearest that has any."""
+    chips, named = replace(job.chips, names=(job.chips.weakest,), pool_weights=False), soc_name(soc or job.chips.oldest)
+    chip = min(ESTIMATED_SOCS, key=lambda other: abs(htp_arch(other) - htp_arch(named)))
     if (version := htp_profile.api_version(sdk.require().libraries)) not in htp_profile.INTERFACE_BYTES:
         way_out = "Unset QNN_SDK_ROOT to use the pip package."
         raise QnnPassesError(f"The estimate does not know version {version[0]}.{version[1]} of QNN's C API. {way_out}")
@@ -117,7 +121,14 @@ def estimate(job: Job, method: str, soc: str | None) -> Estimate:
 
     with progress.stage(f"Estimating cycles for {chip}"):
         (graphs, on_cpu, crossing), _ = isolated(compose, "The compiler", job.timeout, job.verbose)
-        found = estimate_graphs(graphs, on_cpu, chip, not job.precision.is_quantized, job.timeout, chips.vtcm_mb)
+        is_fp16 = not job.precision.is_quantized
+        on = functools.cache(lambda own: estimate_graphs(graphs, on_cpu, own, is_fp16, job.timeout, chips.vtcm_mb))
+        found = on(chip)
+        if named in fits() and graphs:
+            fitted, tokens = on(FITTED_SOC), tokens_of(program)
+            found = replace(
+                found, **predict(named, fitted.cycles, len(graphs), fitted.uncosted_ops, tokens).predicted()
+            )
     copied = copied_bytes(program, job.storage, job.overwritten.get(method, ()))
     return replace(
         found, floor_cycles=floor_cycles(program.graph.nodes, crossing), io_bytes=crossing, cpu_copy_bytes=copied

@@ -59,6 +59,7 @@ class _Candidate:
     cpu_loss: float | None
     cost: tuple[int, float] | None = None
     verdict: Verification | None = None
+    latency_ms: float | None = None
 
     @property
     def loss(self) -> float:
@@ -249,6 +250,7 @@ class _Search:
         try:
             costs = [self._evaluator.cost(candidate.plan, name, None) for name in self._graphs]
             candidate.cost = sum(len(cost.not_counted) for cost in costs), sum(cost.cycles for cost in costs)
+            candidate.latency_ms = sum(cost.latency_ms or 0 for cost in costs) or None
         except NativeError:
             candidate.cost = sum(len(graph.nodes) for graph in self._graphs.values()), math.inf
 
@@ -286,7 +288,8 @@ class _Search:
         cycles = int(candidate.cost[1]) if candidate.cost and math.isfinite(candidate.cost[1]) else None
         loss = None if candidate.verdict is None else candidate.loss
         counts = shares(candidate.plan, self._evaluator.program)
-        return Tried(candidate.name, counts, candidate.cpu_loss, cycles, loss, is_chosen, self._goal.limit)
+        figures = candidate.cpu_loss, cycles, loss, is_chosen, self._goal.limit, candidate.latency_ms
+        return Tried(candidate.name, counts, *figures)
 
     def _obstacles(self, nearest: _Candidate) -> str:
         nodes = [(name, node) for name, graph in self._graphs.items() for node in graph.nodes]

@@ -12,20 +12,29 @@ from .._passes.ops import CONVERT
 from .._passes.origin import origin_of, record
 from .._passes.precision import by_width, planned_precision
 from .._passes.repairs import ACTIONS
+from .._passes.suppression import SUPPRESS
 from ..backend.compiler import Compiled
 from ..backend.placement import is_operator
 from ..capture.method import Method
+from ..cost.latency import Prediction
 from ..pipeline import Evaluator, Prepared
 from ..runtime.pte import Pte
 from .report import CpuOp, Declined, ModelOp, Repaired, Report, grouped, some_of
 
 
-def make_report(evaluator: Evaluator, prepared: Prepared, compiled: Compiled, pte: Pte | None = None) -> Report:
-    """A dry run has no `pte`."""
+def make_report(
+    evaluator: Evaluator,
+    prepared: Prepared,
+    compiled: Compiled,
+    pte: Pte | None = None,
+    times: Mapping[str, Prediction] = {},
+) -> Report:
+    """A dry run has no `pte`. `times` are by method."""
     methods = {
         name: _of_method(method, prepared, compiled, pte.of(name).missing_kernels if pte else [])
         for name, method in evaluator.program.methods.items()
     }
+    methods |= {name: replace(methods[name], **time.predicted()) for name, time in times.items()}
     first, *others = methods.values()
     whole = _joined(methods, list(_sharing_notes(evaluator, compiled))) if others else first
     return replace(whole, tried=evaluator.tried)
@@ -84,6 +93,11 @@ def _notes(method: Method, prepared: Prepared, compiled: Compiled) -> Iterator[s
         yield (
             f"The known faults are those of QNN {', '.join(KNOWN_QNN_VERSIONS)}, and this is QNN {version}. Every "
             "work-around stays on, and it may have other faults."
+        )
+    for node in method.exported.graph.find_nodes(op="call_function", target=SUPPRESS)[:1]:
+        yield (
+            f"`nms` chooses among the {len(node.meta['val'])} best boxes (nms_candidates). Its results have a fixed "
+            "length: after the boxes that it keeps come zeros, and -1 in integers."
         )
     for name in method.dropped:
         yield f"The model returns a {name}, which PyTorch cannot export. It is left out of the outputs."

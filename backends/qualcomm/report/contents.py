@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..core.formats import Format
+from ..cost.footprint import megabytes, memory_bytes
 from ..runtime.pte import Pte, Slot
 from ..support.documents import Document
 
@@ -17,10 +18,15 @@ class End:
     nhwc: bool = False
     scale: float | None = None
     zero_point: int | None = None
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
 
     def __str__(self) -> str:
         encoding = f", scale {self.scale:.8g}, zero point {self.zero_point}" if self.scale else ""
-        return f"{self.name}: " * bool(self.name) + self.type + ", NHWC" * self.nhwc + encoding
+        mean, std = (" ".join(f"{value:.4g}" for value in own) for own in (self.mean, self.std))
+        notes = f", normalized inside by mean {mean} and std {std}" * bool(mean)
+        notes += ", which Kotlin lacks: give it the format uint8" * self.type.startswith("bool")
+        return f"{self.name}: " * bool(self.name) + self.type + ", NHWC" * self.nhwc + encoding + notes
 
 
 @dataclass(frozen=True)
@@ -31,11 +37,15 @@ class Method:
     cpu_kernels: list[str]
     has_state: bool
     memory_bytes: int
+    planned_bytes: int
 
 
 @dataclass(frozen=True)
 class Contents(Document):
-    """`runtime` is the oldest version of QNN that loads it. `memory_bytes` is what ExecuTorch plans for a method."""
+    """`runtime` is the oldest version of QNN that loads it.
+
+    `memory_bytes` is all that a method needs on a device, and `planned_bytes` the part that ExecuTorch plans.
+    """
 
     socs: list[str]
     runtime: str | None
@@ -56,7 +66,7 @@ class Contents(Document):
         for name, each in self.methods.items():
             state = ", keeps state" * each.has_state
             delegates = f"{each.delegates} delegate{'s' * (each.delegates != 1)}"
-            yield f"\nMethod {name}: {delegates}, {each.memory_bytes:,} bytes of planned memory{state}"
+            yield f"\nMethod {name}: {delegates}, {megabytes(each.memory_bytes)} of memory{state}"
             yield from (f"  input {index}     {end}" for index, end in enumerate(each.inputs))
             yield from (f"  output {index}    {end}" for index, end in enumerate(each.outputs))
             yield f"  CPU kernels {', '.join(each.cpu_kernels) or 'none'}"
@@ -69,7 +79,7 @@ def contents(pte: Pte) -> Contents:
         list(dict.fromkeys(soc for each in methods for soc in each.socs)),
         version and f"{version[0]}.{version[1]}",
         len(pte.buffer),
-        sum({id(data): len(data) for each in methods for data in each.contexts}.values()),
+        pte.context_bytes,
         any(each.shares_weights for each in methods),
         {each.method: _method(each) for each in methods},
     )
@@ -77,10 +87,12 @@ def contents(pte: Pte) -> Contents:
 
 def _method(pte: Pte) -> Method:
     ends = [*_ends(pte.inputs, pte.formats.inputs, pte.input_names)], [*_ends(pte.outputs, pte.formats.outputs, [])]
-    return Method(*ends, len(pte.plan.delegates), pte.cpu_kernels, pte.has_state, sum(pte.plan.non_const_buffer_sizes))
+    memory = memory_bytes(pte), sum(pte.plan.non_const_buffer_sizes)
+    return Method(*ends, len(pte.plan.delegates), pte.cpu_kernels, pte.has_state, *memory)
 
 
 def _ends(slots: Sequence[Slot | None], formats: Mapping[int, Format], names: Sequence[str]) -> Iterator[End]:
     for index, slot in enumerate(slots):
-        encoding = (own.scale, own.zero_point) if (own := formats.get(index, Format())).dtype else ()
-        yield End(names[index] if names else None, str(slot or "no tensor"), own.nhwc, *encoding)
+        name, own = names[index] if names else None, formats.get(index, Format())
+        scale, zero_point = (own.scale, own.zero_point) if own.dtype else (None, None)
+        yield End(name, str(slot or "no tensor"), own.nhwc, scale, zero_point, own.mean, own.std)

@@ -42,12 +42,13 @@ def render(
             module.precisions.update([operator.precision] * (operator.place != "cpu"))
     loader = jinja2.PackageLoader(__package__, "")
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    losses = [(each.cycles, each.cpu_loss if each.loss is None else each.loss, each) for each in report.tried]
-    plans = [(cycles, loss, plan) for cycles, loss, plan in losses if cycles and loss is not None]
+    losses = [(plan.cpu_loss if plan.loss is None else plan.loss, plan) for plan in report.tried]
+    plans = [(plan.latency_ms or plan.cycles, loss, plan) for loss, plan in losses if plan.cycles and loss is not None]
     return pages.get_template("page.html").render(
         report=report,
         verification=verdict,
         estimate=estimate,
+        in_ms=any(plan.latency_ms for plan in report.tried),
         root=root,
         at_fault=at_fault,
         charts=charts,

@@ -10,6 +10,7 @@ from pydantic import computed_field
 
 from .._passes.origin import Origin
 from .._passes.repairs import ACTIONS
+from ..cost.latency import Prediction, rounded
 from ..support.documents import Document, Real
 
 _SHOWN = 3  # modules named for one group
@@ -78,20 +79,22 @@ class Tried:
     loss: Real | None = None
     chosen: bool = False
     tolerance: Real = 1.0
+    latency_ms: float | None = None
 
     def __str__(self) -> str:
         figures = {"on the CPU": self.cpu_loss, "on the simulator": self.loss}
         losses = [f"loss {value:.3g} {where}" for where, value in figures.items() if value is not None]
-        return f"{self.name}: " + ", ".join([*losses, *[f"{self.cycles or 0:,} cycles"] * bool(self.cycles)])
+        cost = f"{rounded(self.latency_ms)} ms predicted" if self.latency_ms else f"{self.cycles or 0:,} cycles"
+        return f"{self.name}: " + ", ".join([*losses, *[cost] * bool(self.cycles)])
 
 
 @dataclass(frozen=True)
-class Report(Document):
+class Report(Prediction, Document):
     """`rewrites` counts, for each rule, the operators of your model that it changed. `runtime` is the oldest
     version of QNN that loads the file.
 
     A program with several methods has a report for each in `methods`. Its own adds them up, and `delegates` is the
-    most that one has. `contexts` is how many were asked for.
+    most that one has. `contexts` is how many were asked for. Only a file that was verified has a predicted time.
     """
 
     soc: str
@@ -143,6 +146,7 @@ class Report(Document):
             f"{self.soc}, {self.precision}: {_count(self.delegates, 'delegate')}, {self.htp_ops} of "
             f"{_count(total, 'operator')} on the HTP ({share} %)"
         ]
+        lines += [_wrap(self.describe_latency(bool(self.cpu_ops)))] * bool(self.latency_ms)
         lines += [f"Loads with QNN runtime {self.runtime} or later."] * bool(self.runtime)
         counts = ", ".join(f"{count} in {precision}" for precision, count in self.precisions.items())
         lines += [_wrap(f"Operators by precision: {counts}")] * (len(self.precisions) > 1)

@@ -1,8 +1,9 @@
-"""Places where a .pte runs: the simulator, a phone on adb, or Qualcomm AI Hub."""
+"""Places where a .pte runs: the simulator, ONNX Runtime, a phone on adb, or Qualcomm AI Hub."""
 
 from ..errors import QnnPassesError, unknown_name
 from .adb import Adb
 from .ai_hub import AiHub
+from .onnx_runtime import OnnxRuntime
 from .reference import REFERENCE
 from .simulator import Simulator
 from .target import Target
@@ -13,16 +14,20 @@ def is_reference(target: str | Target) -> bool:
 
 
 def resolve(target: str | Target, timeout: float = Simulator.timeout, verbose: bool = False) -> Target:
-    """From "simulator", "adb", "adb:SERIAL" or "aihub:DEVICE". The other arguments are the simulator's."""
+    """From "simulator", "onnxruntime", "adb", "adb:SERIAL" or "aihub:DEVICE". Only the first two take options."""
     if isinstance(target, Target):
         return target
     kind, _, detail = (each.strip() for each in str(target).partition(":"))
     if kind.lower() == "simulator" and not detail:
         return Simulator(timeout, verbose)
+    if kind.lower().replace(" ", "") == OnnxRuntime.name and not detail:
+        return OnnxRuntime(timeout, verbose)
     if kind.lower() == "adb":
         return Adb(detail or None)
     if kind.lower() == "aihub" and detail:
         return AiHub(detail)
     if is_reference(target):
         raise QnnPassesError("A .pte does not hold the model in PyTorch. Only the result of `lower` has that target.")
-    raise unknown_name("target", target, ["simulator", REFERENCE, "adb", "adb:SERIAL", "aihub:DEVICE"])
+    raise unknown_name(
+        "target", target, ["simulator", REFERENCE, OnnxRuntime.name, "adb", "adb:SERIAL", "aihub:DEVICE"]
+    )

@@ -65,17 +65,20 @@ class Adb(Target):
         pte.require_soc(soc := _soc(device), f"device {device.serial}")
         files = android_files.find(pte, soc, self.build_folder, self.sdk_root)
         folder = f"{HOME}/run-{uuid.uuid4().hex}"
-        # The runner sets the inputs once for all its iterations. Where a run spoils them, the list repeats them.
-        warm_up, iterations, repeats = (0, 1, self.iterations) if pte.reuses_inputs else (1, self.iterations, 1)
+        # The runner sets the inputs once for all its iterations. Where a run spoils them, the list repeats them, and
+        # no run can warm up. Then the cold first run is timed alone, and taken off.
+        warm_up, iterations, repeats = (0, 1, self.iterations + 1) if pte.reuses_inputs else (1, self.iterations, 1)
         with progress.stage(f"Running on {device.serial}"), tempfile.TemporaryDirectory(prefix="qnn_passes-") as local:
             try:
-                device.shell(["mkdir", "-p", f"{folder}/outputs", f"{folder}/timed"])
+                device.shell(["mkdir", "-p", *(f"{folder}/{run}" for run in ("outputs", "timed", "cold"))])
                 libraries = _push_libraries(device, files, folder)
                 device.call("push", *map(str, _write_job(Path(local), pte, samples, repeats)), folder)
                 execute = functools.partial(_execute, device, folder, libraries, pte)
                 execute("outputs", 0, 1)
                 try:
                     execute("timed", warm_up, iterations)
+                    if not warm_up:
+                        execute("cold", 0, 1)
                 except RunFailed:
                     if not pte.has_state:  # which may not bear the same input that often
                         raise
@@ -85,8 +88,14 @@ class Adb(Target):
                 with contextlib.suppress(DeviceError):
                     replace(device, timeout=_CLEAN_UP_SECONDS).shell(["rm", "-rf", folder])
             values = [_read_outputs(Path(local, "outputs"), index, slots) for index in range(len(samples))]
-            latency = _read_milliseconds(Path(local, "outputs")) / iterations if iterations else None
+            latency = self._latency(Path(local, "outputs"), repeats) if iterations else None
             return [Outputs(each, latency) for each in values]
+
+    def _latency(self, folder: Path, repeats: int) -> float | None:
+        """None if two cold runs differ by more than all the warm ones take."""
+        cold = _read_milliseconds(folder, "cold") if repeats > 1 else 0
+        warm = _read_milliseconds(folder, "timed") * repeats - cold
+        return warm / self.iterations if warm > 0 else None
 
     def _connect(self) -> AdbClient:
         if self.iterations < 1:
@@ -125,6 +134,7 @@ def _write_job(folder: Path, pte: Pte, samples: Sequence[Sequence[Any]], repeats
         lines.append(" ".join(names) + "\n")
     (folder / "outputs.txt").write_text("".join(lines))
     (folder / "timed.txt").write_text(lines[0] * repeats)
+    (folder / "cold.txt").write_text(lines[0])
     (folder / "model.pte").write_bytes(pte.buffer_for_one_method)
     return sorted(folder.iterdir())
 
@@ -162,9 +172,9 @@ def _read_outputs(folder: Path, sample: int, slots: list[Slot]) -> list[Any]:
     return values
 
 
-def _read_milliseconds(folder: Path) -> float:
+def _read_milliseconds(folder: Path, run: str) -> float:
     """The runner gives the mean over its list, of the sum over its iterations."""
     try:
-        return float((folder / "timed_speed.txt").read_text())
+        return float((folder / f"{run}_speed.txt").read_text())
     except (OSError, ValueError):
         raise DeviceError(f"The runner wrote its outputs but no timing. {_FULL}") from None

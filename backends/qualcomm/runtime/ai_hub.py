@@ -17,13 +17,26 @@ from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from ..core.chips import SOCS
 from ..errors import DeviceError, QnnPassesError, RunFailed, unknown_name
 from ..support import progress
-from .context_binary import ContextBinary, extract
+from .context_binary import calls_of, place_of, require_only_delegates
 from .pte import Pte, Slot
 from .target import Job, Outputs, Target, batches
 
 Samples = Sequence[Sequence[Any]]
 _FIRST_POLL, _LONGEST_POLL = 0.25, 10.0  # seconds
 _CONFIGURE = "Run `qai-hub configure --api_token TOKEN`."
+
+
+@dataclass(frozen=True)
+class _Binary:
+    """`inputs` has the program's input and the shape for each name. One that the model does not read has none.
+
+    `outputs` has the name of each of the program's outputs.
+    """
+
+    data: bytes
+    inputs: dict[str, tuple[int, tuple[int, ...]]]
+    outputs: list[str]
+    output_order: list[str]
 
 
 @dataclass
@@ -55,7 +68,7 @@ class AiHub(Target):
                     raise
             yield from outputs
 
-    def _submit(self, pte: Pte, samples: Samples, deadline: float) -> tuple[ContextBinary, Any]:
+    def _submit(self, pte: Pte, samples: Samples, deadline: float) -> tuple[_Binary, Any]:
         from qai_hub.client import RateLimitedError
 
         samples = [[_narrowed(*pair) for pair in itertools.zip_longest(each, pte.inputs)] for each in samples]
@@ -64,7 +77,7 @@ class AiHub(Target):
         pte.tensor_slots("AI Hub")
         device = self._find_device()
         pte.require_soc(soc := _soc(device), f"AI Hub's {device.name}")
-        binary = extract(pte, soc)
+        binary = _only_binary(pte, soc)
         options = f"--qairt_version {self._runtime_version(pte)}"
         with tempfile.TemporaryDirectory(prefix="qnn_passes-") as folder:
             file = Path(folder, "forward.bin")  # the extension tells Hub the format
@@ -142,6 +155,26 @@ def _soc(device: Any) -> str:
     return known[0]
 
 
+def _only_binary(pte: Pte, soc: str) -> _Binary:
+    """That chip's. Refuses a method that is more than one call of one delegate."""
+    require_only_delegates(pte, "AI Hub")
+    if (count := len(pte.plan.delegates)) != 1:
+        raise DeviceError(f"AI Hub runs one QNN context binary, and this program has {count} delegates. Use adb.")
+    ((graph, values),), plan = calls_of(pte, soc), pte.plan
+    places = {name: place_of(plan, index) for name, index in values.items()}
+    inputs, outputs = ([place_of(plan, index) for index in side] for side in (plan.inputs, plan.outputs))
+    by_place = {places[name]: name for name in graph.outputs}
+    if any(places[name] not in inputs for name in graph.inputs) or not by_place.keys() >= set(outputs):
+        raise DeviceError("AI Hub runs only the delegate, and this program returns an input or a constant. Use adb.")
+    mapped = {name: (inputs.index(places[name]), shape) for name, shape in graph.inputs.items()}
+    if wide := [index for index, _ in mapped.values() if getattr(pte.inputs[index], "dtype", None) == torch.int64]:
+        raise DeviceError(
+            f"Input {wide[0]} is int64, which AI Hub is not known to pass to a context binary. Use `lowered.run`, "
+            "which sends a build with int32, or lower the model with `ids.int()`."
+        )
+    return _Binary(graph.data, mapped, [by_place[place] for place in outputs], list(graph.outputs))
+
+
 def _narrowed(value: Any, slot: Slot | None) -> Any:
     return value.int() if slot and (getattr(value, "dtype", None), slot.dtype) == (torch.int64, torch.int32) else value
 
@@ -165,7 +198,14 @@ def _match(theirs: list[str], ours: list[str]) -> dict[str, str]:
     return dict(zip(theirs, ours if None in found or len(plain) < len(ours) else map(str, found), strict=True))
 
 
-def _collect(job: Any, pte: Pte, samples: Samples, binary: ContextBinary, deadline: float) -> list[Outputs]:
+def _stands_for(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Hub may change a width. Floats in place of integers would be dequantized values, and the reverse raw ones."""
+    if tensor.is_floating_point() or dtype.is_floating_point:
+        return tensor.is_floating_point() and dtype.is_floating_point
+    return tensor.to(dtype).long().equal(tensor.long())
+
+
+def _collect(job: Any, pte: Pte, samples: Samples, binary: _Binary, deadline: float) -> list[Outputs]:
     if not any(job.get_status().finished for _ in _polls(deadline)):
         raise DeviceError(f"The AI Hub job did not finish in time, and goes on at {job.url}. Raise `timeout`.")
     if not (status := job.get_status()).success:
@@ -177,7 +217,10 @@ def _collect(job: Any, pte: Pte, samples: Samples, binary: ContextBinary, deadli
         if [each.size * slot.dtype.itemsize for each in arrays[name]] != [slot.size] * len(samples):
             shapes = [each.shape for each in arrays[name]]
             raise DeviceError(f"AI Hub returned {name} with the shapes {shapes}, where {slot} was due. See {job.url}")
-        columns.append([torch.from_numpy(np.array(each)).to(slot.dtype).reshape(slot.shape) for each in arrays[name]])
+        tensors = [torch.from_numpy(np.array(array)) for array in arrays[name]]
+        if other := next((tensor.dtype for tensor in tensors if not _stands_for(tensor, slot.dtype)), None):
+            raise DeviceError(f"AI Hub returned {name} as {other}, where {slot} was due. See {job.url}")
+        columns.append([tensor.to(slot.dtype).reshape(slot.shape) for tensor in tensors])
     profile = job.download_profile()
     summary = profile.get("execution_summary", {})
     latency, peak = summary.get("estimated_inference_time"), summary.get("estimated_inference_peak_memory")

@@ -78,7 +78,7 @@ class Pte:
         self.methods = [name for name, plan in self._plans.items() if not _returns_constants(plan)]
         self.takes_prompts = TAKES_PROMPTS in self._plans and CHUNK not in self._plans
         stored = self._plans.get(METHOD)
-        self._formats = FileFormats.from_json(stored.values[0].val.string_val) if stored else FileFormats()
+        self.file_formats = FileFormats.from_json(stored.values[0].val.string_val) if stored else FileFormats()
         self._select(FORWARD if FORWARD in self.methods else self.methods[0])
 
     def of(self, method: object) -> "Pte":
@@ -88,9 +88,9 @@ class Pte:
 
     def _select(self, method: str) -> None:
         self.method, self.index = method, [*self._plans].index(method)
-        self.formats = self._formats.methods.get(method, Formats())
+        self.formats = self.file_formats.methods.get(method, Formats())
         self.plan = plan = self._plans[method]
-        self.inputs, self.outputs = ([self._slot(index) for index in side] for side in (plan.inputs, plan.outputs))
+        self.inputs, self.outputs = ([self.slot(index) for index in side] for side in (plan.inputs, plan.outputs))
         self.cpu_kernels = [f"{op.name}.{op.overload}".rstrip(".") for op in plan.operators]
         ours = [each for each in plan.delegates if each.id == "QnnBackend"]
         self.contexts = [self._program.backend_delegate_data[each.processed.index].data for each in ours]
@@ -101,8 +101,9 @@ class Pte:
         is_pooled = options and options.target_options and options.target_options.fcb_reference_weight_sharing
         htp = options and options.backend_options.htp_options
         self.shares_weights = bool(is_pooled or (htp and htp.use_weight_sharing))
+        self.shares_spill = bool(htp and htp.use_multi_contexts)
         is_quantized = htp and htp.precision == QnnExecuTorchHtpPrecision.kHtpQuantized
-        self.precision = self._formats.precision or (ANY_QUANTIZED if is_quantized else FLOAT)
+        self.precision = self.file_formats.precision or (ANY_QUANTIZED if is_quantized else FLOAT)
 
     def context_for(self, context: bytes, soc: str) -> bytes:
         """The binary itself. For several chips a context is a zip file with one for each."""
@@ -155,6 +156,11 @@ class Pte:
         return flat
 
     @property
+    def context_bytes(self) -> int:
+        """Of all methods."""
+        return sum(len(part.data) for part in self._program.backend_delegate_data)
+
+    @property
     def reuses_inputs(self) -> bool:
         """Whether a run may leave other values in the memory of its inputs."""
         return len(self.plan.chains[0].instructions) > 1
@@ -176,7 +182,7 @@ class Pte:
         is_planned = any(tensor.data_buffer_idx and tensor.allocation_info for tensor in tensors)
         return is_planned or any(b"mutbuf_" in context for context in self.contexts)
 
-    def _slot(self, index: int) -> Slot | None:
+    def slot(self, index: int) -> Slot | None:
         if not isinstance(value := self.plan.values[index].val, schema.Tensor):
             return None
         is_dynamic = value.shape_dynamism != schema.TensorShapeDynamism.STATIC

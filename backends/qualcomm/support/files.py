@@ -1,8 +1,10 @@
 """Writing a file so that nobody ever sees part of it."""
 
+import contextlib
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import QnnPassesError
@@ -24,3 +26,18 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     except OSError as error:
         way_out = "Name a file in a folder that exists and is writable."
         raise QnnPassesError(f"Cannot write {path}: {error.strerror}. {way_out}") from None
+
+
+@contextlib.contextmanager
+def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A folder to fill, which takes that name only once it is whole. Nothing that is there is replaced."""
+    final = Path(path).expanduser().resolve()
+    if final.exists() and not (final.is_dir() and not any(final.iterdir())):
+        raise QnnPassesError(f"{path} is there already. Name a new or an empty folder.")
+    try:
+        with tempfile.TemporaryDirectory(prefix=".qnn_passes-", dir=final.parent) as scratch:
+            (draft := Path(scratch, "draft")).mkdir()
+            yield draft
+            draft.replace(final)
+    except OSError as error:
+        raise QnnPassesError(f"Cannot write {path}: {error.strerror}.") from None

@@ -10,6 +10,7 @@ import tokenizers
 import torch
 import transformers
 from helpers import export
+from PIL import Image
 
 from qnn_passes_cli.loading import TensorReader
 from qnn_passes_cli.main import main
@@ -334,3 +335,26 @@ def test_model_file_that_exits(command, tmp_path):
     (tmp_path / "quits.py").write_text("import sys\nsys.exit(0)")
     status, _, err = command("lower", "quits.py:make", "-o", "k.pte")
     assert (status, "called sys.exit(0)" in err) == (2, True)
+
+
+def test_model_by_its_folder_in_every_command(command, tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], num_labels=3)
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path / "my net")
+    transformers.ViTImageProcessor(size=32).save_pretrained(tmp_path / "my net")
+    (tmp_path / "photos").mkdir()
+    for name in ("red", "teal", "white"):
+        Image.new("RGB", (40, 30), name).save(tmp_path / "photos" / f"{name}.PNG")
+    (tmp_path / "photos" / "notes.txt").write_text("three colours")
+    np.save(tmp_path / "x.npy", np.zeros((1, 3, 32, 32)))
+    as_bytes = "--calibration", "photos", "--input-format", "nhwc,uint8"
+    code, out, err = command("lower", "my net", *as_bytes, "-o", "model.pte")
+    assert (code, "Predicted time on SM8650" in out, "top-1" in out, "notes.txt" in err) == (0, True, True, True)
+    assert "pixel_values: uint8[1, 32, 32, 3]" in command("inspect", "model.pte")[1]
+    assert command("verify", "my net", "--pte", "model.pte", "--samples", "photos/red.PNG")[0] == 0
+    assert command("check", "my net", "--shape", "2x3x16x16")[0] == 0
+    assert command("lower", "my net", "-i", "x.npy", "--samples", "x.npy", "-o", "Model.ONNX")[0] == 0
+    assert b"EPContext" in (tmp_path / "Model.ONNX").read_bytes()
+    figures = json.loads(command("estimate", "my net", "--soc", "sm8550", "--no-profile", "--json")[1])
+    assert (figures["latency_soc"], figures["memory_bytes"] > 0) == ("SM8550", True)
+    assert "given by its name" in command("lower", "my models.py:selu", "--calibration", "photos", "-o", "a.pte")[2]
+    assert "would overwrite" in command("lower", "my net", *as_bytes, "-o", "photos/red.PNG")[2]

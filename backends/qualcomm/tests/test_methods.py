@@ -1,5 +1,6 @@
 """Several methods and several shapes in one .pte."""
 
+import collections
 import copy
 import json
 
@@ -12,6 +13,7 @@ import qnn_passes
 from benchmarks.outcome import error_of
 from qnn_passes import QnnPassesError, lower
 from qnn_passes._passes.qdq import is_quantize
+from qnn_passes.runtime.pte import Pte
 
 
 class Cached(nn.Module):
@@ -142,3 +144,11 @@ def test_argument_of_the_model_that_is_called_method():
 def test_bad_arguments(arguments, message):
     with pytest.raises(QnnPassesError, match=message):
         compiled(**{"model": nn.ReLU(), "inputs": (torch.ones(2),), **arguments})
+
+
+@pytest.mark.sweep
+def test_more_methods_than_one_context_holds():
+    lowered = compiled(nn.Linear(8, 8), torch.ones(1, 8), shapes=[(rows, 8) for rows in range(2, 67)])
+    pte = Pte(lowered.buffer)
+    assert pte.shares_weights
+    assert sorted(collections.Counter(pte.of(name).contexts[0] for name in pte.methods).values()) == [2, 64]

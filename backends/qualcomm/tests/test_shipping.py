@@ -18,7 +18,7 @@ from benchmarks.outcome import error_of
 from qnn_passes import QnnPassesError, lower
 from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.ops import CONVERT
-from qnn_passes.core.formats import Format
+from qnn_passes.core.formats import Format, converted
 from qnn_passes.report.contents import contents
 from qnn_passes.runtime.pte import Pte
 
@@ -81,6 +81,60 @@ def test_bytes_of_a_camera_need_no_conversion_and_save_cycles():
     assert own.cycles < 0.8 * plain.estimate().cycles
 
 
+@pytest.mark.parametrize(("precision", "typed"), [("fp16", "nhwc"), ("8a8w", "nhwc,uint8")])
+def test_mean_and_deviation_are_inside_the_file(precision, typed, tmp_path):
+    mean, std = torch.tensor([0.5, 0.4, 0.3]).view(3, 1, 1), torch.tensor([0.2, 0.25, 0.3]).view(3, 1, 1)
+    model, pixels = net(), torch.randint(256, (1, 3, 32, 48), generator=torch.Generator().manual_seed(0))
+    image, typed = (pixels / 255 - mean) / std, f"{typed},mean=0.5,0.4,0.3,std=[0.2, 0.25, 0.3]"
+    lowered, want = lower(model, image, precision=precision, calibration=[image], input_format=typed), model(image)
+    assert "normalization" in " ".join(lowered.report.rewrites)
+    assert error_of([lowered(image)], [want.detach()]) < 0.03
+    lowered.save(path := tmp_path / "model.pte")
+    with qnn_passes.load(path) as session:
+        given = (pixels.byte() if "uint8" in typed else pixels / 255).permute(0, 2, 3, 1)
+        assert error_of(session.run(given), [want.detach()]) < 0.03
+    assert qnn_passes.verify(path, model, image).ok
+    assert "mean 0.5 0.4 0.3 and std 0.2 0.25 0.3" in str(contents(Pte(lowered.buffer)))
+
+
+@pytest.mark.parametrize(
+    ("typed", "scale", "mean", "std"),
+    [
+        ("uint8, MEAN = (0.5, 0.25, 1), std=1/4", 1 / 255, (0.5, 0.25, 1), (0.25,)),
+        ("mean=0.5/0.25/1,std=0.5:0.5:1,uint8", 1 / 255, (0.5, 0.25, 1), (0.5, 0.5, 1)),
+        ("uint8 mean=127.5 std=127.5", 1, (127.5,), (127.5,)),
+        ("std=255,uint8,scale=2", 2, (0,), (255,)),
+    ],
+)
+def test_mean_and_deviation_as_typed(typed, scale, mean, std):
+    assert Format.parse(typed) == Format(False, "uint8", scale, 0, mean, std)
+
+
+@pytest.mark.parametrize(("precision", "typed"), [("fp16", {1: "uint8"}), ("8a8w", "nhwc,uint8")])
+def test_masks_as_bytes(precision, typed, tmp_path):
+    model, mask = Fn(lambda x0, x1: (torch.where(x1, x0, 0), ~x1)), IMAGE > 0.5
+    formats = {"input_format": typed, "output_format": {1: "uint8"}}
+    samples = {"calibration": [(IMAGE, mask)]} if precision != "fp16" else {}
+    lowered = lower(model, (IMAGE, mask), precision=precision, **formats, **samples)
+    pte = Pte(lowered.buffer)
+    assert (pte.inputs[1].dtype, pte.outputs[1].dtype, pte.cpu_kernels) == (torch.uint8, torch.uint8, [])
+    assert lowered(IMAGE, mask)[1].equal(~mask)
+    lowered.save(tmp_path / "model.pte")
+    with qnn_passes.load(tmp_path / "model.pte") as session:
+        image, given = converted([IMAGE, mask], pte.formats.inputs, Format.encode)
+        assert session.run(image, given * 255)[1].equal((~mask).byte())
+
+
+def test_shared_buffer_leaves_inputs_and_outputs_to_the_caller():
+    def is_planned(**options):
+        lowered = lower(net(), IMAGE, **options)
+        plan = Pte(lowered.buffer).plan
+        assert lowered.buffer.index(Pte(lowered.buffer).contexts[0]) % 256 == 0
+        return {bool(plan.values[index].val.allocation_info) for index in (*plan.inputs, *plan.outputs)}
+
+    assert (is_planned(), is_planned(shared_buffer=True)) == ({True}, {False})
+
+
 def test_formats_beside_state_other_tensors_and_repair():
     model = Fn(lambda x, ids, total: (total.add_(x.mean(0)) * x, ids + 1, x.mean(3)), torch.ones(3, 16, 24))
     lowered = lower(
@@ -112,6 +166,10 @@ def test_split_into_contexts(precision):
         ({"input_format": "nwhc"}, "Did you mean 'nhwc'"),
         ({"input_format": "nhwc"}, "No input can take"),
         ({"input_format": "scale=2"}, "needs a type"),
+        ({"input_format": "mean=1,1"}, "No input can take"),
+        ({"input_format": "mean=,std=1"}, "take one number"),
+        ({"input_format": "std=0"}, "above 0"),
+        ({"output_format": "std=2"}, "are for `input_format`"),
         ({"input_format": {"inptu": "uint8"}}, "Did you mean 'input'"),
         ({"output_format": {0: "nhwc"}}, "NHWC needs rank 4"),
         ({"output_format": "uint8", "keep_on_cpu": "tanh"}, "passes through the CPU"),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput, Seq2SeqLMOutput
 
-from ..capture.export import with_forward
+from ..capture.private_copy import with_forward
 from ..core.language import ENCODE
 from ..errors import QnnPassesError
 from ..lowered import Lowered

@@ -12,7 +12,7 @@ from torch.nn import Module, ModuleDict, ModuleList
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..capture.export import with_forward
+from ..capture.private_copy import with_forward
 from ..core.language import CHUNK, ENCODE, STEP
 from ..errors import QnnPassesError, first_line
 from . import attention

@@ -66,16 +66,21 @@ def compare(
     if not isinstance(want, Tensor):
         wrong = Comparison(name, describe(want), problem=f"it is {got!r}, not {want!r}")
         return wrong if got != want else Comparison(name, describe(want), 0.0, 0.0, math.inf, loss=0.0)
+    if goal.metric == "boxes" and isinstance(got, Tensor) and got.dtype == want.dtype and got.shape != want.shape:
+        return Comparison(name, describe(want), loss=0.0)  # a filter has let other boxes pass, which the metric weighs
     if not isinstance(got, Tensor) or (got.shape, got.dtype) != (want.shape, want.dtype):
         return Comparison(name, describe(want), problem=f"it is {describe(got)}, not {describe(want)}")
     error, largest, sqnr = _measure(got, want, want)
+    quantized = quantized if getattr(quantized, "shape", None) == want.shape else None
     own = None if quantized is None else _measure(quantized, want, want)[0]
     added = None if quantized is None else _measure(got, quantized, want)[0]
     found = _judge(got, want, error, precision, goal, is_choice)
     problem = found.text if found.severity > goal.limit else ""
     if not problem and own is not None and (added or 0) > (allowed := _htp_allowance(precision, own, sqnr, goal)):
         problem = f"the HTP differs from the quantized model by {percent(added or 0)} (limit {percent(allowed)})"
-    are_scores = goal.metric in ("kl", "top1") or (goal.metric != "cosine" and want.dim() in (1, 2, 3))
+    are_scores = goal.metric in ("kl", "top1") or (
+        goal.metric not in ("cosine", "boxes", "masks") and want.dim() in (1, 2, 3)
+    )
     agreement = 1 - named_loss("top1", got, want) if are_scores and is_float(want) and want.shape[-1] > 1 else None
     figures = error, largest, sqnr, own, added
     return Comparison(name, describe(want), *figures, problem, found.severity, found.text, agreement)
@@ -83,14 +88,14 @@ def compare(
 
 def _judge(got: Tensor, want: Tensor, error: float, precision: Precision, goal: Goal, is_choice: bool) -> Finding:
     """Its severity is the loss. A metric of the user's own sees all outputs together, elsewhere."""
-    if not want.is_floating_point() and not want.is_complex() and not callable(goal.metric):
+    if not want.is_floating_point() and not want.is_complex() and not goal.of_all_outputs:
         return _judge_integers(want, error, precision, goal, is_choice)
     if problem := _unusual_values(real(got), real(want), precision):
         return Finding(math.inf, problem)
-    if callable(goal.metric):
+    if goal.of_all_outputs:
         return Finding(0.0, "")
     if goal.tolerance is not None or not error:
-        loss = named_loss(goal.metric, got, want) if goal.metric and error else error
+        loss = named_loss(goal.metric, got, want) if isinstance(goal.metric, str) and error else error
         return Finding(loss, (goal if goal.tolerance is not None else Goal(None, CLOSE)).describe(loss))
     finite = real(want).abs() < INFINITE
     return worst_finding(real(got).where(finite, 0), real(want).where(finite, 0), precision != FLOAT)

@@ -121,7 +121,7 @@ class Judge:
     def _decided_by(self, loss: float, outputs: list[Comparison]) -> str:
         if not (output := max(outputs, key=lambda output: (not output.ok, output.loss), default=None)):
             return "it has no outputs"
-        is_of_all = callable(self.goal.metric) or (self.goal.metric and loss != output.loss)
+        is_of_all = self.goal.of_all_outputs or (self.goal.metric and loss != output.loss)
         if is_of_all and math.isfinite(output.loss) and (output.ok or loss > self.goal.limit):
             return self.goal.describe(loss)
         return f"in {output.name} " * (len(outputs) > 1) + (output.problem or output.decided_by or "it is equal")
@@ -157,8 +157,8 @@ class Judge:
         rows = enumerate(zip(got, want, rounded, chosen_by_floats(call), strict=True))
         outputs = [compare(f"output {index}", *row[:3], precision, goal, row[3]) for index, row in rows]
         loss = max((output.loss for output in outputs), default=0.0)
-        if callable(goal.metric) and math.isfinite(loss):
-            loss = own_loss(goal.metric, *(tree_unflatten(values, call.structure) for values in (got, want)))
+        if goal.of_all_outputs and math.isfinite(loss):
+            loss = own_loss(goal.of_all_outputs, *(tree_unflatten(values, call.structure) for values in (got, want)))
         return loss, outputs
 
     def _obstacle(self, call: Method, want: list[Any], outputs: list[Comparison]) -> str:

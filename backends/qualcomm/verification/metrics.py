@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .._passes.engine.observe import INFINITE
 from .._passes.ops import is_float
-from ..capture.inputs import describe
+from ..capture.inputs import describe, has_static_shapes
 from ..errors import QnnPassesError, first_line, unknown_name
+from . import overlap
 
 Metric = str | Callable[[Any, Any], Any]
 SMALLEST_SCALE = 1e-3  # an output that is all but zero is not held to a finer error than fp16 gives
@@ -78,7 +79,7 @@ def percent(share: float) -> str:
 class _Named:
     """`text` has a place for the loss and one for its limit, which `unit` prints."""
 
-    loss: Callable[[Tensor, Tensor], float]
+    loss: Callable[[Any, Any], float]
     over_samples: Callable[[Sequence[float]], float]
     tolerance: float
     text: str
@@ -90,7 +91,11 @@ METRICS = {
     "cosine": _Named(_cosine, max, 0.01, "1 - cosine is {} (limit {})"),
     "kl": _Named(_kl, statistics.fmean, 0.03, "the KL divergence is {} nats (limit {} nats)"),
     "top1": _Named(_top1, statistics.fmean, 0.01, "the top-1 answer differs in {} of the rows (limit {})", percent),
+    "boxes": _Named(overlap.boxes, statistics.fmean, 0.1, "{} of the boxes' scores find no match (limit {})", percent),
+    "masks": _Named(overlap.masks, statistics.fmean, 0.05, "1 - mean IoU is {} (limit {})"),
 }
+# The metrics that take all outputs together, and what refuses outputs that they cannot see.
+_CHECKS_OF_WHOLE: dict[str, Any] = {"boxes": overlap.roles_of, "masks": overlap.check_masks}
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,13 @@ class Goal:
     @property
     def name(self) -> str | None:
         return getattr(self.metric, "__name__", "metric") if callable(self.metric) else self.metric
+
+    @property
+    def of_all_outputs(self) -> Callable[[Any, Any], Any] | None:
+        """The loss, if it takes all outputs together, in the model's own structure."""
+        if isinstance(self.metric, str):
+            return METRICS[self.metric].loss if self.metric in _CHECKS_OF_WHOLE else None
+        return self.metric
 
     @property
     def limit(self) -> float:
@@ -121,8 +133,10 @@ class Goal:
         named = METRICS[self.metric or "max_error"]
         return named.text.format(named.unit(loss), named.unit(self.limit))
 
-    def check_sees(self, outputs: Iterable[Any]) -> None:
-        """These metrics compare the values of a row with each other, so a row of one would pass whatever it held."""
+    def check_sees(self, outputs: Sequence[Any]) -> None:
+        """Some metrics compare the values of a row with each other, so a row of one would pass whatever it held."""
+        if isinstance(self.metric, str) and self.metric in _CHECKS_OF_WHOLE and has_static_shapes(outputs):
+            _CHECKS_OF_WHOLE[self.metric](outputs)
         for index, output in enumerate(outputs if self.metric in ("kl", "top1", "cosine") else ()):
             is_image = self.metric == "cosine" and getattr(output, "ndim", 0) > 3
             if is_float(output) and output.shape[1 if is_image else -1 :].numel() == 1:

@@ -48,7 +48,8 @@ def test_lower_runs_each_stage_once(counts):
     lowered = qnn_passes.lower(model, x, precision="16a8w", calibration=[x], keep_on_cpu="2", input_format="uint16")
     assert lowered.verify() is lowered.verdict
     assert lowered.verify(x).ok
-    assert counts() == {"apply_rules": 1, "run_export_passes": 1}
+    assert lowered.estimate().latency_ms == lowered.report.latency_ms
+    assert counts() == {"apply_rules": 1, "run_export_passes": 2}  # for the file, and for the predicted time
 
 
 def test_partitioner_does_not_repeat_the_quantizers_rules(counts):

@@ -82,7 +82,7 @@ class Phone(socketserver.ThreadingTCPServer):
             return 134, f"{error}\n"
 
     def main(self, flags, folder):
-        """`main` of qnn_executor_runner.cpp, in its order. Each execution takes 1.5 ms."""
+        """`main` of qnn_executor_runner.cpp, in its order. Each execution takes 1.5 ms, and the first 11 more."""
         os.chdir(folder)
         pte = Pte(Path(flags["model_path"]).read_bytes())
         program = Runtime.get().load_program(pte.buffer_for(self.soc))._program
@@ -98,8 +98,9 @@ class Phone(socketserver.ThreadingTCPServer):
                 # It sets no input between them. Python's runtime does, so it gets what the last run left there.
                 method.set_inputs([slot.from_bytes(each) for slot, each in zip(slots, files, strict=True)])
                 method.execute()
-                files = left_in_inputs(pte.of(name), method)
-            elapsed += 1.5 * int(flags["iteration"])
+                if not pte.shared_buffer:  # whose inputs are the caller's memory
+                    files = left_in_inputs(pte.of(name), method)
+            elapsed += 1.5 * int(flags["iteration"]) + 11 * (number == 0 and flags["warm_up"] == "0")
             for index, output in enumerate(method.get_outputs()):
                 data = output.flatten().view(torch.uint8).numpy().tobytes()
                 with contextlib.suppress(OSError):  # it makes no folder, and does not check the stream

@@ -14,7 +14,7 @@ from executorch.runtime import Runtime
 from qai_hub import public_api_pb2 as pb
 from qai_hub.util.dataset_entries_converters import dataset_entries_to_h5, h5_to_dataset_entries
 
-from qnn_passes.runtime.context_binary import tensors_of
+from qnn_passes.runtime.context_binary import read_graph
 from qnn_passes.support.isolation import isolated
 
 TOKEN = "secret-token-123"
@@ -29,7 +29,7 @@ DEVICES = {
 
 def execute(binary, entries):
     """Outputs by name. Inputs must come by name and in the binary's order."""
-    inputs, outputs = tensors_of(binary, "SM8650", "forward")
+    inputs, outputs, _ = read_graph(binary, "SM8650", "forward")
     assert {name: arrays[0].shape for name, arrays in entries.items()} == inputs
     assert list(entries) == list(inputs)
     with open("forward.bin", "wb") as file:
@@ -76,6 +76,8 @@ class Hub(http.server.ThreadingHTTPServer):
                 outputs = {f"output_{index}": each for index, each in enumerate(outputs.values())}
             if self.fault == "renames":
                 outputs = {key.replace("@", "_"): outputs[key] for key in reversed(outputs)}
+            if self.fault == "integers":
+                outputs = {key: [array.astype("uint8") for array in arrays] for key, arrays in outputs.items()}
             with h5py.File(data := io.BytesIO(), "w") as file:
                 dataset_entries_to_h5(outputs, file)
             self.files[f"out-{name}"], job.job_state = data.getvalue(), pb.JOB_STATE_DONE

@@ -133,6 +133,12 @@ def test_faults(hub, fault, message):
     assert TOKEN not in "".join(traceback.format_exception(caught.value))
 
 
+def test_output_of_another_kind_is_refused(hub):
+    hub.fault = "integers"
+    with pytest.raises(QnnPassesError, match=r"as torch\.uint8, where float32"):
+        run(hub.target())
+
+
 def test_ctrl_c_names_the_jobs_that_go_on(hub, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt

@@ -9,6 +9,7 @@ from . import (
     conv,
     decompose,
     depthwise,
+    detection,
     experts,
     indexing,
     linear,

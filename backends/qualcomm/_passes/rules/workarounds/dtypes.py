@@ -31,7 +31,7 @@ def _is_rounded(call: Call) -> bool:
 @builtin(aten._to_copy, when=lambda call: number_kind(call.out) == 0 and number_kind(call.x) != 0)
 def cast_to_bool(x: Tensor) -> Tensor:
     """The HTP's cast to bool rounds, so that small values become false."""
-    return x != 0
+    return (x if x.is_floating_point() or x.is_complex() or x.itemsize > 2 else x.int()) != 0
 
 
 @fault("Bytes that are cast to float are read as booleans", "x = tensor([0, 7, 255]).byte(); x.float()")
