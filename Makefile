@@ -6,7 +6,7 @@ PYTEST := GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest --numprocesses 2 -
 # uv installs no bytecode, and without any each new process spends ten seconds compiling torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sweeps lint table faults fuzz singles pairs architectures pretrained top1 latency gains generation zoo census bench
+.PHONY: demo test sweeps lint table reference faults fuzz singles pairs architectures pretrained top1 latency gains generation zoo census bench
 
 # uv installs the pinned torch in seconds, also where pip is held to an older one.
 $(READY): setup.py
@@ -40,6 +40,9 @@ lint: $(READY)
 
 table: $(READY)
 	$(BIN)/pytest backends/qualcomm/tests/test_case_table.py --update-table
+
+reference: $(READY)
+	$(BIN)/pytest backends/qualcomm/tests/test_manual.py -k reference --update-table
 
 fuzz singles pairs architectures pretrained top1 latency gains generation zoo census bench: $(READY)
 	$(BIN)/python -m benchmarks.$@ $(ARGS)

@@ -47,7 +47,7 @@ setup(
         "typer",
     ],
     extras_require={
-        "test": ["pytest", "pytest-xdist", "hypothesis", "expecttest"],
+        "test": ["pytest", "pytest-xdist", "hypothesis", "expecttest", "docstring-parser"],
         "lint": ["ruff>=0.17,<0.18", "mypy>=2.5,<3"],
         "transformers": TRANSFORMERS,
         "models": MODELS,

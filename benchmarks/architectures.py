@@ -46,7 +46,7 @@ def run_ours(suite, precision):
 
 def counted(results):
     """What torch.export itself refuses is not counted."""
-    return summary(each["outcome"] for each in results.values() if each["outcome"] != "unexportable")
+    return summary(result["outcome"] for result in results.values() if result["outcome"] != "unexportable")
 
 
 def described(name, result):
@@ -57,7 +57,7 @@ def described(name, result):
 
 
 def names_by_outcome(results):
-    outcomes = sorted({each["outcome"] for each in results.values()} - {"ok"})
+    outcomes = sorted({result["outcome"] for result in results.values()} - {"ok"})
     groups = [[described(*pair) for pair in results.items() if pair[1]["outcome"] == outcome] for outcome in outcomes]
     return "; ".join(f"{outcome}: {', '.join(names)}" for outcome, names in zip(outcomes, groups, strict=True))
 
@@ -76,7 +76,7 @@ def main():
             rows.insert(0, ["Stock", counted(run(suite, "stock")), ""])
         print(table := pages.table(["Route", "Whole and right", "Ours that are not"], rows))
         pages.update("models.md", **{suite: table})
-        failed |= any(each["outcome"] in NEVER for each in ours.values())
+        failed |= any(result["outcome"] in NEVER for result in ours.values())
     return failed
 
 

@@ -34,7 +34,7 @@ def show(value):
 
 
 def spread(values):
-    known = [each for each in values if each]
+    known = [value for value in values if value]
     return [f"{len(known)} of {len(values)}", show(statistics.geometric_mean(known)), show(max(known))]
 
 
@@ -63,18 +63,25 @@ def pads():
         [
             f"`{name}`",
             f"{shape}, {mode} {pad}",
-            *(show(ratio(found[name, each], floor[name, each])) for each in PRECISIONS for found in (stock, ours)),
+            *(
+                show(ratio(found[name, precision], floor[name, precision]))
+                for precision in PRECISIONS
+                for found in (stock, ours)
+            ),
         ]
         for name, (shape, pad, mode) in PADS.items()
     ]
     few = [key for key in keys if key[0] in STRATEGY_CHECKS]
-    others = {each: measure(f"pads-{each}", "qnn_passes", few, strategy=each) for each in ("slice", "index_select")}
+    others = {
+        strategy: measure(f"pads-{strategy}", "qnn_passes", few, strategy=strategy)
+        for strategy in ("slice", "index_select")
+    }
     strategies = [
         [
-            f"`{each}`",
+            f"`{strategy}`",
             *(show(statistics.geometric_mean(ratio(found[key], floor[key], chip) for key in few)) for chip in CHIPS),
         ]
-        for each, found in ({"aligned": ours} | others).items()
+        for strategy, found in ({"aligned": ours} | others).items()
     ]
     chart({route: ratios[route, CHIPS[0]] for route in ROUTES})
     return {
@@ -84,7 +91,12 @@ def pads():
         ),
         "pads": "![Estimated cycles over the floor, for each network](pads.svg)\n\n"
         + pages.table(
-            ["Network", "Feature map and pad", *(f"{route}, {each}" for each in PRECISIONS for route in ROUTES)], rows
+            [
+                "Network",
+                "Feature map and pad",
+                *(f"{route}, {precision}" for precision in PRECISIONS for route in ROUTES),
+            ],
+            rows,
         ),
         "strategies": pages.table(["Strategy", *CHIPS], strategies),
     }
@@ -97,7 +109,9 @@ def chart(ratios):
     ):
         axes.axvline(1, color="0.6", linewidth=1)
         for (route, values), marker, color in zip(ratios.items(), "xo", ("#c8401c", "#2f6fc4"), strict=True):
-            axes.plot([each or float("nan") for each in values[index::2]], list(PADS), marker, color=color, label=route)
+            axes.plot(
+                [value or float("nan") for value in values[index::2]], list(PADS), marker, color=color, label=route
+            )
         axes.set(title=precision, xlabel="estimated cycles over the floor")
         axes.grid(axis="y", color="0.92")
     axes.invert_yaxis()
@@ -110,16 +124,19 @@ def norm_blocks():
     floor = run(
         "block-floor",
         "stock",
-        {(each,): partial(cycles, partial(blocks, shape, None), "stock", each, CHIPS) for each in PRECISIONS},
+        {
+            (precision,): partial(cycles, partial(blocks, shape, None), "stock", precision, CHIPS)
+            for precision in PRECISIONS
+        },
     )
     found = {
         route: run(
             "blocks",
             route,
             {
-                (norm, each): partial(cycles, partial(blocks, shape, norm), route, each, CHIPS)
+                (norm, precision): partial(cycles, partial(blocks, shape, norm), route, precision, CHIPS)
                 for norm in norms
-                for each in PRECISIONS
+                for precision in PRECISIONS
             },
         )
         for route in ROUTES
@@ -137,7 +154,7 @@ def norm_blocks():
 
 def stems():
     def measure(route):
-        works = {(name,): partial(cycles, partial(stem, *each), route, "fp16", CHIPS) for name, each in STEMS.items()}
+        works = {(name,): partial(cycles, partial(stem, *sizes), route, "fp16", CHIPS) for name, sizes in STEMS.items()}
         return run("stems", route, works)
 
     stock, ours = map(measure, ROUTES)
@@ -194,11 +211,11 @@ def time_and_memory():
         for name in names
     ]
     others = [
-        ["DecomposePad on 100 pads of one shape", *(f"{each['pads']['passes']:.2f} s" for each in (stock, ours))],
+        ["DecomposePad on 100 pads of one shape", *(f"{results['pads']['passes']:.2f} s" for results in (stock, ours))],
         *([f"`rewrite` at {nodes} nodes", "", f"{ours[nodes]['passes']:.1f} s"] for nodes in ("500", "5000")),
         [
             "Peak memory, lowering 200 MB of weights",
-            *(f"{each['memory']['peak'] / 1e6:,.0f} MB" for each in (stock, ours)),
+            *(f"{results['memory']['peak'] / 1e6:,.0f} MB" for results in (stock, ours)),
         ],
     ]
     return {

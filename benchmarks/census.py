@@ -47,7 +47,7 @@ def main():
     samples, modules = run("census-fp16", opinfo_cases.cases(5)), run("stock-tests-fp16", stock_test_cases.cases())
     operators = {route: by_operator(found) for route, found in samples.items()}
     cleared = {
-        route: f"{sum(set(each) == {'ok'} for each in groups.values())} of {len(groups)}"
+        route: f"{sum(set(outcomes) == {'ok'} for outcomes in groups.values())} of {len(groups)}"
         for route, groups in operators.items()
     }
     totals = [

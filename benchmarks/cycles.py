@@ -21,5 +21,7 @@ def cycles(make, route, precision, chips=("QCS9100",), **choice):
         return {"outcome": "cpu"}
     graphs = delegate_graphs(edge)
     figures = [estimate_graphs(graphs, [], chip, precision == "fp16", 600) for chip in chips]
-    outcome = "uncosted" if any(each.uncosted_ops for each in figures) else "ok"
-    return {"outcome": outcome, "transposes": figures[0].transposes} | {each.soc: each.cycles for each in figures}
+    outcome = "uncosted" if any(estimate.uncosted_ops for estimate in figures) else "ok"
+    return {"outcome": outcome, "transposes": figures[0].transposes} | {
+        estimate.soc: estimate.cycles for estimate in figures
+    }

@@ -22,7 +22,9 @@ CHIPS = {68: "SM8350", 69: "SM8450", 73: "SM8550", 75: "SM8650", 79: "SM8750", 8
 SECONDS = 60
 _FOUND_ON = 75  # where every fault that lists it must show
 TOLERANCE = OPERATOR_TOLERANCE | {"fp16a8w": OPERATOR_TOLERANCE["fp16"], "16a4w": OPERATOR_TOLERANCE["16a8w"]}
-FAULTS = {f"{rule.name}#{index}": (rule, each) for rule in REGISTRY.values() for index, each in enumerate(rule.faults)}
+FAULTS = {
+    f"{rule.name}#{index}": (rule, fault) for rule in REGISTRY.values() for index, fault in enumerate(rule.faults)
+}
 
 
 def wrong_ones(texts, precision, **options):
@@ -53,15 +55,21 @@ def reproducers_in(precision):
 
 def tables():
     def row(rule, fault):
-        chips = "all" if fault.architectures == ARCHITECTURES else ", ".join(f"v{each}" for each in fault.architectures)
+        chips = (
+            "all"
+            if fault.architectures == ARCHITECTURES
+            else ", ".join(f"v{architecture}" for architecture in fault.architectures)
+        )
         precisions = "all" if set(fault.precisions) == set(EVERY_PRECISION) else ", ".join(fault.precisions)
         code = f"`{fault.reproducer}`"
         return [fault.description, code, precisions, chips, ", ".join(fault.qnn_versions), f"`{rule.name}`"]
 
     header = ["Fault", "Reproducer", "Precisions", "Chips", "QNN", "Rule"]
     return {
-        name: pages.table(header, [row(*each) for each in FAULTS.values() if (each[0].kind == "workarounds") == own])
-        for name, own in (("workarounds", True), ("other-rules", False))
+        name: pages.table(
+            header, [row(*entry) for entry in FAULTS.values() if (entry[0].kind == "workarounds") == is_workaround]
+        )
+        for name, is_workaround in (("workarounds", True), ("other-rules", False))
     }
 
 
@@ -71,13 +79,13 @@ def _wrong_with_rules(precision, soc):
 
 def chip_row(arch):
     soc, precisions = CHIPS[arch], ["16a8w", "16a4w", "8a8w", *["fp16", "fp16a8w"] * (arch > 68)]
-    works = {each: functools.partial(_wrong_with_rules, each, soc) for each in precisions}
+    works = {precision: functools.partial(_wrong_with_rules, precision, soc) for precision in precisions}
     for name, (_, fault) in FAULTS.items():
-        usable = [each for each in fault.precisions if each in precisions]
+        usable = [precision for precision in fault.precisions if precision in precisions]
         if usable and arch in fault.architectures:
             works[name] = functools.partial(shows, name, soc, usable[0])
     results = sweep.run(works, sweep.journal(f"faults-v{arch}", "qnn_passes"))
-    wrong = [each for each in precisions if results.pop(each)]
+    wrong = [precision for precision in precisions if results.pop(precision)]
     late = [name for name, seen in results.items() if seen is None]
     unseen = [name for name, seen in results.items() if seen not in (True, None)]
     shown = f"{len(results) - len(unseen) - len(late)} of {len(results)}"

@@ -72,17 +72,19 @@ def random_step(rng, shape, kept, kind):
 def is_affordable(text, values, largest=LARGEST):
     """The meta device tells that without the work."""
     made = []
-    names = NAMES | {name: each.to("meta") for name, each in values.items()}
+    names = NAMES | {name: value.to("meta") for name, value in values.items()}
     with (
         torch.device("meta"),
         FlopCounterMode(display=False) as work,
-        torch.nn.modules.module.register_module_parameter_registration_hook(lambda *each: made.append(each[2])),
+        torch.nn.modules.module.register_module_parameter_registration_hook(
+            lambda *arguments: made.append(arguments[2])
+        ),
     ):
         try:
             size = eval(text, names).numel()
         except _INVALID:
             return False
-    weights = sum(each.numel() for each in made if each is not None)
+    weights = sum(parameter.numel() for parameter in made if parameter is not None)
     return size <= largest and work.get_total_flops() <= MOST_WORK and weights <= MOST_WEIGHTS
 
 
@@ -170,7 +172,7 @@ def _compiled(model, precision, soc="SM8650", **options):
 
 
 def _shapes(node):
-    return [getattr(each.meta.get("val"), "shape", None) for each in (node, *node.all_input_nodes)]
+    return [getattr(source.meta.get("val"), "shape", None) for source in (node, *node.all_input_nodes)]
 
 
 def problems(texts, precision, **options):
@@ -178,11 +180,11 @@ def problems(texts, precision, **options):
     model = Reproducers(texts)
     try:
         lowered = _compiled(model, precision, timeout=120, locate_fault=False, **options)
-        if left := [each for each in lowered.report.cpu_ops if KNOWN_LIMIT not in each.reason]:
+        if left := [cpu_op for cpu_op in lowered.report.cpu_ops if KNOWN_LIMIT not in cpu_op.reason]:
             return [f"on the CPU: {left[0]}"] * len(texts)
         return [
-            f"error {each.error:.3g}: {each.problem}" if _blames_the_htp(each, precision) else ""
-            for each in lowered.verify(locate_fault=False).outputs
+            f"error {output.error:.3g}: {output.problem}" if _blames_the_htp(output, precision) else ""
+            for output in lowered.verify(locate_fault=False).outputs
         ]
     except qnn_passes.QnnPassesError as error:
         return [" ".join(str(error).split())[:300]] * len(texts)
@@ -252,8 +254,8 @@ def main():
     for (place, number), found in sweep.results_of(batches(), args.jobs, seconds=400):
         found = found if isinstance(found, list) else [f"batch {number} itself failed: {found}"]
         graphs, finds, clean = graphs + GRAPHS_IN_A_BATCH, finds + len(found), 0 if found else clean + GRAPHS_IN_A_BATCH
-        for each in found:
-            print(f"{place} {each}", flush=True)
+        for finding in found:
+            print(f"{place} {finding}", flush=True)
         print(f"{graphs} graphs, {finds} finds, none in the last {clean}", file=sys.stderr, flush=True)
     return bool(finds)
 

@@ -41,13 +41,13 @@ def operator_step(rng, shape):
         pick([g for g in (1, 1, 2, channels) if channels % g == 0]),
         pick([f for f in range(1, size + 1) if size % f == 0]),
     )
-    other = tuple(pick((1, each)) for each in shape[number(0, rank - 1) :])
+    other = tuple(pick((1, size)) for size in shape[number(0, rank - 1) :])
 
-    def each(low, high):
+    def per_axis(low, high):
         return tuple(number(low, high) for _ in range(n)) if rng.random() < 0.5 else number(low, high)
 
     def conv():
-        return f"{channels}, {groups * number(1, 4)}, {each(1, 5)}, {pick((1, each(1, 3)))}, {each(0, 3)}, groups={groups}, dilation={pick((1, 1, 2, 3))}, bias={keep}"
+        return f"{channels}, {groups * number(1, 4)}, {per_axis(1, 5)}, {pick((1, per_axis(1, 3)))}, {per_axis(0, 3)}, groups={groups}, dilation={pick((1, 1, 2, 3))}, bias={keep}"
 
     linear = ("linear", "bilinear", "trilinear")[n - 1]
     text = pick([
@@ -58,11 +58,11 @@ def operator_step(rng, shape):
         f"nn.Linear({shape[-1]}, {pick(SIZES)}, bias={keep})",
         f"(lambda f: f(f(x).tanh()))({pick((f'nn.Linear({shape[-1]}, {shape[-1]})', f'nn.Conv{n}d({channels}, {channels}, 1)'))})",
         f"nn.Sequential(nn.ZeroPad{n}d({tuple(number(0, 2) for _ in range(2 * n))}), nn.Conv{n}d({conv()}))",
-        f"nn.{pick(('Max', 'Avg'))}Pool{n}d({each(1, 4)}, {each(1, 3)}, {each(0, 1)}, ceil_mode={keep})",
-        f"nn.AvgPool{n}d({each(2, 4)}, {each(1, 3)}, {each(0, 1)}, count_include_pad={keep})",
-        f"nn.Adaptive{pick(('Max', 'Avg'))}Pool{n}d({each(1, 6)})",
-        f"F.interpolate(x, {pick((f'size={each(1, 12)}', f'scale_factor={pick((0.5, 1.5, 2.0, 3.0))}'))}, mode={pick(('nearest', 'nearest-exact', linear, 'bicubic'))!r})",
-        f"F.interpolate(x, size={each(1, 12)}, mode={linear!r}, align_corners=True)",
+        f"nn.{pick(('Max', 'Avg'))}Pool{n}d({per_axis(1, 4)}, {per_axis(1, 3)}, {per_axis(0, 1)}, ceil_mode={keep})",
+        f"nn.AvgPool{n}d({per_axis(2, 4)}, {per_axis(1, 3)}, {per_axis(0, 1)}, count_include_pad={keep})",
+        f"nn.Adaptive{pick(('Max', 'Avg'))}Pool{n}d({per_axis(1, 6)})",
+        f"F.interpolate(x, {pick((f'size={per_axis(1, 12)}', f'scale_factor={pick((0.5, 1.5, 2.0, 3.0))}'))}, mode={pick(('nearest', 'nearest-exact', linear, 'bicubic'))!r})",
+        f"F.interpolate(x, size={per_axis(1, 12)}, mode={linear!r}, align_corners=True)",
         _pad(shape, [number(-1, 3) for _ in range(2 * number(1, n))], pick(("constant", "reflect", "replicate", "circular"))),
         f"F.pad(x, {tuple(number(0, 2) for _ in range(2 * number(1, rank)))}, value={pick((0.0, 1.5))})",
         pick((f"nn.GroupNorm({groups}, {channels}, affine={keep})", f"nn.InstanceNorm{n}d({channels}, affine={keep})", f"nn.BatchNorm{n}d({channels})")),
@@ -98,9 +98,9 @@ def _norm(rng, width):
 
 def _attention(rng, batch, tokens, width):
     pick = rng.choice
-    head = pick([each for each in (16, 32, 48, 64, 80, 128) if width % each == 0] or [width])
+    head = pick([size for size in (16, 32, 48, 64, 80, 128) if width % size == 0] or [width])
     heads, inner = pick((1, 2, 4, 6, 8)), pick(("{}", "{}", "rope", "norm"))
-    shared = pick([each for each in (1, 2, heads) if heads % each == 0])
+    shared = pick([count for count in (1, 2, heads) if heads % count == 0])
 
     def project(count, treated):
         text = f"nn.Linear({width}, {count * head})(x).view({batch}, {tokens}, {count}, {head})"
@@ -150,7 +150,7 @@ def image_step(rng, shape):
     """A block of a convolutional network, on (batch, channels, height, width)."""
     (batch, channels, height, width), pick = shape, rng.choice
     other, act, kernel, stride = pick(CHANNELS), pick(ACTIVATIONS), pick((1, 3, 3, 5, 7)), pick((1, 1, 2))
-    groups, squeezed = pick([each for each in (1, 2, 4, 8, 32) if channels % each == 0]), max(channels // 4, 1)
+    groups, squeezed = pick([count for count in (1, 2, 4, 8, 32) if channels % count == 0]), max(channels // 4, 1)
     statistics = f"randn({channels}), randn({channels}).abs() + 0.5, randn({channels}), randn({channels})"
     return pick([
         f"{act}(nn.Conv2d({channels}, {other}, {pick((1, 1, 3))}, {stride}, {pick((0, 1))})(x))",

@@ -30,7 +30,7 @@ def measure(name, paths, algorithms):
     with mock.patch.object(pipeline, "NAMES", algorithms):  # a user has no reason to leave one out
         lowered = qnn_passes.lower(model, samples[0], precision="8a8w", calibration=samples, verify=False, cache="")
     images = read(test[:: max(len(test) // IMAGES, 1)][:IMAGES])
-    losses = [named_loss("kl", lowered.run(*each, target="reference")[0], model(*each)) for each in images]
+    losses = [named_loss("kl", lowered.run(*image, target="reference")[0], model(*image)) for image in images]
     return {"outcome": "ok", "kl": sum(losses) / len(losses), "images": len(losses)}
 
 
@@ -46,9 +46,9 @@ def main():
         for count, step in enumerate(STEPS)
     }
     results = sweep.run(works, sweep.journal(sweep_name("gains", labels), "ours"), args.jobs, seconds=3600)
-    cells = {key: f"{each['kl']:.3f}" if "kl" in each else "fails" for key, each in results.items()}
+    cells = {key: f"{result['kl']:.3f}" if "kl" in result else "fails" for key, result in results.items()}
     rows = [[name, *(cells[f"{name}, {step}"] for step in STEPS)] for name in MODELS]
-    count = max(each.get("images", 0) for each in results.values())
+    count = max(result.get("images", 0) for result in results.values())
     caption = f"The KL of the Q/DQ model from the float one, on {count} images. Each column adds an algorithm."
     pages.update("quantization.md", gains=f"{caption}\n\n" + pages.table(["Model", *map(str.capitalize, STEPS)], rows))
 

@@ -48,7 +48,7 @@ def fit(builds, device):
         return times / Fit(*line).predict(cycles)[0]
 
     line = optimize.least_squares(
-        lambda own: np.log(ratios(own)), [0.3] * 2, bounds=(0, 9), loss="soft_l1", f_scale=0.1
+        lambda line: np.log(ratios(line)), [0.3] * 2, bounds=(0, 9), loss="soft_l1", f_scale=0.1
     )
     return Fit(*(round(float(value), 3) for value in (*line.x, *np.quantile(ratios(line.x), [OUTSIDE, 1 - OUTSIDE]))))
 
@@ -71,17 +71,17 @@ def publish(builds):
     fits, rows, results = {}, [], []
     for device, soc in SOCS.items():
         timed = [build for build in builds if build[device]]
-        fits[soc], own = fit(timed, device), list(left_out(timed, device))
-        for build, (error, is_inside) in zip(timed, own, strict=True):
+        fits[soc], errors_left_out = fit(timed, device), list(left_out(timed, device))
+        for build, (error, is_inside) in zip(timed, errors_left_out, strict=True):
             print(f"{soc:<10}{build['network']:<34}{build['precision']:<7}{error:>+7.0%}", "outside" * (not is_inside))
         line = dataclasses.astuple(fits[soc])
-        rows.append([soc, device, *line[:2], "{:.2f} to {:.2f}".format(*line[2:]), *summary(own)])
-        results += own
+        rows.append([soc, device, *line[:2], "{:.2f} to {:.2f}".format(*line[2:]), *summary(errors_left_out)])
+        results += errors_left_out
     rows.append([f"All, {len({build['network'] for build in builds})} networks", *[""] * 4, *summary(results)])
     head = ["Chip", "Measured on", "ms for a million cycles", "ms for a call", "Bounds"]
     print(table := pages.table([*head, "Builds", "Median error", "Worst", "Inside the bounds"], rows))
     pages.update("latency.md", fit=table)
-    write_atomically(FITS, json.dumps({soc: dataclasses.asdict(own) for soc, own in fits.items()}, indent=1).encode())
+    write_atomically(FITS, json.dumps({soc: dataclasses.asdict(line) for soc, line in fits.items()}, indent=1).encode())
 
 
 def main():

@@ -79,9 +79,9 @@ def onnx_runtime(make, precision):
 def results_of(table, route):
     build, networks, precisions = TABLES[table]
     works = {
-        f"{name}, {each}": functools.partial(route, functools.partial(build, *arguments), each)
+        f"{name}, {precision}": functools.partial(route, functools.partial(build, *arguments), precision)
         for name, arguments in networks.items()
-        for each in precisions
+        for precision in precisions
     }
     journal = sweep.journal(f"{table}-{route.__name__}", "qnn_passes" if route is ours else "stock")
     return sweep.run(works, journal, seconds=900)
@@ -93,9 +93,9 @@ def millions(result):
     return f"{result['cycles'] / 1e6:.2f}" + " or more" * bool(result["uncosted"])
 
 
-def ratios(own, theirs, key):
+def ratios(ours, theirs, key):
     """Cycles compare only where the compiler has a cost for every operator."""
-    pairs = {name: (each, theirs[name]) for name, each in own.items() if key in each and key in theirs[name]}
+    pairs = {name: (result, theirs[name]) for name, result in ours.items() if key in result and key in theirs[name]}
     return {
         name: first[key] / second[key]
         for name, (first, second) in pairs.items()
@@ -104,14 +104,14 @@ def ratios(own, theirs, key):
 
 
 def tables(table):
-    by_stock, by_onnx, own = (results_of(table, route) for route in (stock, onnx_runtime, ours))
-    columns = ratios(own, by_stock, "cycles"), ratios(own, by_onnx, "cycles"), ratios(own, by_stock, "seconds")
+    by_stock, by_onnx, by_us = (results_of(table, route) for route in (stock, onnx_runtime, ours))
+    columns = ratios(by_us, by_stock, "cycles"), ratios(by_us, by_onnx, "cycles"), ratios(by_us, by_stock, "seconds")
     rows = [
-        [name, *map(millions, (by_stock[name], by_onnx[name], each)), f"{each.get('floor', 0) / 1e6:.2f}"]
+        [name, *map(millions, (by_stock[name], by_onnx[name], result)), f"{result.get('floor', 0) / 1e6:.2f}"]
         + [f"{column[name]:.2f}" if name in column else "" for column in columns]
-        for name, each in own.items()
+        for name, result in by_us.items()
     ]
-    means = [f"{statistics.geometric_mean(each.values()):.2f}" for each in columns]
+    means = [f"{statistics.geometric_mean(column.values()):.2f}" for column in columns]
     if table == "catalogue":
         chart(columns[0])
     head = ["Network", "Stock", "ONNX Runtime", "qnn_passes", "Floor", "Over stock", "Over ONNX Runtime"]

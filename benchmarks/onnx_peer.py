@@ -36,7 +36,7 @@ def _exported(model, x, precision):
 def estimate(model, x, precision):
     """None if a node stays on the CPU. Call it once in a process."""
     onnxruntime.register_execution_provider_library(onnxruntime_qnn.get_ep_name(), onnxruntime_qnn.get_library_path())
-    devices = [each for each in onnxruntime.get_ep_devices() if each.ep_name == onnxruntime_qnn.get_ep_name()]
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == onnxruntime_qnn.get_ep_name()]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         htp = Path(onnxruntime_qnn.get_qnn_htp_path())
         options = onnxruntime.SessionOptions()

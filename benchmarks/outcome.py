@@ -65,10 +65,10 @@ def measure_quantized(make, precision, soc="SM8650"):
         return {"outcome": "unexportable", "why": type(error).__name__}
     lowered = routes.compiled(program, inputs, precision, soc=soc, locate_fault=False)
     rounded = lowered.run(*inputs, target="reference")
-    own, added = error_of(rounded, expected), error_of(lowered.run(*inputs), rounded)
-    is_wrong = math.isinf(own) or added > max(OPERATOR_TOLERANCE[precision], 2 * own)
+    rounding, added = error_of(rounded, expected), error_of(lowered.run(*inputs), rounded)
+    is_wrong = math.isinf(rounding) or added > max(OPERATOR_TOLERANCE[precision], 2 * rounding)
     outcome = "wrong" if is_wrong else "ok" if lowered.report.fully_delegated else "cpu"
-    return {"outcome": outcome, "error": round(added, 4), "quantization": round(own, 4)}
+    return {"outcome": outcome, "error": round(added, 4), "quantization": round(rounding, 4)}
 
 
 def _drawn_anew(x):
@@ -81,7 +81,7 @@ def _drawn_anew(x):
 def _in_fp16(module):
     half = copy.deepcopy(module).half()
     return lambda *inputs: [
-        each.float() for each in tree_leaves(half(*(x.half() if x.is_floating_point() else x for x in inputs)))
+        output.float() for output in tree_leaves(half(*(x.half() if x.is_floating_point() else x for x in inputs)))
     ]
 
 

@@ -62,7 +62,7 @@ def _regrouped(rng, shape, rank):
             sizes[at : at + 2] = [math.prod(sizes[at : at + 2])]
     while len(sizes) < rank:
         at = rng.randrange(len(sizes))
-        factor = rng.choice([each for each in (1, 2, 4, sizes[at]) if sizes[at] % each == 0])
+        factor = rng.choice([count for count in (1, 2, 4, sizes[at]) if sizes[at] % count == 0])
         sizes[at : at + 1] = factor, sizes[at] // factor
     return sizes
 

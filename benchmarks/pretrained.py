@@ -24,7 +24,10 @@ UNIFORM = ("fp16", "16a8w", "8a8w")
 def ours(task, calibration, precision):
     started, goal = time.monotonic(), {"metric": task.metric, "verify": False, "cache": ""}
     lowered = qnn_passes.lower(task.model, calibration[0], precision=precision, calibration=calibration, **goal)
-    seconds, chosen = round(time.monotonic() - started), [each.cycles for each in lowered.report.tried if each.chosen]
+    seconds, chosen = (
+        round(time.monotonic() - started),
+        [attempt.cycles for attempt in lowered.report.tried if attempt.chosen],
+    )
     figures = {"seconds": seconds, "precisions": lowered.report.precisions}
     return lowered.buffer, figures, lambda: chosen[0] if chosen else lowered.estimate("QCS9100").cycles
 
@@ -51,10 +54,10 @@ def stock(task, calibration, precision):
 def measure(name, route, precision):
     task = TASKS[name]()
     calibration, test = task.samples[: -task.tested], task.samples[-task.tested :]
-    expected = torch.cat([task.model(*each) for each in test])
+    expected = torch.cat([task.model(*sample) for sample in test])
     buffer, figures, cycles = route(task, calibration, precision)
     pte = Pte(buffer)
-    loss = named_loss(task.metric, torch.cat([Simulator().run(pte, each)[-1] for each in test]), expected)
+    loss = named_loss(task.metric, torch.cat([Simulator().run(pte, sample)[-1] for sample in test]), expected)
     is_whole = len(pte.plan.delegates) == 1 and not pte.cpu_kernels
     outcome = "wrong" if loss > METRICS[task.metric].tolerance else "ok" if is_whole else "cpu"
     figures |= {"outcome": outcome, "metric": task.metric, "loss": loss, "MB": round(len(buffer) / 1e6)}
@@ -71,17 +74,24 @@ def accuracy(result):
 def tables(results):
     losses, costs = [], []
     for name in TASKS:
-        own = {each: results[f"{name}, ours, {each}"] for each in (*UNIFORM, "auto")}
-        losses.append([name, own["fp16"].get("metric", ""), "qnn_passes", *map(accuracy, own.values())])
-        losses.append(["", "", "stock", *(accuracy(results[f"{name}, stock, {each}"]) for each in UNIFORM), ""])
-        cycles, auto = {each: result.get("cycles") for each, result in own.items()}, own["auto"]
+        by_precision = {precision: results[f"{name}, ours, {precision}"] for precision in (*UNIFORM, "auto")}
+        losses.append(
+            [name, by_precision["fp16"].get("metric", ""), "qnn_passes", *map(accuracy, by_precision.values())]
+        )
+        losses.append(
+            ["", "", "stock", *(accuracy(results[f"{name}, stock, {precision}"]) for precision in UNIFORM), ""]
+        )
+        cycles, auto = (
+            {precision: result.get("cycles") for precision, result in by_precision.items()},
+            by_precision["auto"],
+        )
         best = min(filter(None, map(cycles.get, UNIFORM)), default=None)
         costs.append(
             [
                 name,
-                *(f"{each / 1e6:.2f}" if each else "" for each in cycles.values()),
+                *(f"{count / 1e6:.2f}" if count else "" for count in cycles.values()),
                 f"{cycles['auto'] / best:.2f}" if best and cycles["auto"] else "",
-                ", ".join(f"{count} {each}" for each, count in auto.get("precisions", {}).items()),
+                ", ".join(f"{count} {precision}" for precision, count in auto.get("precisions", {}).items()),
                 auto.get("seconds", ""),
             ]
         )
@@ -97,9 +107,9 @@ def main():
     only, results = parser.parse_args().only, {}
     for label, route, precisions in (("stock", stock, UNIFORM), ("ours", ours, ("auto", *UNIFORM))):
         works = {
-            f"{name}, {label}, {each}": functools.partial(measure, name, route, each)
+            f"{name}, {label}, {precision}": functools.partial(measure, name, route, precision)
             for name in TASKS
-            for each in precisions
+            for precision in precisions
         }
         works = {key: work for key, work in works.items() if re.search(only, key)}
         results |= sweep.run(works, sweep.journal("pretrained", label), seconds=3600)

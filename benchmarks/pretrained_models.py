@@ -53,7 +53,11 @@ def logits(outputs, *_):
 
 def texts(name, batch, length, shortest):
     manual = " ".join(" ".join(topics[key].split()) for key in sorted(topics))
-    found = [each for each in dict.fromkeys(re.findall(r"(?<=\. )[A-Z][A-Za-z ,]+\.", manual)) if len(each) >= shortest]
+    found = [
+        sentence
+        for sentence in dict.fromkeys(re.findall(r"(?<=\. )[A-Z][A-Za-z ,]+\.", manual))
+        if len(sentence) >= shortest
+    ]
     tokenizer, lines = (
         transformers.AutoTokenizer.from_pretrained(name),
         found[:: len(found) // (20 * batch)][: 20 * batch],
@@ -69,7 +73,7 @@ def photographs(side=224):
     for name in PHOTOGRAPHS:
         image = Image.open(Path(skimage.__file__).parent / "data" / name).convert("RGB")
         for share in (0, 0.2):
-            box = [size * each for each in (share, 1 - share) for size in image.size]
+            box = [size * fraction for fraction in (share, 1 - share) for size in image.size]
             x = torch.tensor(np.array(image.resize((side, side), box=box))) / 255
             x = (x - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
             found.append((x.permute(2, 0, 1)[None].contiguous(),))
@@ -81,14 +85,14 @@ def clips(length=24000):
     for path in sorted(SPEECH.glob("*.wav")):
         with wave.open(str(path)) as file:
             x = torch.tensor(np.frombuffer(file.readframes(file.getnframes()), np.int16) / 32768).float()
-        found += [((each - each.mean())[None] / each.std(),) for each in x.unfold(0, length, length)]
+        found += [((window - window.mean())[None] / window.std(),) for window in x.unfold(0, length, length)]
     return found
 
 
 def spectrograms(name):
     features = transformers.AutoFeatureExtractor.from_pretrained(name)
     sounds = (0.1 * clip[0].numpy() for (clip,) in clips(40000))
-    return [(features(each, sampling_rate=16000, return_tensors="pt").input_features,) for each in sounds]
+    return [(features(sound, sampling_rate=16000, return_tensors="pt").input_features,) for sound in sounds]
 
 
 def embedder(kind, name):

@@ -93,7 +93,7 @@ def tall(rng):
     return tuple(shape), fuzz_steps.operator_step(rng, tuple(shape))
 
 
-KINDS = {each.__name__: each for each in (convolution, pool, pad, group_norm, axis, thin, tall)}
+KINDS = {function.__name__: function for function in (convolution, pool, pad, group_norm, axis, thin, tall)}
 
 
 def random_graph(rng, kinds):

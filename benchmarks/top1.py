@@ -35,7 +35,7 @@ CALIBRATION, SIMULATED = 64, 8  # images
 
 
 def labelled(folder):
-    paths = sorted(each for each in folder.rglob("*") if each.suffix.lower() in (".jpg", ".jpeg", ".png"))
+    paths = sorted(file for file in folder.rglob("*") if file.suffix.lower() in (".jpg", ".jpeg", ".png"))
     if len(paths) < 2 * CALIBRATION:
         raise SystemExit(f"{folder} has {len(paths)} images. Name a folder with {2 * CALIBRATION} or more.")
     if len(folders := sorted({path.parent for path in paths})) > 1:
@@ -60,10 +60,10 @@ def ours(model, calibration, first, precision):
     )
     lowered = qnn_passes.lower(model, calibration[0], precision=precision, calibration=calibration, cache="", **goal)
     figures = {"seconds": round(time.monotonic() - started), "precisions": lowered.report.precisions}
-    reference, want = lowered.session(target="reference"), torch.cat([model(*each) for each in first])
+    reference, want = lowered.session(target="reference"), torch.cat([model(*sample) for sample in first])
     with lowered.session() as simulator:
         for name, session in (("simulator", simulator), ("reference", reference)):
-            figures[name] = named_loss("kl", torch.cat([session.run(*each)[0] for each in first]), want)
+            figures[name] = named_loss("kl", torch.cat([session.run(*sample)[0] for sample in first]), want)
     return lambda x: reference.run(x)[0], figures | {"cycles": lowered.estimate("QCS9100").cycles}
 
 
@@ -104,13 +104,13 @@ def measure(name, labels, route, precision):
 
 def table(results, count):
     def row(name):
-        floats, by_stock, own = (results[f"{name}, {column}"] for column in COLUMNS)
-        top1 = [f"{each['top1']:.1f}" if "top1" in each else "fails" for each in (floats, by_stock, own)]
-        if "top1" not in own:
+        floats, by_stock, by_us = (results[f"{name}, {column}"] for column in COLUMNS)
+        top1 = [f"{result['top1']:.1f}" if "top1" in result else "fails" for result in (floats, by_stock, by_us)]
+        if "top1" not in by_us:
             return [name, *top1, *[""] * 4]
-        losses = f"{own['simulator']:.3f}, {own['reference']:.3f}"
-        wide = f"{own['precisions'].get('16a8w', 0)} of {sum(own['precisions'].values())}"
-        return [name, *top1, wide, f"{own['cycles'] / 1e6:.2f}", losses, own["seconds"]]
+        losses = f"{by_us['simulator']:.3f}, {by_us['reference']:.3f}"
+        wide = f"{by_us['precisions'].get('16a8w', 0)} of {sum(by_us['precisions'].values())}"
+        return [name, *top1, wide, f"{by_us['cycles'] / 1e6:.2f}", losses, by_us["seconds"]]
 
     head = [
         "Model",

@@ -102,13 +102,13 @@ def cell(result):
 
 def tables():
     works = {
-        f"{name}, {each}": functools.partial(judge, make, each)
+        f"{name}, {precision}": functools.partial(judge, make, precision)
         for name, ((_, make), precisions) in CASES.items()
-        for each in precisions
+        for precision in precisions
     }
     results = sweep.run(works, sweep.journal("verdicts", "qnn_passes"), seconds=1800)
     rows = [
-        [name, weights, *(cell(results.get(f"{name}, {each}", {})) for each in ALL)]
+        [name, weights, *(cell(results.get(f"{name}, {precision}", {})) for precision in ALL)]
         for name, ((weights, _), _) in CASES.items()
     ]
     return {"verdicts": pages.table(["Network", "Weights", *ALL], rows)}

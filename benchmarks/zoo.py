@@ -29,12 +29,12 @@ def describe(result):
 
 def main():
     results = [run(*column) for column in COLUMNS]
-    rows = [["**All**", *(summary(each["outcome"] for each in column.values()) for column in results)]]
+    rows = [["**All**", *(summary(result["outcome"] for result in column.values()) for column in results)]]
     rows += [[f"`{name}`", *(describe(column[name]) for column in results)] for name in CASES]
     header = ["Model", *(f"{route}, {precision}" for route, precision in COLUMNS)]
     pages.update("models.md", models=pages.table(header, rows))
     print(pages.table(header, rows[:1]))
-    return any(each["outcome"] in NEVER for each in results[1].values())
+    return any(result["outcome"] in NEVER for result in results[1].values())
 
 
 if __name__ == "__main__":

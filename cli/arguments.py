@@ -18,6 +18,7 @@ _FROM_FILES: dict[str, Any] = {"metric": load_metric, "extra_rules": load_rules}
 
 
 def target_of(given: dict[str, Any]) -> Any:
+    """Returns the target that the options name, with adb's settings."""
     if is_reference(typed := given.get("target") or "simulator"):
         return typed
     target = resolve(typed, given.get("timeout") or Config().timeout, bool(given["verbose"]))
@@ -27,7 +28,7 @@ def target_of(given: dict[str, Any]) -> Any:
 
 
 def options_of(given: dict[str, Any]) -> dict[str, Any]:
-    """The fields of Config that the user has given, and the plan."""
+    """Returns the fields of Config that the user has given, and the plan."""
     options = {name: given[name] for name in (*FLAGS, "plan") if given.get(name) is not None}
     if "precision" in options:
         options["precision"] = ",".join(options["precision"]).split(",")
@@ -41,14 +42,16 @@ def options_of(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pair(typed: str, separator: str) -> tuple[str, str]:
-    """The key is empty where a value stands alone. It has no "=", so a colon after `mean=` parts numbers."""
+    """Splits KEY:VALUE or KEY=VALUE. The key may be missing. It has no "=", so a colon after `mean=` belongs to the
+    value.
+    """
     head, equals, rest = typed.partition("=") if separator != "=" else (typed, "", "")
     key, _, value = head.rpartition(separator)
     return key.strip(), value + equals + rest
 
 
 def model_arguments(given: dict[str, Any]) -> dict[str, Any]:
-    """For `lower` and `check`."""
+    """Loads the model and its samples, and returns all arguments for `lower` or `check`."""
     if is_pretrained(given["model"]):
         return _pretrained_arguments(given)
     arguments, (model, inputs) = options_of(given), load_model(given["model"])
@@ -56,8 +59,8 @@ def model_arguments(given: dict[str, Any]) -> dict[str, Any]:
     if given["inputs"]:
         if isinstance(model, Mapping) and given["method"] not in model:
             raise QnnPassesError(f"--input needs --method here, to say which it is for: {', '.join(model)}.")
-        own = reader.inputs(given["inputs"])
-        inputs = {**inputs, given["method"]: own} if isinstance(model, Mapping) else own
+        examples = reader.inputs(given["inputs"])
+        inputs = {**inputs, given["method"]: examples} if isinstance(model, Mapping) else examples
     if given["shapes"]:
         arguments["shapes"] = [
             reader.inputs([Path(typed)]) if typed.lower().endswith(TENSORS) else typed for typed in given["shapes"]
@@ -88,6 +91,7 @@ def _pretrained_arguments(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def written(path: Path, result: Any) -> str:
+    """Returns the line that says what was written, and which runtime it needs."""
     runtime = result.report.runtime
     if path.suffix.lower() == ".onnx":
         return f"Wrote {path}. It needs an onnxruntime-qnn with QNN {runtime} or later."

@@ -12,7 +12,9 @@ from .options import show
 
 
 def doctor(given: dict[str, Any]) -> bool:
-    """A row's status is "ok", "failed" or, for what only devices need, "absent"."""
+    """Prints a row for each check: "ok", "failed" or, for what only devices need, "absent". Returns whether
+    one failed.
+    """
     packages = ("executorch-qnn-passes", "executorch", "torch")
     rows = [{"check": name, "status": "ok", "detail": importlib.metadata.version(name)} for name in packages]
     for name, check in {"QNN": _sdk, "compile and run": _round_trip, "adb": _adb, "AI Hub": _ai_hub}.items():

@@ -37,6 +37,7 @@ _SAMPLE_FORMS = (
 
 
 def existing(name: str | Path) -> Path:
+    """Returns the path of a file, or raises if there is none."""
     path = Path(name).expanduser()
     if not path.is_file():
         raise QnnPassesError(f"{name} is a folder, not a file." if path.is_dir() else f"There is no file {name}.")
@@ -44,11 +45,12 @@ def existing(name: str | Path) -> Path:
 
 
 def tensor_files(folder: Path) -> list[Path]:
+    """Returns the .npy and .npz files directly in a folder."""
     return [file for file in sample_files(folder) if file.parent == folder and file.suffix.lower() in TENSORS]
 
 
 def is_pretrained(name: str) -> bool:
-    """Whether it is a folder, or can be a name on Hugging Face. A missing file is not looked for there."""
+    """Whether it is a folder, or can be a name on Hugging Face. The name of a missing file is neither."""
     if (path := Path(name).expanduser()).exists():
         return path.is_dir()
     is_file = path.suffix.lower() in (".pt2", ".pt", ".pth", ".pte", ".py", ".onnx", ".safetensors", ".bin")
@@ -56,7 +58,9 @@ def is_pretrained(name: str) -> bool:
 
 
 def load_model(name: str) -> tuple[Any, Any]:
-    """The model and its example inputs. Both forms run code from the file."""
+    """Loads a .pt2 or file.py:function, and returns the model and its example inputs. Both forms run code from the
+    file.
+    """
     file, _, function = name.rpartition(":")
     if file.lower().endswith(".py"):
         return _from_function(file, function)
@@ -65,7 +69,7 @@ def load_model(name: str) -> tuple[Any, Any]:
         raise QnnPassesError(f"Name the function that returns the module and its inputs, as in {name}:make_model.")
     try:
         with zipfile.ZipFile(path) as archive:
-            members = [Path(each).name for each in archive.namelist()]
+            members = [Path(member).name for member in archive.namelist()]
     except zipfile.BadZipFile:
         raise QnnPassesError(f"{name} is truncated or is no .pt2 file. {_MODEL_FORMS}") from None
     if "data.pkl" in members:
@@ -87,7 +91,7 @@ def _run_file(name: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _user_code(name: str) -> Any:
-    """What it prints must stay out of a JSON result."""
+    """Turns the user's exceptions into ours, and keeps what that code prints out of a JSON result."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
@@ -106,6 +110,7 @@ def _function(file: str, name: str) -> Any:
 
 
 def load_metric(typed: str) -> Any:
+    """Returns a metric's name, or the function for file.py:function."""
     file, _, name = typed.strip().rpartition(":")
     return _function(file, name) if file else name
 
@@ -123,9 +128,10 @@ def _from_function(file: str, name: str) -> tuple[Any, Any]:
 
 
 def load_rules(files: Sequence[str]) -> list[Rule]:
+    """Runs the files, and returns the rules that they define."""
     rules = []
     for file in files:
-        if not (found := [each for each in _run_file(file).values() if isinstance(each, Rule)]):
+        if not (found := [value for value in _run_file(file).values() if isinstance(value, Rule)]):
             raise QnnPassesError(f"{file} defines no rule. Decorate a function with @qnn_passes.rule(...).")
         rules += found
     return rules
@@ -133,13 +139,14 @@ def load_rules(files: Sequence[str]) -> list[Rule]:
 
 @dataclass(frozen=True)
 class TensorReader:
-    """`names` and `dtypes` are those of the inputs that the files are for."""
+    """Reads .npy and .npz files as inputs. `names` and `dtypes` are those that the program takes."""
 
     names: Sequence[str]
     dtypes: Sequence[torch.dtype]
 
     @classmethod
     def for_model(cls, model: Any, inputs: Any) -> "TensorReader":
+        """Returns a reader for a module, an ExportedProgram or a mapping of them."""
         if isinstance(model, Mapping):
             examples = inputs if isinstance(inputs, Mapping) else {}
             parts = [cls.for_model(method, examples.get(name)) for name, method in model.items()]
@@ -154,12 +161,15 @@ class TensorReader:
 
     @classmethod
     def for_file(cls, pte: Pte, method: str | None) -> "TensorReader":
-        methods = list(map(pte.of, [method] if method else pte.methods))
-        names = [name for own in methods for name in own.input_names]
-        return cls(names, [slot.dtype for own in methods for slot in own.inputs if slot])
+        """Returns a reader for one method of a .pte, or for all."""
+        parts = list(map(pte.of, [method] if method else pte.methods))
+        names = [name for part in parts for name in part.input_names]
+        return cls(names, [slot.dtype for part in parts for slot in part.inputs if slot])
 
     def inputs(self, files: Sequence[Path]) -> list[Tensor] | dict[str, Tensor]:
-        """Each .npy is one tensor. A .npz has keywords if it uses any of `names`, and else is in order."""
+        """Reads one call. Each .npy is one tensor. A .npz has keywords if it uses any of `names`, and else is
+        in order.
+        """
         found, names = [pair for file in files for pair in self._read(file)], list(dict.fromkeys(self.names))
         keys = [key for key, _ in found]
         # Names that agree with their positions, beside some that are unknown, are in order either way.
@@ -171,7 +181,7 @@ class TensorReader:
         return dict(found)
 
     def samples(self, paths: Sequence[Path]) -> Iterator[Any]:
-        """Each file is one sample, read when its turn comes. A folder stands for the .npy and .npz files in it."""
+        """Reads each file as one sample, lazily. A folder stands for the .npy and .npz files in it."""
         files = []
         for path in map(Path.expanduser, paths):
             if not (found := tensor_files(path) if path.is_dir() else [existing(path)]):
@@ -190,16 +200,17 @@ class TensorReader:
             raise QnnPassesError(f"{file} is not a whole .npy or .npz file of numbers. {_SAMPLE_FORMS}") from None
 
     def _as_wanted(self, tensor: Tensor) -> Tensor:
-        """NumPy makes float64 by default, and on Windows int32. Integers must keep their values."""
+        """Casts to the program's dtype, as NumPy makes float64 by default. Integers must keep their values."""
         kind = _FLOATS if tensor.dtype in _FLOATS else _INTEGERS if tensor.dtype in _INTEGERS else ()
         wanted = next((dtype for dtype in (tensor.dtype, *kind) if dtype in self.dtypes), tensor.dtype)
         return tensor.to(wanted) if kind is _FLOATS or tensor.to(wanted).to(tensor.dtype).equal(tensor) else tensor
 
 
 def save_tensors(path: Path, values: Sequence[Any]) -> None:
-    arrays, data = [np.asarray(each) for each in values], io.BytesIO()
+    """Writes outputs to a .npz, or a single one to a .npy."""
+    arrays, data = [np.asarray(value) for value in values], io.BytesIO()
     if path.suffix.lower() != ".npy":
-        np.savez(data, **{f"output_{index}": each for index, each in enumerate(arrays)})  # type: ignore[arg-type]
+        np.savez(data, **{f"output_{index}": array for index, array in enumerate(arrays)})  # type: ignore[arg-type]
     elif len(arrays) == 1:
         np.save(data, arrays[0])
     else:

@@ -79,6 +79,7 @@ _command("programs.explain", "Show who handles an operator, with file and line: 
 
 
 def main() -> None:
+    """Runs the command, and prints one of our errors as a single message."""
     try:
         app()
     except Exception as error:

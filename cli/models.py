@@ -1,4 +1,4 @@
-"""The commands that take a model."""
+"""The commands that take a model. Each returns whether a check failed."""
 
 import sys
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ from .options import show
 
 
 def check(given: dict[str, Any]) -> bool:
+    """`qnn-passes check`: prints where each operator would run."""
     report = qnn_passes.check(**model_arguments(given))
     show(given, report, **report.to_dict())
     if given["html"]:
@@ -25,6 +26,7 @@ def check(given: dict[str, Any]) -> bool:
 
 
 def lower(given: dict[str, Any]) -> bool:
+    """`qnn-passes lower`: writes the file, if it is right."""
     arguments, output = model_arguments(given), given["output"]
     is_onnx = output.suffix.lower() == ".onnx"
     has_several = (arguments.get("shapes") or isinstance(arguments["model"], Mapping)) and not given["method"]
@@ -45,6 +47,7 @@ def lower(given: dict[str, Any]) -> bool:
 
 
 def verify(given: dict[str, Any]) -> bool:
+    """`qnn-passes verify`: prints the verdict on a new build, or on the file of --pte."""
     arguments, pte = model_arguments(given), given["pte"]
     asked = {"samples": arguments.pop("samples", None), "method": given["method"], "target": target_of(given)}
     if pte and (given["html"] or given["reproducer"]):
@@ -61,17 +64,18 @@ def verify(given: dict[str, Any]) -> bool:
 
 
 def estimate(given: dict[str, Any]) -> None:
+    """`qnn-passes estimate`: prints the cycles and the predicted time of each method."""
     result = qnn_passes.lower(**{"calibration": FROM_EXAMPLES, "verify": False, **model_arguments(given)})
     names = [given["method"]] if given["method"] else result.methods
     figures = [result.estimate(method=name, profile=given["profile"]) for name in names]
-    methods = {own.method: own.to_dict() for own in figures if own.method}
+    methods = {figure.method: figure.to_dict() for figure in figures if figure.method}
     show(given, "\n\n".join(map(str, figures)), **figures[0].to_dict(), methods=methods)
     if given["html"]:
         result.save_html(given["html"], estimate=figures[0])
 
 
 def _lowered(arguments: dict[str, Any]) -> qnn_passes.Lowered:
-    """Where no build is right it is the nearest, whose report has `gave_up`."""
+    """Lowers the model. If no build is right it returns the nearest, whose report has `gave_up`."""
     try:
         return qnn_passes.lower(**arguments)
     except GoalMissed as error:

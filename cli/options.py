@@ -88,7 +88,9 @@ GENERATE = *_TEXT, *(name for name in FLAGS if not name.endswith(("_format", "_c
 
 
 def signature(command: str, names: Iterable[str]) -> inspect.Signature:
-    """For Typer, with --json. An option that the user leaves out is None, unless it has a default."""
+    """Returns a command's signature for Typer, with --json. An option that is left out is None, unless it has a
+    default.
+    """
     parameters = []
     for name in dict.fromkeys([*names, "as_json"]):
         annotation, default = _PARAMETERS.get(f"{command}.{name}") or _PARAMETERS[name]
@@ -97,8 +99,10 @@ def signature(command: str, names: Iterable[str]) -> inspect.Signature:
 
 
 def document(**data: Any) -> str:
+    """Returns the data as JSON, with the format's version."""
     return json.dumps({"version": 1, **data}, indent=1)
 
 
 def show(given: dict[str, Any], text: object, /, **data: Any) -> None:
+    """Prints the data as JSON if --json was given, and else the text."""
     print(document(**data) if given["as_json"] else text)

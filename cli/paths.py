@@ -11,7 +11,7 @@ _WRITTEN = "output", "html", "save_plan", "reproducer"
 
 
 def problem_with_outputs(given: dict[str, Any]) -> str:
-    """No output may be an input or another output."""
+    """Says why an output cannot be written, or returns "". No output may be an input or another output."""
     taken = dict.fromkeys(map(_identity, _inputs(given)), "an input")
     for name in filter(given.get, _WRITTEN):
         path, flag = Path(given[name]).expanduser(), "--" + name.replace("_", "-")

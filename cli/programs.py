@@ -20,6 +20,7 @@ from .options import document, show
 
 
 def run(given: dict[str, Any]) -> None:
+    """`qnn-passes run`: runs one call of a .pte."""
     pte = read_pte(existing(given["program"]))
     tensors = TensorReader.for_file(pte, given["method"]).inputs(given["files"] or ())
     method, inputs = pte.call(given["method"], *(((), tensors) if isinstance(tensors, dict) else (tensors, {})))
@@ -33,11 +34,13 @@ def run(given: dict[str, Any]) -> None:
 
 
 def inspect(given: dict[str, Any]) -> None:
+    """`qnn-passes inspect`: prints what a .pte holds and needs."""
     found = contents(read_pte(given["program"]))
     show(given, found, **found.to_dict())
 
 
 def selftest(given: dict[str, Any]) -> bool:
+    """`qnn-passes selftest`: runs or exports the known faults. Returns whether a case failed."""
     names = [name.strip() for typed in given["only"] or () for name in typed.split(",")]
     soc, folder = given["soc"] and soc_name(given["soc"]), given["export"]
     if folder and (not soc or given["target"]):
@@ -56,5 +59,6 @@ def selftest(given: dict[str, Any]) -> bool:
 
 
 def explain(given: dict[str, Any]) -> None:
+    """`qnn-passes explain`: prints who handles an operator."""
     found = explanations(given["op"])
     show(given, "\n\n".join(map(str, found)), operators=list(map(dataclasses.asdict, found)))

@@ -12,6 +12,7 @@ from .options import show
 
 
 def rules(given: dict[str, Any]) -> bool:
+    """Prints the rules that mention a word. Returns whether there is none."""
     fields, word = ("name", "family", "kind", "ops", "why"), given["word"]
     facts = ((r.name, r.family, str(r.kind), sorted(map(str, r.ops)), r.summary) for r in REGISTRY.values())
     rows = [dict(zip(fields, values, strict=True)) for values in facts]

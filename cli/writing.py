@@ -19,7 +19,7 @@ from .options import document
 
 
 def generate(given: dict[str, Any]) -> None:
-    """Streams the text to standard output, unless JSON is wanted."""
+    """Compiles a language model and streams its answer to standard output, unless JSON is wanted."""
     import transformers  # after the import that says how to install it
 
     name = location(given["model"])
@@ -66,7 +66,7 @@ def generate(given: dict[str, Any]) -> None:
 
 
 def _save_tokenizer(tokenizer: Any, pte: Path) -> Path:
-    """As tokenizer.json beside the file, or under the file's own name where that would replace another."""
+    """Writes tokenizer.json beside the file, or under the file's own name where that would replace another."""
     data, path = tokenizer.backend_tokenizer.to_str().encode(), pte.expanduser().with_name("tokenizer.json")
     if path.exists() and not (path.is_file() and path.read_bytes() == data):
         path = path.with_name(f"{pte.name}.tokenizer.json")

@@ -12,7 +12,7 @@ with root_logger_kept(), capture_logs():  # torch and QNN greet on import, and s
 
     from ._passes.decompose_pad import DecomposePad
     from ._passes.engine.rule import Decline, rule
-    from ._passes.pipeline import rewrite
+    from ._passes.rewriting import rewrite
     from .capture.prefix import up_to
 
     if _has_sdk or TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""`lower`, `check` and `verify`."""
+"""The public functions: `lower`, `check` and `verify`."""
 
 import functools
 import inspect
@@ -19,10 +19,10 @@ from ._passes.plan import Plan
 from .backend.compiler import compile_job
 from .capture.inputs import own_copy
 from .capture.program import Program, capture, resized
-from .config import Config
+from .config import Config, FileOptions
 from .core.chips import Chips, chip_names, htp_fields
 from .core.dataset import Dataset
-from .core.formats import Wanted
+from .core.formats import RequestedFormats
 from .core.normalization import with_normalization
 from .core.plans import StoredPlan, first_plan, is_auto, read_plan
 from .errors import GoalMissed, NativeError, QnnPassesError, unknown_name
@@ -46,18 +46,23 @@ from .verification.verdict import Verification
 
 Model = torch.nn.Module | ExportedProgram | Mapping[str, Any]
 Soc = str | Sequence[str] | Target | None
-Typed = str | Mapping[str, str] | None  # one precision, or one for each module path
-Many = Iterable[Any] | None
+PrecisionOption = str | Mapping[str, str] | None  # one precision, or one for each module path
+Items = Iterable[Any] | None
 F = TypeVar("F", bound=Callable[..., Any])
 FROM_EXAMPLES: Any = object()  # as `calibration`, where only the cost is wanted and not the numbers
 
 
 def _with_options(function: F) -> F:
-    """Shows the fields of Config in place of `**options`, to `help` and to editors that inspect."""
+    """Shows the fields of Config in place of `**options`, with their docs, to `help` and to editors that inspect."""
     *named, _ = (signature := inspect.signature(function)).parameters.values()
     for name, field in Config.model_fields.items():
         if name not in signature.parameters:
-            named.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default))
+            kind = inspect.Parameter.KEYWORD_ONLY
+            named.append(inspect.Parameter(name, kind, default=field.default, annotation=field.annotation))
+    described = "".join(inspect.cleandoc(part.__doc__ or "").partition("Args:")[2] for part in (FileOptions, Config))
+    entries = re.findall(r"\n    (\w+)(:.*(?:\n        .*)*)", described)
+    added = [f"    {name}{text}" for name, text in entries if name not in signature.parameters]
+    function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), *added])
     function.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
     return function
 
@@ -67,18 +72,30 @@ def lower(
     model: Model,
     inputs: Any = None,
     soc: Soc = None,
-    precision: Typed = None,
+    precision: PrecisionOption = None,
     *,
-    shapes: Many = None,
-    calibration: Many = None,
-    samples: Many = None,
+    shapes: Items = None,
+    calibration: Items = None,
+    samples: Items = None,
     plan: StoredPlan | None = None,
     **options: Any,
 ) -> Lowered:
     """Compiles a model for the HTP, verifies the file on the simulator, and repairs what is wrong.
 
-    If it stays wrong, the error's `nearest` is the best that was built. The model is not changed. docs/reference.md
-    describes each argument.
+    The model is not changed. If the file stays wrong, it raises a QnnPassesError whose `nearest` is the best build.
+
+    Args:
+        model: An `nn.Module` in eval mode, a module from `convert_pt2e`, or an `ExportedProgram`. A mapping from names
+            to models gives a file with several methods.
+        inputs: A tuple of example inputs, or a mapping of keywords. An `ExportedProgram` brings its own.
+        soc: The chip in any letter case, a list of chips, or a device to ask: "adb" or "aihub:DEVICE". None means
+            SM8650.
+        precision: "fp16", "16a8w", "8a8w" or another of ExecuTorch's precisions, a mapping from module paths to those,
+            or "auto". None means "fp16".
+        shapes: More inputs or shapes to compile. Each becomes a method.
+        calibration: Real inputs, from which the ranges of integers come. Quantizing needs them.
+        samples: The inputs on which the file is verified. None means the examples and a few calibration samples.
+        plan: A `Plan`, its JSON or the path of that, to build again. Other arguments override it.
     """
     stored = None if plan is None else read_plan(plan)
     config = _configure(stored, soc=soc, precision=precision, **options)
@@ -91,8 +108,8 @@ def lower(
     return Lowered(evaluator, cached(_optimize, evaluator, first))
 
 
-def _capture(model: Model, inputs: Any, shapes: Many, config: Config) -> Program:
-    wanted = Wanted.parse(config.input_format, config.output_format)
+def _capture(model: Model, inputs: Any, shapes: Items, config: Config) -> Program:
+    wanted = RequestedFormats.parse(config.input_format, config.output_format)
     program = capture(model, inputs, shapes, config.nms_candidates)
     return with_normalization(program, {name: wanted.of(method) for name, method in program.methods.items()})
 
@@ -126,9 +143,24 @@ def _with_nearest(evaluator: Evaluator, missed: GoalMissed) -> GoalMissed:
 
 
 def check(
-    model: Model, inputs: Any = None, soc: Soc = None, precision: Typed = None, *, shapes: Many = None, **options: Any
+    model: Model,
+    inputs: Any = None,
+    soc: Soc = None,
+    precision: PrecisionOption = None,
+    *,
+    shapes: Items = None,
+    **options: Any,
 ) -> Report:
-    """The report that `lower` would give, without the final compile. It takes the options that shape the file."""
+    """Returns the report that `lower` would give, without the final compile. It needs no calibration.
+
+    Args:
+        model: As in `lower`.
+        inputs: As in `lower`.
+        soc: As in `lower`.
+        precision: As in `lower`, except for "auto".
+        shapes: As in `lower`.
+        options: The options of `lower` that shape the file.
+    """
     if is_auto(config := _configure(None, soc=soc, precision=precision, **options)):
         raise QnnPassesError("precision='auto' needs the final compile. Use `lower`, or name a precision.")
     program = _capture(model, inputs, shapes, config)
@@ -142,7 +174,7 @@ def verify(
     model: Model,
     inputs: Any = None,
     *,
-    samples: Many = None,
+    samples: Items = None,
     method: str | None = None,
     metric: Metric | None = None,
     target: str | Target = "simulator",
@@ -150,10 +182,19 @@ def verify(
     htp_tolerance: float | None = None,
     locate_fault: bool = True,
 ) -> Verification:
-    """Compares any .pte, also one that stock ExecuTorch made, with its model. The arguments are `Lowered.verify`'s.
+    """Runs any .pte, also one that stock ExecuTorch made, and compares it with its model.
 
-    The model is traced with `inputs`, or else with the first of `samples`. A file holds neither the quantized model nor
-    the source of its operators, so `htp_tolerance` and `locate_fault` find nothing to work on.
+    Args:
+        file: The path of the .pte.
+        model: The model that the file was made from, or a mapping from its methods to models.
+        inputs: The arguments of one call. The model is traced with them, or else with the first of `samples`.
+        samples: Several calls, which run in order.
+        method: The one method to run. None means all.
+        metric: As in `lower`.
+        target: Where to run, as in `Lowered.run`.
+        tolerance: As in `lower`.
+        htp_tolerance: Has no effect here, as a file does not hold the quantized model.
+        locate_fault: Has no effect here, as a file does not hold the source of its operators.
     """
     pte, goal, place = read_pte(file), make_goal(metric, tolerance, htp_tolerance), runtime.resolve(target)
     if inputs is None and isinstance(samples, Iterable) and not isinstance(samples, Mapping):
@@ -184,7 +225,7 @@ def _capture_like(pte: Pte, model: Model, inputs: Any, method: str | None) -> Pr
 
 
 def _configure(stored: Plan | None, **given: Any) -> Config:
-    """What is given wins over the stored plan."""
+    """Checks the arguments of `lower`. They override the options of the stored plan."""
     if strangers := [name for name in given if name not in Config.model_fields]:
         raise unknown_name("argument", strangers[0], inspect.signature(lower).parameters)
     given = {name: value for name, value in given.items() if value is not None}

@@ -6,9 +6,13 @@ from typing import Any
 
 
 class QnnPassesError(Exception):
-    """Base of every error that this package raises. `log` holds QNN's native output, where there is any.
+    """The base of every error that this package raises.
 
-    Where `lower` built a program that is wrong, `nearest` is the Lowered that came nearest to being right.
+    Where `lower` built only wrong files, the error's `nearest` is the Lowered that came nearest to being right.
+
+    Args:
+        message: The cause, and the way out.
+        log: QNN's native output, where there is any.
     """
 
     nearest: Any = None
@@ -30,7 +34,7 @@ class NativeError(QnnPassesError):
 
 
 class TimedOut(NativeError):
-    """It may have hung, or the machine may have been slow."""
+    """The compiler or the simulator ran past its time limit. It may have hung, or the machine may be slow."""
 
 
 class DeviceError(QnnPassesError):
@@ -42,7 +46,7 @@ class RunFailed(DeviceError):
 
 
 class GoalMissed(QnnPassesError):
-    """No build is right. The plan that came nearest, and the operator at fault if one is known, go with it."""
+    """No build is right. `plan` is the one that came nearest, and `fault` the operator at fault, if it is known."""
 
     def __init__(self, message: str, plan: Any = None, fault: Any = None) -> None:
         super().__init__(message)
@@ -51,7 +55,7 @@ class GoalMissed(QnnPassesError):
 
 def unknown_name(kind: str, name: object, known: Iterable[str], hint: str = "") -> QnnPassesError:
     """An error that suggests the nearest known name, and then gives `hint` or else all the names."""
-    by_lowercase = {each.lower(): each for each in known}
+    by_lowercase = {option.lower(): option for option in known}
     nearest = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.4)
     guess = f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
     hint = hint or f"Choose from: {', '.join(by_lowercase.values())}."
@@ -59,6 +63,6 @@ def unknown_name(kind: str, name: object, known: Iterable[str], hint: str = "") 
 
 
 def first_line(error: BaseException) -> str:
-    """A foreign exception in a few words."""
+    """Returns the type of a foreign exception and the first line of its message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -32,12 +32,12 @@ def lazy_module(module: GraphModule) -> GraphModule:
 
 
 def make_lazy(program: ExportedProgram) -> ExportedProgram:
-    """`program` must be the caller's own copy."""
+    """Gives the program a lazy module, in place. `program` must be the caller's own copy."""
     program._graph_module = lazy_module(program.graph_module)
     return program
 
 
-def _kept(name: str) -> Any:
+def _cached_table(name: str) -> Any:
     """A table of the signature, until its list of inputs is replaced or changes in length."""
 
     def read(self: Any) -> Any:
@@ -53,11 +53,11 @@ def _kept(name: str) -> Any:
 class _IndexedSignature(ExportGraphSignature):
     """PyTorch builds these tables anew for each look-up, and ExecuTorch looks up each tensor several times."""
 
-    user_inputs = _kept("user_inputs")
-    inputs_to_parameters = _kept("inputs_to_parameters")
-    inputs_to_buffers = _kept("inputs_to_buffers")
-    inputs_to_lifted_tensor_constants = _kept("inputs_to_lifted_tensor_constants")
-    non_persistent_buffers = _kept("non_persistent_buffers")
+    user_inputs = _cached_table("user_inputs")
+    inputs_to_parameters = _cached_table("inputs_to_parameters")
+    inputs_to_buffers = _cached_table("inputs_to_buffers")
+    inputs_to_lifted_tensor_constants = _cached_table("inputs_to_lifted_tensor_constants")
+    non_persistent_buffers = _cached_table("non_persistent_buffers")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,10 +87,11 @@ def module_config(quantizer: Any, node: Node) -> Any:
 
 
 def recipe_is_for_training(recipe: Any) -> bool:
-    return any(each.is_qat for each in (*recipe._strategies, recipe._default_strategy))
+    """Whether any part of a stock quantization recipe is quantization-aware training."""
+    return any(strategy.is_qat for strategy in (*recipe._strategies, recipe._default_strategy))
 
 
 def drop_unusable(partitioner: Any, partitions: list[Any], program: ExportedProgram) -> list[Any]:
-    """The two clean-ups that stock applies to its partitions."""
+    """Drops the partitions that stock drops: those with no runtime input, and orphaned dequantizations."""
     partitions = partitioner._drop_orphaned_parameter_dequants(partitions, program)
     return partitioner._drop_partitions_without_runtime_inputs(partitions, program)

@@ -10,7 +10,7 @@ from . import runtime
 from ._passes.internals import tree_unflatten
 from ._passes.plan import Repair
 from ._passes.precision import by_width
-from .capture.calls import Call, checked_call, checked_method
+from .capture.calls import MethodCall, checked_call, checked_method
 from .capture.inputs import parameters_of
 from .capture.method import Method
 from .core.chips import soc_name
@@ -29,8 +29,8 @@ from .runtime.reference import Reference
 from .runtime.session import Session
 from .runtime.target import Outputs, Target
 from .support.files import write_atomically
-from .verification.layers import errors_along
-from .verification.locate import Fault
+from .verification.layer_errors import errors_along
+from .verification.locate import FaultyOperator
 from .verification.metrics import Metric, make_goal
 from .verification.regions import Regions
 from .verification.reproducer import script
@@ -39,10 +39,15 @@ from .verification.verdict import Verification
 
 
 class Lowered:
-    """A compiled model. `buffer` holds the .pte, `report` says what runs where, and `log` is QNN's own output.
+    """A compiled model, as `lower` returns it.
 
-    `verdict` is what `lower` found of this very file, or None with verify=False. `plan` is what was decided, and builds
-    the same again. `methods` has the names of what can be called, and `aliases` other names that `estimate` takes.
+    Args:
+        buffer: The bytes of the .pte.
+        report: What runs where, what was rewritten or repaired, and why.
+        verdict: The verification of this very file, or None with `verify=False`.
+        plan: Every decision that was made. `lower(plan=...)` builds the same again.
+        methods: The names of the methods in the file.
+        log: QNN's own output while it compiled.
     """
 
     def __init__(self, evaluator: Evaluator, result: Result) -> None:
@@ -52,10 +57,21 @@ class Lowered:
         self.aliases: Mapping[str, str] = {}
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the .pte.
+
+        Args:
+            path: A file, which is replaced atomically, or a pipe or a device, which is written to.
+        """
         write_atomically(path, self.buffer)
 
     def save_onnx(self, path: str | os.PathLike[str], *, method: str | None = None, soc: str | None = None) -> None:
-        """The same binaries for ONNX Runtime's QNN provider. A file holds one method for one chip."""
+        """Writes the same binaries as a model for ONNX Runtime's QNN provider.
+
+        Args:
+            path: The file to write.
+            method: The one method to write, if there are several.
+            soc: The one chip to write, if there are several.
+        """
         socs = self._evaluator.chips.names
         for noun, given, names in (("method", method, self.methods), ("soc", soc, socs)):
             if given is None and len(names) > 1:
@@ -68,7 +84,13 @@ class Lowered:
     def save_html(
         self, path: str | os.PathLike[str], verification: Verification | None = None, estimate: Estimate | None = None
     ) -> None:
-        """One page: the verdict, the error along the layers, the plans tried, a profile and the modules."""
+        """Writes one page with the verdict, the error along the layers, the plans tried and the model by module.
+
+        Args:
+            path: The file to write.
+            verification: A result of `verify` to show in place of `verdict`.
+            estimate: A result of `estimate` to show, with its profile if it has one.
+        """
         verdict, prepared = self.verdict if verification is None else verification, self._evaluator.prepare(self.plan)
         method = self._method(getattr(verdict, "method", None))
         quantized = prepared.programs[method.name]
@@ -83,17 +105,27 @@ class Lowered:
     def run(
         self, /, *inputs: Any, target: str | Target = "simulator", method: str | None = None, **keywords: Any
     ) -> Outputs:
-        """The model's outputs as a flat list, from its first state. Positions are those of the example inputs.
+        """Runs the file once, from its first state, and returns the outputs as a flat list.
 
-        `target` is "simulator", "reference", "onnxruntime", "adb[:SERIAL]", "aihub:DEVICE", an Adb or an AiHub. With no
-        `method`, the shapes of the inputs pick it.
+        The list also has `latency_ms` from a device, and `profile` from AI Hub.
+
+        Args:
+            inputs: The inputs, in the order of the example.
+            target: "simulator", "reference" (the Q/DQ model in PyTorch), "onnxruntime", "adb[:SERIAL]", "aihub:DEVICE",
+                an `Adb` or an `AiHub`.
+            method: The method to run. With None, the shapes of the inputs pick it.
+            keywords: Inputs by their names.
         """
         return self._run(*self._call(method, inputs, keywords), target)
 
     def session(self, target: str | Target = "simulator") -> Session:
-        """Loads the program once, and keeps its state from run to run."""
+        """Loads the file once, and returns a Session, which keeps its state from run to run.
 
-        def bind(method: Any, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Call, int]:
+        Args:
+            target: Where to run, as in `run`.
+        """
+
+        def bind(method: Any, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[MethodCall, int]:
             return (call := self._call(method, inputs, keywords)), self._methods[call[0]].written_inputs
 
         return Session(self.methods, self._on(target).open(), bind, self.session)
@@ -110,10 +142,17 @@ class Lowered:
         htp_tolerance: float | None = None,
         locate_fault: bool = True,
     ) -> Verification:
-        """Runs `inputs`, or `samples` in order, or else those that `lower` judges by, and compares with the model.
+        """Runs the file, and compares it with the model in PyTorch.
 
-        The goal is that of `lower` unless you name a `metric`. When the outputs are wrong, it finds the first operator
-        that diverges, by lowering parts of the model.
+        Args:
+            inputs: The arguments of one call.
+            samples: Several calls, which run in order. With neither these nor `inputs`, it runs what `lower` verified.
+            method: The one method to run. None means all.
+            metric: As in `lower`. None means the metric that `lower` was given.
+            target: Where to run, as in `run`.
+            tolerance: As in `lower`. None means the tolerance that `lower` was given, unless you name a metric.
+            htp_tolerance: The greatest error that the HTP may add to that of the quantized model.
+            locate_fault: Whether to find the first operator that diverges, by lowering parts of the model.
         """
         if inputs is not None and samples is not None:
             raise QnnPassesError("Give either `inputs`, which is one call, or `samples`, which are several.")
@@ -132,10 +171,15 @@ class Lowered:
             return verdict
         return replace(verdict, fault=find_fault(evaluator, self.plan, (verdict, call), goal, target))
 
-    def save_reproducer(self, path: str | os.PathLike[str], fault: Fault | Repair | Repaired | None = None) -> None:
-        """A small script with the operators of a fault and random weights, for a bug report.
+    def save_reproducer(
+        self, path: str | os.PathLike[str], fault: FaultyOperator | Repair | Repaired | None = None
+    ) -> None:
+        """Writes a small script with the operators of a fault and random weights, for a bug report.
 
-        `fault` is a verdict's or one of the repairs. By default it is the first repair, or else what `verify` finds.
+        Args:
+            path: The file to write.
+            fault: The `fault` of a verification, or one of `report.repairs`. None means the first repair, or else what
+                `verify` finds.
         """
         fault = fault or getattr(self.verdict, "fault", None) or next(iter(self.report.repairs), None)
         fault = fault or self.verify().fault
@@ -148,22 +192,33 @@ class Lowered:
         raise QnnPassesError("No operator of this model is known to be wrong, so there is nothing to reproduce.")
 
     def estimate(self, soc: str | None = None, *, method: str | None = None, profile: bool = False) -> Estimate:
-        """The predicted time and memory of one method, by default the first, and the compiler's estimate of its cycles.
+        """Returns the predicted time and memory of one method, and the compiler's estimate of its cycles.
 
-        The time is for `soc`, by default the chip compiled for. The cycles are for QCS9100 or SA8797, whichever is
-        nearer to it. With `profile` it has them by module, which takes a few times as long.
+        Args:
+            soc: The chip whose time to predict. None means the chip compiled for. The cycles are for QCS9100 or SA8797,
+                whichever is nearer to it.
+            method: The method. None means the first.
+            profile: Whether to split the cycles by module, which takes a few times as long.
         """
-        own, prepared = self._method(method), self._evaluator.prepare(self.plan)
-        whole = replace(self._evaluator.cost(self.plan, own.name, soc), method=own.name if self.methods[1:] else None)
-        whole = replace(whole, memory_bytes=memory_bytes(self._evaluator.pte(self.plan).of(own.name)))
-        return profiled(replace(own, exported=prepared.programs[own.name]), prepared.job, whole) if profile else whole
+        chosen, prepared = self._method(method), self._evaluator.prepare(self.plan)
+        whole = replace(
+            self._evaluator.cost(self.plan, chosen.name, soc), method=chosen.name if self.methods[1:] else None
+        )
+        whole = replace(whole, memory_bytes=memory_bytes(self._evaluator.pte(self.plan).of(chosen.name)))
+        return (
+            profiled(replace(chosen, exported=prepared.programs[chosen.name]), prepared.job, whole)
+            if profile
+            else whole
+        )
 
     def _method(self, name: str | None) -> Method:
         return self._methods[
             self.methods[0] if name is None else checked_method(self.methods, self.aliases.get(name, name))
         ]
 
-    def _call(self, method: Any, inputs: Sequence[Any], keywords: Mapping[str, Any], as_model: bool = False) -> Call:
+    def _call(
+        self, method: Any, inputs: Sequence[Any], keywords: Mapping[str, Any], as_model: bool = False
+    ) -> MethodCall:
         if method is not None and method not in self.methods and "method" in parameters_of(self._method(None).exported):
             method, keywords = None, {**keywords, "method": method}  # the model's own argument
         return checked_call(self._methods, method, inputs, keywords, as_model)

@@ -12,9 +12,9 @@ from torch.export import ExportedProgram
 from . import runtime
 from ._passes.engine.editor import Journal
 from ._passes.phases import select
-from ._passes.pipeline import Rewritten, rewrite_program
 from ._passes.plan import Plan
 from ._passes.precision import A8W8, FLOAT
+from ._passes.rewriting import Rewritten, rewrite_program
 from .backend.app_formats import pin_inputs, with_formats, with_int32_inputs
 from .backend.compiler import Compiled, compile_job
 from .backend.job import Job
@@ -26,12 +26,12 @@ from .capture.state import hold_state, only_read, overwritten
 from .config import Config
 from .core.chips import Chips
 from .core.dataset import Dataset
-from .core.formats import FileFormats, Wanted
+from .core.formats import FileFormats, RequestedFormats
 from .cost.estimate import Estimate, estimate
 from .errors import QnnPassesError
 from .quantization.algorithms import NAMES, Algorithms
 from .quantization.calibration import calibrate, convert, quantizing
-from .quantization.joins import WIDENED, widen_joins
+from .quantization.concats import WIDENED, widen_concats
 from .quantization.observed import Observed
 from .quantization.weights import Memo
 from .quantization.widening import MOST_CYCLES, Needs, with_folded_layers
@@ -52,9 +52,9 @@ _SAMPLING = 1 / 8  # of the search's time limit, for the samples of one verdict 
 
 @dataclass(frozen=True)
 class Prepared:
-    """All that goes to the compiler. `plan` also has the precisions that calibration widened.
+    """Everything that goes to the compiler. `plan` includes the precisions that calibration widened.
 
-    `programs` are rewritten, and have Q and DQ nodes if quantized. Those of `job` have the app's formats too.
+    `programs` are rewritten, and have Q and DQ nodes if quantized. The programs of `job` also have the app's formats.
     """
 
     plan: Plan
@@ -84,7 +84,7 @@ class Evaluator:
         self.program, self.config, self.dataset = program, config, dataset
         self.chips, self.goal = Chips.of(config), make_goal(config.metric, config.tolerance)
         self.schedule = select(config.rules, config.skip, config.strategy, config.extra_rules)
-        self.formats = Wanted.parse(config.input_format, config.output_format)
+        self.formats = RequestedFormats.parse(config.input_format, config.output_format)
         self.formats.check(program.methods.values())
         for method in program.methods.values():
             self.goal.check_sees(output_values(method.exported)[method.written_inputs :])
@@ -94,7 +94,7 @@ class Evaluator:
         self._why_widened: dict[str, list[tuple[str, Needs]]] = {}  # by the wider plan, for each method
 
     def for_part(self, part: Method, timeout: float = math.inf) -> "Evaluator":
-        """For a region of a method, which is calibrated on the values that reach it."""
+        """Returns an Evaluator for a region of a method, which is calibrated on the values that reach it."""
         plain = {"contexts": 1, "input_format": None, "output_format": None, "share_weights": False, "metric": None}
         config = self.config.model_copy(update=plain | {"timeout": min(timeout, self.config.timeout)})
         return Evaluator(program := Program({FORWARD: part}), config, Dataset(program))
@@ -106,18 +106,20 @@ class Evaluator:
         self._results = {key: result for key, result in self._results.items() if key[1] in kept}
 
     def forget_reference(self, plan: Plan) -> None:
+        """Frees the dequantized weights of that plan's reference model."""
         self._results.pop(("_fake_quantized", repr(plan)), None)
 
     def restore(self, plan: Plan, compiled: Compiled) -> None:
-        """Takes that plan's file from the cache."""
+        """Takes `compiled` as that plan's file, which the cache had."""
         self._results["compile", repr(plan)] = compiled
 
     def needs_calibration(self, plan: Plan) -> bool:
+        """Whether the plan quantizes a model that is still in floats."""
         return plan.used != {FLOAT} and not self.program.is_quantized
 
     @_once
     def rewrite(self, plan: Plan, method: str) -> Rewritten:
-        """`plan` is that method's. The result is still in floats."""
+        """Applies the rules to one method, whose plan `plan` is. The result is still in floats."""
         exported, samples = self.program.methods[method].exported, self.dataset.for_ranges(method)
         with progress.stage("Rewriting"), quietly():
             result = rewrite_program(exported, self.schedule, plan, self.chips.hardware, samples)
@@ -126,6 +128,7 @@ class Evaluator:
         return result
 
     def calibrate(self, plan: Plan) -> dict[str, Observed]:
+        """Rewrites all methods, and observes their ranges on the calibration samples."""
         programs = {name: self.rewrite(plan.of(name), name).program for name in self.program.methods}
         return calibrate(programs, self._algorithms(plan, programs), self.chips.oldest, not self.schedule.rules)
 
@@ -134,6 +137,7 @@ class Evaluator:
         return Algorithms(self.calibration(plan), self.goal.metric, names).suiting(programs)
 
     def calibration(self, plan: Plan) -> Samples:
+        """Returns the calibration samples, without those that the plan holds out."""
         return self.dataset.for_calibration(plan.held_out)
 
     @_once
@@ -162,21 +166,30 @@ class Evaluator:
         return Prepared(plan, programs, journals, self._job(plan, programs), True, said)
 
     def _needs(self, plan: Plan, method: str, observed: Observed, algorithms: Algorithms) -> Needs:
-        """A plan that names any precision apart has been widened already, or is as someone wants it."""
+        """Returns the operators that calibration wants in more bits.
+
+        A plan with precisions for single nodes or modules has been widened already, or is the user's choice.
+        """
         graph, wishes = self.program.exported[method].graph, []
         if plan.precision == A8W8 and not (plan.precisions or plan.modules):
             with quantizing("Measuring how much each layer matters"):
-                wishes = [with_folded_layers(each, graph, observed) for each in algorithms.widen(observed)]
-        joins = {place: (each, WIDENED) for place, each in widen_joins(observed, self.chips.hardware).items()}
+                wishes = [with_folded_layers(wish, graph, observed) for wish in algorithms.widen(observed)]
+        for_concats = {
+            place: (precision, WIDENED) for place, precision in widen_concats(observed, self.chips.hardware).items()
+        }
         sensitive = self._first_affordable(plan, method, wishes) if wishes else {}
-        return sensitive | with_folded_layers(joins, graph, observed)
+        return sensitive | with_folded_layers(for_concats, graph, observed)
 
     def _first_affordable(self, plan: Plan, method: str, wishes: list[Needs]) -> Needs:
-        """By the compiler's estimate of builds from the example alone, which are quick."""
+        """Returns the first of `wishes` that adds few enough cycles, in quick builds that are calibrated on the example
+        alone.
+        """
         quick, plan = Evaluator(self.program, self.config, Dataset(self.program)), replace(plan, held_out=())
         with contextlib.suppress(QnnPassesError):  # where the compiler gives no estimate, none is
             for needs in wishes:
-                narrow, wide = (quick.cost(each, method, None) for each in (plan, _widened(plan, {method: needs})))
+                narrow, wide = (
+                    quick.cost(candidate, method, None) for candidate in (plan, _widened(plan, {method: needs}))
+                )
                 if wide.cycles <= MOST_CYCLES * narrow.cycles and len(wide.not_counted) <= len(narrow.not_counted):
                     return needs
                 quick.keep_only(plan)
@@ -205,22 +218,28 @@ class Evaluator:
 
     @_once
     def compile(self, plan: Plan) -> Compiled:
-        """The file that ships."""
+        """Compiles the file that ships."""
         return compile_job(self.prepare(plan).job)
 
     @_once
     def pte(self, plan: Plan) -> Pte:
+        """Returns the compiled file, parsed."""
         return Pte(self.compile(plan).buffer)
 
     @_once
     def _stand_in(self, plan: Plan, narrows_inputs: bool) -> Pte:
-        """The same graphs with static shapes and no shared weights, and if asked with int32 in place of int64."""
+        """Compiles the same graphs with static shapes and unshared weights, and if asked with int32 inputs
+        for int64.
+        """
         job = replace(self.prepare(plan).job, constants={})
-        programs = {name: with_int32_inputs(own) if narrows_inputs else own for name, own in job.programs.items()}
+        programs = {
+            name: with_int32_inputs(program) if narrows_inputs else program for name, program in job.programs.items()
+        }
         chips = replace(job.chips, pool_weights=False)
         return Pte(compile_job(replace(job, programs=programs, chips=chips, shares_weights=False)).buffer)
 
     def executable(self, plan: Plan, target: str | Target) -> Executable:
+        """Returns the file on that target, or an unshared build where the target cannot load the file itself."""
         place = runtime.resolve(target, self.config.timeout, self.config.verbose)
         methods = list(map((pte := self.pte(plan)).of, self.program.methods))
         narrows_inputs = not place.takes_int64 and any(method.takes_int64 for method in methods)
@@ -234,10 +253,11 @@ class Evaluator:
         return fake_quantized(self.prepare(plan).programs)
 
     def reference(self, plan: Plan) -> Reference:
-        """At the first state."""
+        """Returns the Q/DQ model in PyTorch, at its first state."""
         return Reference(self._fake_quantized(plan), self.prepare(plan).job.formats.methods)
 
     def judge(self, plan: Plan, goal: Goal, seconds: float = math.inf) -> Judge:
+        """Returns a Judge for that plan's builds, which starts no sample after `seconds`."""
         prepared = self.prepare(plan)
         formats = prepared.job.formats.methods
         precisions = {name: plan.of(name).narrowest for name in prepared.programs}
@@ -247,7 +267,9 @@ class Evaluator:
 
     @_once
     def verdict(self, plan: Plan) -> Judged:
-        """Of the file that ships, on the simulator: every method, each HTP architecture, in its formats."""
+        """Verifies the file that ships on the simulator: every method and each HTP architecture, in the
+        file's formats.
+        """
         if missing := [kernel for name in self.program.methods for kernel in self.pte(plan).of(name).missing_kernels]:
             cause = f"it needs CPU kernels that this runtime lacks: {', '.join(dict.fromkeys(missing))}"
             return Verification("simulator", plan.name, self.goal.limit, math.inf, cause, obstacle=cause), None
@@ -257,12 +279,13 @@ class Evaluator:
 
     @_once
     def cost(self, plan: Plan, method: str, soc: str | None) -> Estimate:
+        """Returns the compiler's estimate for one method."""
         return estimate(self.prepare(plan).job, method, soc)
 
 
 def _widened(plan: Plan, needs: Mapping[str, Needs]) -> Plan:
     for name, widened in needs.items():
-        own = plan.of(name)
-        precisions = {**own.precisions, **{place.node: precision for place, (precision, _) in widened.items()}}
-        plan = plan.with_method(name, replace(own, precisions=precisions)) if widened else plan
+        method_plan = plan.of(name)
+        precisions = {**method_plan.precisions, **{place.node: precision for place, (precision, _) in widened.items()}}
+        plan = plan.with_method(name, replace(method_plan, precisions=precisions)) if widened else plan
     return plan

@@ -1,4 +1,4 @@
-"""What a lowering comes to, and its entry in the cache."""
+"""The outcome of a lowering, and its entry in the cache."""
 
 import contextlib
 import os
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from torch.fx import GraphModule
 
 from . import sdk
+from ._passes.exported_programs import stored_tensors
 from ._passes.origin import module_paths, origin_of
 from ._passes.plan import Plan
-from ._passes.program import stored_tensors
 from .backend.compiler import Compiled
 from .capture.inputs import parameters_of
 from .capture.samples import digest
@@ -26,7 +26,7 @@ from .verification.verdict import Verification
 
 @dataclass(frozen=True)
 class Result:
-    """Beside the file. There is no `verdict` if none was asked for."""
+    """Everything that `lower` returns beside the file. `verdict` is None if none was asked for."""
 
     plan: Plan
     report: Report
@@ -35,6 +35,7 @@ class Result:
 
     @classmethod
     def of(cls, evaluator: Evaluator, plan: Plan, is_judged: bool) -> "Result":
+        """Builds the plan, and verifies it if `is_judged`."""
         plan = (prepared := evaluator.prepare(plan)).plan
         compiled, verdict = evaluator.compile(plan), evaluator.verdict(plan)[0] if is_judged else None
         is_whole = not any(place.refusal for method in compiled.placements.values() for place in method)
@@ -48,7 +49,10 @@ class Result:
 
 
 def cached(optimize: Callable[[Evaluator, Plan], Result], evaluator: Evaluator, plan: Plan) -> Result:
-    """A rule or a metric of the user's own may read anything, so it turns the cache off."""
+    """Returns `optimize(evaluator, plan)`, from the cache if there is one.
+
+    A rule or a metric of the user's own may read anything, so it turns the cache off.
+    """
     config = evaluator.config
     folder = os.environ.get("QNN_PASSES_CACHE") if config.cache is None else config.cache
     if not folder or config.extra_rules or callable(config.metric):

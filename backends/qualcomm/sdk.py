@@ -21,16 +21,19 @@ _scratch = functools.cache(lambda: tempfile.TemporaryDirectory(prefix="qnn_passe
 
 @dataclass(frozen=True)
 class Sdk:
+    """Qualcomm's libraries: a folder laid out like the SDK, and whether it links to the pip package."""
+
     root: Path
     from_wheel: bool
 
     @property
     def libraries(self) -> Path:
+        """The folder of the x86-64 libraries."""
         return (self.root / HOST_LIBRARIES).resolve()
 
     @functools.cached_property
     def version(self) -> str:
-        """Such as "2.51.0"."""
+        """QNN's version, such as "2.51.0"."""
         from executorch.backends.qualcomm.utils.check_qnn_version import get_sdk_build_id
 
         build = get_sdk_build_id()
@@ -38,7 +41,7 @@ class Sdk:
 
 
 def require() -> Sdk:
-    """The SDK in use, or an error that says what is missing."""
+    """Returns the SDK in use, or raises an error that says what is missing."""
     if isinstance(found := activate(), str):
         raise QnnPassesError(found)
     return found

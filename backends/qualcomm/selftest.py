@@ -49,7 +49,7 @@ _WORDS = {"wrong": "has it", "crashes": "has it: crashes", "right": "not seen"}
 
 
 @dataclass(frozen=True)
-class Result:
+class CaseResult:
     """`outcome` is "right", "wrong", "crashes", "no compile", "timed out" or "not run". `detail` says why.
 
     A case that was exported has not run. It has its `file`, and the `tolerance` to judge it by.
@@ -66,27 +66,33 @@ class Result:
         return self.outcome + f": {self.detail}" * bool(self.detail)
 
 
-Attempt = Callable[..., Result]
+Attempt = Callable[..., CaseResult]
 
 
 @dataclass(frozen=True)
 class FaultRow:
+    """One known fault, with the results of its reproducer without its work-around and with it."""
+
     rule: str
     fault: str
     precision: str
-    without_rule: Result
-    with_rule: Result
+    without_rule: CaseResult
+    with_rule: CaseResult
 
 
 @dataclass(frozen=True)
 class OperatorRow:
+    """The result of one family of operators in one precision."""
+
     family: str
     precision: str
-    result: Result
+    result: CaseResult
 
 
 @dataclass(frozen=True)
 class Selftest:
+    """The results of all cases on one target."""
+
     target: str
     soc: str
     qnn_version: str | None
@@ -95,14 +101,16 @@ class Selftest:
 
     @property
     def _outcomes(self) -> list[str]:
-        return [each.with_rule.outcome for each in self.faults] + [each.result.outcome for each in self.operators]
+        return [fault.with_rule.outcome for fault in self.faults] + [op.result.outcome for op in self.operators]
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def ok(self) -> bool:
+        """Whether some case ran with the rules on, and all that did are right."""
         return "right" in self._outcomes and set(self._outcomes) <= {"right", "not run"}
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the fields of its JSON document."""
         return adapter(Selftest).dump_python(self, mode="json", exclude_defaults=True)
 
     def __str__(self) -> str:
@@ -114,11 +122,11 @@ class Selftest:
             without, result = row.without_rule.outcome, row.with_rule
             yield f"{row.rule:<32}{row.precision:<11}{_WORDS.get(without, without):<18}{result}"
         yield f"\n{'Operators':<32}{'Precision':<11}{'Estimated cycles':<18}{'Measured, ms':<14}Result"
-        for each in self.operators:
-            result = each.result
+        for op in self.operators:
+            result = op.result
             cycles = f"{result.cycles:,}" if result.cycles else ""
             time = f"{result.latency_ms:.3g}" if result.latency_ms else ""
-            yield f"{each.family:<32}{each.precision:<11}{cycles:<18}{time:<14}{result}"
+            yield f"{op.family:<32}{op.precision:<11}{cycles:<18}{time:<14}{result}"
         seen = sum(row.without_rule.outcome in ("wrong", "crashes") for row in self.faults)
         skipped = self._outcomes.count("not run")
         verdict = "All that ran with the rules on is right." if self.ok else "FAILED with the rules on."
@@ -128,15 +136,17 @@ class Selftest:
 
 
 def selftest(target: Target, soc: str | None = None, only: Sequence[str] | None = None) -> Selftest:
-    """`only` has rules or families, as `skip` takes them, or the families of operators."""
-    soc, together = soc or target.soc() or "SM8650", dict[str, Result]()
+    """Runs the cases on a target. `only` names rules or families, as `skip` does, or families of operators."""
+    soc, together = soc or target.soc() or "SM8650", dict[str, CaseResult]()
     faults, attempt = _faults(soc, only), functools.partial(_attempt, functools.partial(_run, target), soc)
 
-    def with_rules(texts: list[str], precision: str) -> Result:
+    def with_rules(texts: list[str], precision: str) -> CaseResult:
         """One build tells that all are right."""
         if precision not in together:
-            together[precision] = attempt([fault.reproducer for _, fault, own in faults if own == precision], precision)
-        return Result("right") if together[precision].outcome == "right" else attempt(texts, precision)
+            together[precision] = attempt(
+                [fault.reproducer for _, fault, tested_in in faults if tested_in == precision], precision
+            )
+        return CaseResult("right") if together[precision].outcome == "right" else attempt(texts, precision)
 
     # A target that cannot run anything is an error, and no finding.
     lower(torch.nn.Tanh(), x := torch.ones(2), soc, "8a8w", calibration=[x], verify=False).run(x, target=target)
@@ -145,16 +155,16 @@ def selftest(target: Target, soc: str | None = None, only: Sequence[str] | None 
 
 def export_selftest(folder: Path, soc: str, only: Sequence[str] | None = None) -> Selftest:
     """Writes the cases for ONNX Runtime into a new folder, with the script that runs them."""
-    with new_folder(folder) as draft:
-        attempt = functools.partial(_attempt, functools.partial(_export, draft, itertools.count()), soc)
+    with new_folder(folder) as staging:
+        attempt = functools.partial(_attempt, functools.partial(_export, staging, itertools.count()), soc)
         suite = _suite("onnxruntime", soc, only, attempt, attempt)
-        (draft / "cases.json").write_text(json.dumps({"version": VERSION, **suite.to_dict()}, indent=1))
-        shutil.copy(run_onnx.__file__, draft)
+        (staging / "cases.json").write_text(json.dumps({"version": VERSION, **suite.to_dict()}, indent=1))
+        shutil.copy(run_onnx.__file__, staging)
     return suite
 
 
 def _faults(soc: str, only: Sequence[str] | None) -> list[tuple[Rule, Fault, str]]:
-    """Each with the first of its precisions that the chip has."""
+    """Returns the faults that have work-arounds, each with the first of its precisions that the chip has."""
     rules = select(None if only is None else [name for name in only if name not in OPERATORS]).rules
     has_fp16 = hardware_of(soc).has_fp16
     return [
@@ -183,35 +193,35 @@ def _suite(name: str, soc: str, only: Sequence[str] | None, attempt: Attempt, wi
 
 def _attempt(
     finish: Attempt, soc: str, texts: list[str], precision: str, timed: bool = False, **options: Any
-) -> Result:
-    """`finish` gets the build, its inputs, PyTorch's outputs and their tolerance."""
+) -> CaseResult:
+    """Lowers the reproducers, and calls `finish` with the build, its inputs, PyTorch's outputs and their tolerance."""
     model: Any = Reproducers(texts) if len(texts) > 1 else Reproducer(texts[0])
     try:
         options |= {"calibration": [model.inputs], "verify": False, "locate_fault": False, "cache": ""}
         lowered = lower(model, model.inputs, soc, precision, **options)
     except NativeError as error:
-        return Result("timed out" if isinstance(error, TimedOut) else "no compile", error.summary)
+        return CaseResult("timed out" if isinstance(error, TimedOut) else "no compile", error.summary)
     with torch.no_grad():
         wanted = tree_leaves(model(*own_copy(model.inputs)))
     try:
         result = finish(lowered, model.inputs, wanted, TOLERANCE.get(precision, 0.02))
     except QnnPassesError as error:
         outcome = "crashes" if isinstance(error, NativeError | RunFailed) else "not run"
-        return Result("timed out" if isinstance(error, TimedOut) else outcome, error.args[0].splitlines()[0][:160])
+        return CaseResult("timed out" if isinstance(error, TimedOut) else outcome, error.args[0].splitlines()[0][:160])
     return replace(result, cycles=lowered.estimate().cycles) if timed else replace(result, latency_ms=None)
 
 
-def _run(target: Target, lowered: Lowered, inputs: Any, wanted: list[Any], tolerance: float) -> Result:
+def _run(target: Target, lowered: Lowered, inputs: Any, wanted: list[Any], tolerance: float) -> CaseResult:
     with lowered.session(target) as session:
         outputs = session.run(*inputs)
-    return Result("right" if error_of(outputs, wanted) <= tolerance else "wrong", latency_ms=outputs.latency_ms)
+    return CaseResult("right" if error_of(outputs, wanted) <= tolerance else "wrong", latency_ms=outputs.latency_ms)
 
 
 def _export(
     folder: Path, numbers: Iterator[int], lowered: Lowered, inputs: Any, wanted: list[Any], tolerance: float
-) -> Result:
+) -> CaseResult:
     lowered.save_onnx(file := folder / f"case_{next(numbers):03}.onnx")
     sides = {"input": inputs, "output": wanted}
-    arrays: Any = {f"{side}_{n}": x.detach().numpy() for side, own in sides.items() for n, x in enumerate(own)}
+    arrays: Any = {f"{side}_{n}": x.detach().numpy() for side, tensors in sides.items() for n, x in enumerate(tensors)}
     np.savez_compressed(file.with_suffix(".npz"), **arrays)
-    return Result("not run", file=file.name, tolerance=tolerance)
+    return CaseResult("not run", file=file.name, tolerance=tolerance)

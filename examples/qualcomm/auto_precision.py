@@ -18,8 +18,8 @@ if __name__ == "__main__":
     manual = " ".join(" ".join(topics.values()).split())  # Python's own, as any English text would do
     sentences = list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][A-Za-z ,]{20,}\.", manual)))[:40]
     samples = [
-        tokenizer(each, padding="max_length", max_length=LENGTH, truncation=True, return_tensors="pt")
-        for each in sentences
+        tokenizer(sentence, padding="max_length", max_length=LENGTH, truncation=True, return_tensors="pt")
+        for sentence in sentences
     ]
     lowered = qnn_passes.lower(
         Embedder().eval(), samples[0], precision="auto", calibration=samples[:32], metric="cosine", tolerance=0.01

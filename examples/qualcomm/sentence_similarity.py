@@ -46,7 +46,7 @@ if __name__ == "__main__":
         in_pytorch = model(**batch)
     print("\nCosine similarity\n    HTP  PyTorch")
     for first, second in torch.combinations(torch.arange(len(SENTENCES))):
-        scores = [float(each[first] @ each[second]) for each in (on_htp, in_pytorch)]
+        scores = [float(embeddings[first] @ embeddings[second]) for embeddings in (on_htp, in_pytorch)]
         print(f"{scores[0]:7.3f}  {scores[1]:7.3f}  {SENTENCES[first]} | {SENTENCES[second]}")
     distance = float((1 - torch.cosine_similarity(on_htp, in_pytorch)).max())
     print(f"\nLargest cosine distance from PyTorch's embedding: {distance:.1e}")

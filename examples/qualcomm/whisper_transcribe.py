@@ -30,6 +30,6 @@ if __name__ == "__main__":
     features = processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
     generator = lower_for_generation(model, max_length=128, prefill_length=1, source=features)
     print(generator.report, flush=True)
-    for name, each in (("PyTorch", model), ("Simulator", generator)):
-        tokens = each.generate(features, language="en", task="transcribe", max_new_tokens=96)
+    for name, writer in (("PyTorch", model), ("Simulator", generator)):
+        tokens = writer.generate(features, language="en", task="transcribe", max_new_tokens=96)
         print(f"{name}:{processor.decode(tokens[0], skip_special_tokens=True)}", flush=True)

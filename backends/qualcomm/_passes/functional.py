@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule, Node
 
+from .exported_programs import example_shape, stored_tensors
 from .internals import OpOverload, aten_op, input_spec, is_composite, schema, tree_unflatten
 from .ops import aten
-from .program import example_shape, stored_tensors
 
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 # Composites that never return a view of an argument, though nothing in their schema says so.
@@ -42,10 +42,12 @@ def _make_simple_writes_functional(module: GraphModule, nodes: list[Node], store
 
 
 def inline_wrappers(module: GraphModule, renamed: Callable[[str, str], None] = lambda old, new: None) -> None:
-    """`no_grad` and a disabled `autocast` change no value, and hide their operators in a subgraph."""
+    """Inlines the subgraphs of `no_grad` and of a disabled `autocast`, which change no value and hide their
+    operators.
+    """
     graph = module.graph
     for wrapper in list(filter(_changes_no_value, graph.nodes)):
-        attribute, *operands = itertools.dropwhile(lambda each: not isinstance(each, Node), wrapper.args)
+        attribute, *operands = itertools.dropwhile(lambda argument: not isinstance(argument, Node), wrapper.args)
         body = module.get_submodule(name := attribute.target)
         inline_wrappers(body)  # type: ignore[arg-type]
         inner: Any = body.graph
@@ -70,7 +72,7 @@ def _changes_no_value(node: Node) -> bool:
 
 
 def functional_program(program: ExportedProgram) -> ExportedProgram:
-    """`program` must be the caller's own copy."""
+    """Returns the program without mutation. `program` must be the caller's own copy."""
     clean = _make_simple_writes_functional(program.graph_module, list(program.graph.nodes), stored_tensors(program))
     bodies = [body for body in program.graph_module.modules() if isinstance(body, GraphModule)][1:]
     inner = (node for body in bodies for node in body.graph.nodes)
@@ -79,7 +81,9 @@ def functional_program(program: ExportedProgram) -> ExportedProgram:
 
 
 def functional_module(module: GraphModule) -> GraphModule:
-    """The same for the result of `ExportedProgram.module()`. The copies at its end, which write back, may stay."""
+    """Returns the result of `ExportedProgram.module()` without mutation, but for the copies at its end that
+    write back.
+    """
     nodes = list(module.graph.nodes)[:-1]
     while nodes and nodes[-1].target is aten.copy_.default and nodes[-1].all_input_nodes[0].op != "call_function":
         nodes.pop()
@@ -95,7 +99,9 @@ def functional_module(module: GraphModule) -> GraphModule:
 
 
 def updates_statistics(node: Node) -> bool:
-    """Batch norm in training mode writes to its running statistics without saying so."""
+    """Whether it is a batch norm in training mode, which writes to its running statistics though its schema
+    says not.
+    """
     return node.target is aten.batch_norm.default and node.args[3] is not None and bool(node.args[5])
 
 

@@ -23,11 +23,12 @@ class Hardware:
 
     @property
     def has_fp16(self) -> bool:
-        """False where the chip is not named."""
+        """Whether the chip computes in fp16. False where no chip is named."""
         return self.soc is not None and self.soc not in WITHOUT_FP16
 
     @property
     def has_16_bit_weights(self) -> bool:
+        """Whether both operands of a product may have 16 bits."""
         return (self.arch or 0) >= 73
 
     @property
@@ -37,6 +38,7 @@ class Hardware:
 
     @property
     def architectures(self) -> frozenset[int]:
+        """The HTP architectures that the graph must be right on."""
         return frozenset(ARCHITECTURES) if self.arch is None else self.newer | {self.arch}
 
     @property

@@ -26,7 +26,7 @@ def empty_fake(mode: FakeTensorMode, like: torch.Tensor) -> torch.Tensor:
 
 
 def row_major_fake(value: Any) -> torch.Tensor:
-    """The same in the mode of a fake tensor."""
+    """Returns a contiguous fake tensor of the same shape, in the same fake mode."""
     return empty_fake(value.fake_mode, value)
 
 
@@ -37,6 +37,7 @@ def mkldnn(enabled: bool | None = None) -> Any:
 
 
 def is_edge(target: object) -> bool:
+    """Whether a node's target is an operator of edge dialect."""
     return isinstance(target, EdgeOpOverload)
 
 
@@ -48,6 +49,7 @@ def aten_op(target: object) -> OpOverload | None:
 
 
 def schema(op: OpOverload) -> Any:
+    """Returns the operator's schema."""
     return op._schema
 
 
@@ -57,23 +59,29 @@ def is_composite(op: OpOverload) -> bool:
 
 
 def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Calls PyTorch's own definition of a composite operator."""
     with torch._C.DisableTorchFunction():  # or the tracer records the operator itself
         return op.decompose(*args, **kwargs)
 
 
 def python_decompositions(op: OpOverload) -> list[Callable[..., Any]]:
-    """The export table wraps C++ composites in a partial, and those are none."""
+    """Returns PyTorch's decompositions of the operator that are written in Python.
+
+    The export table wraps C++ composites in a partial, and those are left out.
+    """
     core = None if isinstance(entry := _core_decompositions().get(op), functools.partial) else entry
     return list(dict.fromkeys(filter(None, [core, op.py_kernels.get(_COMPOSITE), decomposition_table.get(op)])))
 
 
 def is_cpp_composite(op: OpOverload) -> bool:
+    """Whether PyTorch defines the operator in terms of others, in C++."""
     name = op.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
 
 
 @functools.cache
 def aten_names() -> frozenset[str]:
+    """Returns the names of all ATen operators, without their overloads."""
     names = torch._C._dispatch_get_all_op_names()
     return frozenset(name.removeprefix("aten::").split(".")[0] for name in names if name.startswith("aten::"))
 

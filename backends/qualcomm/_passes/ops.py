@@ -14,13 +14,16 @@ Operators = OpOverload | OpOverloadPacket | Iterable["Operators"]
 
 
 def overloads(*ops: Operators) -> frozenset[OpOverload]:
-    """A packet such as `aten.std` stands for its overloads that compute tensors and write to no argument."""
+    """Returns the overloads of operators, packets and lists of them.
+
+    A packet such as `aten.std` stands for its overloads that compute tensors and write to no argument.
+    """
     found: set[OpOverload] = set()
     for op in ops:
         if isinstance(op, OpOverload):
             found.add(op)
         elif isinstance(op, OpOverloadPacket):
-            found.update(each for each in op.op_overloads() if _is_functional(each))
+            found.update(overload for overload in op.op_overloads() if _is_functional(overload))
         elif isinstance(op, list | tuple | set | frozenset | dict):
             found.update(overloads(*op))
         else:
@@ -30,7 +33,7 @@ def overloads(*ops: Operators) -> frozenset[OpOverload]:
 
 def _is_functional(op: OpOverload) -> bool:
     signature = schema(op)
-    return not signature.is_mutable and any("Tensor" in str(each.type) for each in signature.returns)
+    return not signature.is_mutable and any("Tensor" in str(returned.type) for returned in signature.returns)
 
 
 @torch.library.custom_op("qnn_passes::divide_integers", mutates_args=())
@@ -48,7 +51,7 @@ DIVIDE_INTEGERS = torch.ops.qnn_passes.divide_integers.default
 
 @torch.library.custom_op("qnn_passes::convert", mutates_args=())
 def _convert(x: torch.Tensor) -> torch.Tensor:
-    """The border between two precisions, which the Q and DQ nodes around it name. Stock erases a bare pair."""
+    """Marks a boundary between two precisions, which the Q and DQ nodes around it name. Stock erases a bare pair."""
     return x.clone()
 
 
@@ -79,11 +82,12 @@ BARRIER = aten.maximum.default  # of a value with itself
 
 
 def is_barrier(node: torch.fx.Node) -> bool:
+    """Whether the node is a fusion barrier: the maximum of a value with itself."""
     return aten_op(node.target) is BARRIER and len(set(map(unquantized, node.all_input_nodes))) == 1
 
 
 def for_any_strides(target: Any) -> Any:
-    """A view insists on the strides that it was traced with, which a rewrite may change."""
+    """Returns `reshape` for a view, which insists on the strides that it was traced with, and else the same target."""
     return aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target
 
 
@@ -155,18 +159,23 @@ STOP_AT_RANK_4 = overloads(
 
 
 def rank_limit(op: object, tensors: Iterable[torch.Tensor] = ()) -> int:
-    """Integers and booleans stop at rank 4 in every operator: above it some crash the compiler."""
-    return 4 if op in STOP_AT_RANK_4 or not all(each.is_floating_point() for each in tensors) else MAX_RANK
+    """Returns the greatest rank at which the HTP runs the operator on those tensors.
+
+    Integers and booleans stop at rank 4 in every operator, as above it some crash the compiler.
+    """
+    return 4 if op in STOP_AT_RANK_4 or not all(tensor.is_floating_point() for tensor in tensors) else MAX_RANK
 
 
 def is_float(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether the value is a tensor of floats."""
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 def has_static_shape(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether the value is a tensor with no symbolic size."""
     return isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in value.shape)
 
 
 def values_at(node: torch.fx.Node) -> list[Any]:
-    """The fake values of its results, and then of its inputs."""
-    return tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    """Returns the fake values of the node's results, and then those of its inputs."""
+    return tree_leaves([source.meta.get("val") for source in (node, *node.all_input_nodes)])

@@ -38,12 +38,16 @@ class Origin:
 
 
 def op_name(node: Node) -> str:
+    """Returns the name of the node's operator, such as "aten.add.Tensor", in either dialect."""
     op = aten_op(node.target)
     return str(op) if op else getattr(node.target, "__name__", str(node.target))
 
 
 class NodeRecord(NamedTuple):
-    """It lives in `meta["custom"]`, which survives retracing, as plain data, which `torch.export.save` can write."""
+    """Everything that the stages write on a node.
+
+    It lives in `meta["custom"]`, which survives retracing, as plain data, which `torch.export.save` can write.
+    """
 
     node: str  # the name of the user's operator that it stands for
     op: str
@@ -64,6 +68,7 @@ class NodeRecord(NamedTuple):
 
 
 def record(node: Node) -> NodeRecord:
+    """Returns the node's record, or a fresh one if it has none."""
     stored = node.meta.get("custom", {}).get(_KEY)
     return NodeRecord(**stored) if stored else NodeRecord(node.name, op_name(node))
 
@@ -73,9 +78,9 @@ def stamp(node: Node, /, **changes: Any) -> None:
     _store(node, record(node)._replace(**changes))
 
 
-def _store(node: Node, own: NodeRecord) -> None:
+def _store(node: Node, entry: NodeRecord) -> None:
     defaults = NodeRecord._field_defaults
-    fields = {name: value for name, value in own._asdict().items() if name not in defaults or value != defaults[name]}
+    fields = {name: value for name, value in entry._asdict().items() if name not in defaults or value != defaults[name]}
     node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: fields}
 
 
@@ -85,29 +90,32 @@ def inherit(node: Node, old: Node, rule: str | None = None) -> None:
     `source_fn_stack` is left behind: stock passes would take the pieces for the operator that they came from.
     """
     node.meta.update({key: old.meta[key] for key in _PROVENANCE if key in old.meta})
-    own = record(old)
-    _store(node, own._replace(rules=[*own.rules, rule]) if rule and rule not in own.rules else own)
+    entry = record(old)
+    _store(node, entry._replace(rules=[*entry.rules, rule]) if rule and rule not in entry.rules else entry)
 
 
 def rules_of(node: Node) -> Sequence[str]:
+    """Returns the names of the rules that made the node."""
     return record(node).rules
 
 
 def is_kept_on_cpu(node: Node) -> bool:
+    """Whether the user, a rule or repair has placed the node on the CPU."""
     return record(node).cpu
 
 
 def module_paths(node: Node) -> list[str]:
-    """From the outermost module to the innermost."""
+    """Returns the paths of the modules around the node, from the outermost to the innermost."""
     return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
 
 def is_of_torch(file: str) -> bool:
-    """Whether its lines are PyTorch's operators and layers, and so no place to send a user to."""
+    """Whether a file holds PyTorch's operators and layers, and so is no place to send a user to."""
     return file.startswith(_LIBRARIES)
 
 
 def origin_of(node: Node) -> Origin:
+    """Returns the operator of the user's model that the node stands for, with its source line."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     outside_torch = [frame for frame in frames if not is_of_torch(frame[0])]
     file, line, code = (outside_torch or [("", 0, "")])[-1]

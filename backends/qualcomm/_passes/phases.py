@@ -118,44 +118,48 @@ _ORDER: dict[str, list[Rule | ModuleType]] = {
     ],
 }
 # fmt: on
-Names = str | Iterable[str] | None
+RuleNames = str | Iterable[str] | None
 
 
 def _rules_of(entry: Rule | ModuleType) -> list[Rule]:
     if isinstance(entry, Rule):
         return [entry]
-    placed = [each for entries in _ORDER.values() for each in entries]
-    return [each for each in vars(entry).values() if isinstance(each, Rule) and each not in placed]
+    placed = [entry for entries in _ORDER.values() for entry in entries]
+    return [rule for rule in vars(entry).values() if isinstance(rule, Rule) and rule not in placed]
 
 
 _PHASES = {name: [rule for entry in entries for rule in _rules_of(entry)] for name, entries in _ORDER.items()}
 REGISTRY = {rule.name: rule for rules in _PHASES.values() for rule in rules}
 
 
-def select(rules: Names = None, skip: Names = None, strategy: str = "auto", extra: Iterable[Rule] = ()) -> Schedule:
-    """The rules that `rules` and `skip` choose by name, family or kind, after the caller's own."""
+def select(
+    rules: RuleNames = None, skip: RuleNames = None, strategy: str = "auto", extra: Iterable[Rule] = ()
+) -> Schedule:
+    """Returns the schedule of the rules that `rules` and `skip` choose by name, family or kind. `extra` rules
+    go first.
+    """
     extra = list(extra)
-    if wrong := [each for each in extra if not isinstance(each, Rule)]:
+    if wrong := [rule for rule in extra if not isinstance(rule, Rule)]:
         raise QnnPassesError(f"{wrong[0]!r} in extra_rules is not a rule. Decorate it with @qnn_passes.rule(...).")
     chosen = (set(REGISTRY) if rules is None else _expand(rules)) - _expand(skip or ())
     phases = []
     for name, listed in _PHASES.items():
-        own = decompose.pad.with_strategy([rule for rule in listed if rule.name in chosen], strategy)
+        built_in = decompose.pad.with_strategy([rule for rule in listed if rule.name in chosen], strategy)
         order = {"repeats": name in ("chains", "ranges", "ends of the range"), "backward": name == "written out"}
         is_alone = name in ("types", "written out", "signals")
-        phases.append(Phase(name, extra * (name == "as written") + own, alone=is_alone, **order))
-    switched_off = [each for each in REGISTRY.values() if each.name not in chosen and not each.kind.is_optional]
-    return Schedule(phases, {op for each in switched_off for op in each.ops})
+        phases.append(Phase(name, extra * (name == "as written") + built_in, alone=is_alone, **order))
+    switched_off = [rule for rule in REGISTRY.values() if rule.name not in chosen and not rule.kind.is_optional]
+    return Schedule(phases, {op for rule in switched_off for op in rule.ops})
 
 
 def _expand(names: str | Iterable[str]) -> set[str]:
     found: set[str] = set()
     for typed in names.split(",") if isinstance(names, str) else names:
         if name := str(typed).strip().lower().replace("-", "_"):
-            matches = {each.name for each in REGISTRY.values() if name in (each.name, each.family)}
-            matches = matches or {each.name for each in REGISTRY.values() if name == each.kind}
+            matches = {rule.name for rule in REGISTRY.values() if name in (rule.name, rule.family)}
+            matches = matches or {rule.name for rule in REGISTRY.values() if name == rule.kind}
             if not matches:
-                known = [*REGISTRY, *(each.family for each in REGISTRY.values()), Kind.WORKAROUND, Kind.TUNING]
+                known = [*REGISTRY, *(rule.family for rule in REGISTRY.values()), Kind.WORKAROUND, Kind.TUNING]
                 raise unknown_name("rule", typed, known, "`qnn-passes rules` lists the rules and their families.")
             found |= matches
     return found

@@ -25,7 +25,7 @@ WIDER = (A16W8, A16W16, FLOAT)  # the actions of repair that change a precision
 
 @dataclass(frozen=True)
 class Repair:
-    """One finding: `action` is done to `nodes`. `region` has the nodes that showed `problem` together."""
+    """One repair: `action` is applied to `nodes`. `region` has the nodes that together showed `problem`."""
 
     action: str
     nodes: tuple[str, ...] = ()
@@ -35,13 +35,16 @@ class Repair:
 
 @dataclass(frozen=True)
 class Plan(Document):
-    """Plain data. A node takes its precision from `precisions`, the innermost of `modules` around it, or `precision`.
+    """Every decision of a lowering, as plain data.
 
-    A name in `keep_on_cpu` is a module path, an operator (`aten.sin`, `sin`) or one node (`node:sin_1`).
-    `options` has the fields of Config that shape the file, and `model` the fingerprint of the graph.
-    `held_out` has the positions of the samples that a search judged by, which calibration leaves out. With several
-    methods this is the first one's plan, and `methods` has those of the others. `tuned` says, for a node and a tuning
-    rule, whether to apply it, where the estimate overruled the default.
+    A node takes its precision from `precisions`, or else from the innermost of `modules` around it, or else from
+    `precision`. A name in `keep_on_cpu` is a module path, an operator (`aten.sin`, `sin`) or one node (`node:sin_1`).
+
+    `options` has the fields of Config that shape the file, and `model` the fingerprint of the graph. `held_out` has the
+    positions of the samples that a search judged by, which calibration leaves out. `tuned` says, for a node and a
+    tuning rule, whether to apply the rule, where the estimate overruled the default.
+
+    With several methods this is the plan of the first, and `methods` has those of the others.
     """
 
     precision: Precision = FLOAT
@@ -56,52 +59,60 @@ class Plan(Document):
     tuned: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)
 
     def of(self, method: str) -> "Plan":
-        """The decisions for that method alone."""
+        """Returns the decisions for that method alone."""
         return replace(self.methods.get(method, self), methods={}, options={}, held_out=())
 
-    def with_method(self, method: str, own: "Plan") -> "Plan":
+    def with_method(self, method: str, plan: "Plan") -> "Plan":
+        """Returns a copy with `plan` as that method's decisions."""
         if method in self.methods:
-            return replace(self, methods={**self.methods, method: own})
-        return replace(own, methods=self.methods, options=self.options, held_out=self.held_out)
+            return replace(self, methods={**self.methods, method: plan})
+        return replace(plan, methods=self.methods, options=self.options, held_out=self.held_out)
 
     def everywhere(self, **changes: Any) -> "Plan":
-        return replace(self, **changes, methods={name: replace(own, **changes) for name, own in self.methods.items()})
+        """Returns a copy with those fields changed in all methods."""
+        return replace(self, **changes, methods={name: replace(plan, **changes) for name, plan in self.methods.items()})
 
     def with_repair(self, repair: Repair) -> "Plan":
+        """Returns a copy with one more repair."""
         return replace(self, repairs=(*self.repairs, repair))
 
     @property
     def used(self) -> set[Precision]:
-        """In all methods."""
+        """The precisions that any method uses."""
         widened = (Precision(repair.action) for repair in self.repairs if repair.action in WIDER)
         named = {self.precision, *self.modules.values(), *self.precisions.values(), *widened}
         return set(map(Precision, named)).union(*(method.used for method in self.methods.values()))
 
     @property
     def name(self) -> str:
-        """The precision of the whole."""
+        """The one precision that it uses, or "mixed"."""
         return self.precision if len(self.used) == 1 else "mixed"
 
     @property
     def narrowest(self) -> Precision:
+        """The precision with the fewest bits that it uses."""
         return min(self.used, key=by_width)
 
     @property
     def widest(self) -> Precision:
+        """The precision with the most bits that it uses."""
         return max(self.used, key=by_width)
 
     def precision_of(self, node: Node) -> Precision:
+        """Returns the precision that is planned for the node, before repairs."""
         innermost = next((path for path in reversed(modules_around(node)) if path in self.modules), "")
         return self.precisions.get(origin.record(node).node) or self.modules.get(innermost, self.precision)
 
     def apply(self, module: GraphModule) -> None:
-        """Writes itself on the nodes, which hand it on to those that replace them. Q and DQ nodes overrule it."""
+        """Writes the decisions on the nodes, which hand them on to their replacements. Q and DQ nodes overrule the
+        precision.
+        """
         encoded = has_encodings(module.graph)
         actions = collections.defaultdict(list)
         for repair in self.repairs:
             for name in repair.nodes:
                 actions[name].append(repair.action)
-        graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
+        graphs = [module.graph for module in module.modules() if isinstance(module, GraphModule)]
         for node in (node for graph in graphs for node in graph.nodes if node.op == "call_function"):
             planned = [self.precision_of(node), *filter(WIDER.__contains__, actions[origin.record(node).node])]
             origin.stamp(node, precision=encoded_precision(node) if encoded else planned[-1])
@@ -109,12 +120,12 @@ class Plan(Document):
                 origin.stamp(node, tuned=dict(tuned))
             if self.keep_on_cpu and node.graph is module.graph and not _spellings(node).isdisjoint(self.keep_on_cpu):
                 origin.stamp(node, cpu=True)
-            elif node.graph is module.graph and (own := actions.get(origin.record(node).node)):
-                origin.stamp(node, repairs=own, **{"cpu": True, "refusal": REPAIRED} if ON_CPU in own else {})
+            elif node.graph is module.graph and (repairs := actions.get(origin.record(node).node)):
+                origin.stamp(node, repairs=repairs, **{"cpu": True, "refusal": REPAIRED} if ON_CPU in repairs else {})
 
 
 def fingerprint(graph: Graph) -> str:
-    """Of the operators, their arguments and their shapes. Other weights leave it the same."""
+    """Returns a hash of the operators, their arguments and their shapes. It does not depend on the weights."""
     calls = {node: index for index, node in enumerate(node for node in graph.nodes if node.op == "call_function")}
     rows = []
     for node in calls:
@@ -128,7 +139,7 @@ def fingerprint(graph: Graph) -> str:
 def make_plan(
     graph: Graph, precision: Precision, modules: Mapping[str, Precision], on_cpu: Iterable[str], others: Iterable[Node]
 ) -> Plan:
-    """From what the user typed. A graph that is already quantized has its own precision.
+    """Makes a plan from what the user typed. A graph that is already quantized keeps its own precision.
 
     A name may also be that of one of `others`, the nodes of other methods.
     """
@@ -154,6 +165,6 @@ def _spellings(node: Node) -> set[str]:
 
 
 def modules_around(node: Node) -> list[str]:
-    """From the outermost, with containers that are never called, such as a ModuleList."""
+    """Returns the paths of the modules around the node, outermost first, including containers such as a ModuleList."""
     paths = [path.split(".") for path in origin.module_paths(node) if path]
     return list(dict.fromkeys(".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)))

@@ -27,7 +27,7 @@ class Precision(str):
 
     @classmethod
     def parse(cls, typed: object, others: Iterable[str] = ()) -> "Precision":
-        """From a name in any letter case, or stock's QuantDtype. An error also suggests `others`."""
+        """Reads a name in any letter case, or stock's QuantDtype. An error also suggests the names in `others`."""
         if (name := str(getattr(typed, "name", typed)).strip().lower().removeprefix("use_")) not in NAMES:
             raise unknown_name("precision", typed, [*NAMES, *others])
         return cls(name)
@@ -43,26 +43,28 @@ class Precision(str):
 
     @property
     def has_blocks(self) -> bool:
+        """Whether weights have a scale for each block of inputs."""
         return self.endswith("_block")
 
     @property
     def activation_bits(self) -> int | None:
-        """None for fp16, and 0 for integers of unknown width."""
+        """The width of activations: None for fp16, and 0 for integers of unknown width."""
         return (int(self.partition("a")[0]) if self[:1].isdigit() else 0) if self.is_quantized else None
 
     @property
     def weight_bits(self) -> int | None:
-        """None for fp16, and for integers of unknown width."""
+        """The width of weights: None for fp16, and for integers of unknown width."""
         return None if self in (FLOAT, ANY_QUANTIZED) else int(self.partition("a")[2].partition("w")[0])
 
     @property
     def width(self) -> tuple[float, float]:
-        """Sorts from the fewest bits to fp16."""
+        """A key that sorts from the fewest bits to fp16."""
         return 0 if self == ANY_QUANTIZED else self.activation_bits or math.inf, self.weight_bits or math.inf
 
     def is_among(self, group: tuple[str, ...]) -> bool:
+        """Whether its activations have the format of any precision in the group."""
         names = QUANTIZED if self == ANY_QUANTIZED else [self]
-        return any(name.partition("a")[:2] == each.partition("a")[:2] for name in names for each in group)
+        return any(name.partition("a")[:2] == member.partition("a")[:2] for name in names for member in group)
 
 
 FLOAT, A8W8, A16W8, A16W16 = map(Precision, ("fp16", "8a8w", "16a8w", "16a16w"))
@@ -76,10 +78,10 @@ def block_of(inputs: int) -> int | None:
 
 
 def read_precision(nodes: Iterable[Node]) -> Precision:
-    """From the ranges of the Q and DQ nodes among `nodes`."""
+    """Returns the precision that the Q and DQ nodes among `nodes` stand for."""
     activations, weights = list[int](), list[int]()
     for node in filter(is_encoding, nodes):
-        bounds = [each for each in node.args[1:] if isinstance(each, int)][-2:]
+        bounds = [argument for argument in node.args[1:] if isinstance(argument, int)][-2:]
         if len(bounds) == 2 and (width := (bounds[1] - bounds[0]).bit_length()) <= 16:
             stored = is_dequantize(node) and node.all_input_nodes[0].op != "call_function"
             (weights if stored else activations).append(width)
@@ -90,11 +92,11 @@ def read_precision(nodes: Iterable[Node]) -> Precision:
 
 
 def encoded_precision(node: Node) -> Precision:
-    """Of one operator in a graph that is already quantized."""
+    """Returns the precision of one operator in a graph that is already quantized."""
     return read_precision([*filter(is_dequantize, node.all_input_nodes), *filter(is_quantize, node.users)])
 
 
 def planned_precision(node: Node) -> Precision:
-    """Empty where no plan has been applied."""
+    """Returns the precision that the plan wrote on the node. It is empty where no plan has been applied."""
     owner = node.all_input_nodes[0] if node.target is operator.getitem else node
     return Precision(origin.record(owner).precision)

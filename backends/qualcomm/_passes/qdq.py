@@ -18,18 +18,22 @@ def _is_named(node: object, prefix: str | tuple[str, ...]) -> bool:
 
 
 def is_quantize(node: object) -> bool:
+    """Whether it is a Q node."""
     return _is_named(node, "quantize_")
 
 
 def is_dequantize(node: object) -> bool:
+    """Whether it is a DQ node."""
     return _is_named(node, "dequantize_")
 
 
 def is_encoding(node: object) -> bool:
+    """Whether it is a Q or a DQ node."""
     return _is_named(node, ("quantize_", "dequantize_"))
 
 
 def has_encodings(graph: Graph) -> bool:
+    """Whether the graph is already quantized."""
     return any(map(is_dequantize, graph.nodes))
 
 
@@ -52,8 +56,9 @@ def encoding_of(node: Node) -> Encoding | None:
 
 def input_encodings(node: Node) -> list[Encoding | None]:
     """One entry for each dequantized input; None where its encoding is not per tensor."""
-    return [encoding_of(each) for each in node.all_input_nodes if is_dequantize(each)]
+    return [encoding_of(source) for source in node.all_input_nodes if is_dequantize(source)]
 
 
 def output_encoding(node: Node) -> Encoding | None:
+    """Returns the encoding of the first Q node that reads the result."""
     return next((encoding_of(user) for user in node.users if is_quantize(user)), None)

@@ -8,6 +8,8 @@ from . import origin
 
 
 class Refusal(NamedTuple):
+    """The reason why an operator stays on the CPU, and the advice that the report gives."""
+
     reason: str
     advice: str = "Write that line with other operators, or give it a rule of your own (extra_rules=, --extra-rules)."
 
@@ -23,5 +25,5 @@ REPAIRED = Refusal(
 
 
 def refusal_of(node: Node) -> Refusal | None:
-    """The one that an earlier stage wrote on the node. A saved program holds it as a list."""
+    """Returns the refusal that an earlier stage wrote on the node."""
     return Refusal(*fields) if (fields := origin.record(node).refusal) else None

@@ -13,16 +13,19 @@ ALL_RULES = "rules"
 FORMS = (rows, halves, formula)
 # In the order in which they are tried.
 ACTIONS: dict[str, str] = {
-    **{each.name: each.summary for each in (barrier, *FORMS)},
+    **{rule.name: rule.summary for rule in (barrier, *FORMS)},
     ALL_RULES: "the rules that were switched off",
-    **{str(each): f"the precision {each}" for each in WIDER},
+    **{str(precision): f"the precision {precision}" for precision in WIDER},
     ON_CPU: "the CPU",
 }
 
 
 def with_repairs(schedule: Schedule, plan: Plan) -> Schedule:
-    """Forms go before the rules, which then legalize their pieces. Barriers go last, where nothing moves them."""
-    if any(each.action == ALL_RULES for each in plan.repairs):
+    """Adds the plan's repairs to the schedule.
+
+    Other forms go before the rules, which then legalize their pieces. Barriers go last, where nothing moves them.
+    """
+    if any(repair.action == ALL_RULES for repair in plan.repairs):
         schedule = _with_all_rules(schedule)
     forms = {"operators": FORMS}
     phases = [replace(phase, rules=[*forms.get(phase.name, ()), *phase.rules]) for phase in schedule.phases]
@@ -30,15 +33,15 @@ def with_repairs(schedule: Schedule, plan: Plan) -> Schedule:
 
 
 def _with_all_rules(schedule: Schedule) -> Schedule:
-    """Those that are off see only the nodes that ask for them, unless they need the whole graph."""
+    """Switches all rules on for the nodes that ask for it. A rule for the whole graph then sees all nodes."""
 
     def on_request(rule: Rule) -> Rule:
         return replace(rule, when=lambda call: asks_for(call, ALL_RULES) and (rule.when is None or rule.when(call)))
 
     phases = []
-    for own, whole in zip(schedule.phases, select().phases, strict=True):
-        chosen = {each.name: each for each in own.rules if each.kind is not Kind.USER}
-        users = [each for each in own.rules if each.kind is Kind.USER]
+    for phase, whole in zip(schedule.phases, select().phases, strict=True):
+        chosen = {rule.name: rule for rule in phase.rules if rule.kind is not Kind.USER}
+        users = [rule for rule in phase.rules if rule.kind is Kind.USER]
         ours = [chosen.get(rule.name) or on_request(rule) for rule in whole.rules]
-        phases.append(replace(own, rules=users + ours))
-    return Schedule(phases, schedule.left_to_stock if any(each.last_resort for each in schedule.rules) else frozenset())
+        phases.append(replace(phase, rules=users + ours))
+    return Schedule(phases, schedule.left_to_stock if any(rule.last_resort for rule in schedule.rules) else frozenset())

@@ -14,7 +14,9 @@ BLOCK = 32  # values of a 4-bit table that share a scale
 
 
 def looked_up(table: Tensor, scales: Tensor | None, index: Tensor) -> Tensor:
-    """Rows in float32. A table of unsigned bytes has the first half of each row in its low nibbles."""
+    """Returns rows of a table in float32. A table of unsigned bytes has the first half of each row in its low
+    nibbles.
+    """
     rows = table.index_select(0, index)
     if table.dtype == torch.uint8:
         # ExecuTorch's kernels take a number only in the overloads that name one.

@@ -29,7 +29,7 @@ _CONVERSIONS: dict[tuple[bool, ...], Any] = {
 
 
 class DivideIntegers(_Divide):
-    """ElementWiseDivide, which is exact on int32."""
+    """Builds our integer division as an ElementWiseDivide, which is exact on int32."""
 
     target = [str(DIVIDE_INTEGERS)]
 
@@ -42,11 +42,12 @@ class DivideIntegers(_Divide):
 
 
 class Convert(NodeVisitor):
-    """Quantize, Dequantize or Convert, by which of its ends hold integers."""
+    """Builds a conversion as a Quantize, a Dequantize or a Convert, by which of its ends hold integers."""
 
     target = [str(CONVERT)]
 
     def define_node(self, node: Node, wrappers: Any) -> Any:
+        """Returns the QNN operator for the node."""
         ends = self.get_node(node.args[0]), node
         native = qnn.Qnn_TensorType_t.QNN_TENSOR_TYPE_NATIVE
         source, result = (self.define_tensor(end, node, self.get_tensor(end, node), native, wrappers) for end in ends)
@@ -58,11 +59,12 @@ class Convert(NodeVisitor):
 
 
 class RoundedRmsNorm(_RmsNorm):
-    """Stock's, but for the bias. Stock makes that of zeros, with the result's step."""
+    """Builds an RmsNorm as stock does, but with a bias of half a step where stock makes one of zeros."""
 
     target = [str(ROUNDED_RMS_NORM)]
 
     def define_tensor(self, source: Node, user: Node, tensor: Tensor, *args: Any) -> Any:
+        """Defines a tensor as stock does, except for that bias."""
         if source.name.endswith("_runtime_bias"):
             source.meta[QCOM_QUANT_ATTRS][QCOM_SCALE] *= _HALF_STEP
             tensor = torch.ones_like(tensor)
@@ -70,7 +72,7 @@ class RoundedRmsNorm(_RmsNorm):
 
 
 def round_rms_norms(program: ExportedProgram) -> ExportedProgram:
-    """In place, once QNN has taken them. Until then they are ATen's, which stock can annotate and decompose."""
+    """Swaps our operator in for the marked RMS norms, once QNN has taken them. Until then stock must see ATen's."""
     for node in program.graph.find_nodes(op="call_function", target=aten_to_edge(aten.rms_norm.default)):
         is_quantized = len(node.args) == 4 and node.args[2] is not None and node.meta.get(QCOM_QUANT_ATTRS)
         if is_quantized and origin.record(node).adds_half_step:

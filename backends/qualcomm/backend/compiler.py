@@ -15,8 +15,8 @@ from executorch.exir.lowered_backend_module import get_lowered_submodules
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import Graph
 
+from .._passes.exported_programs import copy_program
 from .._passes.internals import mkldnn, tree_flatten
-from .._passes.program import copy_program
 from .._passes.refusal import Refusal
 from ..capture.widened import widen_weights
 from ..core.formats import METHOD, Formats
@@ -28,7 +28,7 @@ from ..support.host import TORCH_LOCK, release_large_blocks_at_once, release_mem
 from ..support.isolation import isolated
 from ..support.native_log import warnings_in
 from .app_formats import check_integers, retype_integers, tag_integers
-from .borders import drop_output_reshapes, is_free_reshape
+from .high_rank_io import drop_output_reshapes, is_free_reshape
 from .job import Job
 from .memory import MemoryPlanner
 from .partitioner import EdgePass, HtpPartitioner
@@ -47,7 +47,9 @@ _CONSTANT = Refusal("it depends on no input, and a delegate needs one", "Store t
 
 @dataclass(frozen=True)
 class Compiled:
-    """`buffer` is the .pte, and empty after a dry run. `copied` has, by method, the state that the CPU writes."""
+    """The compiler's result. `buffer` is the .pte, and empty after a dry run. `copied` has the state that the CPU
+    writes.
+    """
 
     buffer: bytes = b""
     log: str = ""
@@ -59,7 +61,7 @@ class Compiled:
 
 
 def compile_job(job: Job, dry_run: bool = False) -> Compiled:
-    """A dry run stops once every operator has its place."""
+    """Compiles the job in a child process. A dry run stops once every operator has its place."""
     _warm_up()
     _tidy_up(job)  # the float graphs of calibration
 
@@ -77,7 +79,7 @@ def compile_job(job: Job, dry_run: bool = False) -> Compiled:
 
 
 class RecordingPartitioner(HtpPartitioner):
-    """Keeps the place of each operator. In a dry run it delegates nothing."""
+    """A partitioner that records where each operator runs. In a dry run it delegates nothing."""
 
     def __init__(self, specs: list[Any], dry_run: bool, contexts: int) -> None:
         super().__init__(specs)
@@ -85,6 +87,7 @@ class RecordingPartitioner(HtpPartitioner):
         self.placements: list[Placement] = []
 
     def generate_partitions(self, edge_program: ExportedProgram) -> list[Any]:
+        """Returns the partitions, split into as many contexts as were asked for."""
         partitions = split_by_weights(super().generate_partitions(edge_program), self._contexts, edge_program)
         inside = {node for partition in partitions for node in partition.nodes}
         for node in filter(is_operator, edge_program.graph.nodes):
@@ -101,27 +104,29 @@ Partitioners = dict[str, RecordingPartitioner]
 
 @torch.no_grad()  # constants that were made under inference_mode take no part in autograd
 def delegate(job: Job, partitioners: Partitioners, method: str | None = None) -> EdgeProgramManager:
-    """Of the methods that have a partitioner. The nth delegates of all of them go into one context.
+    """Lowers the methods that have a partitioner. The nth delegates of all of them go into one context.
 
-    With `method` there is one partitioner, which gives its name to that method and its graphs.
+    With `method` there is one partitioner, whose key gives that method and its graphs their name.
     """
-    own, passes, config = {}, {}, qnn_edge_config()
+    exported, passes, config = {}, {}, qnn_edge_config()
     with QnnManagerContext({name: partitioner.specs for name, partitioner in partitioners.items()}):
         for name, partitioner in partitioners.items():
             detached, formats = job.detached[method or name], job.formats.methods.get(method or name, Formats())
             tags = functools.partial(tag_integers, formats), functools.partial(tag_caches, detached.writes, job.storage)
             passes[name] = [*partitioner.edge_passes(), *map(EdgePass, tags)]
-            own[name] = run_export_passes(widen_weights(copy_program(detached.program)), partitioner.backend)
-        kept_whole = {name: each.ops_to_not_decompose(own[name]) for name, each in partitioners.items()}
+            exported[name] = run_export_passes(widen_weights(copy_program(detached.program)), partitioner.backend)
+        kept_whole = {
+            name: partitioner.ops_to_not_decompose(exported[name]) for name, partitioner in partitioners.items()
+        }
         if any(only_some for _, only_some in kept_whole.values()):
-            lists = {name: [each] for name, each in partitioners.items()}
-            return to_edge_transform_and_lower(own, passes, lists, compile_config=config)
+            lists = {name: [partitioner] for name, partitioner in partitioners.items()}
+            return to_edge_transform_and_lower(exported, passes, lists, compile_config=config)
         for name, (ops, _) in kept_whole.items():
-            edge = to_edge(own[name], replace(config, preserve_ops=ops)).transform(passes[name])
-            own[name] = _never_copied(lift_constant_tensor_pass(edge.exported_program()))
+            edge = to_edge(exported[name], replace(config, preserve_ops=ops)).transform(passes[name])
+            exported[name] = _never_copied(lift_constant_tensor_pass(edge.exported_program()))
             del edge
             _tidy_up(job)
-        return EdgeProgramManager(own, None, config).to_backend(partitioners)
+        return EdgeProgramManager(exported, None, config).to_backend(partitioners)
 
 
 def _never_copied(program: ExportedProgram) -> ExportedProgram:
@@ -134,7 +139,7 @@ def _never_copied(program: ExportedProgram) -> ExportedProgram:
 
 
 def _delegated(job: Job, dry_run: bool) -> tuple[dict[str, ExportedProgram], Partitioners, bool]:
-    """And whether the methods share their weights, which needs as many delegates in each."""
+    """Lowers all methods, and says whether they share their weights, which needs as many delegates in each."""
     chips = replace(job.chips, htp={"use_multi_contexts": True, **job.chips.htp}) if job.shares_spill else job.chips
     specs = chips.specs(job.precision, job.shares_weights)
     partitioners = {name: RecordingPartitioner(specs, dry_run, job.contexts) for name in job.programs}
@@ -190,7 +195,7 @@ def _compile(job: Job, dry_run: bool) -> Compiled:
         with torch.no_grad():  # state that was traced with a gradient could not be written to
             buffer = bytes(edge.to_executorch(planner.config()).buffer)
     except Exception as error:
-        refused = (place for own in placements.values() for place in own if not place.has_kernel)
+        refused = (place for places in placements.values() for place in places if not place.has_kernel)
         if not (lacking := next(refused, None)) or not lacking.refusal:
             raise
         raise QnnPassesError(
@@ -202,7 +207,7 @@ def _compile(job: Job, dry_run: bool) -> Compiled:
 
 
 def _tidy_up(job: Job) -> None:
-    """Old graphs are cycles, and hold weights."""
+    """Frees old graphs of a large job, which are reference cycles and hold weights."""
     if job.is_large:
         gc.collect()
         release_memory()

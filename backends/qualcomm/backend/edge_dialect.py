@@ -17,7 +17,7 @@ _TAKE_INT64 = {aten.embedding.default: "indices", aten.gather.default: "index", 
 
 
 def widen_indices(program: ExportedProgram) -> None:
-    """Casts them to int64, until `narrow_indices`."""
+    """Casts int32 indices to int64, until `narrow_indices` undoes it."""
     editor = Editor(program.graph_module)
     for node in [node for node in program.graph.nodes if node.target in _TAKE_INT64]:
         if (call := Call.of(node, editor)) and call[name := _TAKE_INT64[call.op]].dtype == torch.int32:
@@ -28,6 +28,7 @@ def widen_indices(program: ExportedProgram) -> None:
 
 
 def narrow_indices(program: ExportedProgram) -> None:
+    """Removes the casts of `widen_indices`, except before operators on the CPU."""
     for cast in [node for node in program.graph.nodes if origin.record(node).widens_index]:
         if not any(map(origin.is_kept_on_cpu, cast.users)):
             cast.replace_all_uses_with(cast.all_input_nodes[0])
@@ -35,7 +36,7 @@ def narrow_indices(program: ExportedProgram) -> None:
 
 
 def with_dim_order_casts(program: ExportedProgram) -> ExportedProgram:
-    """In place. Stock's passes make casts that the check refuses, if one is left on the CPU."""
+    """Spells casts as edge dialect wants them, in place. The check refuses those of stock's passes on the CPU."""
     for cast in program.graph.nodes:
         if aten_op(cast.target) is aten._to_copy.default:
             cast.target, cast.kwargs = in_edge_dialect(aten._to_copy.default, dict(cast.kwargs))
@@ -44,11 +45,12 @@ def with_dim_order_casts(program: ExportedProgram) -> ExportedProgram:
 
 
 def unchecked_verifier() -> type:
-    """The verifier of stock's own flow, whose passes leave edge dialect."""
+    """Returns the verifier of stock's own flow, whose passes leave edge dialect."""
     return EXIREdgeDialectVerifier(qnn_edge_config(), class_only=True)
 
 
 def passes_check(program: ExportedProgram, verifier: type) -> bool:
+    """Whether that verifier accepts the program."""
     try:
         verifier()(program.graph_module)
     except (SpecViolationError, InternalError):

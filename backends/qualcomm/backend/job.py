@@ -28,6 +28,7 @@ class Detached:
 
     @classmethod
     def of(cls, program: ExportedProgram, storage: Storage) -> "Detached":
+        """Takes the look-ups in tables and the writes to caches out of a program."""
         program, reads = without_reads(program)
         program, writes = without_writes(program, storage)
         return cls(program, reads, writes)
@@ -35,7 +36,7 @@ class Detached:
 
 @dataclass(frozen=True)
 class Job:
-    """The programs of one .pte by method. `precision` is the widest that they have."""
+    """The programs of one .pte by method, with the compiler's options. `precision` is the widest that they have."""
 
     programs: Mapping[str, ExportedProgram]
     chips: Chips
@@ -51,10 +52,12 @@ class Job:
 
     @functools.cached_property
     def storage(self) -> Storage:
+        """The type in which each cache of attention is stored."""
         return storage_of(self.programs.values(), not self.precision.is_quantized)
 
     @functools.cached_property
     def detached(self) -> dict[str, Detached]:
+        """Each method as its delegates get it."""
         return {name: Detached.of(program, self.storage) for name, program in self.programs.items()}
 
     @property
@@ -69,5 +72,6 @@ class Job:
 
     @property
     def is_large(self) -> bool:
-        weights = (data for each in self.programs.values() for data in each.state_dict.values())
+        """Whether its weights are large enough that freeing memory early is worth the time."""
+        weights = (data for program in self.programs.values() for data in program.state_dict.values())
         return sum(data.nbytes for data in weights) > _WORTH_COLLECTING

@@ -19,28 +19,32 @@ Amend = Callable[[str, Graph, ExportGraphSignature], None]
 
 
 class MemoryPlanner(MemoryPlanningPass):
-    """ExecuTorch copies each new value to its buffer on the CPU. Afterwards `copied` has those that it still does.
+    """Plans memory so that delegates write state in place. Afterwards `copied` has the state that the CPU still copies.
 
     `amend` gets each method's graph last of all, when no pass will check or retrace it. With `shared_buffer` the caller
-    brings the memory of inputs and outputs, as the runtime would else copy them to memory of its own.
+    brings the memory of inputs and outputs, as the runtime would otherwise copy them to memory of its own.
     """
 
     def __init__(
         self, programs: Mapping[str, ExportedProgram], overwritten: Overwritten, amend: Amend, shared_buffer: bool
     ) -> None:
         self._amend = amend
-        self._has_state = any(each.graph_signature.buffers_to_mutate for each in programs.values())
+        self._has_state = any(program.graph_signature.buffers_to_mutate for program in programs.values())
         planned = {"alloc_graph_input": not shared_buffer, "alloc_graph_output": not shared_buffer}
         super().__init__(share_mutable_buffers=self._has_state, **planned)
         # In ExecuTorch's order.
-        self._waiting = [(name, overwritten.get(name, set()), _stored_values(each)) for name, each in programs.items()]
+        self._waiting = [
+            (name, overwritten.get(name, set()), _stored_values(program)) for name, program in programs.items()
+        ]
         self.copied: dict[str, list[str]] = {}
 
     def config(self) -> ExecutorchBackendConfig:
+        """Returns the configuration for `to_executorch` that uses this planner."""
         passes = [InitializedMutableBufferPass([""])] * self._has_state
         return ExecutorchBackendConfig(passes=passes, memory_planning_pass=self, segment_alignment=SEGMENT_ALIGNMENT)
 
     def run(self, graph_module: GraphModule, graph_signature: ExportGraphSignature) -> Any:
+        """Removes the copies to state that are not needed, and plans the next method."""
         (method, overwritten, stored), graph = self._waiting.pop(0), graph_module.graph
         self.copied[method], inputs = [], {node.target: node for node in graph.find_nodes(op="placeholder")}
         for old, new in stored:
@@ -73,11 +77,11 @@ def _redirect(result: Node, buffer: Node) -> bool:
     """Has the delegate write that result into the buffer's memory, if it is a delegate's and has no other use."""
     if result.target is not operator.getitem or len(result.users) > 1:
         return False
-    delegate, own, wanted = result.all_input_nodes[0], result.meta["spec"], buffer.meta["spec"]
-    is_alone = sum(each.args[1:] == result.args[1:] for each in delegate.users) == 1
+    delegate, spec, wanted = result.all_input_nodes[0], result.meta["spec"], buffer.meta["spec"]
+    is_alone = sum(user.args[1:] == result.args[1:] for user in delegate.users) == 1
     if delegate.target is not torch.ops.higher_order.executorch_call_delegate or not is_alone:
         return False
-    if (own.dtype, list(own.shape), own.dim_order) != (wanted.dtype, list(wanted.shape), wanted.dim_order):
+    if (spec.dtype, list(spec.shape), spec.dim_order) != (wanted.dtype, list(wanted.shape), wanted.dim_order):
         return False
     specs = list(delegate.meta["spec"])
     specs[result.args[1]] = result.meta["spec"] = wanted  # type: ignore[index]

@@ -15,12 +15,12 @@ from torch.fx.passes.infra.partitioner import Partition
 
 from .._passes import origin
 from .._passes.engine.rule import Rule
+from .._passes.exported_programs import copy_program
 from .._passes.internals import aten_op, is_edge
-from .._passes.phases import Names, select
-from .._passes.pipeline import rewrite_program
+from .._passes.phases import RuleNames, select
 from .._passes.plan import Plan
-from .._passes.program import copy_program
 from .._passes.refusal import Refusal
+from .._passes.rewriting import rewrite_program
 from ..capture.method import return_written_inputs
 from ..capture.state import state_ends
 from ..core.chips import hardware_of
@@ -36,7 +36,9 @@ from .stock_passes import run_edge_passes, run_export_passes
 
 
 class HtpPartitioner(QnnPartitioner):
-    """For a program that has been through the rules and stock's export passes. `refused` has the last refusals."""
+    """Partitions a program that has been through the rules and stock's export passes. `refused` has the last
+    refusals.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # A delegate would neither initialize state of its own, nor share it with another method.
@@ -45,12 +47,16 @@ class HtpPartitioner(QnnPartitioner):
         self.refused: dict[Node, Refusal] = {}
 
     def edge_passes(self) -> list[ExportedProgramPassBase]:
-        """All the stock edge passes. Without them convolutions stay on the CPU and quantized graphs are wrong."""
+        """Returns all of stock's edge passes. Without them convolutions stay on the CPU, and quantized graphs are
+        wrong.
+        """
         self._has_edge_passes = True
         return [EdgePass(self._transform_edge)]
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
-        """Without a filter ExecuTorch retraces once less, so one is given only where a node needs it."""
+        """Returns the operators to keep whole. It adds a filter only where a node needs one, as that costs a
+        retrace.
+        """
         ops, stock_filter = super().ops_to_not_decompose(ep)
         if any(is_edge(node.target) for node in ep.graph.nodes):
             return [], None  # the closing check, which would abort the build over a node that we let fall back
@@ -62,6 +68,7 @@ class HtpPartitioner(QnnPartitioner):
         return ops, None if all(keeps(node) for node in ep.graph.nodes if node.target in ops) else keeps
 
     def generate_partitions(self, edge_program: ExportedProgram) -> list[Partition]:
+        """Asks QNN about each node, and groups those that it takes into the fewest delegates."""
         if not self._has_edge_passes:
             raise QnnPassesError("The partitioner needs its passes: add transform_passes=partitioner.edge_passes().")
         self.op_support_checker = None  # stock's partition() deletes it
@@ -73,9 +80,7 @@ class HtpPartitioner(QnnPartitioner):
         return partitions
 
     def tag_nodes(self, partitions: list[Partition], edge_program: ExportedProgram) -> None:
-        """Stock gives every unread buffer to a delegate, also one that is written to. ExecuTorch stores the first
-        value of state only on request.
-        """
+        """Tags as stock does, but keeps state outside the delegates, and has ExecuTorch store its first value."""
         super().tag_nodes(partitions, edge_program)
         for old, _ in state_ends(edge_program).values() if self.skip_mutable_buffer else ():
             old.meta.pop("delegation_tag", None)
@@ -100,16 +105,22 @@ class HtpPartitioner(QnnPartitioner):
 
 
 class Partitioner(HtpPartitioner):
-    """A QnnPartitioner that applies the rules first. It takes the stock arguments, and those of `rewrite`.
+    """A QnnPartitioner that applies the rules first. Pass `transform_passes=partitioner.edge_passes()` along with it.
 
-    Pass `transform_passes=partitioner.edge_passes()` along with it.
+    Args:
+        args: The arguments of QnnPartitioner.
+        rules: As in `rewrite`.
+        skip: As in `rewrite`.
+        strategy: As in `rewrite`.
+        extra_rules: As in `rewrite`.
+        kwargs: The keywords of QnnPartitioner.
     """
 
     def __init__(
         self,
         *args: Any,
-        rules: Names = None,
-        skip: Names = None,
+        rules: RuleNames = None,
+        skip: RuleNames = None,
         strategy: str = "auto",
         extra_rules: Iterable[Rule] = (),
         **kwargs: Any,
@@ -120,6 +131,7 @@ class Partitioner(HtpPartitioner):
         self._hardware = hardware_of(None if options.target_options else options.soc_info.soc_model.name)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        """Applies the rules, and then stock's export passes."""
         program = rewrite_program(exported_program, self._schedule, Plan(), self._hardware).program
         return_written_inputs(program)
         program = run_export_passes(program, self.backend)
@@ -139,8 +151,11 @@ class Partitioner(HtpPartitioner):
 
 
 class EdgePass(ExportedProgramPassBase):
+    """Makes a pass for ExecuTorch of a function on programs."""
+
     def __init__(self, run: Callable[[ExportedProgram], ExportedProgram]) -> None:
         self._run = run
 
     def call(self, exported_program: ExportedProgram) -> ExportedProgramPassResult:
+        """Runs the function."""
         return ExportedProgramPassResult(self._run(exported_program), True)

@@ -8,16 +8,18 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.fx.passes.infra.partitioner import Partition
 
+from .._passes.exported_programs import lifted_constants
 from .._passes.internals import aten_op
 from .._passes.ops import aten
-from .._passes.program import lifted_constants
 from .._passes.qdq import unquantized
 
 _LAYERS = (aten.linear.default, aten.convolution.default, aten.embedding.default)
 
 
 def partition_graph(graph: Graph, refused: Container[Node]) -> list[Partition]:
-    """Each node goes into the last delegate that can have it, which keeps a weight's DQ beside its reader."""
+    """Returns the delegates in their order. A node goes into the last one that can have it, so a weight's DQ stays by
+    its reader.
+    """
     calls = [node for node in graph.nodes if node.op == "call_function"]
     later: dict[Node, int] = {}  # the delegates that must run after the node, apart from its own
     for node in reversed(calls):
@@ -32,16 +34,16 @@ def partition_graph(graph: Graph, refused: Container[Node]) -> list[Partition]:
 
 
 def split_by_weights(partitions: list[Partition], count: int, program: ExportedProgram) -> list[Partition]:
-    """Cuts them before a layer, wherever the weights so far pass another `count`th of all."""
+    """Cuts the partitions before a layer, wherever the weights so far pass another `count`th of all."""
     if count == 1:
         return partitions
     stored = {name: data.numel() for name, data in lifted_constants(program).items() if data is not None}
 
     def weights(node: Node) -> int:
-        own = (stored.get(unquantized(each).name, 0) for each in node.all_input_nodes)
-        return sum(own) if aten_op(node.target) in _LAYERS else 0
+        sizes = (stored.get(unquantized(source).name, 0) for source in node.all_input_nodes)
+        return sum(sizes) if aten_op(node.target) in _LAYERS else 0
 
-    total, seen = sum(weights(node) for each in partitions for node in each.nodes), 0
+    total, seen = sum(weights(node) for partition in partitions for node in partition.nodes), 0
     groups: dict[tuple[int, int], list[Node]] = collections.defaultdict(list)
     for index, partition in enumerate(partitions):
         share, places, constant = 0, dict[Node, int](), set[Node]()
@@ -53,7 +55,7 @@ def split_by_weights(partitions: list[Partition], count: int, program: ExportedP
                 constant.add(node)
         for node in sorted(places, reverse=True):  # such as a weight's DQ, which goes with its layer
             if node in constant:
-                places[node] = min((places[each] for each in node.users if each in places), default=places[node])
+                places[node] = min((places[user] for user in node.users if user in places), default=places[node])
         first = min((place for node, place in places.items() if weights(node)), default=0)
         for node in sorted(places):
             groups[index, max(places[node], first)].append(node)

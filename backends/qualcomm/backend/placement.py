@@ -34,10 +34,12 @@ class Placement:
 
 
 def is_operator(node: Node) -> bool:
+    """Whether the node counts as an operator: a call that is neither a `getitem` nor a Q or DQ node."""
     return node.op == "call_function" and node.target is not operator.getitem and not is_encoding(node)
 
 
 def placement(node: Node, refusal: Refusal | None) -> Placement:
+    """Describes a node of the final graph. `refusal` is None if it runs on the HTP."""
     inputs, outputs = [operand.meta.get("val") for operand in node.all_input_nodes], tree_leaves(node.meta.get("val"))
     if refusal:
         sizes = (size for value in (*inputs, *outputs) for size in getattr(value, "shape", ()))

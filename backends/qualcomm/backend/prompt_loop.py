@@ -26,14 +26,15 @@ _LISTS = schema.IntList, schema.TensorList, schema.OptionalTensorList  # their i
 
 
 def with_prompt_loop(buffer: bytes, max_length: int) -> bytes:
+    """Returns the .pte with its step and its chunk merged into one method."""
     file = deserialize_pte_binary(buffer)
     plans = {plan.name: plan for plan in file.program.execution_plan}
-    plans[STEP] = _joined(plans[STEP], plans.pop(CHUNK), max_length)
+    plans[STEP] = _looping(plans[STEP], plans.pop(CHUNK), max_length)
     file.program.execution_plan = list(plans.values())
     return bytes(serialize_pte_binary(file, extract_delegate_segments=True, segment_alignment=SEGMENT_ALIGNMENT))
 
 
-def _joined(step: schema.ExecutionPlan, chunk: schema.ExecutionPlan, max_length: int) -> schema.ExecutionPlan:
+def _looping(step: schema.ExecutionPlan, chunk: schema.ExecutionPlan, max_length: int) -> schema.ExecutionPlan:
     code = _Assembler(step, chunk)
     tokens_like, start_like, logits_like = (step.values[index].val for index in (*step.inputs, *step.outputs))
     dynamic = schema.TensorShapeDynamism.DYNAMIC_BOUND
@@ -49,7 +50,7 @@ def _joined(step: schema.ExecutionPlan, chunk: schema.ExecutionPlan, max_length:
 
     def run(plan: schema.ExecutionPlan) -> None:
         width = _width(plan)
-        (ids, own_start, *last), (own_logits,) = code.add_values(plan)
+        (ids, own_start, *last), (uncached_logits,) = code.add_values(plan)
         index, end = code.tensor(replace(start_like, sizes=[width])), code.scalar("add", done, code.integer(width))
         code.write("aten::arange.start_out", done, end, code.integer(1), out=index)
         code.write("aten::clamp.out", index, code.value(schema.Null()), final, out=index)  # the last token pads
@@ -60,7 +61,7 @@ def _joined(step: schema.ExecutionPlan, chunk: schema.ExecutionPlan, max_length:
             used = code.scalar("sym_min", left, code.integer(width))
             code.write("aten::full.out", one, code.scalar("sub", used, code.integer(1)), out=target)
         code.add_instructions(plan)
-        code.call("aten::copy_", logits, own_logits, code.value(schema.Bool(False)), result=logits)
+        code.call("aten::copy_", logits, uncached_logits, code.value(schema.Bool(False)), result=logits)
         code.call("executorch_prim::add.Scalar", done, code.integer(width), result=done)
 
     may_pad = len(chunk.inputs) > len(step.inputs)
@@ -84,7 +85,9 @@ class _Assembler:
     """Builds the plan of a method. Its parts take turns in the same memory, and its own tensors lie behind theirs."""
 
     def __init__(self, first: schema.ExecutionPlan, *others: schema.ExecutionPlan) -> None:
-        sizes = [max(own) for own in zip(*(plan.non_const_buffer_sizes for plan in (first, *others)), strict=True)]
+        sizes = [
+            max(column) for column in zip(*(plan.non_const_buffer_sizes for plan in (first, *others)), strict=True)
+        ]
         self._plan = replace(first, values=[], operators=[], delegates=[], non_const_buffer_sizes=sizes)
         self._offsets: dict[str, int] = {}  # of each part's values
         self.instructions: list[Any] = []
@@ -138,7 +141,7 @@ class _Assembler:
     def add_values(self, part: schema.ExecutionPlan) -> tuple[list[int], list[int]]:
         """Gives the part's inputs and outputs, which get memory if its caller was to bring that."""
         self._offsets[part.name] = offset = len(self._plan.values)
-        for index, value in enumerate(own.val for own in part.values):
+        for index, value in enumerate(value.val for value in part.values):
             if isinstance(value, _LISTS):
                 value = replace(value, items=[item + offset * (item >= 0) for item in value.items])
             elif index in (*part.inputs, *part.outputs) and not value.allocation_info:

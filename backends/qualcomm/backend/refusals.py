@@ -42,7 +42,8 @@ _BOILERPLATE = re.compile(r"(?i)validateOpConfig|Failed to validate|Op validatio
 
 
 def refusals(program: ExportedProgram, nodes: Iterable[Node], partitioner: Any, taken: set[str]) -> dict[Node, Refusal]:
-    """The reason for each of `nodes` that must stay on the CPU. A builder that raises refuses only its own node.
+    """Returns the reason for each of `nodes` that must stay on the CPU. A builder that raises refuses only its own
+    node.
 
     `taken` gathers the kinds of layer that QNN has taken, as building one only to ask costs as much as its weights.
     """
@@ -79,11 +80,11 @@ def refusals(program: ExportedProgram, nodes: Iterable[Node], partitioner: Any, 
 def _kind_of_layer(node: Node) -> str:
     """All that the validator sees of a linear layer or a convolution, apart from weights and scales."""
 
-    def kind(each: Node) -> tuple[Any, ...]:
-        source, encoding = unquantized(each), unquantized(each).meta.get(QCOM_QUANT_ATTRS) or {}
+    def kind(operand: Node) -> tuple[Any, ...]:
+        source, encoding = unquantized(operand), unquantized(operand).meta.get(QCOM_QUANT_ATTRS) or {}
         settings = (item for item in encoding.items() if item[0] not in ("scale", "zero_point"))
-        own = {name: value for name, value in settings if not isinstance(value, Tensor | Node)}
-        return source.op, describe(source.meta.get("val")), own
+        plain = {name: value for name, value in settings if not isinstance(value, Tensor | Node)}
+        return source.op, describe(source.meta.get("val")), plain
 
     is_layer = aten_op(node.target) in (torch.ops.aten.linear.default, torch.ops.aten.convolution.default)
     return repr((node.target, kind(node), map_arg(node.args, kind))) if is_layer else ""
@@ -109,9 +110,13 @@ def _silent_refusal(node: Node) -> Refusal:
 
 def _multiplies_integers(node: Node) -> bool:
     """The validator refuses this in one process of four, by memory that stock leaves unset. It always compiles."""
-    if aten_op(node.target) is not torch.ops.aten.mul.Tensor or not all(isinstance(each, Node) for each in node.args):
+    if aten_op(node.target) is not torch.ops.aten.mul.Tensor or not all(
+        isinstance(argument, Node) for argument in node.args
+    ):
         return False
-    return all(isinstance(each, Tensor) and each.dtype == torch.int32 and each.dim() <= 4 for each in values_at(node))
+    return all(
+        isinstance(value, Tensor) and value.dtype == torch.int32 and value.dim() <= 4 for value in values_at(node)
+    )
 
 
 def _known_to_be_wrong(node: Node) -> Refusal | None:

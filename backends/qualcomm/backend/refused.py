@@ -9,13 +9,13 @@ from .._passes import origin, qdq
 from .._passes.engine import Call, Decline, Editor
 from .._passes.engine.inline import inline
 from .._passes.engine.trace import Tracer
-from .._passes.program import copy_program, finish, placeholders
+from .._passes.exported_programs import copy_program, finish, placeholders
 from .._passes.refusal import Refusal, refusal_of
 from .._passes.rules.decompose.decompose import has_decomposition, pytorch_decomposition
 
 
 def decompose_refused(program: ExportedProgram, reasons: dict[str, Refusal]) -> ExportedProgram:
-    """`reasons` has QNN's refusal for each node, by name. The pieces carry it, for the report."""
+    """Returns a copy with the refused nodes decomposed. The pieces carry the refusal from `reasons`, for the report."""
     program = copy_program(program)
     editor = Editor(program.graph_module)
     tracer = Tracer(editor)

@@ -14,8 +14,8 @@ from torch.fx.node import map_arg
 
 from .._passes.engine.editor import Editor
 from .._passes.engine.inline import in_edge_dialect
+from .._passes.exported_programs import copy_program, finish, lifted_constants, placeholders
 from .._passes.internals import tree_flatten
-from .._passes.program import copy_program, finish, lifted_constants, placeholders
 from .._passes.rows import READ_ROWS, READS
 from .._passes.rules.shapes import FP16_MAX
 from ..capture.widened import as_stored
@@ -24,14 +24,14 @@ from .to_edge import decompositions
 
 @dataclass(frozen=True)
 class RowRead:
-    """Among the `arguments` of `op`, a string is the name of an input."""
+    """A look-up that the CPU does before the delegate runs. Among the `arguments` of `op`, a string names an input."""
 
     op: Any
     arguments: tuple[Any, ...]
 
 
 def without_reads(program: ExportedProgram) -> tuple[ExportedProgram, list[RowRead]]:
-    """A copy with no tables, which takes their rows after its own inputs."""
+    """Returns a copy with no tables, which takes their rows after its own inputs, and the look-ups."""
     if not any(node.target in READS for node in program.graph.nodes):
         return program, []
     program, reads = copy_program(program), []
@@ -69,7 +69,7 @@ def _flatten_inputs(program: ExportedProgram) -> None:
 
 
 def with_reads(program: ExportedProgram, reads: list[RowRead]) -> ExportedProgram:
-    """Takes the delegated program, and uses it up."""
+    """Puts the look-ups back, in front of the delegates. It uses `program` up."""
     if not reads:
         return program
     editor, specs = Editor(program.graph_module), placeholders(program)
@@ -91,8 +91,8 @@ def _add_lookup(editor: Editor, read: RowRead, inputs: dict[str, Node], before: 
 
     def lookup(*values: Any) -> Tensor:
         flat = (
-            value.flatten() if isinstance(own, str) else value
-            for own, value in zip(read.arguments, values, strict=True)
+            value.flatten() if isinstance(argument, str) else value
+            for argument, value in zip(read.arguments, values, strict=True)
         )
         return READS[read.op](*flat)
 

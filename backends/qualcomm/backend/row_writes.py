@@ -15,8 +15,8 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, Node
 
 from .._passes.engine.editor import Editor
+from .._passes.exported_programs import copy_program, finish, flatten_outputs, results_of
 from .._passes.ops import aten
-from .._passes.program import copy_program, finish, flatten_outputs, results_of
 from .._passes.qdq import QUANTIZE, Encoding, encoding_of, is_dequantize, is_quantize, unquantized
 from .._passes.rows import WRITE_ROWS
 from ..capture.state import put_state, state_ends, written_buffers
@@ -27,7 +27,10 @@ Storage = Mapping[str, Encoding | torch.dtype]  # by the name of the buffer
 
 @dataclass(frozen=True)
 class RowWrite:
-    """`rows` is a position among the outputs, counted from the end. So is `index`, or it is the name of an input."""
+    """A write that the CPU does after the delegate runs.
+
+    `rows` is a position among the outputs, counted from the end. So is `index`, unless it is the name of an input.
+    """
 
     buffer: str
     axis: int
@@ -36,13 +39,15 @@ class RowWrite:
 
 
 def writes_of(program: ExportedProgram) -> dict[str, Node]:
-    """The node that writes rows to each buffer."""
+    """Returns the node that writes rows to each buffer."""
     ends = {name: unquantized(new) for name, (_, new) in state_ends(program).items()}
     return {name: node for name, node in ends.items() if node.target is WRITE_ROWS}
 
 
 def storage_of(programs: Iterable[ExportedProgram], has_fp16: bool) -> Storage:
-    """Integers where all methods read and write a cache in one encoding, fp16 where none quantizes it."""
+    """Returns how each cache is stored: as integers if all methods use one encoding, and in fp16 if none
+    quantizes it.
+    """
     found = collections.defaultdict[str, set[Encoding | None]](set)
     for program in programs:
         ends = state_ends(program)
@@ -52,17 +57,20 @@ def storage_of(programs: Iterable[ExportedProgram], has_fp16: bool) -> Storage:
             found[name] |= {encoding_of(user) if is_quantize(user) else None for user in readers}
             found[name].add(encoding_of(rows) if is_dequantize(rows) else None)
     floats = torch.float16 if has_fp16 else torch.float32
-    return {name: (own.pop() or floats) if len(own) == 1 else torch.float32 for name, own in found.items()}
+    return {name: (seen.pop() or floats) if len(seen) == 1 else torch.float32 for name, seen in found.items()}
 
 
 def stored_dtype(stored: Encoding | torch.dtype) -> torch.dtype:
+    """Returns the dtype of a cache's memory."""
     if isinstance(stored, torch.dtype):
         return stored
     return torch.uint16 if stored[4] == torch.int32 else stored[4]
 
 
 def without_writes(program: ExportedProgram, storage: Storage) -> tuple[ExportedProgram, list[RowWrite]]:
-    """A copy that leaves its caches as they are, and returns their new rows and the indices after its own outputs."""
+    """Returns a copy that gives the new rows and their indices as further outputs, and the writes that it
+    leaves out.
+    """
     if not writes_of(program):
         return program, []
     program = copy_program(program)
@@ -100,7 +108,7 @@ def _buffers(program: ExportedProgram, graph: Graph) -> dict[Any, Node]:
 
 
 def tag_caches(writes: list[RowWrite], storage: Storage, program: ExportedProgram) -> ExportedProgram:
-    """After stock's edge passes. The backend adds no Quantize or Dequantize to a tensor with its tag."""
+    """Tags quantized caches after stock's edge passes, so that the backend adds no Quantize or Dequantize."""
     buffers, results = _buffers(program, program.graph), results_of(program.graph)
     for write in (write for write in writes if not isinstance(storage[write.buffer], torch.dtype)):
         for node in (buffers[write.buffer], results[write.rows]):
@@ -109,7 +117,9 @@ def tag_caches(writes: list[RowWrite], storage: Storage, program: ExportedProgra
 
 
 def add_writes(writes: list[RowWrite], storage: Storage, program: ExportedProgram, graph: Graph) -> None:
-    """`graph` is that of the delegated `program`, before its memory is planned. A method may hold a cache unused."""
+    """Puts the writes back, after the delegates. `graph` is that of the delegated `program`, before its memory is
+    planned.
+    """
     buffers, results, state = _buffers(program, graph), results_of(graph), written_buffers(program)
     for name, stored in ((name, storage[name]) for name in storage.keys() & state.keys()):
         buffers[name].meta["spec"].scalar_type = dtype = stored_dtype(stored)

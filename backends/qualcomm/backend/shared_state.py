@@ -22,7 +22,7 @@ _MAIN = "forward", "decode"  # or else the last
 
 
 def dependent_methods(programs: Mapping[str, ExportedProgram]) -> tuple[str, list[str]]:
-    """The main method, and the others that have state in common with any."""
+    """Returns the main method, and the others that have state in common with any."""
     used = {method: _used_state(program) for method, program in programs.items()}
     counts = collections.Counter(name for names in used.values() for name in names)
     sharing = [method for method, names in used.items() if any(counts[name] > 1 for name in names)]
@@ -36,7 +36,7 @@ def _used_state(program: ExportedProgram) -> list[str]:
 
 
 def add_flag(program: ExportedProgram) -> None:
-    """In place, in a delegated program."""
+    """Adds the flag to the state of a delegated program, in place."""
     data, graph = torch.ones(1, dtype=torch.int64), program.graph
     value = Editor(program.graph_module).fake_like(data)
     with graph.inserting_before(next(iter(graph.nodes))):
@@ -49,7 +49,7 @@ def add_flag(program: ExportedProgram) -> None:
 
 
 def check_flag(graph: Graph) -> None:
-    """In the graph of a dependent method, before its memory is planned."""
+    """Makes the graph of a dependent method divide by the flag first. It runs before memory is planned."""
     (flag,) = graph.find_nodes(op="placeholder", target=_FLAG)
     flag.meta["et_init_buffer"] = False
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):

@@ -10,19 +10,19 @@ from torch.fx import Graph, GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
 from .._passes.engine import Editor
+from .._passes.exported_programs import finish
 from .._passes.ops import is_barrier
 from .._passes.origin import origin_of
-from .._passes.program import finish
 from .._passes.qdq import DEQUANTIZE, encoding_of, is_dequantize
 from .._passes.refusal import Refusal, refusal_of
 from ..errors import QnnPassesError
 from ..internals import get_qnn_pass_manager_cls, index_signature, lazy_module, make_lazy
 from ..support.host import deep_recursion, quietly
-from .borders import cast_below_rank_5
+from .high_rank_io import cast_below_rank_5
 
 
 def run_export_passes(program: ExportedProgram, backend: Any) -> ExportedProgram:
-    """`program` must be the caller's own copy."""
+    """Runs stock's passes for ATen dialect. `program` must be the caller's own copy."""
     _refuse_subgraphs(program)
     with quietly():
         program = _floor_barriers(program)
@@ -42,7 +42,9 @@ def _floor_barriers(program: ExportedProgram) -> ExportedProgram:
     """In 8 bits the compiler can make garbage of the rules' `maximum(x, x)`. The encoding's least value serves too."""
     barriers = [node for node in program.graph.nodes if is_barrier(node) and is_dequantize(node.args[0])]
     encodings = {node: encoding_of(node.all_input_nodes[0]) for node in barriers}
-    if not (narrow := {node: own for node, own in encodings.items() if own and own[4].itemsize == 1}):
+    if not (
+        narrow := {node: encoding for node, encoding in encodings.items() if encoding and encoding[4].itemsize == 1}
+    ):
         return program
     editor = Editor(program.graph_module)
     for node, encoding in narrow.items():
@@ -53,7 +55,9 @@ def _floor_barriers(program: ExportedProgram) -> ExportedProgram:
 
 
 def run_edge_passes(program: ExportedProgram, backend: Any, **options: Any) -> ExportedProgram:
-    """In place. `options` are the partitioner's specs and the nodes that it skips."""
+    """Runs stock's passes for edge dialect, in place. `options` are the partitioner's specs and the nodes that it
+    skips.
+    """
     for node in program.graph.find_nodes(op="placeholder"):
         # Stock takes an int64 value that remembers its data for a float. The retrace that we spare cleared that.
         if getattr(value := node.meta.get("val"), "dtype", None) == torch.int64:

@@ -19,9 +19,9 @@ from torch.fx.node import map_arg
 
 from .._passes.engine.editor import Editor
 from .._passes.engine.inline import in_edge_dialect, inline
+from .._passes.exported_programs import copy_program, finish
 from .._passes.internals import aten_op, schema
 from .._passes.ops import ARITHMETIC, CONVERT, EXTREMES, NATIVE, RESHAPES, aten, has_static_shape, values_at
-from .._passes.program import copy_program, finish
 from .._passes.qdq import is_dequantize, is_quantize
 from ..internals import make_lazy
 from .edge_dialect import unchecked_verifier
@@ -32,7 +32,9 @@ _PLAIN = NATIVE | {aten.constant_pad_nd.default, CONVERT}
 
 
 def to_edge(program: ExportedProgram, config: exir.EdgeCompileConfig) -> exir.EdgeProgramManager:
-    """`program` must be the caller's own copy."""
+    """Converts to edge dialect, directly if it can and else through ExecuTorch. `program` must be the caller's own
+    copy.
+    """
     if not all(_is_plain(node) for node in program.graph.nodes if node.op not in ("placeholder", "output")):
         return exir.to_edge(program, compile_config=config)
     editor, traces = Editor(program.graph_module), dict[Any, Graph]()
@@ -59,6 +61,7 @@ def to_edge(program: ExportedProgram, config: exir.EdgeCompileConfig) -> exir.Ed
 
 @functools.cache
 def decompositions() -> dict[Any, Any]:
+    """Returns the default decompositions of torch.export, as a plain table."""
     return torch.export.default_decompositions().materialize()
 
 
@@ -66,16 +69,20 @@ def _is_plain(node: Node) -> bool:
     """Whether ExecuTorch would do no more to it than decompose it."""
     if node.target is operator.getitem or is_quantize(node) or is_dequantize(node):
         return node.target is operator.getitem or "val" in node.meta
-    has_values = all("val" in each.meta for each in (node, *node.all_input_nodes))
+    has_values = all("val" in source.meta for source in (node, *node.all_input_nodes))
     if node.target not in _PLAIN or not node.all_input_nodes or not has_values:
         return False
     if not all(has_static_shape(value) and value.numel() for value in (values_at(node))):
         return False
     values, slots = values_at(node), zip(schema(node.target).arguments, node.args, strict=False)
-    has_number = any(isinstance(slot.type, torch.TensorType) and not isinstance(each, Node) for slot, each in slots)
+    has_number = any(
+        isinstance(slot.type, torch.TensorType) and not isinstance(argument, Node) for slot, argument in slots
+    )
     is_alike = len({(value.shape, value.dtype) for value in values}) == 1
     changes_nothing = is_alike and node.target in (aten.slice.Tensor, aten._to_copy.default)
-    return not (has_number or changes_nothing or (node.target in _PROMOTE and len({each.dtype for each in values}) > 1))
+    return not (
+        has_number or changes_nothing or (node.target in _PROMOTE and len({value.dtype for value in values}) > 1)
+    )
 
 
 def _describe(user: Node, operand: Node) -> tuple[Any, ...]:
@@ -84,10 +91,10 @@ def _describe(user: Node, operand: Node) -> tuple[Any, ...]:
 
 def _decomposed(editor: Editor, node: Node) -> Graph:
     def call(*values: Tensor) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), lambda each: values[node.all_input_nodes.index(each)])
+        args, kwargs = map_arg((node.args, node.kwargs), lambda operand: values[node.all_input_nodes.index(operand)])
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
-    values = [editor.fake_like(each.meta["val"]) for each in node.all_input_nodes]
+    values = [editor.fake_like(source.meta["val"]) for source in node.all_input_nodes]
     with editor.fake_mode, torch.no_grad():
         graph = make_fx(call, decompositions())(*values).graph
     graph.eliminate_dead_code()

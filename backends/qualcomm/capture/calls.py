@@ -12,21 +12,28 @@ from .inputs import checked_inputs, describe, own_copy
 from .method import Method
 
 Methods = Mapping[str, Method]
-Call = tuple[str, list[Any]]  # a method and its flat inputs
+MethodCall = tuple[str, list[Any]]  # a method and its flat inputs
 
 
 def signature_of(inputs: Any) -> str:
+    """Describes inputs by their dtypes and shapes."""
     return ", ".join(describe(leaf) if isinstance(leaf, Tensor) else repr(leaf) for leaf in tree_leaves(inputs))
 
 
 def checked_method(methods: Iterable[str], name: object) -> str:
+    """Returns the name of a method as the program has it, or raises."""
     if str(name).strip() not in methods:
         raise unknown_name("method", name, methods)
     return str(name).strip()
 
 
-def pick_call(signatures: Mapping[str, Any], method: Any, flatten: Callable[[str], list[Any]], given: Any) -> Call:
-    """With no `method`, the one that the inputs fit. `flatten` checks them for a method, and raises if they do not."""
+def pick_call(
+    signatures: Mapping[str, Any], method: Any, flatten: Callable[[str], list[Any]], given: Any
+) -> MethodCall:
+    """Returns the method and the flat inputs of a call. With no `method` it takes the one that the inputs fit.
+
+    `flatten` checks the inputs for a method, and raises if they do not fit.
+    """
     if method is not None or len(signatures) == 1:
         name = next(iter(signatures)) if method is None else checked_method(signatures, method)
         return name, flatten(name)
@@ -42,27 +49,35 @@ def pick_call(signatures: Mapping[str, Any], method: Any, flatten: Callable[[str
     return fitting.popitem()
 
 
-def checked_call(methods: Methods, method: Any, inputs: Any, keywords: Any = None, as_model: bool = False) -> Call:
-    """With `as_model`, positions are those of the model's own parameters."""
+def checked_call(
+    methods: Methods, method: Any, inputs: Any, keywords: Any = None, as_model: bool = False
+) -> MethodCall:
+    """Returns the method and the flat inputs of a user's call. With `as_model`, positions are those of `forward`."""
 
     def flatten(name: str) -> list[Any]:
-        own = methods[name]
-        return own.from_model(checked_inputs(own.exported, inputs, keywords, own.positional if as_model else ()))
+        chosen = methods[name]
+        return chosen.from_model(
+            checked_inputs(chosen.exported, inputs, keywords, chosen.positional if as_model else ())
+        )
 
-    return pick_call({name: own.inputs for name, own in methods.items()}, method, flatten, [inputs, keywords or {}])
+    return pick_call(
+        {name: method.inputs for name, method in methods.items()}, method, flatten, [inputs, keywords or {}]
+    )
 
 
-def checked_calls(methods: Methods, samples: Any, name: str, method: Any = None) -> Iterator[Call]:
-    """One at a time. A sample is inputs or a pair of a method and inputs; or `samples` maps methods to theirs.
+def checked_calls(methods: Methods, samples: Any, name: str, method: Any = None) -> Iterator[MethodCall]:
+    """Yields the calls that `samples` stand for. `name` is the argument that they came in, for errors.
 
-    `name` is the argument that they came in.
+    A sample is inputs, or a pair of a method and inputs. `samples` may also map methods to their samples.
     """
     if not isinstance(samples, Iterable) or isinstance(samples, str):
         raise QnnPassesError(f"{name} must be an iterable of the model's inputs, not {type(samples).__name__}.")
     if isinstance(samples, Mapping):
-        are_lists = all(isinstance(own, Iterable) and not isinstance(own, Tensor | str) for own in samples.values())
+        are_lists = all(
+            isinstance(group, Iterable) and not isinstance(group, Tensor | str) for group in samples.values()
+        )
         is_by_method = samples and are_lists and set(samples) <= set(methods)
-        samples = ((key, each) for key, own in samples.items() for each in own) if is_by_method else [samples]
+        samples = ((key, sample) for key, group in samples.items() for sample in group) if is_by_method else [samples]
     count = 0
     for count, sample in enumerate(samples, 1):
         is_pair = isinstance(sample, list | tuple) and len(sample) == 2 and isinstance(sample[0], str)

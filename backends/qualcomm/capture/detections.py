@@ -21,10 +21,10 @@ from .._passes.engine.call import Call
 from .._passes.engine.editor import Editor, is_alive
 from .._passes.engine.inline import inline
 from .._passes.engine.record import record
+from .._passes.exported_programs import copy_program, finish, results_of
 from .._passes.internals import tree_leaves
 from .._passes.ops import aten
 from .._passes.origin import op_name, origin_of
-from .._passes.program import copy_program, finish, results_of
 from .._passes.rules.shapes import FP16_EXACT, along
 from .._passes.suppression import SUPPRESS
 from ..errors import QnnPassesError
@@ -43,8 +43,10 @@ _FINDS_ROWS = aten.where.default, aten.nonzero_numpy.default
 
 
 class BatchedNmsAsOneCall(TorchFunctionMode):
-    """While tracing. `batched_nms` counts its boxes to choose between one call of `nms` and a loop over the classes,
-    which cannot be traced. Both give the same, so it is told of a single box.
+    """Makes `batched_nms` traceable, by telling it that there is a single box.
+
+    It counts its boxes to choose between one call of `nms` and a loop over the classes. Both give the same result, and
+    only the first can be traced.
     """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,12 +61,13 @@ class BatchedNmsAsOneCall(TorchFunctionMode):
 
 @contextlib.contextmanager
 def tracing_detectors() -> Iterator[None]:
+    """The context in which to trace a model that may use torchvision's operators."""
     with BatchedNmsAsOneCall() if "torchvision" in sys.modules else contextlib.nullcontext():
         yield
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _FilteredAxis:
     """An axis whose length depends on the data. If it `is_packed`, the rows that count come first."""
 
     valid: Node
@@ -72,7 +75,7 @@ class _Rows:
 
 
 def with_static_detections(program: torch.export.ExportedProgram, candidates: int) -> torch.export.ExportedProgram:
-    """The program itself, if it calls no `nms`."""
+    """Returns the program with a fixed number of boxes, or the program itself if it calls no `nms`."""
     if not any(op_name(node) == _NMS for node in program.graph.nodes):
         return program
     program = copy_program(program)
@@ -85,7 +88,7 @@ class _Padder:
     def __init__(self, editor: Editor, candidates: int) -> None:
         self._editor, self._candidates = editor, candidates
         self._traced = {node: node.meta.get("val") for node in editor.graph.nodes}  # with the symbolic lengths
-        self._rows: dict[str, _Rows] = {}  # by the length's expression
+        self._rows: dict[str, _FilteredAxis] = {}  # by the length's expression
         self._indices: dict[Node, str] = {}  # that count the rows of this axis, with those that are masked
 
     def run(self) -> None:
@@ -105,10 +108,10 @@ class _Padder:
         """The axes of its value that depend on the data, with their lengths. A length itself has the axis -1."""
         values = tree_leaves(self._traced.get(node)) if isinstance(node, Node) else []
         sizes = (enumerate(value.shape) if isinstance(value, Tensor) else [(-1, value)] for value in values)
-        pairs = ((axis, size) for own in sizes for axis, size in own if isinstance(size, SymInt | SymBool))
+        pairs = ((axis, size) for shape in sizes for axis, size in shape if isinstance(size, SymInt | SymBool))
         return list(dict.fromkeys((axis, str(size)) for axis, size in pairs if size.node.expr.free_symbols))
 
-    def _rows_of(self, node: Node) -> _Rows | None:
+    def _rows_of(self, node: Node) -> _FilteredAxis | None:
         return next((self._rows[length] for _, length in self._axes(node)), None)
 
     def _pad(self, node: Node) -> None:
@@ -138,7 +141,7 @@ class _Padder:
             ):
                 _refuse(node, "it computes with the indices of filtered boxes")
 
-    def _replace(self, node: Node, new: Node, rows: _Rows, source: Node | None = None) -> None:
+    def _replace(self, node: Node, new: Node, rows: _FilteredAxis, source: Node | None = None) -> None:
         """`new` has indices of the rows of `source`, if there is one."""
         ((_, length),) = self._axes(node)
         self._rows[length], self._traced[new] = rows, self._traced[node]
@@ -160,11 +163,11 @@ class _Padder:
     def _filter(self, node: Node, source: Node, masks: list[Node]) -> None:
         if len(masks) > 1 or self._editor.value(masks[0]).dim() > 1:
             _refuse(node, "its mask has more than one axis")
-        rows = self._rows.get(self._axes(node)[0][1]) or _Rows(self._valid(masks[0], node))
+        rows = self._rows.get(self._axes(node)[0][1]) or _FilteredAxis(self._valid(masks[0], node))
         self._replace(node, self._emit(torch.clone, node, source), rows)
 
     def _find(self, node: Node, mask: Node) -> None:
-        rows, places = _Rows(self._valid(mask, node)), torch.arange(len(self._editor.value(mask)))
+        rows, places = _FilteredAxis(self._valid(mask, node)), torch.arange(len(self._editor.value(mask)))
         for item in list(node.users):
             self._replace(item, self._editor.add_constant(places, node), rows, mask)
             self._editor.graph.erase_node(item)
@@ -182,7 +185,7 @@ class _Padder:
             return [best[order], valid]
 
         indices, valid = self._emit(kept, node, boxes, scores, *classes, *[rows.valid] if rows else ())  # type: ignore[arg-type]
-        self._replace(node, indices, _Rows(valid, is_packed=True), scores)  # type: ignore[arg-type]
+        self._replace(node, indices, _FilteredAxis(valid, is_packed=True), scores)  # type: ignore[arg-type]
 
     def _length(self, node: Node) -> None:
         """It may stand in a shape, where the padded length does as well."""
@@ -207,7 +210,7 @@ class _Padder:
         first, valid = self._emit(
             lambda x, valid: [aten.slice(x, dim, 0, end).clone(), valid[:end].clone()], node, source, valid
         )
-        self._replace(node, first, _Rows(valid, is_packed=True))
+        self._replace(node, first, _FilteredAxis(valid, is_packed=True))
 
     def _row_by_row(self, node: Node, call: Call | None) -> None:
         lengths = [length for _, length in self._axes(node)]

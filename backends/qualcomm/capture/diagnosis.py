@@ -15,9 +15,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import Module
 
+from .._passes.exported_programs import placeholders, results_of
 from .._passes.internals import tree_leaves
 from .._passes.origin import is_of_torch
-from .._passes.program import placeholders, results_of
 from ..errors import QnnPassesError, first_line
 from .inputs import has_static_shapes
 from .prefix import up_to
@@ -28,11 +28,13 @@ _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 
 
 def describe_failure(error: BaseException, module: Module) -> str:
-    """With the innermost line outside PyTorch. If that is a library's, also the user's line that leads there."""
+    """Says why export failed, with the innermost line outside PyTorch, and the user's own line that leads there."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame for frame in frames if not is_of_torch(frame.filename) and not frame.filename.startswith(_OURS)]
-    own = [frame for frame in lines if not frame.filename.startswith(_INSTALLED)]
-    places = dict.fromkeys(f"{frame.filename}:{frame.lineno} ({frame.line})" for frame in [*lines[-1:], *own[-1:]])
+    users_lines = [frame for frame in lines if not frame.filename.startswith(_INSTALLED)]
+    places = dict.fromkeys(
+        f"{frame.filename}:{frame.lineno} ({frame.line})" for frame in [*lines[-1:], *users_lines[-1:]]
+    )
     place = f" at {', called from '.join(places)}" if places else _definition(module)
     advice = "it branches on a tensor's value; use torch.where or torch.cond"
     cause = advice if isinstance(error, GuardOnDataDependentSymNode) else first_line(error).rstrip(".")
@@ -47,6 +49,7 @@ def _definition(module: Module) -> str:
 
 @contextlib.contextmanager
 def naming_the_traceable_part(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Iterator[None]:
+    """Adds to an error inside it which part of the model can be traced."""
     try:
         yield
     except QnnPassesError as error:

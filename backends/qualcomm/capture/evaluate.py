@@ -11,13 +11,13 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from .._passes.program import graph_arguments, run_watched
+from .._passes.exported_programs import graph_arguments, run_watched
 from ..support.host import TORCH_LOCK
 from .state import State
 
 
 def evaluate(program: ExportedProgram, inputs: list[Any], state: Mapping[str, Tensor]) -> tuple[list[Any], State]:
-    """The flat outputs and the new state. A buffer that `state` lacks has its first value."""
+    """Returns the flat outputs and the new state. A buffer that `state` lacks has its first value."""
     with as_reference():
         values = program.graph_module(*graph_arguments(program, inputs, state))
     results = list(zip(program.graph_signature.output_specs, values, strict=True))
@@ -41,6 +41,6 @@ class _StableSorts(TorchFunctionMode):
 
 @contextlib.contextmanager
 def as_reference() -> Iterator[None]:
-    """PyTorch orders ties by the CPU that it runs on, and any order is right. The HTP keeps theirs."""
+    """The context in which PyTorch gives reference results: with no gradients, and with stable sorts, as on the HTP."""
     with TORCH_LOCK, torch.no_grad(), _StableSorts():
         yield

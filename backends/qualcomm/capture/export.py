@@ -63,6 +63,7 @@ def _traceable(model: Any, dropped: dict[str, None]) -> torch.nn.Module:
 
 
 def export(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> ExportedProgram:
+    """Calls torch.export, and turns its failure into an error that names the line."""
     try:
         with quietly(), tracing_detectors():
             return torch.export.export(module, arguments, keywords)

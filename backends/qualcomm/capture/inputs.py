@@ -11,19 +11,22 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
+from .._passes.exported_programs import placeholders, results_of
 from .._passes.internals import tree_leaves, tree_map, tree_unflatten
-from .._passes.program import placeholders, results_of
 from ..errors import QnnPassesError, unknown_name
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def own_copy(inputs: Any) -> Any:
-    """Row-major tensors in plain containers. `contiguous` would keep the odd strides of an axis of size 1."""
+    """Returns a copy of the inputs as row-major tensors in plain containers.
+
+    `contiguous` would not do, as it keeps the odd strides of an axis of size 1.
+    """
 
     def convert(value: Any) -> Any:
         if isinstance(value, Mapping):  # one that PyTorch cannot look into, such as a tokenizer's result
-            return {key: own_copy(each) for key, each in value.items()}
+            return {key: own_copy(item) for key, item in value.items()}
         value = torch.from_numpy(np.array(value)) if isinstance(value, np.ndarray) else value
         return value.detach().cpu().clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor) else value
 
@@ -35,11 +38,13 @@ def _positional(inputs: Any) -> tuple[Any, ...]:
 
 
 def readings(model: Any, inputs: Any) -> Iterator[Arguments | QnnPassesError]:
-    """The calls that example inputs may stand for, the likelier first. An error says why they are not keywords."""
+    """Yields the calls that example inputs may stand for, the likelier first. An error says why they are not
+    keywords.
+    """
     if isinstance(inputs, Mapping):
         parameters, names = _parameters(model), keyword_names(model)
         others = [key for key in inputs if key not in names]
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         if not others or (takes_any and (not names or len(others) < len(inputs))):
             yield (), dict(inputs)
         else:
@@ -52,14 +57,21 @@ def _parameters(model: Any) -> Iterable[inspect.Parameter]:
 
 
 def keyword_names(model: Any) -> list[str]:
-    return [each.name for each in _parameters(model) if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    """Returns the parameters of `forward` that a call can fill by name."""
+    return [
+        parameter.name
+        for parameter in _parameters(model)
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    ]
 
 
 def positional_names(model: Any) -> tuple[str, ...]:
-    """Of the parameters of `forward` that a call can fill by position."""
+    """Returns the parameters of `forward` that a call can fill by position."""
     if isinstance(model, ExportedProgram):
         return ()
-    return tuple(each.name for each in _parameters(model) if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    return tuple(
+        parameter.name for parameter in _parameters(model) if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+    )
 
 
 def input_values(program: ExportedProgram) -> dict[str, Any]:
@@ -69,7 +81,7 @@ def input_values(program: ExportedProgram) -> dict[str, Any]:
 
 
 def output_nodes(program: ExportedProgram) -> list[Any]:
-    """State apart. A constant stands for itself."""
+    """Returns the nodes of the outputs, without state. A constant stands for itself."""
     pairs = zip(results_of(program.graph), program.graph_signature.output_specs, strict=True)
     return [node for node, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
 
@@ -89,7 +101,7 @@ def parameters_of(program: ExportedProgram) -> dict[str, Any]:
 
 
 def input_names(program: ExportedProgram) -> list[str]:
-    """Of each flat input: its parameter, its key in a mapping, or else the name that torch.export gave it."""
+    """Returns a name for each flat input: its parameter, its key in a mapping, or else the one from torch.export."""
     parameters, exported = parameters_of(program), list(input_values(program))
     tables = [table for table in (*parameters.values(), parameters) if isinstance(table, Mapping)]
     named = {place: str(name) for table in tables for name, place in table.items() if isinstance(place, int)}
@@ -98,7 +110,7 @@ def input_names(program: ExportedProgram) -> list[str]:
 
 
 def checked_inputs(program: ExportedProgram, inputs: Any, keywords: Any = None, order: Sequence[str] = ()) -> list[Any]:
-    """Flat inputs that fit the program. Positions are those of `order`, or else of the example inputs."""
+    """Returns flat inputs that fit the program, or raises. Positions are those of `order`, or else of the example."""
     args: Sequence[Any] = own_copy(_positional(inputs))
     kwargs, parameters = own_copy(dict(keywords or {})), parameters_of(program)
     if len(args) == 1 and isinstance(args[0], Mapping) and _names_parameters(args[0], parameters, order):
@@ -139,7 +151,7 @@ def _by_name(
     given = dict(zip(order, args, strict=False))
     if twice := [name for name in kwargs if name in given]:
         raise QnnPassesError(f"Input {twice[0]} was given both by position and by name.")
-    defaults = {name: fixed[each] for name, each in parameters.items() if isinstance(each, int) and each in fixed}
+    defaults = {name: fixed[value] for name, value in parameters.items() if isinstance(value, int) and value in fixed}
     given = {name: value for name, value in (given | kwargs).items() if value is not None or name in parameters}
     return _aligned(parameters, defaults | given, "keyword", "The model takes")
 
@@ -160,14 +172,17 @@ def _aligned(structure: Any, value: Any, noun: str, owner: str) -> list[Any]:
 
 def _fits(value: Tensor, fake: Tensor) -> bool:
     sizes = zip(value.shape, fake.shape, strict=False)
-    return value.dim() == fake.dim() and all(isinstance(own, torch.SymInt) or size == own for size, own in sizes)
+    return value.dim() == fake.dim() and all(
+        isinstance(traced, torch.SymInt) or size == traced for size, traced in sizes
+    )
 
 
 def has_static_shapes(values: Any) -> bool:
+    """Whether no tensor among the values has a symbolic size."""
     return all(isinstance(size, int) for value in tree_leaves(values) for size in getattr(value, "shape", ()))
 
 
 def describe(value: Any) -> str:
-    """Such as "float32[1, 3, 8, 8]"."""
+    """Returns a value's type and shape, such as "float32[1, 3, 8, 8]"."""
     is_tensor = isinstance(value, Tensor)
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}" if is_tensor else type(value).__name__

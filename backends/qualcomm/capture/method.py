@@ -10,8 +10,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from .._passes import origin
+from .._passes.exported_programs import copy_program, flatten_outputs, row_major, symbolic_dimensions
 from .._passes.functional import functional_program, inline_wrappers, updates_statistics
-from .._passes.program import copy_program, flatten_outputs, row_major, symbolic_dimensions
 from ..errors import QnnPassesError
 from ..support.host import quietly
 from .detections import with_static_detections
@@ -44,13 +44,15 @@ class Method:
     normalized: Mapping[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
 
     def from_model(self, inputs: list[Any]) -> list[Any]:
-        """The program's flat inputs, from the model's."""
+        """Returns the program's flat inputs for the model's, by undoing any normalization that the program has taken
+        over.
+        """
         raw = {index: inputs[index] * std + mean for index, (mean, std) in self.normalized.items()}
         return [raw.get(index, value) for index, value in enumerate(inputs)]
 
 
 def capture_method(name: str, model: Any, inputs: Any, nms_candidates: int) -> tuple[Method, Mapping[str, Hashable]]:
-    """And for each stored tensor a key, which is the same where methods have the same tensor of the model."""
+    """Exports one method. Also returns a key for each stored tensor, which is equal where methods share that tensor."""
     if not isinstance(model.__self__ if inspect.ismethod(model) else model, torch.nn.Module | ExportedProgram):
         raise QnnPassesError(f"The model must be an nn.Module or an ExportedProgram, not {type(model).__name__}.")
     if inputs is None and not (isinstance(model, ExportedProgram) and model.example_inputs):
@@ -69,7 +71,9 @@ def capture_method(name: str, model: Any, inputs: Any, nms_candidates: int) -> t
         inline_wrappers(program.graph_module, program.graph_signature.replace_all_uses)
         _record_origins(program)
         stored = (program.state_dict | program.constants).items()
-        identities = {path: (own.data_ptr(), own.shape, own.dtype) for path, own in stored if torch.is_tensor(own)}
+        identities = {
+            path: (tensor.data_ptr(), tensor.shape, tensor.dtype) for path, tensor in stored if torch.is_tensor(tensor)
+        }
         with naming_the_traceable_part(model, *arguments):
             program = with_static_detections(functional_program(row_major(program)), nms_candidates)
         flat, structure = checked_inputs(program, *arguments), program.call_spec.out_spec
@@ -88,7 +92,10 @@ def _record_origins(program: ExportedProgram) -> None:
 
 
 def return_written_inputs(program: ExportedProgram) -> int:
-    """The runtime works on its own copy of each input, so writing back would only cost an operator on the CPU."""
+    """Makes the new value of each written input an output, and returns their number.
+
+    The runtime works on its own copy of each input, so writing back would only cost an operator on the CPU.
+    """
     specs = program.graph_signature.output_specs
     written = [spec for spec in specs if spec.kind == OutputKind.USER_INPUT_MUTATION]
     for spec in written:

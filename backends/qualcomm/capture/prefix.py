@@ -18,10 +18,14 @@ class _Reached(BaseException):
 
 
 def up_to(model: Module, *paths: str) -> Module:
-    """The model as far as the modules at those paths, such as `up_to(detector, "head")`.
+    """Returns the first part of a model, for one whose end cannot be traced.
 
-    It takes the model's inputs, and returns the module's first result, or a tuple with that of each. It shares the
-    model's weights.
+    The result takes the model's inputs and shares its weights. It returns the first result of the module, or a tuple
+    with that of each.
+
+    Args:
+        model: The whole model, which is not changed.
+        paths: The paths of the modules at which to stop, such as "head".
     """
     known = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
     if strangers := [path for path in paths or [""] if path not in known]:
@@ -32,10 +36,10 @@ def up_to(model: Module, *paths: str) -> Module:
         module.__class__ = _stopping(type(module), path, {*paths})
 
     @functools.wraps(type(model).forward)
-    def forward(own: Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         _results.set(results := dict[str, Any]())
         with contextlib.suppress(_Reached):
-            type(own).forward(own, *args, **kwargs)
+            type(self).forward(self, *args, **kwargs)
         _results.set({})
         if missing := [path for path in paths if path not in results]:
             raise QnnPassesError(f"The model never calls its module {missing[0]}.")

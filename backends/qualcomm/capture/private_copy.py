@@ -12,38 +12,41 @@ _TABLES = frozenset(name for name, value in vars(Module()).items() if isinstance
 
 
 def shallow_copy(value: Any) -> Any:
+    """Returns a new object of the same type with the same attributes."""
     copy = object.__new__(type(value))  # `copy.copy` refuses a layer with a parametrization
     vars(copy).update(vars(value))
     return copy
 
 
 def with_forward(model: Module, forward: Callable[..., Any]) -> Any:
-    """A shallow copy, in which that function is the method `forward`."""
+    """Returns a shallow copy of the model, with that function as its method `forward`."""
     module = shallow_copy(model)
     module.forward = types.MethodType(forward, module)
     return module
 
 
 def private_copy(model: Any) -> Any:
-    """Copies the modules, and what leads to them: containers, methods, closures and helper objects. No tensor."""
+    """Copies the modules and what leads to them: containers, methods, closures and helper objects. Tensors
+    are shared.
+    """
     copies: dict[int, tuple[Any, Any]] = {}  # with the original, whose id must not be used again
 
-    def own(value: Any) -> Any:
+    def copied(value: Any) -> Any:
         if id(value) not in copies:
             holds_modules = _holds_modules(value)
             copies[id(value)] = value, shallow_copy(value) if holds_modules else value
             for name, part in vars(value).items() if holds_modules else ():
-                vars(copies[id(value)][1])[name] = own(part).copy() if name in _TABLES else own(part)
+                vars(copies[id(value)][1])[name] = copied(part).copy() if name in _TABLES else copied(part)
             if not holds_modules:
                 copies[id(value)] = value, rebuilt(value)
         return copies[id(value)][1]
 
     def rebuilt(value: Any) -> Any:
         old = _parts(value)
-        new = list(map(own, old))
+        new = list(map(copied, old))
         return value if all(a is b for a, b in zip(old, new, strict=True)) else _with_parts(value, new)
 
-    return own(model)
+    return copied(model)
 
 
 def _holds_modules(value: Any) -> bool:

@@ -26,8 +26,9 @@ _WORTH_SHARING = 1 << 10  # elements
 
 @dataclass(frozen=True)
 class Program:
-    """With `shares_weights` two methods read the same tensor. With `by_shape` all are one model at several shapes.
+    """The methods of one file.
 
+    With `shares_weights`, two methods read the same tensor. With `by_shape`, all are one model at several shapes.
     `constants` are further methods of the file, which return that value.
     """
 
@@ -39,10 +40,12 @@ class Program:
 
     @property
     def exported(self) -> dict[str, ExportedProgram]:
+        """The exported program of each method."""
         return {name: method.exported for name, method in self.methods.items()}
 
     @property
     def has_state(self) -> bool:
+        """Whether any method writes to a buffer."""
         return any(map(written_buffers, self.exported.values()))
 
     @property
@@ -51,7 +54,7 @@ class Program:
         return all(has_encodings(exported.graph) for exported in self.exported.values())
 
     def share_weights(self, derived: ExportedProgram) -> None:
-        """In place. A tensor that a stage has computed for each method, such as a folded weight, is held once."""
+        """Makes `derived` share the tensors that a stage has computed for other methods too, such as folded weights."""
         if len(self.methods) > 1:
             original = {data.data_ptr() for exported in self.exported.values() for data in exported.state_dict.values()}
             state = written_buffers(derived)
@@ -63,6 +66,7 @@ class Program:
 def capture(
     model: Any, inputs: Any, shapes: Iterable[Any] | None = None, nms_candidates: int = NMS_CANDIDATES
 ) -> Program:
+    """Exports a model, each method of a mapping, or the model at each of `shapes`."""
     constants = (
         {name: value for name, value in model.items() if _is_constant(value)} if isinstance(model, Mapping) else {}
     )
@@ -102,7 +106,7 @@ def _methods_of(model: Any, inputs: Any, shapes: Iterable[Any] | None) -> dict[s
     inputs = dict.fromkeys(model) if inputs is None else inputs
     if not isinstance(inputs, Mapping) or set(inputs) != set(model):
         raise QnnPassesError(f"With several methods, `inputs` maps each of them to its inputs: {', '.join(model)}.")
-    return {name: (each, inputs[name]) for name, each in model.items()}
+    return {name: (module, inputs[name]) for name, module in model.items()}
 
 
 def _by_shape(model: Any, inputs: Any, shapes: Any) -> dict[str, tuple[Any, Any]]:
@@ -114,14 +118,15 @@ def _by_shape(model: Any, inputs: Any, shapes: Any) -> dict[str, tuple[Any, Any]
         raise QnnPassesError("Example inputs are needed: call lower(model, (x,), shapes=[...]).")
     if not isinstance(shapes, Iterable) or isinstance(shapes, Tensor | Mapping) or as_shape(shapes):
         shapes = [shapes]
-    examples = [own_copy(inputs), *(_example(own_copy(inputs), own_copy(each)) for each in shapes)]
+    examples = [own_copy(inputs), *(_example(own_copy(inputs), own_copy(shape)) for shape in shapes)]
     distinct: dict[str, Any] = {}
-    for each in examples:
-        distinct.setdefault(signature_of(each), each)
-    return {FORWARD + f"_{index}" * bool(index): (model, each) for index, each in enumerate(distinct.values())}
+    for call_inputs in examples:
+        distinct.setdefault(signature_of(call_inputs), call_inputs)
+    return {FORWARD + f"_{index}" * bool(index): (model, example) for index, example in enumerate(distinct.values())}
 
 
 def as_shape(value: Any) -> list[int] | None:
+    """Reads a shape from a sequence of integers or from text such as "1x3x8x8". Returns None for any other value."""
     if isinstance(value, str):
         if not re.fullmatch(r"[(\[]?\s*[1-9]\d*(\s*[xX,*]\s*[1-9]\d*)*[\s,]*[)\]]?", value.strip()):
             raise QnnPassesError(f"{value!r} is not a shape. Write it as 1x3x8x8.")
@@ -142,7 +147,7 @@ def _example(inputs: Any, given: Any) -> Any:
 
 
 def resized(inputs: Any, shapes: Iterable[Any]) -> Any:
-    """With each tensor tiled or cut to its shape."""
+    """Returns the inputs with each tensor tiled or cut to its shape."""
     supply = iter(shapes)
 
     def resize(tensor: Tensor) -> Tensor:

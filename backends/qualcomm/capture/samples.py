@@ -30,6 +30,7 @@ class Samples:
 
     @classmethod
     def of(cls, calls: Iterable[tuple[str, Sample]]) -> "Samples":
+        """Writes the calls to a temporary file."""
         file, places = tempfile.TemporaryFile(), []  # noqa: SIM115 (lives as long as the samples)
         for method, sample in calls:
             places.append(_Place(method, file.tell(), file.write(pickle.dumps(sample)), digest(sample)))
@@ -40,42 +41,49 @@ class Samples:
         return len(self._places)
 
     def __iter__(self) -> Iterator[Sample]:
-        return (pickle.loads(os.pread(self._file.fileno(), each.size, each.start)) for each in self._places)
+        return (pickle.loads(os.pread(self._file.fileno(), place.size, place.start)) for place in self._places)
 
     def calls(self) -> Iterator[tuple[str, Sample]]:
+        """Yields each sample with its method."""
         return zip(self.methods, self, strict=True)
 
     @property
     def methods(self) -> list[str]:
+        """The method of each sample."""
         return [place.method for place in self._places]
 
     @property
     def digest(self) -> bytes:
+        """A hash of all the samples and their methods."""
         return digest((place.method, place.digest) for place in self._places)
 
     def bytes_of(self, method: str) -> int:
-        return sum(each.size for each in self._places if each.method == method)
+        """Returns the size of that method's samples."""
+        return sum(place.size for place in self._places if place.method == method)
 
     def of_method(self, method: str) -> "Samples":
-        return Samples(self._file, [each for each in self._places if each.method == method])
+        """Returns the samples of that method."""
+        return Samples(self._file, [place for place in self._places if place.method == method])
 
     def __contains__(self, sample: Sample) -> bool:
         return digest(sample) in (place.digest for place in self._places)
 
     def at(self, positions: Iterable[int]) -> "Samples":
-        return Samples(self._file, [self._places[each] for each in positions])
+        """Returns the samples at those positions."""
+        return Samples(self._file, [self._places[position] for position in positions])
 
     def without(self, positions: Iterable[int]) -> "Samples":
+        """Returns all samples but those at these positions."""
         return self.at(sorted(set(range(len(self))) - set(positions)))
 
     def spread(self, count: int) -> "Samples":
-        """Up to that many, evenly spaced."""
+        """Returns up to that many samples, evenly spaced."""
         count = min(count, len(self))
         return self.at(index * len(self) // count for index in range(count))
 
 
 def digest(sample: Iterable[Any]) -> bytes:
-    """Of tensors and plain values, by their content."""
+    """Returns a hash of tensors and plain values, by their content."""
     found = hashlib.sha256()
     for value in sample:
         if isinstance(value, Tensor):

@@ -9,8 +9,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 
+from .._passes.exported_programs import copy_program, placeholders, results_of
 from .._passes.ops import aten, overloads
-from .._passes.program import copy_program, placeholders, results_of
 
 State = dict[str, Tensor]  # by the name of the buffer
 # Each element of their result is the first operand's at the same place, or does not depend on that operand.
@@ -22,26 +22,27 @@ _OVERWRITES = overloads(
 
 
 def written_buffers(program: ExportedProgram) -> State:
-    """`program` must be functional."""
+    """Returns the state of a functional program."""
     stored = program.state_dict | program.constants
     return {name: stored[name] for name in program.graph_signature.buffers_to_mutate.values()}
 
 
 def put_state(program: ExportedProgram, state: Mapping[str, Tensor]) -> None:
+    """Gives the program's state those values, in place."""
     for name in written_buffers(program).keys() & state.keys():
         (program.state_dict if name in program.state_dict else program.constants)[name] = state[name]
 
 
 def with_state(program: ExportedProgram, state: Mapping[str, Tensor]) -> ExportedProgram:
-    """A copy, if it has any."""
+    """Returns a copy of the program with that state, or the program itself if it has none."""
     if written_buffers(program):
         put_state(program := copy_program(program), state)
     return program
 
 
 def first_state(programs: Iterable[ExportedProgram]) -> State:
-    """Copies."""
-    return {name: data.detach().clone() for each in programs for name, data in written_buffers(each).items()}
+    """Returns a copy of the state of all those programs."""
+    return {name: data.detach().clone() for program in programs for name, data in written_buffers(program).items()}
 
 
 def state_ends(program: ExportedProgram) -> dict[str, tuple[Node, Node]]:
@@ -52,17 +53,21 @@ def state_ends(program: ExportedProgram) -> dict[str, tuple[Node, Node]]:
 
 
 def only_read(program: ExportedProgram) -> set[str]:
-    """The state that other methods write."""
+    """Returns the state that this program only reads, and other methods write."""
     return {name for name, (old, new) in state_ends(program).items() if old is new}
 
 
 def hold_state(program: ExportedProgram, names: Container[object]) -> None:
-    """In place. Lists those buffers as written with their own value, so that no pass takes them for constants."""
+    """Lists those buffers as written with their own value, so that no pass takes them for constants. It works
+    in place.
+    """
     specs, pairs = program.graph_signature.output_specs, placeholders(program).items()
     if held := {spec.target: node for node, spec in pairs if spec.kind == InputKind.BUFFER and spec.target in names}:
         kept = [pair for pair in zip(specs, results_of(program.graph), strict=True) if pair[0].target not in held]
-        own = [(OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(n.name), name), n) for name, n in held.items()]
-        specs[:], results = zip(*own, *kept, strict=True)
+        mutations = [
+            (OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(n.name), name), n) for name, n in held.items()
+        ]
+        specs[:], results = zip(*mutations, *kept, strict=True)
         program.graph.output_node().args = (results,)
         program.graph.eliminate_dead_code()
         program.graph_module.recompile()
@@ -97,7 +102,8 @@ def _is_discarded(view: Node) -> bool:
 
 
 def share_state(programs: Mapping[str, ExportedProgram], identities: Mapping[str, Mapping[str, Hashable]]) -> None:
-    """In place. A tensor that any method writes to gets one name in all of them, which no other tensor has.
+    """Gives each tensor that any method writes to one name in all of them, which no other tensor has. It works in
+    place.
 
     `identities` tell, for each method, which of its stored tensors are the same in the caller's model.
     """
@@ -110,12 +116,12 @@ def share_state(programs: Mapping[str, ExportedProgram], identities: Mapping[str
         for name in written_buffers(program):
             identity, choices = identities[method].get(name), (f"{name}_{n}" if n else name for n in itertools.count())
             if identity is not None and identity not in names:
-                names[identity] = next(each for each in choices if owners[each] <= {identity})
+                names[identity] = next(choice for choice in choices if owners[choice] <= {identity})
                 owners[names[identity]].add(identity)
     for method, program in programs.items():
-        own = {name: names[identity] for name, identity in identities[method].items() if identity in names}
-        _rename(program, own)
-        hold_state(program, set(own.values()) - written_buffers(program).keys())
+        renamed = {name: names[identity] for name, identity in identities[method].items() if identity in names}
+        _rename(program, renamed)
+        hold_state(program, set(renamed.values()) - written_buffers(program).keys())
     state = first_state(programs.values())
     for program in programs.values():
         put_state(program, state)

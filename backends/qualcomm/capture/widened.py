@@ -27,15 +27,18 @@ _scratch = threading.local()
 
 
 class Widened(Tensor):
-    """An operator gets a copy in float32, which lasts only for that call. A view is a Widened again."""
+    """A 16-bit weight that acts as float32. An operator gets a copy for that call alone, and a view is a
+    Widened again.
+    """
 
     stored: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, stored: Tensor) -> "Widened":
-        own = Tensor._make_wrapper_subclass(cls, stored.shape, stored.stride(), dtype=torch.float32)
-        own.stored = stored.detach()
-        return own
+        """Wraps a 16-bit tensor, without copying it."""
+        widened = Tensor._make_wrapper_subclass(cls, stored.shape, stored.stride(), dtype=torch.float32)
+        widened.stored = stored.detach()
+        return widened
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -59,6 +62,7 @@ class Widened(Tensor):
         return call(lambda weight: weight.stored.float())
 
     def data_ptr(self) -> int:
+        """Returns the address of the 16-bit data."""
         return self.stored.data_ptr()
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -66,6 +70,7 @@ class Widened(Tensor):
 
 
 def as_stored(tensor: Tensor) -> Tensor:
+    """Returns the 16-bit data of a Widened, and any other tensor as it is."""
     return tensor.stored if isinstance(tensor, Widened) else tensor
 
 
@@ -95,7 +100,7 @@ def _is_pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
 
 
 def changed_rows(weight: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """`change` treats each vector of the last axis alike, in float32. The result is stored as the weight was."""
+    """Applies `change` to each vector of the last axis, in float32. The result is stored as the weight was."""
     if not isinstance(weight, Widened):
         return change(weight.detach().float()).to(weight.dtype)
     result = torch.empty_like(weight.stored)
@@ -106,9 +111,9 @@ def changed_rows(weight: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def hide_widened(module: torch.nn.Module) -> Callable[[ExportedProgram], ExportedProgram]:
-    """In place, for torch.export, which cannot trace them: memory that is never touched stands in for each.
+    """Replaces each Widened, which torch.export cannot trace, with memory that is never touched.
 
-    What it returns puts them into the exported program.
+    It returns a function that puts them into the exported program.
     """
     stand_ins: dict[int, tuple[Widened, torch.nn.Parameter]] = {}
     for owner in module.modules():
@@ -127,7 +132,7 @@ def hide_widened(module: torch.nn.Module) -> Callable[[ExportedProgram], Exporte
 
 
 def widen_weights(program: ExportedProgram) -> ExportedProgram:
-    """In place, for the compiler, which reads their memory."""
+    """Replaces each Widened with a real float32 tensor, in place, as the compiler reads their memory."""
     for name, data in program.state_dict.items():
         if isinstance(data, Widened):
             plain = data.stored.float()

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..capture.calls import Call, checked_calls, checked_method
+from ..capture.calls import MethodCall, checked_calls, checked_method
 from ..capture.evaluate import evaluate
 from ..capture.program import Program, resized
 from ..capture.samples import Samples
@@ -28,15 +28,17 @@ class Dataset:
     def _read(self, given: Any, name: str) -> Samples:
         return Samples.of(() if given is None else checked_calls(self._program.methods, given, name, self._method))
 
-    def _examples(self, reached: Iterable[str] = ()) -> list[Call]:
+    def _examples(self, reached: Iterable[str] = ()) -> list[MethodCall]:
         wanted = {self._method} if self._method else self._program.methods.keys()
         return [(name, method.inputs) for name, method in self._program.methods.items() if name in wanted - {*reached}]
 
     @property
     def can_calibrate(self) -> bool:
+        """Whether every method has calibration samples, or can take those of another shape."""
         return bool(self.calibration) and (self._program.by_shape or not self._examples(self.calibration.methods))
 
     def require_calibration(self) -> None:
+        """Raises unless every method can be calibrated."""
         if not self.can_calibrate:
             whose = f" for the method {self._examples(self.calibration.methods)[0][0]}" * bool(self.calibration)
             raise QnnPassesError(
@@ -45,7 +47,9 @@ class Dataset:
             )
 
     def for_calibration(self, held_out: Iterable[int]) -> Samples:
-        """A shape with no samples has the others, tiled or cut to it. Without any, the examples stand in."""
+        """Returns the samples to calibrate on. A shape with none gets the others, tiled or cut. With none at all, the
+        examples serve.
+        """
         given = self.calibration.without(held_out)
         if not (lacking := self._examples(given.methods)):
             return given
@@ -58,17 +62,24 @@ class Dataset:
         return [[self._program.methods[method].inputs], *given]
 
     def to_hold_out(self, wanted: int = 0) -> tuple[int, ...]:
-        """Every fourth of each method, or `wanted` if a third holds that many. State needs its calls in a row."""
+        """Returns the positions to keep from calibration: every fourth of each method, or `wanted` if a third holds
+        that many.
+
+        With state it keeps none, as that needs its calls in a row.
+        """
         positions, methods = list[int](), self.calibration.methods
         for name in () if self.samples or self._program.has_state else self._program.methods:
-            own = [position for position, method in enumerate(methods) if method == name]
-            count = min(max(len(own) // 4, len(own) > 1), _HELD_OUT)
-            count = wanted if count < wanted <= min(len(own) // 3, 2 * _HELD_OUT) else count
-            positions += [own[(index + 1) * len(own) // count - 1] for index in range(count)]
+            places = [position for position, method in enumerate(methods) if method == name]
+            count = min(max(len(places) // 4, len(places) > 1), _HELD_OUT)
+            count = wanted if count < wanted <= min(len(places) // 3, 2 * _HELD_OUT) else count
+            positions += [places[(index + 1) * len(places) // count - 1] for index in range(count)]
         return tuple(sorted(positions))
 
     def for_verdict(self, held_out: Iterable[int] = ()) -> list[Samples]:
-        """`samples`, or those held out, or else the examples and some of calibration. Every method is reached."""
+        """Returns the sequences to verify: `samples`, or those held out, or else the examples and some of calibration.
+
+        They reach every method.
+        """
         if chosen := self.samples or self.calibration.at(n for n in held_out if n < len(self.calibration)):
             return list(filter(None, [chosen, Samples.of(self._examples(chosen.methods))]))
         examples, calibration = Samples.of(self._examples()), self.calibration
@@ -89,7 +100,7 @@ class Dataset:
         return examples
 
 
-def _resized(samples: Samples, examples: list[Call]) -> Iterator[Call]:
+def _resized(samples: Samples, examples: list[MethodCall]) -> Iterator[MethodCall]:
     for name, example in examples:
         shapes = [value.shape for value in example if isinstance(value, Tensor)]
         yield from ((name, resized(inputs, shapes)) for inputs in samples.spread(_IN_A_ROW))

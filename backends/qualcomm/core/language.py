@@ -14,12 +14,12 @@ TAKES_PROMPTS = "enable_dynamic_shape"  # one that tells it to pass a whole prom
 
 
 def without_padding(inputs: Sequence[Tensor]) -> list[Tensor]:
-    """From the inputs of CHUNK, those of a STEP that takes prompts."""
+    """Converts the inputs of a chunk to those of a step that takes prompts."""
     tokens, start, *last = inputs
     return [tokens[:, : int(last[0]) + 1].contiguous() if last else tokens, start]
 
 
 def tokens_of(program: ExportedProgram) -> int:
-    """Those that a step or a chunk reads, and 0 for any other program."""
+    """Returns how many tokens a step or a chunk reads, and 0 for any other program."""
     is_ours = input_names(program)[:2] == ["input_ids", "start"]
     return next(iter(input_values(program).values())).numel() if is_ours else 0

@@ -26,6 +26,7 @@ _WAY_OUT = "Give `lowered.plan`, the text of its `to_json()`, or a file with tha
 
 
 def read_plan(given: StoredPlan) -> Plan:
+    """Reads a plan from its JSON, as text, a mapping or a file."""
     if isinstance(given, Plan):
         return given
     try:
@@ -56,11 +57,12 @@ def precision_map(typed: object, default: Precision = FLOAT) -> tuple[Precision 
 
 
 def is_auto(config: Config) -> bool:
+    """Whether the search is to choose the precisions."""
     return precision_map(config.precision)[0] is None
 
 
 def first_plan(program: Program, config: Config, stored: Plan | None) -> Plan:
-    """What the user typed wins over the stored plan. For "auto" it is where the search starts."""
+    """Returns the plan to start from. What the user typed overrides the stored plan."""
     _, *others = program.methods
     plan = stored or Plan(methods=dict.fromkeys(others, Plan()))
     if plan.methods.keys() != set(others):

@@ -19,8 +19,8 @@ from torch.export import ExportedProgram
 
 from .. import sdk
 from .._passes import origin
+from .._passes.exported_programs import copy_program
 from .._passes.origin import Origin
-from .._passes.program import copy_program
 from ..backend.compiler import RecordingPartitioner, delegate
 from ..backend.job import Job
 from ..capture.method import FORWARD
@@ -57,10 +57,27 @@ class Part:
 
 @dataclass(frozen=True)
 class Estimate(Prediction, Document):
-    """Not a measurement. `soc` is the chip that the cycles are for. Only a profile has `parts`.
+    """The predicted time and memory of one method, and the compiler's estimate of its cycles. Nothing in it is
+    measured.
 
-    `io_bytes` cross between the CPU and the DSP in each call, state among them. `cpu_copy_bytes` are the rows of tables
-    and the state that the CPU copies. `memory_bytes` is what the method needs on a device.
+    It also has the fields of a `Prediction`.
+
+    Args:
+        soc: The chip that the cycles are for: QCS9100 or SA8797.
+        cycles: The compiler's estimate.
+        cycles_low: The compiler's lower bound.
+        cycles_high: The compiler's upper bound.
+        ddr_bytes: The traffic to and from main memory.
+        spill_bytes: The part of that which comes from running out of VTCM.
+        transposes: The number of Transpose operators.
+        uncosted_ops: The number of operators for which the compiler has no cost.
+        not_counted: The operators on the CPU, which the cycles leave out.
+        method: The method, in a file with several.
+        floor_cycles: A lower bound, from the multiply-accumulates and the bytes moved.
+        parts: The cycles by module. Only a profile has them.
+        io_bytes: The bytes that cross between the CPU and the DSP in each call, state among them.
+        cpu_copy_bytes: The rows of tables, and the state, that the CPU copies in each call.
+        memory_bytes: What the method needs on a device.
     """
 
     soc: str
@@ -97,15 +114,17 @@ class Estimate(Prediction, Document):
             lines.append(f"  The compiler has no cost for {uncosted} of its operators, so the cycles are too few.")
         lines += [f"  Not counted, as they run on the CPU: {on_cpu}"] * bool(on_cpu)
         lines += [f"\n{'cycles':>12}{'floor':>12}{'spill':>12}{'Transposes':>12}  module"] * bool(self.parts)
-        for each in sorted(self.parts, key=lambda each: -each.cycles)[:_SHOWN]:
-            line = f", at {each.origin.file}:{each.origin.line}" * bool(each.origin.file)
-            figures = f"{each.cycles:>12,}{each.floor_cycles:>12,}{each.spill_bytes:>12,}{each.transposes:>12}"
-            lines.append(f"{figures}  {each.module or 'the model itself'}{line}")
+        for part in sorted(self.parts, key=lambda part: -part.cycles)[:_SHOWN]:
+            line = f", at {part.origin.file}:{part.origin.line}" * bool(part.origin.file)
+            figures = f"{part.cycles:>12,}{part.floor_cycles:>12,}{part.spill_bytes:>12,}{part.transposes:>12}"
+            lines.append(f"{figures}  {part.module or 'the model itself'}{line}")
         return "\n".join(lines)
 
 
 def estimate(job: Job, method: str, soc: str | None) -> Estimate:
-    """Of one method, on `soc` or else on the job's oldest chip. The cycles are for the nearest that has any."""
+    """Estimates one method on `soc`, or else on the job's oldest chip. The cycles are for the nearest chip with a cost
+    model.
+    """
     chips, named = replace(job.chips, names=(job.chips.weakest,), pool_weights=False), soc_name(soc or job.chips.oldest)
     chip = min(ESTIMATED_SOCS, key=lambda other: abs(htp_arch(other) - htp_arch(named)))
     if (version := htp_profile.api_version(sdk.require().libraries)) not in htp_profile.INTERFACE_BYTES:
@@ -122,7 +141,9 @@ def estimate(job: Job, method: str, soc: str | None) -> Estimate:
     with progress.stage(f"Estimating cycles for {chip}"):
         (graphs, on_cpu, crossing), _ = isolated(compose, "The compiler", job.timeout, job.verbose)
         is_fp16 = not job.precision.is_quantized
-        on = functools.cache(lambda own: estimate_graphs(graphs, on_cpu, own, is_fp16, job.timeout, chips.vtcm_mb))
+        on = functools.cache(
+            lambda model_chip: estimate_graphs(graphs, on_cpu, model_chip, is_fp16, job.timeout, chips.vtcm_mb)
+        )
         found = on(chip)
         if named in fits() and graphs:
             fitted, tokens = on(FITTED_SOC), tokens_of(program)
@@ -136,13 +157,13 @@ def estimate(job: Job, method: str, soc: str | None) -> Estimate:
 
 
 def delegate_graphs(edge: EdgeProgramManager) -> list[Dlc]:
-    """Of a program lowered with online_prepare."""
+    """Returns the graph of each delegate of a program that was lowered with `online_prepare`."""
     modules = [module for _, module, _ in get_lowered_submodules(edge.exported_program().graph_module)]
-    return [(bytes(each.processed_bytes), _transposes(each.original_module)) for each in modules]
+    return [(bytes(module.processed_bytes), _transposes(module.original_module)) for module in modules]
 
 
 def _transposes(program: ExportedProgram) -> int:
-    """As QNN gets them, after the stock layout pass."""
+    """Counts the Transposes that QNN gets, after stock's layout pass."""
     graph = get_qnn_pass_manager_cls()().transform_for_preprocess_pipeline(copy_program(program)).graph
     orders = [list(node.args[1]) for node in graph.nodes if origin.op_name(node) == "aten.permute_copy.default"]
     return sum(order != sorted(order) for order in orders)
@@ -151,6 +172,7 @@ def _transposes(program: ExportedProgram) -> int:
 def estimate_graphs(
     graphs: list[Dlc], on_cpu: list[str], chip: str, fp16: bool, timeout: float, vtcm_mb: int | None = None
 ) -> Estimate:
+    """Has the compiler finalize each graph for that chip, and adds up their figures."""
     total: collections.Counter[Any] = collections.Counter()
     for dlc, _ in graphs:
         events, log = isolated(functools.partial(_finalize, dlc, chip, fp16, vtcm_mb), "The estimate", timeout)

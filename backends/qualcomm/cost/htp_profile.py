@@ -66,11 +66,12 @@ def _htp(libraries: Path) -> _Table:
 
 
 def api_version(libraries: Path) -> tuple[int, int]:
+    """Returns the major and minor version of QNN's C API."""
     return struct.unpack("2I", ctypes.string_at(_htp(libraries).address + 16, 8))
 
 
 def finalize(libraries: Path, dlc: Path, soc_id: int, vtcm_mb: int, fp16: bool) -> list[tuple[int, int, str]]:
-    """The profile's events as (type, value, name), with the graph options of ExecuTorch's own compile."""
+    """Compiles a graph with ExecuTorch's own options, and returns the profile's events as (type, value, name)."""
     htp = _htp(libraries)
     system = _Table(libraries / "libQnnSystem.so", "QnnSystemInterface_getProviders", 32, _SYSTEM)
     size = INTERFACE_BYTES[api_version(libraries)]
@@ -99,10 +100,10 @@ def finalize(libraries: Path, dlc: Path, soc_id: int, vtcm_mb: int, fp16: bool) 
     def walk(getter: str, handle: Any) -> Iterator[tuple[int, int, str]]:
         ids, count = ctypes.POINTER(c_uint64)(), c_uint32()
         htp(getter, handle, byref(ids), byref(count))
-        for each in map(c_uint64, ids[: count.value]):
-            htp("getEventData", each, byref(event := _Event()))
+        for identifier in map(c_uint64, ids[: count.value]):
+            htp("getEventData", identifier, byref(event := _Event()))
             yield event.type, event.value, (event.name or b"").decode(errors="replace")
-            yield from walk("getSubEvents", each)
+            yield from walk("getSubEvents", identifier)
 
     return list(walk("getEvents", profile))
 

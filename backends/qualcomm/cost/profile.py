@@ -1,7 +1,7 @@
 """Where the cycles go. The compiler gives only a total, so it is asked about parts of the program.
 
-A part alone would be mostly its borders. So each is estimated behind the end of the part before, and that end alone
-is subtracted.
+A part alone would spend most of its cycles on its inputs and outputs. So each is estimated behind the end of the part
+before, and that end alone is subtracted.
 """
 
 import collections
@@ -30,6 +30,7 @@ _BEFORE = 3  # operators of the part before
 
 
 def profiled(prepared: Method, job: Job, whole: Estimate) -> Estimate:
+    """Returns the estimate with its cycles split by module."""
     regions, job = Regions(prepared), replace(job, contexts=1, formats=FileFormats())
     known: dict[str, tuple[int, int, int]] = {}
 
@@ -42,13 +43,13 @@ def profiled(prepared: Method, job: Job, whole: Estimate) -> Estimate:
     groups, parts = _groups(regions.steps), []
     with progress.stage("Profiling", len(groups), "part") as advance:
         for path, steps in groups:
-            before = sorted([each for each in regions.ancestors(steps[:1], _BEFORE) if each < steps[0]])
+            before = sorted([step for step in regions.ancestors(steps[:1], _BEFORE) if step < steps[0]])
             cycles, spill, transposes = _added(figures, before, steps)
             heaviest = origin.origin_of(max(steps, key=lambda step: floor_cycles([step])))
             parts.append(Part(path, heaviest, len(steps), cycles, floor_cycles(steps), spill, transposes))
             advance()
-    share = whole.cycles / (sum(each.cycles for each in parts) or 1)
-    return replace(whole, parts=[replace(each, cycles=round(each.cycles * share)) for each in parts])
+    share = whole.cycles / (sum(part.cycles for part in parts) or 1)
+    return replace(whole, parts=[replace(part, cycles=round(part.cycles * share)) for part in parts])
 
 
 def _added(figures: Callable[[list[Node]], tuple[int, ...]], before: list[Node], steps: list[Node]) -> list[int]:
@@ -62,9 +63,9 @@ def _added(figures: Callable[[list[Node]], tuple[int, ...]], before: list[Node],
 def _kind(steps: list[Node]) -> str:
     """The same for the layers of a stack."""
     places = {node: index for index, node in enumerate(steps)}
-    rows = [(each.target, describe(each.meta.get("val")), map_arg(each.args, places.get)) for each in steps]
-    inputs = [describe(operand.meta.get("val")) for each in steps for operand in each.all_input_nodes]
-    return repr((rows, inputs, [origin.record(each).precision for each in steps]))
+    rows = [(step.target, describe(step.meta.get("val")), map_arg(step.args, places.get)) for step in steps]
+    inputs = [describe(operand.meta.get("val")) for step in steps for operand in step.all_input_nodes]
+    return repr((rows, inputs, [origin.record(step).precision for step in steps]))
 
 
 def _groups(steps: list[Node]) -> list[tuple[str, list[Node]]]:
@@ -72,11 +73,11 @@ def _groups(steps: list[Node]) -> list[tuple[str, list[Node]]]:
     groups, closed = [("", 0, steps)] * bool(steps), set[str]()
     while True:
         kinds = collections.defaultdict(list)
-        for index, (_, depth, own) in enumerate(groups):
-            kinds[f"{depth}{_kind(own)}"].append(index)
+        for index, (_, depth, members) in enumerate(groups):
+            kinds[f"{depth}{_kind(members)}"].append(index)
         sizes = {kind: len(groups[places[0]][2]) for kind, places in kinds.items() if kind not in closed}
         if len(kinds) >= _PARTS or max(sizes.values(), default=0) <= (_SMALL if len(kinds) > _SMALL else 1):
-            return [(path, own) for path, _, own in groups]
+            return [(path, members) for path, _, members in groups]
         closed.add(largest := max(sizes, key=sizes.__getitem__))
         opened = (_opened(*group) if index in kinds[largest] else [group] for index, group in enumerate(groups))
         groups = list(itertools.chain.from_iterable(opened))
@@ -86,4 +87,4 @@ def _opened(path: str, depth: int, steps: list[Node]) -> list[tuple[str, int, li
     def inner(node: Node) -> str:
         return next(iter(modules_around(node)[depth:]), path)
 
-    return [(name, depth + (name != path), list(own)) for name, own in itertools.groupby(steps, inner)]
+    return [(name, depth + (name != path), list(members)) for name, members in itertools.groupby(steps, inner)]

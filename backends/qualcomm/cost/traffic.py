@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from .._passes.program import placeholders, results_of
+from .._passes.exported_programs import placeholders, results_of
 from .._passes.rows import READS
 from ..backend.row_writes import Storage, stored_dtype, writes_of
 from ..capture.state import state_ends
 
 
 def crossing_bytes(delegated: ExportedProgram) -> int:
-    """Of the inputs and outputs of all delegates."""
+    """Returns the bytes of the inputs and outputs of all delegates."""
     total = 0
     for _, module, _ in get_lowered_submodules(delegated.graph_module):
         inputs = (
@@ -28,7 +28,9 @@ def crossing_bytes(delegated: ExportedProgram) -> int:
 
 
 def copied_bytes(program: ExportedProgram, storage: Storage, overwritten: Container[str]) -> int:
-    """Of the rows that the CPU reads and writes, and of the state that no delegate writes in place."""
+    """Returns the bytes of the rows that the CPU reads and writes, and of the state that no delegate writes
+    in place.
+    """
     total, writes = (
         sum(node.meta["val"].nbytes for node in program.graph.nodes if node.target in READS),
         writes_of(program),

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from .._passes import origin
-from .._passes.pipeline import rewrite_program
 from .._passes.plan import ON_CPU, WIDER, Plan, Repair, fingerprint
 from .._passes.precision import A16W16, FLOAT, Precision, planned_precision
 from .._passes.repairs import ACTIONS, ALL_RULES
+from .._passes.rewriting import rewrite_program
 from ..backend.placement import is_operator
 from ..capture.method import Method
 from ..errors import GoalMissed, NativeError
@@ -29,7 +29,7 @@ _SUBTLE = 4  # a fault this many times under the tolerance may still grow past i
 
 
 def confirm(evaluator: Evaluator, plan: Plan) -> Plan:
-    """The plan if its file is right, with no attempt at repair."""
+    """Returns the plan if its file is right, and else raises. It attempts no repair."""
     if (judged := evaluator.verdict(plan := evaluator.prepare(plan).plan))[0].ok:
         return plan
     fault = find_fault(evaluator, plan, judged, evaluator.goal) if evaluator.config.locate_fault else None
@@ -37,7 +37,7 @@ def confirm(evaluator: Evaluator, plan: Plan) -> Plan:
 
 
 def repair(evaluator: Evaluator, plan: Plan, seconds: float) -> Plan:
-    """The first plan whose file is right. `seconds` count from the first verdict."""
+    """Adds repairs until the file is right, and returns that plan. `seconds` count from the first verdict."""
     crash, deadline, numbers, tried = None, math.inf, itertools.count(1), dict[tuple[float, float], Plan]()
     try:
         while True:
@@ -69,13 +69,15 @@ def repair(evaluator: Evaluator, plan: Plan, seconds: float) -> Plan:
 
 
 def _repaired(evaluator: Evaluator, plan: Plan, calls: Iterable[Method], deadline: float, is_noise: bool) -> Plan:
-    """With one more repair. The noise of quantization adds up everywhere, so there only a plain fault is sought."""
+    """Returns the plan with one more repair. The noise of quantization adds up everywhere, so there it seeks only plain
+    faults.
+    """
     for call in calls:
-        own = plan.of(call.name)
+        method_plan = plan.of(call.name)
         with progress.stage("Repairing"):
-            found = _Repairer(evaluator, call, own, deadline).next_repair(is_noise)
+            found = _Repairer(evaluator, call, method_plan, deadline).next_repair(is_noise)
         if found:
-            return plan.with_method(call.name, own.with_repair(found))
+            return plan.with_method(call.name, method_plan.with_repair(found))
     raise GoalMissed("no part of the model is wrong by itself" + _advice(plan))
 
 
@@ -126,7 +128,7 @@ class _Repairer:
         groups = [*((node,) for node in region[::-1][:_NEAR_THE_END]), tuple(region)]
         part = self._regions.cut(region)[0]
         seen = {self._rewritten(part, plan)}
-        for action in (each for each in ACTIONS if each not in WIDER or self._may_widen(Precision(each), plan)):
+        for action in (action for action in ACTIONS if action not in WIDER or self._may_widen(Precision(action), plan)):
             for nodes in dict.fromkeys([*groups, inside] if action in (ALL_RULES, ON_CPU, *WIDER) else groups):
                 candidate = plan.with_repair(Repair(action, tuple(map(name_of, nodes))))
                 if (graph := self._rewritten(part, candidate)) not in seen:

@@ -24,7 +24,7 @@ from ..pipeline import Evaluator
 from ..quantization.algorithms import can_learn
 from ..quantization.calibration import quantizing
 from ..quantization.observed import Observed
-from ..quantization.rounded_run import Trial
+from ..quantization.rounded_run import LossProbe
 from ..quantization.survey import survey
 from ..quantization.tradeoff import Choice, Tradeoff
 from ..report.report import Tried
@@ -73,7 +73,10 @@ class _Candidate:
 
 
 def search(evaluator: Evaluator, plan: Plan) -> Plan:
-    """After the search's time limit no new plan is made. The modules and nodes that `plan` names stay as they are."""
+    """Returns the cheapest plan that meets the goal. The modules and nodes that `plan` names stay as they are.
+
+    After the search's time limit it makes no new plan.
+    """
     goal = evaluator.goal
     # With fewer samples, one near tie would fail every plan that rounds at all.
     wanted = math.ceil(1 / goal.limit) if goal.metric == "top1" and goal.limit else 0
@@ -117,9 +120,9 @@ class _Search:
         for name, observed in evaluator.calibrate(
             self._plan.everywhere(precision=surveyed, modules={}, precisions={})
         ).items():
-            own, graph = self._plan.of(name), self._graphs[name]
-            inside = [node for node in graph.nodes if own.modules.keys() & set(modules_around(node))]
-            fixed = {name_of(node): own.precision_of(node) for node in inside} | {**own.precisions}
+            method_plan, graph = self._plan.of(name), self._graphs[name]
+            inside = [node for node in graph.nodes if method_plan.modules.keys() & set(modules_around(node))]
+            fixed = {name_of(node): method_plan.precision_of(node) for node in inside} | {**method_plan.precisions}
             with quantizing("Measuring how much each layer matters"):
                 hardware, samples = evaluator.chips.hardware, self._to_survey(name, observed)
                 found = survey(observed, self._seen, samples, self._goal.metric, hardware, fixed, evaluator.rounded)
@@ -132,7 +135,7 @@ class _Search:
         if self._goal.metric in ("kl", "top1") or observed.state or not self._plan.held_out:
             return unseen.spread(_SURVEYED)
         samples = Samples.of([*unseen.calls(), *self._seen.spread(_SIFTED).of_method(method).calls()])
-        losses = Trial(observed, samples, self._goal.metric).losses(observed)
+        losses = LossProbe(observed, samples, self._goal.metric).losses(observed)
         return samples.at(sorted(heapq.nlargest(_SURVEYED, range(len(samples)), losses.__getitem__)))
 
     def _try(self, name: str, plan: Plan, choice: Choice, is_mixed: bool = False) -> _Candidate:
@@ -141,8 +144,15 @@ class _Search:
             prepared = self._evaluator.prepare(plan)
             loss = self._cpu_loss(prepared.plan) if prepared.is_calibrated else None
             widened = prepared.plan.precisions.items() - plan.precisions.items()
-            own = self._roles[next(iter(self._graphs))]
-            choice = {**choice, **{own[node]: each for node, each in widened if self._is_offered(own.get(node), each)}}
+            roles = self._roles[next(iter(self._graphs))]
+            choice = {
+                **choice,
+                **{
+                    roles[node]: precision
+                    for node, precision in widened
+                    if self._is_offered(roles.get(node), precision)
+                },
+            }
             noise = self._tradeoff.figures(choice).noise
             self._tried.append(candidate := _Candidate(name, prepared.plan, choice, is_mixed, noise, loss))
             if self._meets(candidate):
@@ -181,13 +191,13 @@ class _Search:
     def _try_mixed(self, noise: float) -> _Candidate | None:
         """None if that plan has been tried, or cannot gain enough on 8 bits that are right."""
         choice, plan, narrow = self._tradeoff.within(noise), self._plan, self._tried[0]
-        cycles, of_8_bits = (self._tradeoff.figures(each).cycles for each in (choice, narrow.choice))
+        cycles, of_8_bits = (self._tradeoff.figures(option).cycles for option in (choice, narrow.choice))
         gains_little = self._meets(narrow) and cycles * _LEAST_GAIN > of_8_bits
         if gains_little or any(candidate.choice == choice for candidate in self._tried):
             return None
         for name, graph in self._graphs.items():
-            own = {node: choice[role] for node, role in self._roles[name].items() if role in choice}
-            plan = plan.with_method(name, with_choice(plan.of(name), graph, own))
+            precisions = {node: choice[role] for node, role in self._roles[name].items() if role in choice}
+            plan = plan.with_method(name, with_choice(plan.of(name), graph, precisions))
         return self._try(f"mixed {sum(candidate.is_mixed for candidate in self._tried) + 1}", plan, choice, True)
 
     def _explore(self, aim: float) -> None:
@@ -195,8 +205,10 @@ class _Search:
 
         Where a uniform precision is right and yet above the aim, it looks for plans with hardly more noise than that.
         """
-        right = [each for each in self._tried if each.cpu_loss and self._meets(each)]
-        floor = min((each.noise for each in right), default=0.0) * all(each.loss > aim for each in right)
+        right = [attempt for attempt in self._tried if attempt.cpu_loss and self._meets(attempt)]
+        floor = min((candidate.noise for candidate in right), default=0.0) * all(
+            candidate.loss > aim for candidate in right
+        )
         for number in range(_ROUNDS):
             noise = floor * (1 + _SLACK / 2**number) if floor else self._noise_for(aim)
             found = self._try_mixed(noise) if self._has_time(0.5) else None
@@ -205,9 +217,11 @@ class _Search:
 
     def _noise_for(self, aim: float) -> float:
         """A little under the aim, between the nearest plans on either side of it."""
-        known = sorted((each.noise, each.loss) for each in self._tried if each.cpu_loss is not None and each.noise)
-        above = next((each for each in known if each[1] > aim), None)
-        below = next((each for each in known[::-1] if each[1] <= aim and (not above or each < above)), None)
+        known = sorted(
+            (attempt.noise, attempt.loss) for attempt in self._tried if attempt.cpu_loss is not None and attempt.noise
+        )
+        above = next((point for point in known if point[1] > aim), None)
+        below = next((point for point in known[::-1] if point[1] <= aim and (not above or point < above)), None)
         if above and below:
             has_slope = below[1] > 0 and math.isfinite(above[1])
             share = math.log(0.9 * aim / below[1]) / math.log(above[1] / below[1]) if has_slope else 0.5
@@ -217,8 +231,10 @@ class _Search:
         return noise * min(max(0.9 * aim / loss if loss else math.inf, 0.01), 100) ** power
 
     def _meets(self, candidate: _Candidate) -> bool:
-        """A uniform precision that is right needs no margin, as no slower one may be chosen. Nor does a mixed plan
-        that is as accurate on the CPU. A share of changed answers that is predicted from a few dozen samples is
+        """Whether the candidate meets the goal, with a margin where one is needed.
+
+        A mixed plan must stay under MARGIN of the tolerance, unless on the CPU it is as accurate as a uniform plan that
+        passes. A uniform plan needs no margin. The exception is a predicted share of changed answers, which is
         uncertain by a third, so there every plan needs one.
         """
         if self._predicts_changes and (candidate.cpu_loss or 0) > self._goal.limit * MARGIN:
@@ -231,8 +247,8 @@ class _Search:
         return any(loss and (candidate.cpu_loss or 0) <= _AS_ACCURATE * loss for loss in uniform)
 
     def _best(self) -> _Candidate | None:
-        allowed = (each for each in self._tried if not each.is_mixed or each.noise < self._too_noisy)
-        return min(filter(self._meets, allowed), key=lambda each: each.rank, default=None)
+        allowed = (attempt for attempt in self._tried if not attempt.is_mixed or attempt.noise < self._too_noisy)
+        return min(filter(self._meets, allowed), key=lambda candidate: candidate.rank, default=None)
 
     def _cheapest(self) -> _Candidate | None:
         """A plan that fails on the simulator rules out the noisier mixes, and asks for a wider one."""

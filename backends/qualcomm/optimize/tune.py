@@ -19,7 +19,9 @@ _WORTH = 0.98  # of the default's cycles
 
 
 def tune(evaluator: Evaluator, plan: Plan) -> Plan:
-    """What is found for a method stays only if the whole of it is cheaper too."""
+    """Returns the plan with the forms that the estimate finds cheaper. They stay only if the whole method is cheaper
+    too.
+    """
     plan = evaluator.prepare(plan).plan
     for name in evaluator.program.methods:
         tuned = plan.with_method(name, _tuned(evaluator, plan, name))
@@ -49,7 +51,7 @@ def _tuned(evaluator: Evaluator, plan: Plan, method: str) -> Plan:
 def _around(regions: Regions, node: Node) -> list[Node]:
     after = [node]
     for _ in range(_AROUND):
-        after += [user for each in after for user in each.users]
+        after += [user for member in after for user in member.users]
     return sorted({*regions.ancestors([node], _AROUND), *set(after).intersection(regions.steps)})
 
 

@@ -16,9 +16,9 @@ from .equalization import equalize
 from .observed import Observed
 from .refitting import Refit
 from .rotation import rotate
-from .rounded_run import Trial
+from .rounded_run import LossProbe
 from .weights import Memo, round_all, saved_layers
-from .widening import Needs, wishes
+from .widening import Needs, widening_candidates
 
 Transform = Callable[[Editor, Samples], bool]
 TRANSFORMS: dict[str, Transform] = {"rotation": rotate, "equalization": equalize}
@@ -28,13 +28,17 @@ _JUDGED, _FOR_A_TRIAL, _FITTED, _SURVEYED = 8, 8, 32, 6  # samples at most
 
 
 def can_learn(programs: Mapping[str, ExportedProgram], samples: Samples) -> bool:
-    """Several methods share their weights and ranges, and state needs its calls in a row."""
+    """Whether the algorithms can learn from the samples.
+
+    They cannot with several methods, which share their weights and ranges, nor with state, which needs its calls in a
+    row.
+    """
     return len(programs) == 1 and len(samples) >= _FEWEST_SAMPLES and not first_state(programs.values())
 
 
 @dataclass(frozen=True)
 class Algorithms:
-    """Those of `names` apply. Each learns from some of `samples`, and is judged on the others."""
+    """Applies the algorithms in `names`. Each learns from some of `samples`, and is judged on the others."""
 
     samples: Samples
     metric: Any = None
@@ -42,19 +46,26 @@ class Algorithms:
     has_trials: bool = True
 
     def suiting(self, programs: Mapping[str, ExportedProgram]) -> "Algorithms":
-        """A language model's stream is always rotated: its first token holds outliers that even 16 bits cannot."""
+        """Returns those of the algorithms that suit the programs.
+
+        A language model's residual stream is always rotated, as its first token holds outliers that even 16 bits
+        cannot.
+        """
         nodes = [node for program in programs.values() for node in program.graph.nodes]
-        has_8_bits = any(each and each.activation_bits == 8 for each in map(planned_precision, nodes))
+        has_8_bits = any(precision and precision.activation_bits == 8 for precision in map(planned_precision, nodes))
         if any(node.target is READ_ROWS for node in nodes):
             return Algorithms(self.samples, names={"rotation"}.intersection(self.names), has_trials=False)
         return self if has_8_bits and can_learn(programs, self.samples) else Algorithms(self.samples, names=())
 
     def transform(self, fresh: Callable[[], Editor], observe: Callable[[Editor], Observed]) -> Editor:
-        """The float graph in the basis that loses least. `fresh` gives a copy of it, which `observe` uses up."""
+        """Returns the float graph after the transforms that lower the loss.
+
+        `fresh` gives a copy of the graph, which `observe` uses up.
+        """
         (fitted, judged), kept = self._split(_FOR_A_TRIAL), list[Transform]()
 
         def transformed(transforms: list[Transform], samples: Samples) -> tuple[Editor, list[bool]]:
-            return (editor := fresh()), [each(editor, samples) for each in transforms]
+            return (editor := fresh()), [transform(editor, samples) for transform in transforms]
 
         def calibrated(editor: Editor) -> Observed:
             (observed := observe(editor)).calibrate(fitted.calls())
@@ -69,17 +80,18 @@ class Algorithms:
             if not changes[-1]:
                 continue
             if trial is None or least is None:
-                trial = Trial(plain := calibrated(fresh()), judged, self.metric)
+                trial = LossProbe(plain := calibrated(fresh()), judged, self.metric)
                 least = trial.loss(plain)
             if (loss := trial.loss(calibrated(editor))).is_under(least):
                 kept, least = [*kept, transform], loss
         return transformed(kept, self.samples.spread(_FITTED))[0]
 
     def clip(self, observed: Observed) -> None:
+        """Clips the ranges of a calibrated graph in place, if that lowers the loss."""
         fitted, judged = self._split(_FITTED)
         if "clipping" in self.names and (ranges := clipped_ranges(observed, fitted, self.metric)):
             worst = self.samples.at([most_clipped(observed, ranges, self.samples)])
-            trial = Trial(observed, Samples.of([*judged.calls(), *worst.calls()]), self.metric)
+            trial = LossProbe(observed, Samples.of([*judged.calls(), *worst.calls()]), self.metric)
             before = trial.loss(observed)
             for observer, ends in ranges.items():
                 observer.clipped = ends
@@ -87,7 +99,12 @@ class Algorithms:
                 observer.clipped = None
 
     def widen(self, observed: Observed) -> list[Needs]:
-        return wishes(observed, self.samples.spread(_SURVEYED), self.metric) if "widening" in self.names else []
+        """Returns sets of operators that would gain from 16 bits, the most expensive first."""
+        return (
+            widening_candidates(observed, self.samples.spread(_SURVEYED), self.metric)
+            if "widening" in self.names
+            else []
+        )
 
     def round(self, observed: Observed, memo: Memo) -> None:
         """Rounds the weights. Then it refits weights and biases, or else the biases alone."""
@@ -97,7 +114,7 @@ class Algorithms:
             round_all(observed, self.samples, memo)
             return
         # Both must see the float model, and rounding moves its biases.
-        refit, trial = Refit(observed, fitted, self.metric), Trial(observed, judged, self.metric)
+        refit, trial = Refit(observed, fitted, self.metric), LossProbe(observed, judged, self.metric)
         round_all(observed, self.samples, memo)
         before, restore = trial.loss(observed), saved_layers(observed)
         for with_weights in tries:
@@ -107,7 +124,7 @@ class Algorithms:
             restore()
 
     def _split(self, most: int) -> tuple[Samples, Samples]:
-        """Up to `most` samples to learn from, and others to judge by."""
+        """Returns up to `most` samples to learn from, and others to judge by."""
         count = len(self.samples)
         judged = range(1, count, max(count // _JUDGED, 3))[:_JUDGED]
         return self.samples.without(judged).spread(most), self.samples.at(judged)

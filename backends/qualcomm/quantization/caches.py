@@ -14,7 +14,7 @@ from .observers import GREATEST_FACTOR
 
 
 def annotate_caches(module: GraphModule) -> None:
-    """After stock's annotations. A cache that anything but a quantized product reads stays in floats."""
+    """Amends stock's annotations of each cache. A cache that anything but a quantized product reads stays in floats."""
     editor = Editor(module)
     for write in module.graph.find_nodes(op="call_function", target=WRITE_ROWS):
         (cache, _, rows), stores = write.all_input_nodes, list(write.users)

@@ -19,8 +19,8 @@ from ..support.host import quietly, release_memory
 from .algorithms import Algorithms
 from .observed import Observed
 from .padding import padded_sample
+from .shared_encodings import tie_ranges
 from .tables import later_positions, observe_whole_tables, pack_tables
-from .ties import tie_ranges
 from .weights import Memo
 
 _LATER, _CALLS_AT_LATER_POSITIONS = (0.1, 0.45, 0.8), 8
@@ -29,7 +29,7 @@ _LATER, _CALLS_AT_LATER_POSITIONS = (0.1, 0.45, 0.8), 8
 def calibrate(
     programs: Mapping[str, ExportedProgram], algorithms: Algorithms, soc: str, as_stock: bool = False
 ) -> dict[str, Observed]:
-    """There must be at least one of the samples for each method."""
+    """Transforms and observes each method, and runs the samples. There must be at least one sample for each method."""
     methods, state, samples = dict[str, Observed](), first_state(programs.values()), algorithms.samples
     held: dict[bytes, torch.Tensor] = {}  # what a transform makes for several methods
     with quantizing("Calibrating", len(samples), "sample") as advance:
@@ -64,7 +64,10 @@ def _transformed(method: str, program: ExportedProgram, algorithms: Algorithms, 
 def convert(
     methods: Mapping[str, Observed], algorithms: Algorithms, memo: Memo, share: Callable[[ExportedProgram], None]
 ) -> dict[str, ExportedProgram]:
-    """The method with the most data rounds the weights for all. `share` gets each result as soon as it is made."""
+    """Rounds the weights, and returns each method with Q and DQ nodes.
+
+    The method with the most data rounds the weights for all. `share` gets each result as soon as it is made.
+    """
     programs, samples = {}, algorithms.samples
     with quantizing("Quantizing", len(methods), "method") as advance:
         for method in sorted(methods, key=samples.bytes_of, reverse=True):
@@ -79,6 +82,7 @@ def convert(
 
 @contextlib.contextmanager
 def quantizing(text: str, total: int | None = None, noun: str = "") -> Iterator[Callable[[], None]]:
+    """A stage of quantization: shows its progress, silences stock, and turns a foreign exception into our error."""
     try:
         with progress.stage(text, total, noun) as advance, quietly(), torch.no_grad(), mkldnn():
             yield advance

@@ -21,7 +21,9 @@ _FEWEST_LEVELS = 32  # a tensor with fewer holds flags or counts, of which a rar
 
 
 def clipped_ranges(observed: Observed, samples: Samples, metric: object) -> Ranges:
-    """After calibration. Each value counts by the square of the outputs' gradient there."""
+    """Returns the best range for each tensor of a calibrated graph. A value counts by the square of the outputs'
+    gradient.
+    """
     histograms: dict[ActivationRange, Histogram] = {}
     with contextlib.suppress(RuntimeError):  # an operator with no gradient
         for values, found in gradients(observed, samples, metric, set(), 1):
@@ -32,13 +34,13 @@ def clipped_ranges(observed: Observed, samples: Samples, metric: object) -> Rang
                     histograms[observer].add(values[node], gradient.square())
     ranges = {observer: ends for observer, histogram in histograms.items() if (ends := _best_range(histogram))}
     for group in _with_one_range(observed):
-        ends, *_ = [ranges.pop(each, None) for each in group]
-        ranges |= dict.fromkeys(group, ends) if ends and all(each.may_clip for each in group) else {}
+        ends, *_ = [ranges.pop(member, None) for member in group]
+        ranges |= dict.fromkeys(group, ends) if ends and all(member.may_clip for member in group) else {}
     return ranges
 
 
 def most_clipped(observed: Observed, ranges: Ranges, samples: Samples) -> int:
-    """The position of the sample that loses the greatest share of its tensors."""
+    """Returns the position of the sample that loses the greatest share of its tensors to those ranges."""
     shares = list[float]()
 
     def see(node: Node, value: Any) -> Any:
@@ -58,10 +60,14 @@ def _with_one_range(observed: Observed) -> Iterable[list[ActivationRange]]:
     groups: dict[ActivationRange, list[ActivationRange]] = {}
     for node in (node for node in observed.module.graph.nodes if node.op == "call_function"):
         ends = [*itertools.filterfalse(observed.is_stored, node.all_input_nodes), *node.users]
-        own = list(dict.fromkeys(map(observed.observer, ends)))
-        if len(own) != 2 or len(ends) != 2 or not all(isinstance(x, ActivationRange) and x.has_values for x in own):
+        observers = list(dict.fromkeys(map(observed.observer, ends)))
+        if (
+            len(observers) != 2
+            or len(ends) != 2
+            or not all(isinstance(x, ActivationRange) and x.has_values for x in observers)
+        ):
             continue
-        before, after = own
+        before, after = observers
         keeps_values = node.target in CLAMPS or before.ends == after.ends
         if keeps_values and after not in groups and before.range(8) == after.range(8):
             groups[after] = groups.setdefault(before, [before])

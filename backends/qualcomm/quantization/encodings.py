@@ -34,42 +34,49 @@ _ROUNDS_AWAY = 1e-6  # a smaller term may be stored as zero
 
 
 def share_encodings(model: GraphModule) -> None:
-    """Stock gives each slice, flip and pad a range of its own, and a scatter the range of only one of its inputs."""
+    """Makes operators that only move data keep the encoding of their input.
+
+    Stock gives each slice, flip and pad a range of its own, and a scatter the range of only one of its inputs.
+    """
     roots: dict[Node, Node] = {}  # the node that owns each shared encoding
     for node in model.graph.nodes:
         _give_one_encoding(node)
-        own = _annotation(node)
-        if own is None or not is_float(node.meta.get("val")) or origin.is_kept_on_cpu(node):
+        annotation = _annotation(node)
+        if annotation is None or not is_float(node.meta.get("val")) or origin.is_kept_on_cpu(node):
             continue
-        sources = [each for each in node.all_input_nodes if is_float(each.meta.get("val"))]
-        is_log = node.target is aten.log.default and _is_adjustable(own.output_qspec)
+        sources = [source for source in node.all_input_nodes if is_float(source.meta.get("val"))]
+        is_log = node.target is aten.log.default and _is_adjustable(annotation.output_qspec)
         has_fill = node.target is aten.pad.default and any(node.args[3:])
         has_one_root = len(set(map(roots.get, sources, sources))) == 1
-        if is_log and own.output_qspec.dtype == torch.int32:
-            made = own.output_qspec.observer_or_fake_quant_ctr.p
+        if is_log and annotation.output_qspec.dtype == torch.int32:
+            made = annotation.output_qspec.observer_or_fake_quant_ctr.p
             observer = made.func.with_args(**made.keywords | {"eps": _FINEST_LOG_STEP})
-            own.output_qspec = dataclasses.replace(own.output_qspec, observer_or_fake_quant_ctr=observer)
+            annotation.output_qspec = dataclasses.replace(annotation.output_qspec, observer_or_fake_quant_ctr=observer)
         elif is_barrier(node) or (node.target in _KEEP_ENCODING and not has_fill):
-            _follow(node, sources[0], own, roots)
+            _follow(node, sources[0], annotation, roots)
         elif _changes_nothing(node, model):
-            constant = {each: spec for each, spec in own.input_qspec_map.items() if each is not sources[0]}
-            _follow(node, sources[0], own, roots)
-            own.input_qspec_map.update(constant)
+            constant = {
+                operand: spec for operand, spec in annotation.input_qspec_map.items() if operand is not sources[0]
+            }
+            _follow(node, sources[0], annotation, roots)
+            annotation.input_qspec_map.update(constant)
         elif node.target in MERGES and all(map(_output_spec, sources)) and has_one_root:
-            _follow(node, sources[0], own, roots)
-            own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources})
+            _follow(node, sources[0], annotation, roots)
+            annotation.input_qspec_map.update({source: SharedQuantizationSpec(source) for source in sources})
         elif node.target in MERGES:
-            _merge(node, sources, own)
+            _merge(node, sources, annotation)
 
 
 def narrow_second_operands(model: GraphModule) -> None:
-    """Before HTP v73 the second operand of a 16-bit matrix product, and a layer norm's weight, must have 8 bits."""
+    """Gives 8 bits to the second operand of a 16-bit matrix product, and to a layer norm's weight, as needed before
+    v73.
+    """
     for node in model.graph.nodes:
-        if (own := _annotation(node)) and node.target in _WEIGHT_POSITIONS:
+        if (annotation := _annotation(node)) and node.target in _WEIGHT_POSITIONS:
             operand = node.args[_WEIGHT_POSITIONS[node.target]]
-            if getattr(spec := own.input_qspec_map.get(operand), "dtype", None) == torch.int16:
+            if getattr(spec := annotation.input_qspec_map.get(operand), "dtype", None) == torch.int16:
                 bits = _UNSIGNED_BYTE if node.target is aten.layer_norm.default else _SIGNED_BYTE
-                own.input_qspec_map[operand] = dataclasses.replace(spec, **bits | _whole_steps(operand))
+                annotation.input_qspec_map[operand] = dataclasses.replace(spec, **bits | _whole_steps(operand))
 
 
 def _whole_steps(operand: Node) -> dict[str, Any]:
@@ -94,39 +101,43 @@ def _give_one_encoding(node: Node) -> None:
     """An input that two operators want in different encodings gets one of its own; stock keeps only the last."""
     if node.op != "placeholder" or _output_spec(node):
         return
-    wanted = [_resolve(own.input_qspec_map.get(node)) for own in map(_annotation, node.users) if own]
-    specs = {(each.dtype, each.qscheme): each for each in wanted if each}
+    wanted = [
+        _resolve(annotation.input_qspec_map.get(node)) for annotation in map(_annotation, node.users) if annotation
+    ]
+    specs = {(spec.dtype, spec.qscheme): spec for spec in wanted if spec}
     if len(specs) > 1:
         node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(output_qspec=next(iter(specs.values())), _annotated=True)
 
 
-def _follow(node: Node, source: Node, own: QuantizationAnnotation, roots: dict[Node, Node]) -> None:
+def _follow(node: Node, source: Node, annotation: QuantizationAnnotation, roots: dict[Node, Node]) -> None:
     roots[node] = roots.get(source, source)
-    if (spec := _output_spec(source)) and _same_width(own.input_qspec_map.get(source, spec), spec):
-        own.input_qspec_map = {source: SharedQuantizationSpec(source)}
-        own.output_qspec = SharedQuantizationSpec(source)
-    elif source in own.input_qspec_map:
-        own.output_qspec = SharedQuantizationSpec((source, node))
+    if (spec := _output_spec(source)) and _same_width(annotation.input_qspec_map.get(source, spec), spec):
+        annotation.input_qspec_map = {source: SharedQuantizationSpec(source)}
+        annotation.output_qspec = SharedQuantizationSpec(source)
+    elif source in annotation.input_qspec_map:
+        annotation.output_qspec = SharedQuantizationSpec((source, node))
 
 
-def _merge(node: Node, sources: list[Node], own: QuantizationAnnotation) -> None:
-    plain = next(filter(None, (_resolve(spec) for spec in own.input_qspec_map.values())), None)
+def _merge(node: Node, sources: list[Node], annotation: QuantizationAnnotation) -> None:
+    plain = next(filter(None, (_resolve(spec) for spec in annotation.input_qspec_map.values())), None)
     if plain is None:
         return
     observed = _observed_like(plain)
     # A scatter needs one encoding throughout. So does a cat with a constant, which the compiler may take for a Pad.
-    is_cat, computed = node.target is aten.cat.default, [each for each in sources if each.op != "get_attr"]
-    if not is_cat or (computed != sources and not all(_is_private(each, observed) for each in computed)):
+    is_cat, computed = node.target is aten.cat.default, [source for source in sources if source.op != "get_attr"]
+    if not is_cat or (computed != sources and not all(_is_private(source, observed) for source in computed)):
         first = SharedQuantizationSpec((sources[0], node))
-        own.input_qspec_map = {each: observed if each is sources[0] else first for each in sources}
-        own.output_qspec, own.allow_implicit_sharing = first, not is_cat
+        annotation.input_qspec_map = {source: observed if source is sources[0] else first for source in sources}
+        annotation.output_qspec, annotation.allow_implicit_sharing = first, not is_cat
         return
-    own.output_qspec = observed
-    own.input_qspec_map.update({each: SharedQuantizationSpec(each) for each in sources if _output_spec(each)})
+    annotation.output_qspec = observed
+    annotation.input_qspec_map.update(
+        {source: SharedQuantizationSpec(source) for source in sources if _output_spec(source)}
+    )
     # What only the cat reads may as well be written in the cat's encoding. The earliest such value owns it.
-    private = sorted(each for each in sources if _is_private(each, observed))
-    for each in [*private[1:], node] if private else []:
-        each.meta[Q_ANNOTATION_KEY].output_qspec = SharedQuantizationSpec(private[0])
+    private = sorted(source for source in sources if _is_private(source, observed))
+    for member in [*private[1:], node] if private else []:
+        member.meta[Q_ANNOTATION_KEY].output_qspec = SharedQuantizationSpec(private[0])
 
 
 def _is_private(source: Node, wanted: QuantizationSpec) -> bool:

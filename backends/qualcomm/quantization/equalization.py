@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from .._passes.engine import Call, Editor
+from .._passes.exported_programs import run_watched
 from .._passes.ops import NORMS
-from .._passes.program import run_watched
 from ..capture.samples import Samples
 from .channels import Space, change_writers, data_of, replace_data, spaces
 from .statistics import ChannelStatistics
@@ -24,8 +24,8 @@ _WORTH = 0.9  # of the noise that there was
 
 
 def equalize(editor: Editor, samples: Samples) -> bool:
-    """In place. Returns whether it changed anything."""
-    found = [each for each in spaces(editor, mixes=False) if any(map(_reads_8_bits, each.readers))]
+    """Equalizes the graph in place. Returns whether it changed anything."""
+    found = [space for space in spaces(editor, mixes=False) if any(map(_reads_8_bits, space.readers))]
     axes = {reader.operand(0): space.axes[reader.operand(0)] for space in found for reader in space.readers}
     seen = collections.defaultdict[Node, ChannelStatistics](ChannelStatistics)
 
@@ -38,14 +38,14 @@ def equalize(editor: Editor, samples: Samples) -> bool:
         run_watched(editor.module, sample, see)
     # A layer may read one space and write the next, so all factors come from the weights as they were.
     factors = {
-        node: own for space in found if (own := _factors(editor, space, seen)) is not None for node in space.axes
+        node: scales for space in found if (scales := _factors(editor, space, seen)) is not None for node in space.axes
     }
     for space in spaces(editor, mixes=False):
-        if (own := factors.get(next(iter(space.axes)))) is not None:
-            change_writers(editor, space, own.mul)
+        if (scales := factors.get(next(iter(space.axes)))) is not None:
+            change_writers(editor, space, scales.mul)
             for reader in space.readers:
                 weight = reader.node.all_input_nodes[1]
-                scaled = _by_input(editor, reader) / _for_groups(own, reader)
+                scaled = _by_input(editor, reader) / _for_groups(scales, reader)
                 replace_data(editor, reader.node, weight, scaled.reshape(editor.value(weight).shape))
     return bool(factors)
 
@@ -66,11 +66,11 @@ def _for_groups(by_channel: Tensor, reader: Call) -> Tensor:
 
 def _factors(editor: Editor, space: Space, seen: dict[Node, ChannelStatistics]) -> Tensor | None:
     inputs = [seen[reader.operand(0)] for reader in space.readers]
-    sizes = torch.stack([each.size / each.size.max() for each in inputs]).amax(0).clamp(min=_QUIETEST)
+    sizes = torch.stack([value.size / value.size.max() for value in inputs]).amax(0).clamp(min=_QUIETEST)
     if not sizes.isfinite().all():
         return None
     tried = torch.stack([sizes**-strength for strength in (0, *_STRENGTHS)])
-    noise = torch.stack([_noise(editor, *each, tried) for each in zip(space.readers, inputs, strict=True)])
+    noise = torch.stack([_noise(editor, *pair, tried) for pair in zip(space.readers, inputs, strict=True)])
     noise = (noise / noise[:, :1]).mean(0)
     return _on_the_grid(editor, space, tried[noise.argmin()]) if noise.min() < _WORTH else None
 

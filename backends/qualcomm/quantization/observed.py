@@ -14,25 +14,26 @@ from torchao.quantization.pt2e.constant_fold import replace_node_with_constant
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from .._passes.engine import Call, Editor
+from .._passes.exported_programs import run_watched
 from .._passes.functional import functional_program
 from .._passes.internals import tree_unflatten
 from .._passes.ops import CONVOLUTIONS, aten
-from .._passes.program import run_watched
 from .._passes.qdq import is_dequantize, is_quantize
 from ..capture.export import export
 from ..capture.samples import Sample
 from ..capture.state import State, hold_state, only_read, put_state, with_state, written_buffers
 from ..support import progress
-from .borders import convert_signs
+from .conversions import convert_signs
 from .lift import can_lift, lift
 from .observers import LayerWeights
 from .quantizer import Annotator
 
 
 class Observed:
-    """`program` must have been through the rules, with the precision of each node written on it.
+    """One method with observers. `program` must have been through the rules, with a precision on each node.
 
-    A run moves `state`, which it shares with the other `methods`. `module` is the program's, if that was changed.
+    A run advances `state`, which it shares with the other `methods`. `module` replaces the program's, if that was
+    transformed.
     """
 
     def __init__(
@@ -52,18 +53,18 @@ class Observed:
         self._program, self.module = program, prepare_pt2e(module, annotator)
         self.integers: dict[str, Tensor] = {}  # chosen for the weights of these layers
         self.editor = Editor(self.module)
-        joins = self.module.graph.find_nodes(op="call_function", target=aten.cat.default)
-        self.sizes = {each: 0.0 for join in joins for each in join.all_input_nodes}
+        concats = self.module.graph.find_nodes(op="call_function", target=aten.cat.default)
+        self.sizes = {source: 0.0 for concat in concats for source in concat.all_input_nodes}
 
     def calibrate(self, calls: Iterable[tuple[str, Sample]], advance: Callable[[], None] = lambda: None) -> None:
-        """All the methods, each on its own calls."""
+        """Runs the calls through the observers, each in its own method."""
         for method, sample in calls:
-            run_watched((observed := self._methods[method]).module, sample, observed._note_joins)
+            run_watched((observed := self._methods[method]).module, sample, observed._note_concats)
             advance()
             progress.refresh()
         self._reset()
 
-    def _note_joins(self, node: Node, value: Any) -> Any:
+    def _note_concats(self, node: Node, value: Any) -> Any:
         """Keeps in `sizes` the largest value of each input of a cat, which may share its observer with the others."""
         if node in self.sizes and value.is_floating_point() and value.numel():
             size = float(value.abs().max())
@@ -71,13 +72,15 @@ class Observed:
         return value
 
     def source(self, node: Node) -> Node:
-        """The value behind any observers."""
+        """Returns the node behind any observers."""
         return self.source(node.all_input_nodes[0]) if self.observer(node) else node
 
     def readers(self, node: Node) -> list[Node]:
-        return [each for user in node.users for each in (self.readers(user) if self.observer(user) else [user])]
+        """Returns the users behind any observers."""
+        return [reader for user in node.users for reader in (self.readers(user) if self.observer(user) else [user])]
 
     def observer(self, node: Any) -> Any:
+        """Returns the observer that the node calls, or None if it is no observer."""
         return self.module.get_submodule(node.target) if getattr(node, "op", "") == "call_module" else None
 
     def is_stored(self, node: Any) -> bool:
@@ -85,13 +88,15 @@ class Observed:
         return bool(self.observer(node)) and node.args[0].op == "get_attr"
 
     def stored(self, observer: Node) -> Tensor:
+        """Returns the stored tensor that an observer's node reads."""
         return self.attribute(observer.all_input_nodes[0])
 
     def attribute(self, node: Node) -> Any:
+        """Returns the value of a `get_attr` node."""
         return operator.attrgetter(str(node.target))(self.module)
 
     def store(self, observer: Node, data: Tensor) -> None:
-        """The tensor that was there may be the caller's."""
+        """Gives an observer's node a new stored tensor. The old one may be the caller's, so it stays as it is."""
         old = observer.all_input_nodes[0]
         observer.replace_input_with(old, self.editor.add_constant(data, observer))
         self.editor.erase_unused([old])
@@ -104,7 +109,9 @@ class Observed:
                 yield Call(node, node.target, self.editor)
 
     def runs(self, calls: Iterable[tuple[str, Sample]], see: Callable[[Node, Any], Any]) -> Iterator[Any]:
-        """The outputs of each call of this method, from the first state. Other calls only move the state."""
+        """Yields the outputs of each call of this method, from the first state. Calls of other methods only advance the
+        state.
+        """
         for method, sample in calls:
             if (observed := self._methods[method]) is self:
                 yield run_watched(self.module, sample, see, observers=False)
@@ -114,14 +121,15 @@ class Observed:
         self._reset()
 
     def _reset(self) -> None:
-        for each in self._methods.values():
-            for name, data in each._initial.items():
+        for observed in self._methods.values():
+            for name, data in observed._initial.items():
                 self.state[name].detach().copy_(data)
 
     def converted(self, sample: Sample) -> ExportedProgram:
+        """Returns the program with Q and DQ nodes and integer weights. `sample` is for tracing, if that is needed."""
         self.module.recompile()
         self.module = module = convert_pt2e(self.module, fold_quantize=False)  # other methods may still run it
-        for layer in [each for each in module.graph.nodes if each.name in self.integers]:
+        for layer in [node for node in module.graph.nodes if node.name in self.integers]:
             if (source := layer.args[1].args[0]).op != "get_attr":
                 replace_node_with_constant(module, source, self.integers[layer.name])
         for packet in (torch.ops.torchao.quantize_affine, torch.ops.torchao.dequantize_affine):

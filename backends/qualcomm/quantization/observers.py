@@ -47,9 +47,9 @@ class _Extreme:
 
 @dataclass(frozen=True)
 class Onward:
-    """An operator that hands a fill on: the observers of its result and its other operands, which are None in fp16.
+    """An operator that hands a fill on: the observers of its result and of its other operands, which are None in fp16.
 
-    It adds those to the fill or chooses among them, or with a `power` it scales by them.
+    It adds those operands to the fill or chooses among them. With a `power` it scales by them.
     """
 
     result: Any
@@ -58,12 +58,13 @@ class Onward:
 
     @property
     def hands_it_on(self) -> bool:
+        """Whether the result still holds the fill as one."""
         is_fill = isinstance(self.result, ActivationRange) and self.result.holds_fill
         return self.result is None or (is_fill and (not self.power or self.result.is_even))
 
     @property
     def depth(self) -> float:
-        """That its operand needs, so that no hidden value comes up among the others."""
+        """How deep the fill in its operand must be, so that no hidden value comes up among the others."""
         later = self.result.depth if isinstance(self.result, ActivationRange) else _UNOBSERVED
         unobserved = 0.0, 1.0 if self.power else _UNOBSERVED
         ends = [other.ends if isinstance(other, ActivationRange) else unobserved for other in self.others]
@@ -112,6 +113,7 @@ class ActivationRange(MinMaxObserver):
         self.is_even = True  # as a flag times a fill is, and a signal times a gain is not
 
     def forward(self, x_orig: Tensor) -> Tensor:
+        """Records the extremes of one value, and returns the value."""
         if not (x := x_orig.detach()).numel():
             return x_orig
         self._shape = x.shape if self._shape is None else self._shape
@@ -122,7 +124,7 @@ class ActivationRange(MinMaxObserver):
             sizes = x.abs()
             ordinary, huge = x.where(sizes < Use.HUGE, 0).aminmax(), sizes[sizes >= Use.HUGE]
             self.is_even &= bool(huge.max() <= _EVEN * huge.min())
-        self._has_gap &= max(abs(float(each)) for each in ordinary) < Use.HUGE / 4
+        self._has_gap &= max(abs(float(extreme)) for extreme in ordinary) < Use.HUGE / 4
         for (lows, highs), (least, greatest) in ((self._all, ends), (self._ordinary, ordinary)):
             lows.add(-float(least), is_whole)
             highs.add(float(greatest), is_whole)
@@ -136,32 +138,38 @@ class ActivationRange(MinMaxObserver):
 
     @property
     def has_values(self) -> bool:
+        """Whether any sample reached it."""
         return self._shape is not None
 
     @property
     def holds_fill(self) -> bool:
+        """Whether it saw a mask's fill that all its readers absorb, so that the range may leave it out."""
         is_absorbed = self._fills <= self.use.sides and self._has_gap
-        return bool(self._fills) and is_absorbed and all(each.hands_it_on for each in self.use.onward)
+        return bool(self._fills) and is_absorbed and all(observer.hands_it_on for observer in self.use.onward)
 
     @property
     def depth(self) -> float:
-        return max((each.depth for each in self.use.onward), default=FADED)
+        """How far beyond the ordinary values a fill must lie."""
+        return max((observer.depth for observer in self.use.onward), default=FADED)
 
     @property
     def ends(self) -> tuple[float, float]:
-        """Of the values seen, fills apart."""
+        """The least and the greatest value seen, without fills."""
         lows, highs = self._ordinary if self.holds_fill else self._all
         return min(-lows.top, 0), max(highs.top, 0)
 
     @property
     def may_clip(self) -> bool:
-        """Not where the extremes are what counts, nor where a mask, a kernel or another method has a say."""
+        """Whether its extremes may be clipped: not where they count, nor where a mask, a kernel or another method has a
+        say.
+        """
         use = self.use
         is_special = use.reaches_output or use.in_softmax or use.in_exp or use.is_from_softmax or use.least_spans[0]
         is_large = math.prod(self._shape or ()) > _FEW_VALUES
         return self._bits == 8 and is_large and not (is_special or self._fills or self.tied or self._pinned)
 
     def range(self, bits: int) -> tuple[float, float]:
+        """Returns the range to encode at that bit width."""
         if self.clipped and bits == 8:
             return self.clipped
         deviations, use = _DEVIATIONS if bits > 8 else math.prod(self._shape or ()) <= _FEW_VALUES, self.use
@@ -181,7 +189,7 @@ class ActivationRange(MinMaxObserver):
     def _least_span(self, bits: int) -> float:
         if bits <= 8:
             return self.use.least_spans[0]
-        ends = [each.range(bits) for each in self.use.unclamped if each.has_values]
+        ends = [observer.range(bits) for observer in self.use.unclamped if observer.has_values]
         return max([self.use.least_spans[1], *((high - low) / _MOST_REFINED for low, high in ends)])
 
     @property
@@ -190,23 +198,24 @@ class ActivationRange(MinMaxObserver):
 
     @property
     def _is_coarse_softmax(self) -> bool:
-        return self._bits == 8 and any(each.use.is_from_softmax for each in self.tied or [self])
+        return self._bits == 8 and any(observer.use.is_from_softmax for observer in self.tied or [self])
 
     def pin(self, scale: float, zero_point: int) -> None:
-        """Unless that encoding would clip a value that was seen, or a kernel would misread it."""
+        """Fixes the encoding, unless that would clip a value that was seen, or a kernel would misread it."""
         if self._is_misread_factor(zero_point) or (self._is_coarse_softmax and scale % _SOFTMAX_UNIT > scale / 512):
             return
         group, reach = self.tied or [self], (-zero_point - 0.5, self.quant_max - zero_point + 0.5)
-        if all(reach[0] * scale <= each.ends[0] and each.ends[1] <= reach[1] * scale for each in group):
-            for each in group:
-                each._pinned = torch.tensor([scale]), torch.tensor([zero_point])
+        if all(reach[0] * scale <= observer.ends[0] and observer.ends[1] <= reach[1] * scale for observer in group):
+            for observer in group:
+                observer._pinned = torch.tensor([scale]), torch.tensor([zero_point])
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        """Returns the scale and the zero point, moved off the values that the HTP's kernels get wrong."""
         if self._pinned:
             return self._pinned
         if not self.has_values:
             return super().calculate_qparams()
-        ends = torch.tensor([each.range(self._bits) for each in self.tied or [self] if each.has_values])
+        ends = torch.tensor([observer.range(self._bits) for observer in self.tied or [self] if observer.has_values])
         low, high = ends[:, 0].min(), ends[:, 1].max()
         step, zero = self._calculate_qparams(low, high.clamp(min=self._least_top_converted(float(high - low))))
         if self._is_misread_factor(int(zero)):
@@ -219,15 +228,15 @@ class ActivationRange(MinMaxObserver):
 
     def _least_top_converted(self, span: float) -> float:
         """A conversion to a wider range in 8 bits shifts all values if that ends under the middle of its input's."""
-        tops, sources = [0.0], (source for each in self.tied or [self] for source in each.use.converted)
-        for source in (each for each in sources if self._bits == 8 and each.quant_max > 255):
+        tops, sources = [0.0], (source for observer in self.tied or [self] for source in observer.use.converted)
+        for source in (source for source in sources if self._bits == 8 and source.quant_max > 255):
             step, zero = map(float, source.calculate_qparams())
             if span > _NEARLY_AS_WIDE * step * 2**16:
                 tops.append((source.quant_min + 2**15 - zero) * step + span / 128)
         return max(tops)
 
     def _is_misread_factor(self, zero_point: int) -> bool:
-        is_factor = any(each.use.is_second_factor for each in self.tied or [self])
+        is_factor = any(observer.use.is_second_factor for observer in self.tied or [self])
         return self._bits == 8 and is_factor and 0 < abs(zero_point - 128) <= _NEARLY_CENTRED
 
 
@@ -235,6 +244,7 @@ class BiasRange(MinMaxObserver):
     """Leaves one bit of 32 unused. As a float the greatest int32 rounds up, and the largest bias would change sign."""
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        """Returns twice the usual scale, and the zero point."""
         step, zero = super().calculate_qparams()
         return step * 2, zero
 
@@ -254,10 +264,12 @@ class LayerWeights:
     block: int | None = None
 
     def sizes_of(self, rows: Tensor) -> Tensor:
+        """Returns the greatest absolute weight of each block of each channel."""
         blocks = rows.detach().reshape(len(rows), -1, self.block or rows[0].numel())
         return blocks.amax(2).maximum(-blocks.amin(2))
 
     def steps(self, sizes: Tensor) -> Tensor:
+        """Returns the scales for those sizes, within the limits of the HTP's kernels."""
         finest = torch.full([len(sizes), 1], 1e-12)
         for source, bias in self.readers:
             largest = bias().detach().abs().reshape(-1, len(sizes)).amax(0)[:, None]
@@ -276,38 +288,47 @@ class LayerWeights:
         """The next steps at which the HTP need not round that factor, which would shift a channel by up to 30 steps."""
         if self.rescaled is None:
             return steps
-        source, result = (each.calculate_qparams()[0].double() for each in self.rescaled)
+        source, result = (observer.calculate_qparams()[0].double() for observer in self.rescaled)
         fraction, exponent = torch.frexp(steps * source / result)
         return (torch.ldexp((fraction * _FACTOR_STEPS).ceil() / _FACTOR_STEPS, exponent) * result / source).float()
 
 
 class ChannelWeights(LayerWeights, PerChannelMinMaxObserver):
+    """Observes weights with a scale for each output channel."""
+
     def with_bits(self, bits: int) -> "ChannelWeights":
+        """Returns a copy for another bit width."""
         other = copy.copy(self)
         other.quant_max = 2 ** (bits - 1) - 1
         return other
 
     def forward(self, x_orig: Tensor) -> Tensor:
+        """Records the size of each channel once, and returns the weights."""
         if self.sizes is None:
             self.sizes = self.sizes_of(x_orig.movedim(self.ch_axis, 0))
         return x_orig
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        """Returns a scale and a zero point of 0 for each channel."""
         if self.sizes is None:
             return super().calculate_qparams()
         return self.steps(self.sizes)[:, 0].float(), torch.zeros(len(self.sizes), dtype=torch.int64)
 
 
 class BlockWeights(LayerWeights, PerBlockParamObserver):
-    """Stock rounds a block's scale after the weights were rounded with it."""
+    """Observes weights with a scale for each block. Stock would round a block's scale after it rounded the weights with
+    it.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
+        """Records the size of each block once, and returns the weights."""
         if self.sizes is None:
             self.original_dtype, self.block = input.dtype, math.prod(self.block_size)
             self.sizes = self.sizes_of(input)
         return input
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        """Returns a scale and a zero point of 0 for each block."""
         assert self.sizes is not None
         steps = self.steps(self.sizes).float()
         return steps, torch.zeros(steps.shape, dtype=torch.int32)

@@ -33,7 +33,7 @@ def _hiding_value(node: Node, masks: Iterable[Tensor]) -> float | None:
 
 
 def padded_sample(program: ExportedProgram, samples: Samples) -> Sample | None:
-    """The first sample with the second half of each such mask hidden, if there is one."""
+    """Returns the first sample with the second half of each mask hidden, or None if no mask shows all its keys."""
     names = program.graph_signature.user_inputs
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     padded, is_changed = next(iter(samples)), False

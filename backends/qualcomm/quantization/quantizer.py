@@ -17,18 +17,18 @@ from .._passes.engine import Context, Rule
 from .._passes.functional import functional_module, updates_statistics
 from .._passes.hardware import Hardware
 from .._passes.ops import CONVERT, LAYERS, aten, is_float
-from .._passes.phases import Names, select
-from .._passes.pipeline import rewrite_module
+from .._passes.phases import RuleNames, select
 from .._passes.plan import Plan
 from .._passes.precision import ANY_QUANTIZED, Precision, block_of, planned_precision
+from .._passes.rewriting import rewrite_module
 from .._passes.rules.shapes import FP16_MAX
 from ..core.chips import hardware_of
 from ..internals import module_config, recipe_is_for_training
 from ..support.host import TORCH_LOCK, root_logger_kept
-from .borders import insert_borders
 from .caches import annotate_caches
+from .conversions import insert_conversions
 from .encodings import narrow_second_operands, share_encodings
-from .masks import Masks
+from .mask_ranges import Masks
 from .observers import ActivationRange
 from .ranges import Observers, refine
 
@@ -46,12 +46,13 @@ class Annotator(QnnQuantizer):
         self.set_default_quant_config(QuantDtype.use_8a8w)
 
     def set_default_quant_config(self, quant_dtype: Any, is_qat: bool = False, *args: Any, **kwargs: Any) -> None:
+        """Sets the default configuration as stock does, with our observer unless the caller names one."""
         if not self._as_stock and not is_qat and len(args) < 4 and not kwargs.get("act_observer"):
             kwargs["act_observer"] = ActivationRange
         super().set_default_quant_config(quant_dtype, is_qat, *args, **kwargs)
 
     def follow_plan(self) -> None:
-        """Each node gets the precision that its plan wrote on it, with weights per channel."""
+        """Gives each node the precision that its plan wrote on it, with a scale for each channel of the weights."""
         ours = not self._as_stock
         if ours:
             self.set_default_quant_config(QuantDtype.use_16a8w, is_embedding_per_channel=True)
@@ -67,12 +68,14 @@ class Annotator(QnnQuantizer):
         return precision == (planned if self._as_stock else _configuration(node, planned, self._has_16_bit_weights))
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
+        """Runs stock's passes before annotation, on copies of the constants that they overwrite."""
         _detach_infinities(model)
         return super().transform_for_annotation(model)
 
     def annotate(self, model: GraphModule) -> GraphModule:
+        """Annotates as stock does, and then adds conversions and shared encodings."""
         _plan_stock_pieces(model)
-        insert_borders(model)
+        insert_conversions(model)
         self._masks = None if self._as_stock else Masks(model)
         for node in model.graph.nodes:
             if self._stays_float(node):
@@ -93,6 +96,7 @@ class Annotator(QnnQuantizer):
         return model
 
     def prepare_obs_or_fq_callback(self, model: GraphModule, edge_or_node_to_obs_or_fq: Observers) -> None:
+        """Tells each observer what its tensor is for, once PT2E has made them."""
         if self._masks:
             refine(model, edge_or_node_to_obs_or_fq, self._masks, has_short_factors=not self._has_16_bit_weights)
 
@@ -104,17 +108,25 @@ class Annotator(QnnQuantizer):
 
 
 class Quantizer(Annotator):
-    """A QnnQuantizer that applies the rules before it annotates. It takes the stock arguments, and those of `rewrite`.
+    """A QnnQuantizer that applies the rules before it annotates.
 
     Unless you name an observer, activations use the least and greatest value seen. Stock's moving average would shrink
     a range that several tensors share.
+
+    Args:
+        args: The arguments of QnnQuantizer.
+        rules: As in `rewrite`.
+        skip: As in `rewrite`.
+        strategy: As in `rewrite`.
+        extra_rules: As in `rewrite`.
+        kwargs: The keywords of QnnQuantizer.
     """
 
     def __init__(
         self,
         *args: Any,
-        rules: Names = None,
-        skip: Names = None,
+        rules: RuleNames = None,
+        skip: RuleNames = None,
         strategy: str = "auto",
         extra_rules: Iterable[Rule] = (),
         **kwargs: Any,
@@ -125,11 +137,12 @@ class Quantizer(Annotator):
         self._hardware = hardware_of(self.soc_models[0].name if names_one_chip else None)
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
+        """Applies the rules, and then stock's passes before annotation."""
         with TORCH_LOCK:
             if self._schedule.rules:
                 model = functional_module(model)
                 plan = Plan(precisions={origin.record(node).node: self._precision(node) for node in model.graph.nodes})
-                is_ours = not self.recipe and all(each.act_observer is ActivationRange for each in self._configs)
+                is_ours = not self.recipe and all(config.act_observer is ActivationRange for config in self._configs)
                 context = Context(self._hardware, self._is_for_training(model), masks_saturate=is_ours)
                 rewrite_module(model, self._schedule, plan, context)
                 model.recompile()
@@ -146,7 +159,7 @@ class Quantizer(Annotator):
         return [self.default_quant_config, *(config for _, config in self.submodule_qconfig_list)]
 
     def _is_for_training(self, model: GraphModule) -> bool:
-        asked = any(each.is_qat for each in self._configs) or (self.recipe and recipe_is_for_training(self.recipe))
+        asked = any(config.is_qat for config in self._configs) or (self.recipe and recipe_is_for_training(self.recipe))
         return bool(asked) or any(map(updates_statistics, model.graph.nodes))
 
 
@@ -181,7 +194,7 @@ def _plan_stock_pieces(model: GraphModule) -> None:
 
 
 def block_shape(layer: Node) -> tuple[int, ...] | None:
-    """Of the weights that share a scale, if the HTP has blocks for this layer."""
+    """Returns the shape of the weights that share a scale, or None if the HTP has no blocks for this layer."""
     if not _is_pointwise_layer(layer):
         return None
     _, inputs, *kernel = layer.all_input_nodes[1].meta["val"].shape
@@ -196,7 +209,7 @@ def _takes_integer_weights_in_fp16(node: Node) -> bool:
 def _is_pointwise_layer(node: Node) -> bool:
     if node.target not in (aten.conv1d.default, aten.conv2d.default):
         return node.target is aten.linear.default
-    x, weight = (each.meta["val"] for each in node.all_input_nodes[:2])
+    x, weight = (source.meta["val"] for source in node.all_input_nodes[:2])
     is_spread = any(step > 1 for steps in node.args[3:6:2] for step in steps)  # type: ignore[operator, union-attr]
     return weight.shape[1] == x.shape[1] and weight.shape[2:].numel() == 1 and not is_spread
 

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize, MinMaxObserver
 
 from .._passes.ops import CLAMPS, CONVERT, LAYERS, LEAST_SCORE_SPAN, MOVES, PRODUCTS, aten, has_static_shape, is_barrier
-from .masks import Masks
+from .mask_ranges import Masks
 from .observers import FADED, ActivationRange, BiasRange, BlockWeights, ChannelWeights, LayerWeights, Use
 
 Observers = dict[Node | tuple[Node, Node], Any]
@@ -39,7 +39,9 @@ _FLAT_OUTSIDE: dict[Any, tuple[float, float]] = {
 
 
 def refine(module: GraphModule, observers: Observers, masks: Masks, has_short_factors: bool) -> None:
-    """In place. Observers that the user named stay as they are."""
+    """Swaps our observers in, and describes each one's use, in place. Observers that the user named stay as
+    they are.
+    """
     _replace(observers, dict(_own_observers(observers)))
     tensors, readers = collections.defaultdict[Any, set[Node]](set), collections.defaultdict[Any, set[Any]](set)
     for place, observer in observers.items():
@@ -50,11 +52,11 @@ def refine(module: GraphModule, observers: Observers, masks: Masks, has_short_fa
             ends = [end for user in users for end in _behind_moves(user)]
             observer.use = _use(ends, tensors[observer])
             observer.use.unclamped = list(_before_clamps(tensors[observer], observers))
-            sources = (observers.get(each.all_input_nodes[0]) for each in tensors[observer] if each.target is CONVERT)
+            sources = (observers.get(node.all_input_nodes[0]) for node in tensors[observer] if node.target is CONVERT)
             observer.use.converted = list(filter(None, sources))
             masks.describe(observer.use, tensors[observer], observers)
         elif isinstance(observer, LayerWeights):
-            layers = [each for each in users if each.target in LAYERS and (each.args[0], each) in observers]
+            layers = [user for user in users if user.target in LAYERS and (user.args[0], user) in observers]
             observer.readers = [
                 (observers[layer.args[0], layer], functools.partial(operator.attrgetter(bias.target), module))
                 for layer in layers
@@ -72,7 +74,7 @@ def refine(module: GraphModule, observers: Observers, masks: Masks, has_short_fa
 
 def _before_clamps(tensors: set[Node], observers: Observers) -> Iterator[ActivationRange]:
     """Of the inputs that others read too. The rest are cut to the clamp's own range."""
-    for clamp in (each for each in tensors if each.target in CLAMPS):
+    for clamp in (tensor for tensor in tensors if tensor.target in CLAMPS):
         source = clamp.all_input_nodes[0]
         before = observers.get((source, clamp))
         if len(source.users) > 1 and isinstance(before, ActivationRange) and source < min(tensors):
@@ -87,7 +89,9 @@ def _result_size(node: Node) -> int:
 def _in_16_bits(layer: Node, observers: Observers) -> tuple[Any, Any] | None:
     """The observers before and after a layer, if it has them at that width."""
     ends = observers.get((layer.all_input_nodes[0], layer)), observers.get(layer)
-    return ends if all(isinstance(each, ActivationRange) and each.quant_max > 255 for each in ends) else None
+    return (
+        ends if all(isinstance(observer, ActivationRange) and observer.quant_max > 255 for observer in ends) else None
+    )
 
 
 def _least_factor(layer: Node) -> float:
@@ -118,11 +122,11 @@ def _replace(observers: Observers, new: dict[Any, Any]) -> None:
     for place, old in observers.items():
         observers[place] = new.get(old, old)
         if isinstance(old, DerivedObserverOrFakeQuantize):
-            old.obs_or_fqs = [new.get(each, each) for each in old.obs_or_fqs]
+            old.obs_or_fqs = [new.get(observer, observer) for observer in old.obs_or_fqs]
 
 
 def range_that_matters(node: Node) -> tuple[float, float]:
-    """Its readers cannot tell the values beyond it from its ends."""
+    """Returns the range beyond which the node's readers cannot tell its values from the ends."""
     return _hull([_needed_by(reader) for user in node.users for reader in _behind_moves(user)])
 
 
@@ -132,18 +136,20 @@ def _hull(ends: list[tuple[float, float]]) -> tuple[float, float]:
 
 def _behind_moves(user: Node) -> list[Node]:
     is_move = user.target in MOVES or user.target is CONVERT or is_barrier(user)
-    return [reader for each in user.users for reader in _behind_moves(each)] if is_move else [user]
+    return [reader for later in user.users for reader in _behind_moves(later)] if is_move else [user]
 
 
 def _use(readers: list[Node], tensors: set[Node]) -> Use:
     # The compiler drops a clamp that its input's range makes idle, and then a conversion that is converted back.
-    is_converted = any(each.op != "call_function" or each.target is CONVERT for each in tensors)
-    ends = [_ANYTHING if is_converted and each.target in CLAMPS else _needed_by(each) for each in readers]
-    softmaxes = [each for each in readers if each.target is aten.softmax.int and each.args[0] in tensors]
-    is_by_rows = readers == [each for each in softmaxes if each.args[1] in (-1, each.meta["val"].dim() - 1)]
-    in_softmax = bool(readers) and is_by_rows and all(each.meta["val"].dim() for each in tensors)
+    is_converted = any(tensor.op != "call_function" or tensor.target is CONVERT for tensor in tensors)
+    ends = [_ANYTHING if is_converted and reader.target in CLAMPS else _needed_by(reader) for reader in readers]
+    softmaxes = [reader for reader in readers if reader.target is aten.softmax.int and reader.args[0] in tensors]
+    is_by_rows = readers == [softmax for softmax in softmaxes if softmax.args[1] in (-1, softmax.meta["val"].dim() - 1)]
+    in_softmax = bool(readers) and is_by_rows and all(tensor.meta["val"].dim() for tensor in tensors)
     in_exp = bool(readers) and all(reader.target is aten.exp.default for reader in readers)
-    spans = [_LEAST_BEFORE.get(each.target) for each in readers] + [_LEAST_AFTER.get(each.target) for each in tensors]
+    spans = [_LEAST_BEFORE.get(reader.target) for reader in readers] + [
+        _LEAST_AFTER.get(tensor.target) for tensor in tensors
+    ]
     in_8_bits, in_16_bits = zip((0.0, 0.0), *filter(None, spans), strict=True)
     if any(map(_keeps_partial_results, tensors)):
         ends, in_softmax, in_exp = [], False, False
@@ -154,8 +160,8 @@ def _use(readers: list[Node], tensors: set[Node]) -> Use:
         is_output=all(reader.op == "output" for reader in readers),
         reaches_output=any(reader.op == "output" for reader in readers),
         least_spans=(max(in_8_bits), max(in_16_bits)),
-        is_from_softmax=any(each.target is aten.softmax.int for each in tensors),
-        is_second_factor=any(each.target in PRODUCTS and each.args[1] in tensors for each in readers),
+        is_from_softmax=any(tensor.target is aten.softmax.int for tensor in tensors),
+        is_second_factor=any(reader.target in PRODUCTS and reader.args[1] in tensors for reader in readers),
     )
 
 

@@ -33,11 +33,13 @@ Held = dict[Node, list[Any]]  # a value for each sample
 
 
 class Refit:
-    """Knows how much each position of each layer's result matters. In a ViT that is mostly the class token."""
+    """Refits the layers of one graph. It weights each position by its effect on the outputs: in a ViT, mostly the class
+    token.
+    """
 
     def __init__(self, observed: Observed, samples: Samples, metric: Any) -> None:
         values = (node.meta.get("val") for node in observed.module.graph.nodes if node.op == "call_function")
-        largest = max((4 * each.numel() for each in values if isinstance(each, Tensor)), default=1)
+        largest = max((4 * value.numel() for value in values if isinstance(value, Tensor)), default=1)
         self._observed, self._samples = observed, samples.spread(_BYTES // max(largest, 1))
         self._layers = {calls[0].node: calls[0] for calls in roundable(observed).values() if len(calls) == 1}
         self._float_biases = stored_biases(observed)
@@ -51,7 +53,7 @@ class Refit:
                     )
 
     def apply(self, with_weights: bool) -> None:
-        """In place."""
+        """Refits the biases in place, and with `with_weights` the weights too."""
         nodes, rounder = list(self._observed.module.graph.nodes), Rounder(self._observed)
         inputs = (node for node in nodes if node.op == "placeholder")
         exact: Held = dict(zip(inputs, map(list, zip(*self._samples, strict=True)), strict=True))
@@ -82,7 +84,7 @@ class Refit:
         if node not in self._layers:
             return []
         if len(known := self._importance[node]) != len(results):  # no gradient reached it
-            known = [torch.ones_like(each.narrow(self._axis(self._layers[node]), 0, 1)) for each in results]
+            known = [torch.ones_like(result.narrow(self._axis(self._layers[node]), 0, 1)) for result in results]
         return known if sum(map(torch.numel, known)) >= _FEWEST_ROWS else []
 
     def _axis(self, layer: Call) -> int:
@@ -96,18 +98,18 @@ class Refit:
         if (observer := observed.observer(weight)).quant_max > 127:
             return
         regression = Regression(stored := observed.stored(weight), layer.get("groups", 1))
-        for want, got, own in zip(exact[x], rounded[x], importance, strict=True):
-            exact_rows, rounded_rows = (rows_of(each, stored, layer.operands) for each in (want, got))
-            regression.add(exact_rows, rounded_rows, own.flatten()[chosen_rows(own.numel())])
+        for want, got, weights in zip(exact[x], rounded[x], importance, strict=True):
+            exact_rows, rounded_rows = (rows_of(values, stored, layer.operands) for values in (want, got))
+            regression.add(exact_rows, rounded_rows, weights.flatten()[chosen_rows(weights.numel())])
         if (fitted := regression.fitted(self._has_own_bias(layer))) is not None:
             use_rounded(observed, [layer], round_weights(fitted, observer, regression.moments))
             rounded[weight] = [Rounder(observed)(weight, stored)] * len(importance)
 
     def _fit_bias(self, layer: Call, exact: list[Tensor], rounded: list[Tensor], importance: list[Tensor]) -> None:
         axis, bias = self._axis(layer), layer.operand(2)
-        others = [each for each in range(-exact[0].dim() - 1, 0) if each != axis]
-        errors = ((want - got).mul_(own) for want, got, own in zip(exact, rounded, importance, strict=True))
-        shift = torch.stack([each.unsqueeze(0).mean(others) for each in errors]).mean(0).nan_to_num(0, 0, 0)
+        others = [dim for dim in range(-exact[0].dim() - 1, 0) if dim != axis]
+        errors = ((want - got).mul_(weights) for want, got, weights in zip(exact, rounded, importance, strict=True))
+        shift = torch.stack([error.unsqueeze(0).mean(others) for error in errors]).mean(0).nan_to_num(0, 0, 0)
         self._observed.store(bias, self._observed.stored(bias) + shift)
-        for each in rounded:
-            each.movedim(axis, -1).add_(shift)
+        for output in rounded:
+            output.movedim(axis, -1).add_(shift)

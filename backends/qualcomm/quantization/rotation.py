@@ -21,7 +21,7 @@ _WORTH_A_LAYER = 5  # norms, as two blocks have with the last
 
 
 def rotate(editor: Editor, _samples: Samples) -> bool:
-    """In place. Returns whether it changed anything."""
+    """Rotates the graph's residual streams in place. Returns whether it changed anything."""
     norms = [Call.of(node, editor) for node in editor.graph.nodes if node.target in NORMS]
     for norm in norms if len(norms) >= _WORTH_A_LAYER else ():
         if norm and _ends_the_model(norm):
@@ -43,7 +43,7 @@ def _ends_the_model(norm: Call) -> bool:
 
     def is_returned(call: Call) -> bool:
         readers = filter(None, call.consumers)
-        return all(each.op in _POOL and each.out.dim() <= 4 and is_returned(each) for each in readers)
+        return all(reader.op in _POOL and reader.out.dim() <= 4 and is_returned(reader) for reader in readers)
 
     return norm.quantized and not norm.symbolic and len(norm[1]) == 1 and norm.rank > 1 and is_returned(norm)
 
@@ -88,7 +88,7 @@ def _fold_weights(editor: Editor, norm: Call) -> None:
         x, weight, *bias = layer.all_input_nodes
         if shift is not None:
             total = data_of(editor, weight).flatten(1) @ data_of(editor, shift) + sum(
-                data_of(editor, each) for each in bias
+                data_of(editor, operand) for operand in bias
             )
             layer.args = x, weight, editor.add_constant(total, layer)
             editor.erase_unused(bias)
@@ -103,5 +103,5 @@ def _rotation(size: int) -> Tensor:
     """Random among those that keep the vector of ones, and the same at every call."""
     bases = torch.randn(2, size, size, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     bases[:, :, 0] = 1
-    first, second = (each * each[0, 0].sign() for each in torch.linalg.qr(bases).Q)
+    first, second = (basis * basis[0, 0].sign() for basis in torch.linalg.qr(bases).Q)
     return (first @ second.T).float()

@@ -18,13 +18,16 @@ from .sensitivity import rounds_values
 
 
 class Rounder:
-    """For `Observed.runs`, with the encodings as they are now. Weights with no integers yet go to the nearest."""
+    """Rounds values for `Observed.runs`, with the encodings as they are now. Weights with no integers yet go to the
+    nearest.
+    """
 
     def __init__(self, observed: Observed) -> None:
         self._observed, self._stored = observed, dict[Node, Tensor]()
         self._encoding = functools.cache(lambda observer: observer.calculate_qparams())
 
     def __call__(self, node: Node, value: Any) -> Any:
+        """Returns the node's value as its observer would round it."""
         observer = self._observed.observer(node)
         if not is_float(value) or not (rounds_values(observer) or isinstance(observer, ChannelWeights)):
             return value
@@ -48,12 +51,15 @@ class Rounder:
 
 
 class Loss(NamedTuple):
-    """`mean` is smooth, also where the goal is "top1". `peak` is the largest error, over the largest value."""
+    """The loss of a rounded run. `mean` is smooth, also where the goal is "top1". `peak` is the largest
+    relative error.
+    """
 
     mean: float
     peak: float
 
     def is_under(self, other: "Loss") -> bool:
+        """Whether the mean is lower, and the peak not much higher."""
         return self.mean < other.mean and self.peak <= 1.1 * other.peak
 
 
@@ -61,18 +67,19 @@ def _mean(losses: list[Loss]) -> Loss:
     return Loss(*map(statistics.fmean, zip(*losses or [Loss(0, 0)], strict=True)))
 
 
-class Trial:
-    """Holds the float model's outputs for a few samples."""
+class LossProbe:
+    """Measures the loss of rounding on a few samples, for which it holds the float model's outputs."""
 
     def __init__(self, observed: Observed, samples: Samples, metric: Any) -> None:
         self._samples, self._metric = samples, "kl" if metric == "top1" else metric
         self._wanted = list(observed.runs(samples.calls(), lambda _, value: value))
 
     def loss(self, observed: Observed) -> Loss:
+        """Returns the mean loss over the samples."""
         return _mean(self.losses(observed))
 
     def losses(self, observed: Observed) -> list[Loss]:
-        """Of each sample."""
+        """Returns the loss of each sample."""
         results = zip(observed.runs(self._samples.calls(), Rounder(observed)), self._wanted, strict=True)
         samples = (zip(*map(tree_leaves, outputs), strict=True) for outputs in results)
         return [
@@ -86,6 +93,6 @@ class Trial:
         if self._metric in ("kl", "cosine"):
             return Loss(named_loss(self._metric, got, want), 0)
         is_ordinary = want.abs() < Use.HUGE**2
-        error, want = (torch.where(is_ordinary, each, 0).double() for each in (got - want, want))
+        error, want = (torch.where(is_ordinary, values, 0).double() for values in (got - want, want))
         mean = error.square().sum() / want.square().sum().clamp(min=1e-30)
         return Loss(float(mean), float(error.abs().max() / want.abs().max().clamp(min=1e-30)))

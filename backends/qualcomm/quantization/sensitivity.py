@@ -33,7 +33,10 @@ _OVERFLOW = 1e6
 
 
 def measure(observed: Observed, weights: Mapping[tuple[Node, int], Rounded], samples: Samples, metric: Any) -> Noise:
-    """For "kl" and "cosine" the sum over a plan is about its loss. For any other metric it only ranks plans."""
+    """Returns the loss that each rounding causes.
+
+    For "kl" and "cosine" the sum over a plan is about its loss. For any other metric it only ranks plans.
+    """
     noise = collections.defaultdict[tuple[Node, int | None], float](float)
     for sample in (samples.at([index]) for index in range(len(samples))):
         shifts = None
@@ -47,7 +50,7 @@ def measure(observed: Observed, weights: Mapping[tuple[Node, int], Rounded], sam
 def gradients(
     observed: Observed, samples: Samples, metric: Any, layers: set[Node], directions: int
 ) -> Iterator[tuple[Values, Values]]:
-    """For each sample and each direction, the values at the observers and after `layers`, and their gradients."""
+    """Yields the values at the observers and after `layers`, with their gradients, for each sample and direction."""
     torch.set_num_threads(torch.get_num_threads())  # in a forked process, autograd's threads would race to do this
     for call in samples.calls():
         random = torch.Generator().manual_seed(int.from_bytes(digest(call[1])[:4], "little"))
@@ -55,10 +58,10 @@ def gradients(
             values, outputs, decisive = _run(observed, call, layers)
         for _ in range(directions if outputs or decisive else 0):
             with torch.inference_mode(False), torch.enable_grad():
-                pulls = [(each * random_direction(each.detach(), metric, random)).sum() for each in outputs]
-                pulls += [(each * random_direction(each.detach(), None, random)).sum() for each in decisive]
+                pulls = [(output * random_direction(output.detach(), metric, random)).sum() for output in outputs]
+                pulls += [(output * random_direction(output.detach(), None, random)).sum() for output in decisive]
                 found = torch.autograd.grad(pulls, list(values.values()), retain_graph=True, allow_unused=True)
-            yield values, {node: each for node, each in zip(values, found, strict=True) if each is not None}
+            yield values, {node: gradient for node, gradient in zip(values, found, strict=True) if gradient is not None}
 
 
 def _run(observed: Observed, call: tuple[str, Sample], layers: set[Node]) -> tuple[Values, list[Tensor], list[Tensor]]:
@@ -79,21 +82,22 @@ def _run(observed: Observed, call: tuple[str, Sample], layers: set[Node]) -> tup
         return value
 
     (results,) = observed.runs([call], see)
-    return values, [each for each in tree_leaves(results) if is_float(each) and each.requires_grad], decisive
+    return values, [leaf for leaf in tree_leaves(results) if is_float(leaf) and leaf.requires_grad], decisive
 
 
 def rounds_values(observer: Any) -> bool:
+    """Whether it observes a tensor that is rounded to 16 bits or fewer with one scale."""
     return isinstance(observer, MinMaxObserver) and observer.quant_max < 2**16
 
 
 def _decides(node: Node) -> bool:
-    results = [each for each in tree_leaves(node.meta.get("val")) if isinstance(each, Tensor)]
+    results = [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
     is_choice = node.op == "call_function" and not all(map(is_float, results))
     return is_choice or node.target in ROUNDINGS or node.target is aten.sign.default
 
 
 def random_direction(output: Tensor, metric: Any, random: torch.Generator) -> Tensor:
-    """Its product with an error, squared, is on average the loss."""
+    """Returns a direction whose product with an error in `output`, squared, is on average the loss."""
     ordinary, output = output.abs() < 1e30, torch.atleast_1d(output)
     direction, rows = torch.randn(output.shape, generator=random), output[..., 0].numel()
     if metric in ("kl", "top1"):

@@ -14,17 +14,20 @@ class ChannelStatistics:
         self._count = 0
 
     def add(self, x: Tensor, axis: int) -> None:
+        """Adds one value, which has its channels on `axis`."""
         x = x.detach().float().unsqueeze(0)
-        others = [each for each in range(-x.dim(), 0) if each != axis]
+        others = [dim for dim in range(-x.dim(), 0) if dim != axis]
         self.low, self.high = self.low.minimum(x.amin(others)), self.high.maximum(x.amax(others))
         self._squares, self._count = self._squares + x.square().mean(others), self._count + 1
 
     @property
     def size(self) -> Tensor:
+        """The greatest absolute value of each channel."""
         return self.high.maximum(-self.low)
 
     @property
     def energy(self) -> Tensor:
+        """The mean square of each channel."""
         return self._squares / self._count
 
 
@@ -36,6 +39,7 @@ class Histogram:
         self.counts, self.weights = torch.zeros(2, _BINS, dtype=torch.float64)
 
     def add(self, x: Tensor, weights: Tensor) -> None:
+        """Adds values with their weights."""
         bins = (x.detach().flatten() - self.low).mul_(_BINS / (self.high - self.low)).nan_to_num_()
         bins = bins.clamp_(0, _BINS - 1).short()
         self.counts += bins.bincount(minlength=_BINS)
@@ -43,4 +47,5 @@ class Histogram:
 
     @property
     def centres(self) -> Tensor:
+        """The middle of each bin."""
         return self.low + (torch.arange(_BINS, dtype=torch.float64) + 0.5) * ((self.high - self.low) / _BINS)

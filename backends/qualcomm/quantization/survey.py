@@ -23,7 +23,7 @@ from .tradeoff import Choice, Figures, Link, Tradeoff
 from .weights import Memo, roundable, rounded_weights
 
 _NARROW = Precision("8a4w"), Precision("16a4w")
-_BEFORE_A_CLAMP = 2  # a border there keeps it from fusing, and spends steps on what it cuts off
+_BEFORE_A_CLAMP = 2  # a conversion there keeps it from fusing, and spends steps on what it cuts off
 _KEEP_VALUES = MOVES | {aten.relu.default, aten.max_pool2d.default}
 _WORTH_4_BITS = 0.9  # of a layer's cycles with 8
 
@@ -31,18 +31,18 @@ _WORTH_4_BITS = 0.9  # of a layer's cycles with 8
 def survey(
     observed: Observed, seen: Samples, unseen: Samples, metric: Any, hardware: Hardware, fixed: Choice, memo: Memo
 ) -> Tradeoff:
-    """`fixed` has the operators whose precision the user has named."""
+    """Returns the tradeoff among all precisions. `fixed` has the operators whose precision the user has named."""
     weights = _rounded(observed, seen, memo)
 
     def offered(layers: list[Node]) -> list[Precision]:
         wide = [FLOAT] * hardware.has_fp16 + [A16W16] * (bool(layers) and hardware.has_16_bit_weights)
-        return [A8W8, A16W8, *wide, *_NARROW * (bool(layers) and all((each, 4) in weights for each in layers))]
+        return [A8W8, A16W8, *wide, *_NARROW * (bool(layers) and all((layer, 4) in weights for layer in layers))]
 
     return _tradeoff(observed, _noise(observed, weights, unseen, metric), offered, fixed)
 
 
 def survey_activations(observed: Observed, samples: Samples, metric: Any) -> Tradeoff:
-    """Between 8 and 16 bits, with the weights as they are."""
+    """Returns the tradeoff between 8-bit and 16-bit activations, with the weights as they are."""
     return _tradeoff(observed, _noise(observed, {}, samples, metric), lambda _: [A8W8, A16W8], {})
 
 
@@ -61,7 +61,7 @@ def _tradeoff(
     for name, group in itertools.groupby(sorted(nodes, key=_name), _name):
         pieces = list(group)
         found.options[name] = {fixed[name]: Figures()} if name in fixed else {}
-        for precision in () if name in fixed else offered([each for each in pieces if each.target in LAYERS]):
+        for precision in () if name in fixed else offered([piece for piece in pieces if piece.target in LAYERS]):
             cycles = sum(operator_cycles(piece, _weight(observed, piece), precision) for piece in pieces)
             own_noise = sum(_own_noise(observed, piece, precision, noise) for piece in pieces)
             found.options[name][precision] = Figures(cycles, own_noise)
@@ -98,11 +98,13 @@ def _rounded(observed: Observed, calibration: Samples, memo: Memo) -> dict[tuple
         if not isinstance(observer := observed.observer(node), ChannelWeights):
             continue
         wanted[node, 8] = layers, observer.with_bits(8)
-        narrow, wide = (operator_cycles(layers[0].node, observed.stored(node), each) for each in (_NARROW[0], A8W8))
+        narrow, wide = (
+            operator_cycles(layers[0].node, observed.stored(node), precision) for precision in (_NARROW[0], A8W8)
+        )
         if narrow < _WORTH_4_BITS * wide and layers[0].get("groups", 1) == 1 and observed.stored(node).dim() < 5:
             wanted[node, 4] = layers, observer.with_bits(4)
     found = rounded_weights(observed, wanted, calibration, memo)
-    return {(call.node, bits): each for (node, bits), each in found.items() for call in wanted[node, bits][0]}
+    return {(call.node, bits): rounded for (node, bits), rounded in found.items() for call in wanted[node, bits][0]}
 
 
 def _own_noise(observed: Observed, node: Node, precision: Precision, noise: Noise) -> float:
@@ -111,6 +113,6 @@ def _own_noise(observed: Observed, node: Node, precision: Precision, noise: Nois
     rounds = node.target not in _KEEP_VALUES and not is_barrier(node)
     places = [user for user in node.users if rounds and observed.observer(user)]
     if node.target is not aten.embedding.default:  # its result is rounded as its table is
-        places += [each for each in node.all_input_nodes if _writer(observed, each).op != "call_function"]
-    own = sum(noise.get((each, bits), 0.0) for each in places)
-    return own + noise.get((node, precision.weight_bits), 0.0)
+        places += [source for source in node.all_input_nodes if _writer(observed, source).op != "call_function"]
+    of_activations = sum(noise.get((place, bits), 0.0) for place in places)
+    return of_activations + noise.get((node, precision.weight_bits), 0.0)

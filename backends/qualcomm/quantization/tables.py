@@ -20,6 +20,7 @@ def _reads(observed: Observed) -> list[Node]:
 
 
 def observe_whole_tables(observed: Observed) -> None:
+    """Shows the observers after each look-up the extremes of the whole table."""
     for read in _reads(observed):
         ends = torch.stack(observed.attribute(read.all_input_nodes[0]).aminmax()).float()
         for observer in filter(None, map(observed.observer, read.users)):
@@ -28,9 +29,9 @@ def observe_whole_tables(observed: Observed) -> None:
 
 @contextlib.contextmanager
 def later_positions(methods: Iterable[Observed], share: float) -> Iterator[bool]:
-    """Has the calls stand that much of the tables of positions further on. Yields whether there is any such table.
+    """Moves the calls that `share` of the tables of positions further on. Yields whether there is any such table.
 
-    Attention sees only distances, so the outputs stay. But slow rotations reach the values of a long text.
+    Attention sees only distances, so the outputs stay the same. But slow rotations reach the values of a long text.
     """
     runs = [(observed, read) for observed in methods for read in _reads(observed) if read.target is READ_RUN]
     tables = [read.all_input_nodes[0] for _, read in runs]
@@ -46,7 +47,9 @@ def later_positions(methods: Iterable[Observed], share: float) -> Iterator[bool]
 
 
 def pack_tables(observed: Observed) -> None:
-    """In place. An embedding gets the bits of its precision's weights: 8 with a scale for each row, or 4 in blocks."""
+    """Gives each embedding the bits of its precision's weights, in place: 8 with a scale for each row, or 4
+    in blocks.
+    """
     for read in (read for read in _reads(observed) if read.target is READ_ROWS):
         table, bits = read.all_input_nodes[0], planned_precision(read).weight_bits or 16
         data = observed.attribute(table).detach()

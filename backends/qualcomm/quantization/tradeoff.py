@@ -9,7 +9,7 @@ from typing import Any
 import networkx
 
 from .._passes.precision import Precision
-from ..cost.rough import border_cycles
+from ..cost.rough import conversion_cycles
 
 Bits = int | None
 Choice = Mapping[Any, Precision]  # for each operator of the model
@@ -20,6 +20,8 @@ _UNIT = 16  # capacities are whole numbers, as rounding errors would leak throug
 
 @dataclass
 class Figures:
+    """The rough cycles of a part of the graph, and the loss that its rounding causes."""
+
     cycles: float = 0.0
     noise: float = 0.0
 
@@ -37,13 +39,14 @@ class Link:
     noise: Mapping[Bits, float]
 
     def figures(self, written: Bits, read: Bits) -> Figures:
+        """Returns the cost of the conversion between those widths."""
         is_coarser = (read or math.inf) < (written or math.inf)
-        return Figures(border_cycles(self.elements, written, read), self.noise[read] * is_coarser)
+        return Figures(conversion_cycles(self.elements, written, read), self.noise[read] * is_coarser)
 
 
 @dataclass
 class Tradeoff:
-    """`options` has the figures of each operator in each precision that it may take."""
+    """The costs of a graph. `options` has the figures of each operator in each precision that it may take."""
 
     options: dict[Hashable, dict[Precision, Figures]] = field(default_factory=dict)
     links: list[Link] = field(default_factory=list)
@@ -53,24 +56,29 @@ class Tradeoff:
         names = {name: names.get(name, name) for name in other.options}
         for name, offered in other.options.items():
             known = self.options.get(names[name], dict.fromkeys(offered, Figures()))
-            self.options[names[name]] = {key: known[key] + own for key, own in offered.items() if key in known}
+            self.options[names[name]] = {key: known[key] + figures for key, figures in offered.items() if key in known}
         self.links += [replace(link, writer=names[link.writer], reader=names[link.reader]) for link in other.links]
 
     def figures(self, choice: Choice) -> Figures:
-        parts = [self.options[name][each] for name, each in choice.items()]
+        """Returns the total for a choice of precisions."""
+        parts = [self.options[name][precision] for name, precision in choice.items()]
         bits = {name: precision.activation_bits for name, precision in choice.items()}
         parts += [link.figures(bits[link.writer], bits[link.reader]) for link in self.links]
         return sum(parts, Figures())
 
     def uniform(self, precision: Precision) -> Choice:
-        """As near as each operator comes to it."""
+        """Returns the choice that gives each operator that precision, or the nearest that it may take."""
         return {
-            name: max(own, key=lambda each: (each == precision, each.activation_bits == precision.activation_bits))
-            for name, own in self.options.items()
+            name: max(
+                options, key=lambda option: (option == precision, option.activation_bits == precision.activation_bits)
+            )
+            for name, options in self.options.items()
         }
 
     def within(self, noise: float) -> Choice:
-        """The cheapest choice with no more noise, or else one that comes close to the least there is."""
+        """Returns the cheapest choice with no more noise than that, or else one that comes close to the least
+        there is.
+        """
         low, high, found = 1.0, _FINEST, self.at_price(_FINEST)
         noise = noise if noise >= (least := self.figures(found).noise) else _CLOSE * least
         for _ in range(_STEPS):
@@ -79,21 +87,23 @@ class Tradeoff:
         return found
 
     def at_price(self, price: float) -> Choice:
-        """`price` is the cycles that a unit of noise is worth. Each width in turn takes the operators that gain."""
+        """Returns the best choice if a unit of noise is worth `price` cycles. Each width in turn takes the operators
+        that gain.
+        """
 
         def total(figures: Figures) -> int:
             return round(_UNIT * (figures.cycles + price * figures.noise))
 
         best: dict[Hashable, dict[Bits, Precision]] = {}
-        for name, own in self.options.items():
-            slowest_first = sorted(own, key=lambda each: -total(own[each]))
+        for name, options in self.options.items():
+            slowest_first = sorted(options, key=lambda option: -total(options[option]))
             best[name] = {precision.activation_bits: precision for precision in slowest_first}
-        widths = {name: min(own, key=lambda bits: bits or math.inf) for name, own in best.items()}
+        widths = {name: min(by_width, key=lambda bits: bits or math.inf) for name, by_width in best.items()}
         for wider in (16, None):
             offered = {name: wider if wider in best[name] else bits for name, bits in widths.items()}
             gains = {
-                name: total(own[best[name][widths[name]]]) - total(own[best[name][offered[name]]])
-                for name, own in self.options.items()
+                name: total(options[best[name][widths[name]]]) - total(options[best[name][offered[name]]])
+                for name, options in self.options.items()
             }
             apart = collections.Counter[tuple[Hashable, Hashable]]()
             for link in self.links:

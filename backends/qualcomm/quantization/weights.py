@@ -1,8 +1,9 @@
 """Chooses the integers of each layer's weights from the inputs that it gets, and corrects its bias."""
 
 import collections
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -19,13 +20,17 @@ from .rounding import MOST_ROWS, Moments, Rounded, round_weights, rows_of
 Memo = dict[bytes, Rounded]
 _SAMPLES = 64
 _MOMENT_BYTES = 1 << 28  # held at once
-Wanted = Mapping[Any, tuple[list[Call], LayerWeights]]
+Requests = Mapping[Any, tuple[list[Call], LayerWeights]]
 
 
 def round_all(observed: Observed, samples: Samples, memo: Memo) -> None:
-    """In place, after calibration. Layers that share their weights are rounded for all their inputs."""
+    """Rounds all weights of a calibrated graph in place. Layers that share their weights are rounded for all their
+    inputs.
+    """
     wanted = {node: (layers, observed.observer(node)) for node, layers in roundable(observed).items()}
-    wanted = {node: each for node, each in wanted.items() if each[1].quant_max <= (127 if len(samples) > 1 else 7)}
+    wanted = {
+        node: request for node, request in wanted.items() if request[1].quant_max <= (127 if len(samples) > 1 else 7)
+    }
     for node, rounded in rounded_weights(observed, wanted, samples, memo).items():
         use_rounded(observed, layers := wanted[node][0], rounded)
         if len(layers) == 1 and observed.is_stored(bias := layers[0].operand(2)):
@@ -33,13 +38,13 @@ def round_all(observed: Observed, samples: Samples, memo: Memo) -> None:
 
 
 def use_rounded(observed: Observed, layers: list[Call], rounded: Rounded) -> None:
-    """For layers that share their weights."""
+    """Gives those integers and scales to layers that share their weights."""
     observed.observer(node := layers[0].operand(1)).sizes = rounded.sizes
-    observed.integers |= {each.node.name: rounded.integers.view(observed.stored(node).shape) for each in layers}
+    observed.integers |= {layer.node.name: rounded.integers.view(observed.stored(node).shape) for layer in layers}
 
 
 def roundable(observed: Observed) -> dict[Node, list[Call]]:
-    """The layers that read each observer of weights."""
+    """Returns the layers that read each observer of weights."""
     layers = collections.defaultdict(list)
     for call in observed.layers():
         layers[call.operand(1)].append(call)
@@ -47,11 +52,14 @@ def roundable(observed: Observed) -> dict[Node, list[Call]]:
     return {node: layers[node] for node in alike if observed.stored(node).dim() > 1}
 
 
-def rounded_weights(observed: Observed, wanted: Wanted, samples: Samples, memo: Memo) -> dict[Any, Rounded]:
-    """`memo` spares a search the layers that an earlier build has rounded, and gives all methods the same weights."""
+def rounded_weights(observed: Observed, wanted: Requests, samples: Samples, memo: Memo) -> dict[Any, Rounded]:
+    """Rounds the weights of each request, and leaves the graph alone.
+
+    `memo` spares a search the layers that an earlier build has rounded, and gives all methods the same weights.
+    """
     keys, counts, calibration = {}, collections.Counter[bytes](), samples.digest
-    for name, each in wanted.items():
-        counts[key := _key(observed, *each) + calibration] += 1
+    for name, request in wanted.items():
+        counts[key := _key(observed, *request) + calibration] += 1
         keys[name] = key + b"%d" % counts[key]
     # State needs its calls in a row.
     chosen = samples.at(range(min(len(samples), _SAMPLES))) if observed.state else samples.spread(_SAMPLES)
@@ -71,20 +79,20 @@ def rounded_weights(observed: Observed, wanted: Wanted, samples: Samples, memo: 
 
 
 def stored_biases(observed: Observed) -> dict[Node, Tensor]:
-    """By their observers."""
-    return {bias: observed.stored(bias) for each in observed.layers() if observed.is_stored(bias := each.operand(2))}
+    """Returns the layers' biases, by the nodes of their observers."""
+    return {bias: observed.stored(bias) for layer in observed.layers() if observed.is_stored(bias := layer.operand(2))}
 
 
 def saved_layers(observed: Observed) -> Callable[[], None]:
-    """What it returns gives all layers the integers, scales and biases that they have now."""
+    """Returns a function that restores the integers, scales and biases that all layers have now."""
     integers, biases = dict(observed.integers), stored_biases(observed)
-    observers = (observed.observer(each.operand(1)) for each in observed.layers())
+    observers = (observed.observer(layer.operand(1)) for layer in observed.layers())
     sizes = {observer: observer.sizes for observer in observers}
 
     def restore() -> None:
         observed.integers = dict(integers)
-        for observer, own in sizes.items():
-            observer.sizes = own
+        for observer, saved in sizes.items():
+            observer.sizes = saved
         for bias, data in biases.items():
             observed.store(bias, data)
 
@@ -96,7 +104,7 @@ def _key(observed: Observed, layers: list[Call], observer: LayerWeights) -> byte
     return digest([weight, observer.steps(observer.sizes_of(weight))])
 
 
-class _Inputs:
+class _LayerInputs:
     """The rows that reach a layer. While they take less memory than their moments, they are kept as they are."""
 
     def __init__(self, observed: Observed, layers: list[Call], calls: int) -> None:
@@ -104,7 +112,7 @@ class _Inputs:
         self._shape, self._rows = (layers[0].get("groups", 1), weight.shape[1:].numel()), list[Tensor]()
         count = calls * sum(min(layer.out.numel() // len(weight), MOST_ROWS) for layer in layers)
         self._moments = Moments(*self._shape) if count > self._shape[1] else None
-        self.nbytes = self._moments.products.nbytes if self._moments else 4 * count * math.prod(self._shape)
+        self.nbytes = self._moments.hessian.nbytes if self._moments else 4 * count * math.prod(self._shape)
 
     def add(self, rows: Tensor) -> None:
         self._moments.add(rows) if self._moments else self._rows.append(rows)
@@ -117,28 +125,40 @@ class _Inputs:
 
 
 def _moments(observed: Observed, layers: dict[Node, list[Call]], samples: Samples) -> Iterator[tuple[Node, Moments]]:
-    """Runs the samples once for each batch of layers that fit in memory: a byte for each weight, if that is more."""
-    waiting = collections.deque(layers)
+    """Runs the samples once for each batch of layers that fit in memory: a byte for each weight, if that is more.
+
+    Layers that read the same rows, as all heads' queries, keys and values do, share their moments.
+    """
+    alike = collections.defaultdict(list)
+    for node, calls in layers.items():
+        alike[tuple(_rows_read(observed, call) for call in calls)].append(node)
+    waiting = collections.deque(map(tuple, alike.values()))
     most_bytes = max(_MOMENT_BYTES, sum(observed.stored(node).numel() for node in layers))
     while waiting:
-        batch: dict[Node, _Inputs] = {}
+        batch: dict[tuple[Node, ...], _LayerInputs] = {}
         while waiting and sum(inputs.nbytes for inputs in batch.values()) < most_bytes:
-            node = waiting.popleft()
-            batch[node] = _Inputs(observed, layers[node], len(samples))
-        _measure(observed, batch, [call for node in batch for call in layers[node]], samples)
+            nodes = waiting.popleft()
+            batch[nodes] = _LayerInputs(observed, layers[nodes[0]], len(samples))
+        _measure(observed, {call: inputs for nodes, inputs in batch.items() for call in layers[nodes[0]]}, samples)
         while batch:
-            node, inputs = batch.popitem()
-            yield node, inputs.moments()
+            nodes, inputs = batch.popitem()
+            yield from zip(nodes, itertools.repeat(inputs.moments()))
 
 
-def _measure(observed: Observed, inputs: dict[Node, _Inputs], layers: list[Call], samples: Samples) -> None:
+def _rows_read(observed: Observed, layer: Call) -> Hashable:
+    """Returns a key that is equal for layers which multiply their weights with the same rows."""
+    x, weight, _, *settings = layer.operands.values()
+    return observed.source(x), observed.stored(weight).shape[1:], repr(settings)
+
+
+def _measure(observed: Observed, inputs: Mapping[Call, _LayerInputs], samples: Samples) -> None:
     readers = collections.defaultdict(list)
-    for call in layers:
+    for call in inputs:
         readers[call.operand(0)].append(call)
 
     def see(node: Node, value: Any) -> Any:
         for call in readers.get(node, ()):
-            inputs[call.operand(1)].add(rows_of(value, observed.stored(call.operand(1)), call.operands))
+            inputs[call].add(rows_of(value, observed.stored(call.operand(1)), call.operands))
         return value
 
     collections.deque(observed.runs(samples.calls(), see), 0)

@@ -18,28 +18,29 @@ Needs = dict[origin.Origin, tuple[Precision, str]]  # the operators that get mor
 MOST_CYCLES = 1.15  # of those that 8 bits take
 _SENSITIVE = "it causes much of the loss of 8 bits, so it is computed in {}"
 _BUDGETS, _LAST_BUDGET = (1.12, 1.05), 1.25  # the same by the rough costs, which can be far off
-_BORDER_DISCOUNT = 4
+_CONVERSION_DISCOUNT = 4
 _RETURN = 2.0  # the share of the noise that must go, for each share of the cycles
 _LEAST_GAIN = 0.3  # of the noise
 _HARMLESS = 1e-3  # a noise of 30 dB under the outputs, or that many nats
 
 
-def wishes(observed: Observed, samples: Samples, metric: Any) -> list[Needs]:
-    """The dearest first."""
+def widening_candidates(observed: Observed, samples: Samples, metric: Any) -> list[Needs]:
+    """Returns sets of operators that would gain from 16 bits, the most expensive first."""
     tradeoff = survey_activations(observed, samples, metric)
     places = [origin.origin_of(node) for node in observed.module.graph.nodes if planned_precision(node)]
-    whole = [_choice(tradeoff, each) for each in _BUDGETS]
+    whole = [_choice(tradeoff, budget) for budget in _BUDGETS]
     whole = whole if _gains(tradeoff, whole[0]) else [_choice(tradeoff, _LAST_BUDGET)]
-    choices = [each for choice in whole for each in (choice, _best_region(tradeoff, choice))]
-    choices = [each for each in (*choices, _tightest(tradeoff)) if _gains(tradeoff, each)]
-    wide = dict.fromkeys(tuple(place for place in places if each.get(place.node) == A16W8) for each in choices)
-    return [dict.fromkeys(each, (A16W8, _SENSITIVE)) for each in wide if each]
+    choices = [option for choice in whole for option in (choice, _best_region(tradeoff, choice))]
+    choices = [choice for choice in (*choices, _tightest(tradeoff)) if _gains(tradeoff, choice)]
+    wide = dict.fromkeys(tuple(place for place in places if choice.get(place.node) == A16W8) for choice in choices)
+    return [dict.fromkeys(group, (A16W8, _SENSITIVE)) for group in wide if group]
 
 
 def with_folded_layers(needs: Needs, original: Graph, observed: Observed) -> Needs:
-    """A layer that took in its batch norm goes by the norm's name, and keeps its own precision.
+    """Adds the operators of the user's model that were folded into a widened one.
 
-    A permute of an input follows too, as it is free only while no border parts it from its reader.
+    A layer that took in its batch norm goes by the norm's name. A permute of an input follows too, as it is free only
+    while no conversion parts it from its reader.
     """
     left, needs = {origin.record(node).node for node in observed.module.graph.nodes}, dict(needs)
     for node in reversed(original.nodes) if needs else ():
@@ -63,17 +64,21 @@ def _choice(tradeoff: Tradeoff, budget: float) -> Choice:
 
 
 def _tightest(tradeoff: Tradeoff) -> Choice:
-    """To spare a border, a region runs on through layers of few channels, which cost more than is foreseen."""
-    links = [replace(link, elements=link.elements // _BORDER_DISCOUNT) for link in tradeoff.links]
+    """Returns a smaller region. To spare a conversion, one would run on through thin layers, which cost more than
+    foreseen.
+    """
+    links = [replace(link, elements=link.elements // _CONVERSION_DISCOUNT) for link in tradeoff.links]
     return _best_region(tradeoff, _choice(Tradeoff(tradeoff.options, links), _BUDGETS[0]))
 
 
 def _best_region(tradeoff: Tradeoff, choice: Choice) -> Choice:
-    """With only the connected operators in 16 bits that remove the most noise."""
+    """Returns the choice with only one connected region in 16 bits: the one that removes the most noise."""
     graph, narrow = networkx.Graph((link.writer, link.reader) for link in tradeoff.links), tradeoff.uniform(A8W8)
-    regions = networkx.connected_components(graph.subgraph(name for name, each in choice.items() if each == A16W8))
+    regions = networkx.connected_components(
+        graph.subgraph(name for name, precision in choice.items() if precision == A16W8)
+    )
     alone = ({**narrow, **dict.fromkeys(region, A16W8)} for region in regions)
-    return min(alone, key=lambda each: tradeoff.figures(each).noise, default=narrow)
+    return min(alone, key=lambda choice: tradeoff.figures(choice).noise, default=narrow)
 
 
 def _gains(tradeoff: Tradeoff, choice: Choice) -> bool:

@@ -29,14 +29,14 @@ def make_report(
     pte: Pte | None = None,
     times: Mapping[str, Prediction] = {},
 ) -> Report:
-    """A dry run has no `pte`. `times` are by method."""
+    """Makes the report of all methods. A dry run has no `pte`. `times` has the predicted time of each method."""
     methods = {
         name: _of_method(method, prepared, compiled, pte.of(name).missing_kernels if pte else [])
         for name, method in evaluator.program.methods.items()
     }
     methods |= {name: replace(methods[name], **time.predicted()) for name, time in times.items()}
     first, *others = methods.values()
-    whole = _joined(methods, list(_sharing_notes(evaluator, compiled))) if others else first
+    whole = _merged(methods, list(_sharing_notes(evaluator, compiled))) if others else first
     return replace(whole, tried=evaluator.tried)
 
 
@@ -111,7 +111,7 @@ def _notes(method: Method, prepared: Prepared, compiled: Compiled) -> Iterator[s
         yield f"In {some_of(list(dict.fromkeys(origin.module or 'the model' for origin in origins)))}, {cost}."
 
 
-def _joined(methods: Mapping[str, Report], notes: list[str]) -> Report:
+def _merged(methods: Mapping[str, Report], notes: list[str]) -> Report:
     reports = list(methods.values())
 
     def chained(name: str) -> list[Any]:

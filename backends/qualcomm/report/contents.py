@@ -23,14 +23,16 @@ class End:
 
     def __str__(self) -> str:
         encoding = f", scale {self.scale:.8g}, zero point {self.zero_point}" if self.scale else ""
-        mean, std = (" ".join(f"{value:.4g}" for value in own) for own in (self.mean, self.std))
+        mean, std = (" ".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
         notes = f", normalized inside by mean {mean} and std {std}" * bool(mean)
         notes += ", which Kotlin lacks: give it the format uint8" * self.type.startswith("bool")
         return f"{self.name}: " * bool(self.name) + self.type + ", NHWC" * self.nhwc + encoding + notes
 
 
 @dataclass(frozen=True)
-class Method:
+class MethodContents:
+    """The inputs, outputs and needs of one method of a file."""
+
     inputs: list[End]
     outputs: list[End]
     delegates: int
@@ -42,9 +44,9 @@ class Method:
 
 @dataclass(frozen=True)
 class Contents(Document):
-    """`runtime` is the oldest version of QNN that loads it.
+    """What `qnn-passes inspect` shows. `runtime` is the oldest version of QNN that loads the file.
 
-    `memory_bytes` is all that a method needs on a device, and `planned_bytes` the part that ExecuTorch plans.
+    A method's `memory_bytes` is all that it needs on a device, and `planned_bytes` the part that ExecuTorch plans.
     """
 
     socs: list[str]
@@ -52,7 +54,7 @@ class Contents(Document):
     file_bytes: int
     context_bytes: int
     shares_weights: bool
-    methods: dict[str, Method]
+    methods: dict[str, MethodContents]
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
@@ -63,36 +65,39 @@ class Contents(Document):
             yield f"QNN runtime  {self.runtime} or later"
         shared = ", with shared weights" * self.shares_weights
         yield f"Size         {self.file_bytes:,} bytes, of which {self.context_bytes:,} for the HTP{shared}"
-        for name, each in self.methods.items():
-            state = ", keeps state" * each.has_state
-            delegates = f"{each.delegates} delegate{'s' * (each.delegates != 1)}"
-            yield f"\nMethod {name}: {delegates}, {megabytes(each.memory_bytes)} of memory{state}"
-            yield from (f"  input {index}     {end}" for index, end in enumerate(each.inputs))
-            yield from (f"  output {index}    {end}" for index, end in enumerate(each.outputs))
-            yield f"  CPU kernels {', '.join(each.cpu_kernels) or 'none'}"
+        for name, method in self.methods.items():
+            state = ", keeps state" * method.has_state
+            delegates = f"{method.delegates} delegate{'s' * (method.delegates != 1)}"
+            yield f"\nMethod {name}: {delegates}, {megabytes(method.memory_bytes)} of memory{state}"
+            yield from (f"  input {index}     {end}" for index, end in enumerate(method.inputs))
+            yield from (f"  output {index}    {end}" for index, end in enumerate(method.outputs))
+            yield f"  CPU kernels {', '.join(method.cpu_kernels) or 'none'}"
 
 
 def contents(pte: Pte) -> Contents:
+    """Reads the contents of a file."""
     methods = list(map(pte.of, pte.methods))
-    version = max(filter(None, (each.qnn_version for each in methods)), default=None)
+    version = max(filter(None, (method.qnn_version for method in methods)), default=None)
     return Contents(
-        list(dict.fromkeys(soc for each in methods for soc in each.socs)),
+        list(dict.fromkeys(soc for method in methods for soc in method.socs)),
         version and f"{version[0]}.{version[1]}",
         len(pte.buffer),
         pte.context_bytes,
-        any(each.shares_weights for each in methods),
-        {each.method: _method(each) for each in methods},
+        any(method.shares_weights for method in methods),
+        {method.method: _method(method) for method in methods},
     )
 
 
-def _method(pte: Pte) -> Method:
+def _method(pte: Pte) -> MethodContents:
     ends = [*_ends(pte.inputs, pte.formats.inputs, pte.input_names)], [*_ends(pte.outputs, pte.formats.outputs, [])]
     memory = memory_bytes(pte), sum(pte.plan.non_const_buffer_sizes)
-    return Method(*ends, len(pte.plan.delegates), pte.cpu_kernels, pte.has_state, *memory)
+    return MethodContents(*ends, len(pte.plan.delegates), pte.cpu_kernels, pte.has_state, *memory)
 
 
 def _ends(slots: Sequence[Slot | None], formats: Mapping[int, Format], names: Sequence[str]) -> Iterator[End]:
     for index, slot in enumerate(slots):
-        name, own = names[index] if names else None, formats.get(index, Format())
-        scale, zero_point = (own.scale, own.zero_point) if own.dtype else (None, None)
-        yield End(name, str(slot or "no tensor"), own.nhwc, scale, zero_point, own.mean, own.std)
+        name, slot_format = names[index] if names else None, formats.get(index, Format())
+        scale, zero_point = (slot_format.scale, slot_format.zero_point) if slot_format.dtype else (None, None)
+        yield End(
+            name, str(slot or "no tensor"), slot_format.nhwc, scale, zero_point, slot_format.mean, slot_format.std
+        )

@@ -28,7 +28,9 @@ _PREFIXES = r"^(torch\.ops\.|exir_ops\.edge\.)?(torch\.)?(nn\.functional\.|F\.|T
 
 
 @dataclass(frozen=True)
-class Finding:
+class Handler:
+    """A rule, a builder, a pass or a decomposition that handles an operator, and where its code is."""
+
     who: str
     what: str
     place: str
@@ -36,18 +38,24 @@ class Finding:
 
 @dataclass(frozen=True)
 class Explanation:
+    """Who handles one overload. `becomes` has the operators of PyTorch's decomposition."""
+
     op: str
-    findings: list[Finding]
+    findings: list[Handler]
     becomes: list[str]
 
     def __str__(self) -> str:
         lines = [self.op]
-        for each in self.findings:
-            lines += [f"  {each.who:<14} {each.what}", *([f"  {'':<14} {each.place}"] if each.place else [])]
+        for finding in self.findings:
+            lines += [
+                f"  {finding.who:<14} {finding.what}",
+                *([f"  {'':<14} {finding.place}"] if finding.place else []),
+            ]
         return "\n".join(lines + ([f"  {'turns into':<14} {', '.join(self.becomes)}"] if self.becomes else []))
 
 
 def explain(spelling: str) -> list[Explanation]:
+    """Explains each overload that a spelling such as "F.pad" or "nn.MaxPool3d" stands for."""
     ops = _operators(spelling.strip().removesuffix("()").replace("::", "."))
     if not ops:
         known = [f"aten.{name}" for name in aten_names()]
@@ -85,6 +93,7 @@ def _called_by(code: Any) -> list[OpOverload]:
 
 
 def place_of(code: Any) -> str:
+    """Returns the file and line of a function or a class, or "" if it has no source."""
     code = inspect.unwrap(code)
     try:
         return f"{inspect.getsourcefile(code)}:{inspect.getsourcelines(code)[1]}"
@@ -92,26 +101,26 @@ def place_of(code: Any) -> str:
         return ""
 
 
-def _ours(op: OpOverload) -> Iterator[Finding]:
-    rules = [each for each in REGISTRY.values() if op in each.ops]
-    for each in rules:
-        yield Finding("our rule", f"{each.name}: {each.summary}", place_of(each.function))
+def _ours(op: OpOverload) -> Iterator[Handler]:
+    rules = [rule for rule in REGISTRY.values() if op in rule.ops]
+    for rule in rules:
+        yield Handler("our rule", f"{rule.name}: {rule.summary}", place_of(rule.function))
     if op not in NATIVE and has_decomposition(op) and not rules:
         fallback = REGISTRY["pytorch_decomposition"]
         what = f"{fallback.name}: applies PyTorch's decomposition, then the rules for its pieces"
-        yield Finding("our rule", what, place_of(fallback.function))
+        yield Handler("our rule", what, place_of(fallback.function))
     elif not rules:
-        yield Finding("our rule", "none", "")
+        yield Handler("our rule", "none", "")
 
 
-def _stock(op: OpOverload, pieces: list[str]) -> Iterator[Finding]:
+def _stock(op: OpOverload, pieces: list[str]) -> Iterator[Handler]:
     namespace, name, overload = str(op).split(".")
     builder = BUILDERS.get(str(op)) or BUILDERS.get(f"{namespace}.{name}_copy.{overload}")
-    yield Finding("stock builder", builder.__name__ if builder else "none", place_of(builder))
+    yield Handler("stock builder", builder.__name__ if builder else "none", place_of(builder))
     names = [str(op), *(pieces if len(pieces) == 1 else [])]  # an alias is handled under its other name
     for stock_pass, mentions in _stock_passes().items():
-        if lines := [mentions[each] for each in names if each in mentions]:
-            yield Finding("stock pass", stock_pass.__name__, f"{inspect.getsourcefile(stock_pass)}:{lines[0]}")
+        if lines := [mentions[name] for name in names if name in mentions]:
+            yield Handler("stock pass", stock_pass.__name__, f"{inspect.getsourcefile(stock_pass)}:{lines[0]}")
 
 
 @functools.cache
@@ -120,16 +129,16 @@ def _stock_passes() -> dict[type, dict[str, int]]:
     manager = get_qnn_pass_manager_cls()
     found = {}
     passes = *manager.get_annotation_passes(), *manager.get_export_passes(), *manager.get_capture_program_passes()
-    for each in dict.fromkeys(passes):
-        if each.__name__.startswith(("Decompose", "Convert", "Canonicalize")):
-            tree = ast.parse(inspect.getsource(sys.modules[each.__module__]))
+    for stock_pass in dict.fromkeys(passes):
+        if stock_pass.__name__.startswith(("Decompose", "Convert", "Canonicalize")):
+            tree = ast.parse(inspect.getsource(sys.modules[stock_pass.__module__]))
             tests = list(filter(_picks_operators, ast.walk(tree)))
             attributes = (node for test in tests for node in ast.walk(test) if isinstance(node, ast.Attribute))
             names = [(re.search(r"aten\.\w+\.\w+$", ast.unparse(node)), node) for node in attributes]
-            found[each] = {match[0]: node.lineno for match, node in reversed(names) if match}
+            found[stock_pass] = {match[0]: node.lineno for match, node in reversed(names) if match}
             for node in tests:  # some pick their operator by a part of its name
                 if isinstance(node, ast.Compare) and isinstance(node.left, ast.Constant):
-                    found[each][f"aten.{node.left.value!s}.default"] = node.lineno
+                    found[stock_pass][f"aten.{node.left.value!s}.default"] = node.lineno
     return found
 
 
@@ -139,14 +148,14 @@ def _picks_operators(node: ast.AST) -> bool:
     return isinstance(node, ast.Compare | ast.Set | ast.Dict)
 
 
-def _pytorch(op: OpOverload) -> Iterator[Finding]:
+def _pytorch(op: OpOverload) -> Iterator[Handler]:
     functions = python_decompositions(op)
     names = (f"decomposition {inspect.unwrap(function).__module__}.{function.__name__}" for function in functions)
-    yield from dict.fromkeys(map(Finding, itertools.repeat("PyTorch"), names, map(place_of, functions)))
+    yield from dict.fromkeys(map(Handler, itertools.repeat("PyTorch"), names, map(place_of, functions)))
     if is_cpp_composite(op):
-        yield Finding("PyTorch", "a C++ composite (CompositeImplicitAutograd)", _declaration(op))
+        yield Handler("PyTorch", "a C++ composite (CompositeImplicitAutograd)", _declaration(op))
     elif not functions:
-        yield Finding("PyTorch", "no decomposition", _declaration(op))
+        yield Handler("PyTorch", "no decomposition", _declaration(op))
 
 
 def _declaration(op: OpOverload) -> str:
@@ -160,11 +169,11 @@ def _becomes(op: OpOverload) -> list[str]:
     """Traces PyTorch's decomposition on made-up arguments: the first rank and list length that it accepts."""
     if not has_decomposition(op):
         return []
-    required = [each for each in schema(op).arguments if not each.has_default_value()]
+    required = [argument for argument in schema(op).arguments if not argument.has_default_value()]
     for rank, length in itertools.product((2, 3, 4, 5, 1, 0), (2, 1, 3)):
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            values = {each.name: _made_up(each, rank, length) for each in required}
-            keywords = {each.name: values.pop(each.name) for each in required if each.kwarg_only}
+            values = {argument.name: _made_up(argument, rank, length) for argument in required}
+            keywords = {argument.name: values.pop(argument.name) for argument in required if argument.kwarg_only}
             graph = make_fx(lambda: decomposed(op, *values.values(), **keywords))().graph  # noqa: B023 (called at once)
             if names := dict.fromkeys(str(found) for node in graph.nodes if (found := aten_op(node.target))):
                 return list(names)

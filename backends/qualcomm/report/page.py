@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import jinja2
 
 from ..cost.estimate import Estimate
-from ..verification.layers import Layer
+from ..verification.layer_errors import LayerError
 from ..verification.metrics import percent
 from ..verification.verdict import Verification
 from . import charts
@@ -27,12 +27,16 @@ class _Module:
 
 
 def render(
-    report: Report, verdict: Verification | None = None, layers: Sequence[Layer] = (), estimate: Estimate | None = None
+    report: Report,
+    verdict: Verification | None = None,
+    layers: Sequence[LayerError] = (),
+    estimate: Estimate | None = None,
 ) -> str:
+    """Returns the page's HTML."""
     fault = None if verdict is None else verdict.fault
     root, at_fault = _Module("model"), fault.origin.node if fault else None
     methods = report.methods or {"": report}
-    for method, operator in ((name, each) for name, own in methods.items() for each in own.operators):
+    for method, operator in ((name, op) for name, part in methods.items() for op in part.operators):
         path = [root]
         for name in filter(None, [method, *operator.origin.module.split(".")]):
             path.append(path[-1].children.setdefault(name, _Module(name)))
@@ -53,7 +57,7 @@ def render(
         at_fault=at_fault,
         charts=charts,
         percent=percent,
-        layers=charts.chart([(index, each.sqnr_db, each) for index, each in enumerate(layers)]),
+        layers=charts.chart([(index, layer.sqnr_db, layer) for index, layer in enumerate(layers)]),
         drops=sorted(itertools.pairwise(layers), key=lambda pair: pair[1].sqnr_db - pair[0].sqnr_db)[:_DROPS],
         plans=charts.chart(plans, report.tried[0].tolerance) if plans else None,
     )

@@ -33,6 +33,8 @@ class CpuOp:
 
 @dataclass(frozen=True)
 class Declined:
+    """A rule that an operator needed, and why it could not apply."""
+
     rule: str
     origin: Origin
     reason: str
@@ -90,11 +92,29 @@ class Tried:
 
 @dataclass(frozen=True)
 class Report(Prediction, Document):
-    """`rewrites` counts, for each rule, the operators of your model that it changed. `runtime` is the oldest
-    version of QNN that loads the file.
+    """What runs where, which rules fired, and why anything is left on the CPU.
 
-    A program with several methods has a report for each in `methods`. Its own adds them up, and `delegates` is the
-    most that one has. `contexts` is how many were asked for. Only a file that was verified has a predicted time.
+    The report of a verified file also has the fields of a `Prediction`.
+
+    Args:
+        soc: The chips that the file is for.
+        precision: The precisions of the build.
+        delegates: The number of delegates. With several methods, the most that one has.
+        htp_ops: The number of operators on the HTP.
+        cpu_ops: Each operator on the CPU, with its `op`, `inputs`, `outputs`, `reason`, `advice` and `origin`.
+        rewrites: For each rule, how many operators of the model it changed.
+        declined: The rules that would have helped and could not, with their reasons.
+        missing_kernels: CPU operators that this machine's ExecuTorch runtime lacks.
+        operators: Each operator of the model, with its `precision`.
+        notes: Costs, limits and the backend's warnings.
+        repairs: Each repair, with its `action`, `problem`, `origin` (where it was found), `origins` (all that it
+            changed) and `region`.
+        gave_up: Why no right file was found, or "".
+        tried: Each plan that a search tried, with its `name`, `shares`, `cpu_loss`, `loss`, `cycles`, `latency_ms`,
+            `tolerance` and `chosen`.
+        methods: A report for each method, in a file with several. This report adds those up.
+        runtime: The oldest version of QNN that loads the file.
+        contexts: The number of contexts that were asked for.
     """
 
     soc: str
@@ -117,18 +137,20 @@ class Report(Prediction, Document):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def precisions(self) -> dict[str, int]:
-        """How many operators of your model are in each."""
-        return dict(collections.Counter(each.precision for each in self.operators if each.place != "cpu").most_common())
+        """The number of your model's operators in each precision."""
+        return dict(collections.Counter(op.precision for op in self.operators if op.place != "cpu").most_common())
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def htp_share(self) -> float:
+        """The share of the final operators that run on the HTP."""
         total = self.htp_ops + len(self.cpu_ops)
         return self.htp_ops / total if total else 1.0
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def fully_delegated(self) -> bool:
+        """Whether nothing runs on the CPU, and there are no more delegates than were asked for."""
         return not self.cpu_ops and self.delegates <= self.contexts
 
     def _outcome(self) -> list[str]:
@@ -137,9 +159,9 @@ class Report(Prediction, Document):
 
     def __str__(self) -> str:
         if self.methods:
-            own = [each for each in self.notes if all(each not in method.notes for method in self.methods.values())]
-            parts = [f"Method {name}: {each}" for name, each in self.methods.items()]
-            ending = "\n".join([*self._outcome(), *(_wrap(f"Note: {each}") for each in own)])
+            general = [note for note in self.notes if all(note not in method.notes for method in self.methods.values())]
+            parts = [f"Method {name}: {report}" for name, report in self.methods.items()]
+            ending = "\n".join([*self._outcome(), *(_wrap(f"Note: {note}") for note in general)])
             return "\n\n".join(filter(None, [*parts, ending]))
         total, share = self.htp_ops + len(self.cpu_ops), int(self.htp_share * 100)
         lines = [
@@ -152,7 +174,7 @@ class Report(Prediction, Document):
         lines += [_wrap(f"Operators by precision: {counts}")] * (len(self.precisions) > 1)
         lines += self._outcome()
         lines += map(str, self.repairs)
-        lines += [_wrap(f"Note: {each}") for each in self.notes]
+        lines += [_wrap(f"Note: {note}") for note in self.notes]
         if self.rewrites:
             counts = ", ".join(f"{name}\0x{count}" for name, count in self.rewrites.items())  # no line ends at \0
             lines.append(_wrap(f"Rewrites: {counts}").replace("\0", " "))
@@ -168,8 +190,8 @@ class Report(Prediction, Document):
 
 def _describe(group: list[CpuOp]) -> list[str]:
     first = group[0]
-    where, ops = first.origin, list(dict.fromkeys(each.op for each in group))
-    modules = list(dict.fromkeys(each.origin.module for each in group if each.origin.module))
+    where, ops = first.origin, list(dict.fromkeys(cpu_op.op for cpu_op in group))
+    modules = list(dict.fromkeys(cpu_op.origin.module for cpu_op in group if cpu_op.origin.module))
     pieces = f", as {', '.join(ops)}" * (ops != [where.op])
     lines = [f"On the CPU: {where.op} x{len({op.origin for op in group})}{pieces}"]
     lines += [f"  at      {where.file}:{where.line}", f"          {where.code}"] if where.file else []
@@ -179,6 +201,7 @@ def _describe(group: list[CpuOp]) -> list[str]:
 
 
 def grouped(items: list[Any], key: Any) -> dict[Any, list[Any]]:
+    """Groups the items by a key, in the order of their first appearance."""
     groups = collections.defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -194,4 +217,5 @@ def _count(number: int, noun: str) -> str:
 
 
 def some_of(names: list[str]) -> str:
+    """Lists the first few names, and counts the rest."""
     return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")

@@ -10,14 +10,18 @@ from .target import Target
 
 
 def is_reference(target: str | Target) -> bool:
+    """Whether the target is "reference", which runs the rewritten model in PyTorch."""
     return isinstance(target, str) and target.strip().lower() == REFERENCE
 
 
 def resolve(target: str | Target, timeout: float = Simulator.timeout, verbose: bool = False) -> Target:
-    """From "simulator", "onnxruntime", "adb", "adb:SERIAL" or "aihub:DEVICE". Only the first two take options."""
+    """Returns the Target for "simulator", "onnxruntime", "adb", "adb:SERIAL" or "aihub:DEVICE".
+
+    `timeout` and `verbose` apply to the first two.
+    """
     if isinstance(target, Target):
         return target
-    kind, _, detail = (each.strip() for each in str(target).partition(":"))
+    kind, _, detail = (part.strip() for part in str(target).partition(":"))
     if kind.lower() == "simulator" and not detail:
         return Simulator(timeout, verbose)
     if kind.lower().replace(" ", "") == OnnxRuntime.name and not detail:

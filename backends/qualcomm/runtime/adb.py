@@ -20,7 +20,7 @@ from ..support import progress
 from . import android_files
 from .adb_client import AdbClient, last_lines
 from .pte import Pte, Slot
-from .target import Job, Outputs, Target, batches
+from .target import Outputs, PteCall, Target, batches
 
 HOME = "/data/local/tmp/qnn_passes"
 _CLEAN_UP_SECONDS = 10
@@ -29,9 +29,17 @@ _FULL = "The device's disk may be full."
 
 @dataclass
 class Adb(Target):
-    """`host` is a remote adb server, as HOST or HOST:PORT.
+    """A target: a phone on adb, which runs the file with ExecuTorch's `qnn_executor_runner`.
 
-    Outputs come from one run of each sample. Latency is the mean of `iterations` more runs of the first.
+    Outputs come from one run of each sample. The latency is the mean of further runs of the first sample.
+
+    Args:
+        serial: The device. None means the one in ANDROID_SERIAL, or the only one.
+        host: A remote adb server, as HOST or HOST:PORT.
+        build_folder: ExecuTorch's build-android folder. None means EXECUTORCH_ANDROID_BUILD, or ./build-android.
+        sdk_root: A QNN SDK that has the Android libraries. None means QNN_SDK_ROOT.
+        iterations: How many runs are timed.
+        timeout: Seconds that one adb command may take.
     """
 
     serial: str | None = None
@@ -43,10 +51,11 @@ class Adb(Target):
     name, loads_shared_weights = "adb", True
 
     def soc(self) -> str:
+        """Asks the device for its chip."""
         return _soc(self._connect())
 
-    def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
-        """The calls of one method go in one push. The runner keeps its state from each to the next."""
+    def run_calls(self, calls: Iterable[PteCall]) -> Generator[Outputs, None, None]:
+        """Pushes consecutive calls of one method together. The runner keeps its state from one to the next."""
         stateful = None
         for pte, samples in batches(calls):
             if pte.has_state and stateful:
@@ -58,8 +67,8 @@ class Adb(Target):
             yield from self._run(pte, samples)
 
     def _run(self, pte: Pte, samples: Sequence[Sequence[Any]]) -> list[Outputs]:
-        for each in samples:
-            pte.check_inputs(each)
+        for sample in samples:
+            pte.check_inputs(sample)
         _, slots = pte.tensor_slots("The runner")
         device = self._connect()
         pte.require_soc(soc := _soc(device), f"device {device.serial}")
@@ -89,10 +98,10 @@ class Adb(Target):
                     replace(device, timeout=_CLEAN_UP_SECONDS).shell(["rm", "-rf", folder])
             values = [_read_outputs(Path(local, "outputs"), index, slots) for index in range(len(samples))]
             latency = self._latency(Path(local, "outputs"), repeats) if iterations else None
-            return [Outputs(each, latency) for each in values]
+            return [Outputs(value, latency) for value in values]
 
     def _latency(self, folder: Path, repeats: int) -> float | None:
-        """None if two cold runs differ by more than all the warm ones take."""
+        """Returns the milliseconds of a warm run, or None if noise in the cold run hides them."""
         cold = _read_milliseconds(folder, "cold") if repeats > 1 else 0
         warm = _read_milliseconds(folder, "timed") * repeats - cold
         return warm / self.iterations if warm > 0 else None
@@ -112,20 +121,23 @@ def _soc(device: AdbClient) -> str:
 
 
 def _push_libraries(device: AdbClient, files: list[Path], scratch: str) -> str:
-    """They live in a folder named after their content, which appears only once it is whole."""
+    """Pushes the runner and its libraries unless the device has them, and returns their folder.
+
+    The folder is named after its content, and a file appears there only when it is complete.
+    """
     folder = f"{HOME}/lib-{digest(hashlib.sha256(file.read_bytes()).digest() for file in files).hex()[:16]}"
     present = " && ".join(shlex.join(["test", "-f", f"{folder}/{file.name}"]) for file in files)
     if device.attempt("shell", present)[0]:
-        draft = f"{scratch}/lib"
-        device.shell(["mkdir", "-p", draft, folder])
-        device.call("push", *map(str, files), draft)
-        drafts = [f"{draft}/{file.name}" for file in files]
-        device.shell(["chmod", "755", f"{draft}/{android_files.RUNNER}"], ["mv", *drafts, folder])
+        staging = f"{scratch}/lib"
+        device.shell(["mkdir", "-p", staging, folder])
+        device.call("push", *map(str, files), staging)
+        staged = [f"{staging}/{file.name}" for file in files]
+        device.shell(["chmod", "755", f"{staging}/{android_files.RUNNER}"], ["mv", *staged, folder])
     return folder
 
 
 def _write_job(folder: Path, pte: Pte, samples: Sequence[Sequence[Any]], repeats: int) -> list[Path]:
-    """Each list of inputs has the name of the folder that its run writes to."""
+    """Writes the program, the inputs and one input list for each run. A list is named after its output folder."""
     lines = []
     for number, inputs in enumerate(samples):
         names = [f"input_{number}_{index}.raw" for index in range(len(inputs))]
@@ -160,7 +172,7 @@ def _execute(device: AdbClient, folder: str, libraries: str, pte: Pte, run: str,
 
 
 def _read_outputs(folder: Path, sample: int, slots: list[Slot]) -> list[Any]:
-    """The runner can exit with 0 and still have written nothing."""
+    """Reads one sample's outputs. The runner can exit with 0 and still have written nothing."""
     values = []
     for index, slot in enumerate(slots):
         file = folder / f"output_{sample}_{index}.raw"
@@ -173,7 +185,7 @@ def _read_outputs(folder: Path, sample: int, slots: list[Slot]) -> list[Any]:
 
 
 def _read_milliseconds(folder: Path, run: str) -> float:
-    """The runner gives the mean over its list, of the sum over its iterations."""
+    """Reads the runner's timing: the total of its iterations, averaged over its input list."""
     try:
         return float((folder / f"{run}_speed.txt").read_text())
     except (OSError, ValueError):

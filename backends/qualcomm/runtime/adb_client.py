@@ -16,21 +16,21 @@ _STATES = {
 
 @dataclass(frozen=True)
 class AdbClient:
-    """`host` is an adb server, as HOST or HOST:PORT."""
+    """Runs adb commands. `host` is an adb server, as HOST or HOST:PORT."""
 
     host: str | None
     timeout: float
     serial: str | None = None
 
     def devices(self) -> dict[str, str]:
-        """The state of each device, by serial."""
+        """Returns the state of each device, by serial."""
         rows = [line.split("\t") for line in self.call("devices").splitlines() if "\t" in line]
         if not rows:
             raise DeviceError("adb finds no device. Connect one and turn on USB debugging.")
         return {name: state.strip() for name, state, *_ in rows}
 
     def pick(self, serial: str | None) -> "AdbClient":
-        """The named device, the one in ANDROID_SERIAL, or the only one."""
+        """Returns a client for the named device, the one in ANDROID_SERIAL, or the only one."""
         states, serial = self.devices(), serial or os.environ.get("ANDROID_SERIAL") or None
         if serial is None and len(states) > 1:
             raise DeviceError(f"adb finds several devices: {', '.join(states)}. Name one, as in adb:{min(states)}.")
@@ -42,16 +42,18 @@ class AdbClient:
         return AdbClient(self.host, self.timeout, serial)
 
     def call(self, *arguments: str) -> str:
+        """Runs an adb command and returns its output. Any failure raises."""
         status, text = self.attempt(*arguments)
         if status:
             raise DeviceError(f"`adb {arguments[0]}` failed: {last_lines(text)}", text)
         return text
 
     def shell(self, *commands: list[str]) -> str:
+        """Runs commands on the device until one fails, with their arguments quoted."""
         return self.call("shell", " && ".join(map(shlex.join, commands)))
 
     def attempt(self, *arguments: str) -> tuple[int, str]:
-        """The exit status and output. A full disk and a lost device raise."""
+        """Runs an adb command and returns its exit status and output. Only a full disk or a lost device raises."""
         if not (program := shutil.which("adb")):
             raise DeviceError("adb is not on PATH. Install Android's platform tools, such as Debian's package adb.")
         host, _, port = (self.host or "").partition(":")
@@ -71,4 +73,5 @@ class AdbClient:
 
 
 def last_lines(text: str) -> str:
+    """Returns the end of a command's output as one short line."""
     return " / ".join(text.strip().splitlines()[-4:])[:600]

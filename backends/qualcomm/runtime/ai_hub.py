@@ -19,18 +19,18 @@ from ..errors import DeviceError, QnnPassesError, RunFailed, unknown_name
 from ..support import progress
 from .context_binary import calls_of, place_of, require_only_delegates
 from .pte import Pte, Slot
-from .target import Job, Outputs, Target, batches
+from .target import Outputs, PteCall, Target, batches
 
-Samples = Sequence[Sequence[Any]]
+InputLists = Sequence[Sequence[Any]]
 _FIRST_POLL, _LONGEST_POLL = 0.25, 10.0  # seconds
 _CONFIGURE = "Run `qai-hub configure --api_token TOKEN`."
 
 
 @dataclass(frozen=True)
 class _Binary:
-    """`inputs` has the program's input and the shape for each name. One that the model does not read has none.
+    """A context binary, and how its tensors map to the program's.
 
-    `outputs` has the name of each of the program's outputs.
+    `inputs` maps a tensor's name to the program's input and its shape. `outputs` names each output of the program.
     """
 
     data: bytes
@@ -41,9 +41,12 @@ class _Binary:
 
 @dataclass
 class AiHub(Target):
-    """`client` is a `qai_hub.Client`; by default the one that `qai-hub configure` set up.
+    """A target: a device at Qualcomm AI Hub. The compiled binary and the inputs are uploaded.
 
-    `timeout` covers one job.
+    Args:
+        device: Its name, as `qai-hub list-devices` shows it, in any letter case.
+        client: A `qai_hub.Client`. None means the one that `qai-hub configure` set up.
+        timeout: Seconds that one job may take.
     """
 
     device: str
@@ -52,11 +55,12 @@ class AiHub(Target):
     name, takes_int64 = "aihub", False
 
     def soc(self) -> str:
+        """Asks AI Hub for the device's chip."""
         with self._plain_errors():
             return _soc(self._find_device())
 
-    def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
-        """The calls of one method go in one job."""
+    def run_calls(self, calls: Iterable[PteCall]) -> Generator[Outputs, None, None]:
+        """Submits consecutive calls of one method as one job."""
         for pte, samples in batches(calls):
             deadline = time.monotonic() + self.timeout
             with progress.stage(f"Running on {self.device}"), self._plain_errors():
@@ -68,12 +72,12 @@ class AiHub(Target):
                     raise
             yield from outputs
 
-    def _submit(self, pte: Pte, samples: Samples, deadline: float) -> tuple[_Binary, Any]:
+    def _submit(self, pte: Pte, samples: InputLists, deadline: float) -> tuple[_Binary, Any]:
         from qai_hub.client import RateLimitedError
 
-        samples = [[_narrowed(*pair) for pair in itertools.zip_longest(each, pte.inputs)] for each in samples]
-        for each in samples:
-            pte.check_inputs(each)
+        samples = [[_narrowed(*pair) for pair in itertools.zip_longest(sample, pte.inputs)] for sample in samples]
+        for sample in samples:
+            pte.check_inputs(sample)
         pte.tensor_slots("AI Hub")
         device = self._find_device()
         pte.require_soc(soc := _soc(device), f"AI Hub's {device.name}")
@@ -83,8 +87,8 @@ class AiHub(Target):
             file = Path(folder, "forward.bin")  # the extension tells Hub the format
             file.write_bytes(binary.data)
             model = self.client.upload_model(str(file))
-        columns = {name: [each[index] for each in samples] for name, (index, _) in binary.inputs.items()}
-        arrays = {name: [x.numpy().reshape(binary.inputs[name][1]) for x in own] for name, own in columns.items()}
+        columns = {name: [sample[index] for sample in samples] for name, (index, _) in binary.inputs.items()}
+        arrays = {name: [x.numpy().reshape(binary.inputs[name][1]) for x in column] for name, column in columns.items()}
         given = model, device, self.client.upload_dataset(arrays)
         for _ in _polls(deadline):
             with contextlib.suppress(RateLimitedError):
@@ -99,16 +103,20 @@ class AiHub(Target):
             require_configuration()
             self.client = qai_hub.Client()
             self.client.set_verbose(False)
-        devices = {each.name.lower(): each for each in self.client.get_devices() if "framework:qnn" in each.attributes}
+        devices = {
+            device.name.lower(): device for device in self.client.get_devices() if "framework:qnn" in device.attributes
+        }
         if self.device.lower() not in devices:
-            names = [each.name for each in devices.values()]
+            names = [device.name for device in devices.values()]
             hint = "`qai-hub list-devices` shows those that run QNN."
             raise DeviceError(str(unknown_name("AI Hub device", self.device, names, hint)))
         return devices[self.device.lower()]
 
     def _runtime_version(self, pte: Pte) -> str:
-        """The oldest that can load the binary."""
-        offered = [each.api_version for each in self.client.get_frameworks() if each.name.upper() == "QAIRT"]
+        """Returns AI Hub's oldest QNN runtime that can load the binary."""
+        offered = [
+            framework.api_version for framework in self.client.get_frameworks() if framework.name.upper() == "QAIRT"
+        ]
         need = pte.qnn_version or (0, 0)
         versions = {tuple(map(int, re.findall(r"\d+", name)[:2])): name for name in sorted(offered, reverse=True)}
         if not (able := [numbers for numbers in versions if numbers >= need]):
@@ -136,7 +144,7 @@ class AiHub(Target):
 
 
 def require_configuration() -> None:
-    """Without contacting Hub."""
+    """Raises unless AI Hub's client is configured. It does not contact AI Hub."""
     from qai_hub.api_utils import get_config_path
 
     if not Path(get_config_path()).is_file():
@@ -144,9 +152,15 @@ def require_configuration() -> None:
 
 
 def _soc(device: Any) -> str:
-    """Its `soc-model` is QNN's number for the chip. The names of chipsets follow marketing, as in IQ-9075."""
-    numbers = [each.removeprefix("soc-model:") for each in device.attributes if each.startswith("soc-model:")]
-    chips = [each.removeprefix("chipset:").upper() for each in device.attributes if each.startswith("chipset:")]
+    """Returns the chip by its `soc-model`, which is QNN's number. Chipset names follow marketing, as in IQ-9075."""
+    numbers = [
+        attribute.removeprefix("soc-model:") for attribute in device.attributes if attribute.startswith("soc-model:")
+    ]
+    chips = [
+        attribute.removeprefix("chipset:").upper()
+        for attribute in device.attributes
+        if attribute.startswith("chipset:")
+    ]
     by_name = [name for name in SOCS for chip in chips if chip.removeprefix("QUALCOMM-").startswith(name)]
     known = [name for name in SOCS if str(QcomChipset[name].value) in numbers] if numbers else by_name
     if not known:
@@ -156,7 +170,7 @@ def _soc(device: Any) -> str:
 
 
 def _only_binary(pte: Pte, soc: str) -> _Binary:
-    """That chip's. Refuses a method that is more than one call of one delegate."""
+    """Returns the binary for that chip. It refuses a method that is more than one call of one delegate."""
     require_only_delegates(pte, "AI Hub")
     if (count := len(pte.plan.delegates)) != 1:
         raise DeviceError(f"AI Hub runs one QNN context binary, and this program has {count} delegates. Use adb.")
@@ -190,7 +204,7 @@ def _polls(deadline: float) -> Iterator[None]:
 
 
 def _match(theirs: list[str], ours: list[str]) -> dict[str, str]:
-    """Hub may respell names, or number them. They pair by their letters and digits, and failing that by order."""
+    """Pairs AI Hub's tensor names with ours by their letters and digits, or else by order. Hub may respell them."""
     if len(theirs) != len(ours):
         raise DeviceError(f"AI Hub speaks of the tensors {theirs}, and the program has {ours}.")
     plain = {re.sub(r"[\W_]", "", name): name for name in ours}
@@ -198,27 +212,27 @@ def _match(theirs: list[str], ours: list[str]) -> dict[str, str]:
     return dict(zip(theirs, ours if None in found or len(plain) < len(ours) else map(str, found), strict=True))
 
 
-def _stands_for(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Hub may change a width. Floats in place of integers would be dequantized values, and the reverse raw ones."""
+def _casts_safely(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether a cast to `dtype` is safe. Hub may change a width, but floats for integers would be dequantized."""
     if tensor.is_floating_point() or dtype.is_floating_point:
         return tensor.is_floating_point() and dtype.is_floating_point
     return tensor.to(dtype).long().equal(tensor.long())
 
 
-def _collect(job: Any, pte: Pte, samples: Samples, binary: _Binary, deadline: float) -> list[Outputs]:
+def _collect(job: Any, pte: Pte, samples: InputLists, binary: _Binary, deadline: float) -> list[Outputs]:
     if not any(job.get_status().finished for _ in _polls(deadline)):
         raise DeviceError(f"The AI Hub job did not finish in time, and goes on at {job.url}. Raise `timeout`.")
     if not (status := job.get_status()).success:
         raise RunFailed(f"The AI Hub job failed: {status.message}. See {job.url}")
     data = job.download_output_data() or {}
-    arrays = {own: data[name] for name, own in _match(list(data), binary.output_order).items()}
+    arrays = {output: data[name] for name, output in _match(list(data), binary.output_order).items()}
     columns = []
     for name, slot in zip(binary.outputs, pte.tensor_slots("AI Hub")[1], strict=True):
-        if [each.size * slot.dtype.itemsize for each in arrays[name]] != [slot.size] * len(samples):
-            shapes = [each.shape for each in arrays[name]]
+        if [array.size * slot.dtype.itemsize for array in arrays[name]] != [slot.size] * len(samples):
+            shapes = [array.shape for array in arrays[name]]
             raise DeviceError(f"AI Hub returned {name} with the shapes {shapes}, where {slot} was due. See {job.url}")
         tensors = [torch.from_numpy(np.array(array)) for array in arrays[name]]
-        if other := next((tensor.dtype for tensor in tensors if not _stands_for(tensor, slot.dtype)), None):
+        if other := next((tensor.dtype for tensor in tensors if not _casts_safely(tensor, slot.dtype)), None):
             raise DeviceError(f"AI Hub returned {name} as {other}, where {slot} was due. See {job.url}")
         columns.append([tensor.to(slot.dtype).reshape(slot.shape) for tensor in tensors])
     profile = job.download_profile()

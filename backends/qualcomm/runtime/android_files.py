@@ -21,7 +21,7 @@ _HOW_TO_GET_SDK = (
 
 
 def find(pte: Pte, soc: str, build_folder: str | Path | None, sdk_root: str | Path | None) -> list[Path]:
-    """Names every missing file at once, and refuses libraries older than the compiler."""
+    """Returns the files to push. It names every missing file at once, and refuses libraries older than the compiler."""
     build = Path(build_folder or os.environ.get(BUILD_VARIABLE) or "build-android").expanduser().absolute()
     sdk = Path(sdk_root or os.environ.get("QNN_SDK_ROOT", "")).expanduser().absolute()
     built, libraries = [build / name for name in _FROM_BUILD], []

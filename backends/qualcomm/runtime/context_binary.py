@@ -17,8 +17,8 @@ Shapes = Mapping[str, tuple[int, ...]]  # by the tensor's name, in the binary's 
 
 
 @dataclass(frozen=True)
-class Graph:
-    """One delegate's, for one chip. `data` is its context binary."""
+class ContextBinary:
+    """The context binary of one delegate for one chip, with the shapes of its tensors."""
 
     data: bytes
     inputs: Shapes
@@ -26,16 +26,17 @@ class Graph:
     spill_bytes: int
 
 
-def graphs_of(pte: Pte, soc: str) -> list[Graph]:
-    """In the order of the method's delegates."""
+def binaries_of(pte: Pte, soc: str) -> list[ContextBinary]:
+    """Returns the binaries of the method's delegates, in order."""
     binaries = [pte.context_for(context, soc) for context in pte.contexts]
     found, _ = isolated(
         lambda: [read_graph(data, soc, pte.method) for data in binaries], "Reading the context binary", 600
     )
-    return [Graph(data, *parts) for data, parts in zip(binaries, found, strict=True)]
+    return [ContextBinary(data, *parts) for data, parts in zip(binaries, found, strict=True)]
 
 
 def read_graph(data: bytes, soc: str, graph: str) -> tuple[Shapes, Shapes, int]:
+    """Asks QNN for a binary's inputs, outputs and spill bytes. It may crash, so it runs in a child process."""
     option = generate_qnn_executorch_option(Chips((soc,)).specs(A8W8, is_from_context_binary=True))
     wrapped = bytes(PyQnnManagerAdaptor.QnnManager(option).MakeBinaryInfo(data))  # the manager keeps only a pointer
     manager = PyQnnManagerAdaptor.QnnManager(option, wrapped)
@@ -48,7 +49,7 @@ def read_graph(data: bytes, soc: str, graph: str) -> tuple[Shapes, Shapes, int]:
 
 
 def require_only_delegates(pte: Pte, runtime: str) -> None:
-    """For a runtime that takes the binaries without ExecuTorch."""
+    """Raises unless the binaries alone are the whole method, for a runtime other than ExecuTorch."""
     if pte.has_state:
         raise DeviceError(f"{runtime} cannot run mutable buffers. Pass the state in and out as tensors, or use adb.")
     if pte.cpu_kernels or not pte.socs:
@@ -61,9 +62,9 @@ def require_only_delegates(pte: Pte, runtime: str) -> None:
     pte.tensor_slots(runtime)
 
 
-def calls_of(pte: Pte, soc: str) -> Iterator[tuple[Graph, dict[str, int]]]:
-    """Each delegate in its turn, with the index of the program's value for each of its tensors."""
-    graphs = graphs_of(pte, soc)
+def calls_of(pte: Pte, soc: str) -> Iterator[tuple[ContextBinary, dict[str, int]]]:
+    """Yields each delegate in running order, with the index of the program's value for each of its tensors."""
+    graphs = binaries_of(pte, soc)
     for call in (instruction.instr_args for instruction in pte.plan.chains[0].instructions):
         graph = graphs[call.delegate_index]
         # The runtime binds inputs by the position in their names, and outputs in the binary's order.
@@ -72,6 +73,6 @@ def calls_of(pte: Pte, soc: str) -> Iterator[tuple[Graph, dict[str, int]]]:
 
 
 def place_of(plan: schema.ExecutionPlan, index: int) -> Hashable:
-    """A view of a tensor is another value in the same memory."""
+    """Returns where a value lies in memory, which a view shares with its tensor."""
     memory = getattr(plan.values[index].val, "allocation_info", None)
     return (memory.memory_id, memory.memory_offset) if memory else index

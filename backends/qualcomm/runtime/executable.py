@@ -6,39 +6,43 @@ from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..capture.calls import Call
+from ..capture.calls import MethodCall
 from ..core.formats import Format, converted
 from ..core.language import CHUNK, without_padding
 from .pte import Pte
-from .target import Job, Outputs, Runner, Target
+from .target import Outputs, PteCall, Runner, Target
 
 
 @dataclass(frozen=True)
 class Executable:
-    """With `is_stand_in` the file is not the one that ships, which the target cannot load."""
+    """A .pte on a target. With `is_stand_in` it is an equivalent build, as the target cannot load the real file."""
 
     target: Target
     pte: Pte
     is_stand_in: bool = False
 
     def run(self, method: str, inputs: Sequence[Any]) -> Outputs:
-        """From the first state."""
+        """Runs one call from the initial state."""
         return self.decoded(method, self.target.run(*self.encoded(method, inputs)))
 
-    def run_calls(self, calls: Iterable[Call]) -> Generator[Outputs, None, None]:
+    def run_calls(self, calls: Iterable[MethodCall]) -> Generator[Outputs, None, None]:
+        """Runs calls in order, each from the state that the last one left."""
         calls, ahead = itertools.tee(calls)
         with contextlib.closing(self.target.run_calls(itertools.starmap(self.encoded, ahead))) as results:
             for (method, _), outputs in zip(calls, results, strict=True):
                 yield self.decoded(method, outputs)
 
     def open(self) -> Runner:
+        """Loads the program, which then keeps its state."""
         return _Translating(self, self.target.open(self.pte))
 
-    def encoded(self, method: str, inputs: Sequence[Any]) -> Job:
+    def encoded(self, method: str, inputs: Sequence[Any]) -> PteCall:
+        """Converts the model's inputs to the file's formats."""
         inputs = without_padding(inputs) if method == CHUNK and self.pte.takes_prompts else inputs
         return (pte := self.pte.of(method)), converted(inputs, pte.formats.inputs, Format.encode)
 
     def decoded(self, method: str, outputs: Outputs) -> Outputs:
+        """Converts the file's outputs to the model's tensors, in place."""
         outputs[:] = converted(outputs, self.pte.of(method).formats.outputs, Format.decode)
         return outputs
 

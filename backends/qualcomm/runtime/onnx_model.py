@@ -15,7 +15,7 @@ _OPSETS, _IR_VERSION = {"": 21, "com.microsoft": 1}, 10
 
 
 def onnx_model(pte: Pte, soc: str) -> bytes:
-    """Its inputs and outputs have the names, shapes and formats of the .pte."""
+    """Returns the serialized model. Its inputs and outputs have the names, shapes and formats of the .pte."""
     from onnx import helper  # slow to import, and few runs need it
 
     require_only_delegates(pte, "ONNX Runtime")

@@ -14,18 +14,24 @@ from ..support.isolation import Worker
 from . import run_onnx
 from .onnx_model import onnx_model
 from .pte import Pte
-from .target import Job, Outputs, Target
+from .target import Outputs, PteCall, Target
 
 
 @dataclass
 class OnnxRuntime(Target):
-    """Where models can be lowered, on x86-64, the provider runs Qualcomm's simulator. So it reports no time."""
+    """A target: ONNX Runtime's QNN provider. On x86-64 that is Qualcomm's simulator, so it reports no time.
+
+    Args:
+        timeout: Seconds that one run may take.
+        verbose: Shows QNN's log.
+    """
 
     timeout: float = 1800
     verbose: bool = False
     name = "onnxruntime"
 
-    def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
+    def run_calls(self, calls: Iterable[PteCall]) -> Generator[Outputs, None, None]:
+        """Runs each method as an ONNX model, in a child process."""
         with contextlib.ExitStack() as stack:
             workers: dict[str, Worker] = {}
             for pte, inputs in calls:

@@ -9,10 +9,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from .._passes.exported_programs import copy_program, lifted_constants
 from .._passes.ops import CONVERT, LAYERS, RESHAPES_AND_PERMUTES, aten, is_barrier
-from .._passes.program import copy_program, lifted_constants
 from .._passes.qdq import encoding_of, is_dequantize, is_quantize
-from ..capture.calls import Call
+from ..capture.calls import MethodCall
 from ..capture.evaluate import evaluate
 from ..capture.samples import digest
 from ..capture.state import State
@@ -25,36 +25,42 @@ _ALLOCATE = LAYERS | {aten.add.Tensor, aten.mul.Tensor, aten.relu.default, aten.
 
 
 class Reference:
-    """Called like an Executable, and a Runner of its own. It rounds inputs and outputs as their `formats` would."""
+    """Runs programs in PyTorch, with the interface of an Executable and of a Runner.
+
+    It rounds inputs and outputs as their `formats` would.
+    """
 
     def __init__(self, programs: Mapping[str, ExportedProgram], formats: Mapping[str, Formats] | None = None) -> None:
         self._programs, self._formats = programs, formats or {}
         self.state: State = {}
 
     def run(self, method: str, inputs: Sequence[Any]) -> Outputs:
+        """Runs one call, and keeps the state that it leaves."""
         formats = self._formats.get(method, Formats())
         inputs = converted(inputs, formats.inputs, Format.round_trip)
         outputs, self.state = evaluate(self._programs[method], list(inputs), self.state)
         return Outputs(converted(outputs, formats.outputs, Format.round_trip))
 
-    def run_calls(self, calls: Iterable[Call]) -> Generator[Outputs, None, None]:
+    def run_calls(self, calls: Iterable[MethodCall]) -> Generator[Outputs, None, None]:
+        """Runs calls in order from the initial state."""
         runner = self.open()
         return (runner.run(*call) for call in calls)
 
     def open(self) -> "Reference":
-        """One at the first state."""
+        """Returns another Reference, at the initial state."""
         return Reference(self._programs, self._formats)
 
     def reset(self) -> None:
+        """Goes back to the initial state."""
         self.state = {}
 
     close = reset
 
 
 def fake_quantized(programs: Mapping[str, ExportedProgram]) -> dict[str, ExportedProgram]:
-    """Copies that give the same values in a fraction of the time, and are fit only to be run.
+    """Returns copies that give the same values several times faster, and can only be run.
 
-    Weights are dequantized once, and each pair of Q and DQ is one rounding in floats.
+    Weights are dequantized once, and each pair of Q and DQ becomes one rounding in floats.
     """
     copies, weights = {name: copy_program(program) for name, program in programs.items()}, dict[str, Tensor]()
     for program in copies.values():

@@ -23,7 +23,7 @@ _SECONDS = 120  # for one case
 
 
 def open_session(model: str | bytes) -> Any:
-    """On the QNN provider, from a path or from the bytes of a model."""
+    """Opens a session on the QNN provider, from a path or from the bytes of a model."""
     import onnxruntime
     import onnxruntime_qnn
 
@@ -41,11 +41,12 @@ def open_session(model: str | bytes) -> Any:
 
 
 def run(session: Any, inputs: list[Any]) -> list[Any]:
+    """Runs a session on inputs that are given in order."""
     return session.run(None, {slot.name: value for slot, value in zip(session.get_inputs(), inputs, strict=True)})
 
 
 def error_of(got: Any, want: Any) -> float:
-    """The largest error over the largest value. Integers must be equal, and what is infinite is not compared."""
+    """Returns the largest error over the largest value. Integers must be equal, and infinities are not compared."""
     if want.dtype.kind != "f" or got.shape != want.shape:
         return 0.0 if np.array_equal(got, want) else float("inf")
     finite = np.abs(want) < 65504
@@ -54,7 +55,7 @@ def error_of(got: Any, want: Any) -> float:
 
 
 def measure(model: Path) -> dict[str, float]:
-    """The model's .npz has its inputs and PyTorch's outputs. The first run is cold, and is not timed."""
+    """Returns a model's error and time. Its .npz has the inputs and PyTorch's outputs. The cold run is not timed."""
     session, tensors = open_session(str(model)), np.load(model.with_suffix(".npz"))
     inputs, wanted = ([tensors[name] for name in tensors if name.startswith(side)] for side in ("input", "output"))
     error, times = max(map(error_of, run(session, inputs), wanted)), []
@@ -66,7 +67,7 @@ def measure(model: Path) -> dict[str, float]:
 
 
 def attempt(folder: Path, case: dict[str, Any]) -> tuple[str, float]:
-    """In a process of its own, as a fault can crash it."""
+    """Measures one case in a process of its own, as a fault can crash it."""
     if "file" not in case:
         return case["outcome"], 0
     try:
@@ -81,7 +82,7 @@ def attempt(folder: Path, case: dict[str, Any]) -> tuple[str, float]:
 
 
 def main(folder: Path) -> bool:
-    """Whether all that ran with the rules on is right."""
+    """Prints the table, and returns whether every case that ran with the rules on is right."""
     suite, outcomes = json.loads((folder / "cases.json").read_text()), []
     print(f"{'Rule':<32}{'Precision':<11}{'Without it':<18}With the rule")
     for row in suite["faults"]:

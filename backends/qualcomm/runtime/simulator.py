@@ -16,14 +16,17 @@ from ..errors import QnnPassesError
 from ..support import progress
 from ..support.isolation import Worker
 from .pte import Pte
-from .target import Job, Outputs, Runner, Target
+from .target import Outputs, PteCall, Runner, Target
 
 
 @dataclass
 class Simulator(Target):
-    """It gives the HTP's numbers. Its run time says nothing about a device, so none is reported.
+    """A target: Qualcomm's x86 simulator. It gives the HTP's numbers, and reports no time.
 
-    Of a file for several chips it runs the part for `chip`, by default the oldest.
+    Args:
+        timeout: Seconds that one run may take.
+        verbose: Shows QNN's log.
+        chip: Whose part to run, in a file for several chips. None means the oldest.
     """
 
     timeout: float = 1800
@@ -32,14 +35,17 @@ class Simulator(Target):
     name, shares_state, takes_dynamic_shapes = "simulator", True, True
 
     def for_each_chip(self, pte: Pte) -> Sequence[Target]:
+        """Returns one simulator for each HTP architecture in the file."""
         socs = [soc for method in pte.methods for soc in pte.of(method).socs]
         return [replace(self, chip=soc) for soc in {htp_arch(soc): soc for soc in socs}.values()] or [self]
 
     def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
+        """Runs one call from the initial state."""
         with contextlib.closing(_Loaded(self, pte, pte.methods if pte.has_state else [pte.method])) as runner:
             return runner.run(pte.method, inputs)
 
-    def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
+    def run_calls(self, calls: Iterable[PteCall]) -> Generator[Outputs, None, None]:
+        """Runs calls in order in one child process."""
         with contextlib.ExitStack() as stack:
             runner = None
             for pte, inputs in calls:
@@ -47,11 +53,12 @@ class Simulator(Target):
                 yield runner.run(pte.method, inputs)
 
     def open(self, pte: Pte) -> Runner:
+        """Loads all methods in a child process."""
         return _Loaded(self, pte, pte.methods)
 
 
 class _Loaded(Runner):
-    """All `methods` are loaded before any runs, as loading one writes its first state."""
+    """A program in a child process. All `methods` are loaded before any runs, as loading one resets the state."""
 
     def __init__(self, simulator: Simulator, pte: Pte, methods: Sequence[str]) -> None:
         sdk.require()

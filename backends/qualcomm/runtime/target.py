@@ -22,12 +22,14 @@ class Outputs(list[Any]):
 
 register_list_type(Outputs)
 _BATCH = 64
-Job = tuple[Pte, Sequence[Tensor]]
+PteCall = tuple[Pte, Sequence[Tensor]]
 
 
-def batches(calls: Iterable[Job]) -> Iterator[tuple[Pte, list[Sequence[Tensor]]]]:
-    """Calls in a row of one method. With no state to keep, a batch is small enough for one push."""
-    for _, group in itertools.groupby(calls, lambda each: each[0].method):
+def batches(calls: Iterable[PteCall]) -> Iterator[tuple[Pte, list[Sequence[Tensor]]]]:
+    """Groups consecutive calls of one method. A method with no state gets batches that are small enough for
+    one push.
+    """
+    for _, group in itertools.groupby(calls, lambda call: call[0].method):
         for pte, first in group:
             more = itertools.islice(group, None if pte.has_state else _BATCH - 1)  # noqa: B031 (takes the next ones)
             yield pte, [first, *(inputs for _, inputs in more)]
@@ -36,11 +38,14 @@ def batches(calls: Iterable[Job]) -> Iterator[tuple[Pte, list[Sequence[Tensor]]]
 class Runner(Protocol):
     """A loaded program, which keeps its state."""
 
-    def run(self, method: str, inputs: Sequence[Any]) -> Outputs: ...
+    def run(self, method: str, inputs: Sequence[Any]) -> Outputs:
+        """Runs one method on flat inputs."""
 
-    def reset(self) -> None: ...
+    def reset(self) -> None:
+        """Goes back to the initial state."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Unloads the program."""
 
 
 class Target(abc.ABC):
@@ -54,23 +59,24 @@ class Target(abc.ABC):
     shares_state: ClassVar = False
 
     def soc(self) -> str | None:
-        """The chip to compile for, or None if any will do."""
+        """Returns the chip to compile for, or None if any will do."""
         return self.chip
 
     @abc.abstractmethod
-    def run_calls(self, calls: Iterable[Job]) -> Generator[Outputs, None, None]:
-        """Of one file and in order, each from the state that the last one left."""
+    def run_calls(self, calls: Iterable[PteCall]) -> Generator[Outputs, None, None]:
+        """Runs calls of one file in order, each from the state that the last one left."""
 
     def run(self, pte: Pte, inputs: Sequence[Any]) -> Outputs:
-        """From the first state."""
+        """Runs one call from the initial state."""
         (outputs,) = self.run_calls([(pte, inputs)])
         return outputs
 
     def for_each_chip(self, pte: Pte) -> Sequence["Target"]:
-        """Targets that together run all that this one can of the file. A device runs only its own chip's part."""
+        """Returns targets that together run all parts of the file that this one can. A device runs only its own."""
         return [self]
 
     def open(self, pte: Pte) -> Runner:
+        """Loads the program. By default each run replays the earlier calls to reach their state."""
         return _Replay(self, pte)
 
 
@@ -78,7 +84,7 @@ class _Replay(Runner):
     """For a target that cannot stay loaded: it reaches the state by running all the earlier calls again."""
 
     def __init__(self, target: Target, pte: Pte) -> None:
-        self._target, self._pte, self._calls = target, pte, list[Job]()
+        self._target, self._pte, self._calls = target, pte, list[PteCall]()
 
     def run(self, method: str, inputs: Sequence[Any]) -> Outputs:
         if not (pte := self._pte.of(method)).has_state:

@@ -18,7 +18,7 @@ _SUFFIX = ".qnn_passes"  # nothing else in the folder is ever deleted
 
 @functools.cache
 def source_digest() -> str:
-    """Of this package, and of the versions of those that it compiles with."""
+    """Returns a hash of this package's source, and of the versions of the packages that it compiles with."""
     package = Path(__file__).parents[1]
     found = hashlib.sha256(" ".join(map(importlib.metadata.version, ("executorch", "torch", "torchao"))).encode())
     for file in sorted(package.rglob("*.py")):
@@ -28,6 +28,8 @@ def source_digest() -> str:
 
 
 class Cache:
+    """A folder of entries, which holds at most `megabytes`."""
+
     def __init__(self, folder: str, megabytes: float) -> None:
         self._folder, self._limit = Path(folder).expanduser(), megabytes * 1e6
         try:
@@ -36,7 +38,7 @@ class Cache:
             raise QnnPassesError(f"Cannot keep a cache in {folder}: {error.strerror}. Name another folder.") from None
 
     def load(self, key: str) -> dict[str, bytes]:
-        """Empty on a miss."""
+        """Returns the parts of an entry by name, or nothing on a miss."""
         path = self._folder / (key + _SUFFIX)
         with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:  # damage raises errors of many kinds
             parts = {name.removeprefix(key): archive.read(name) for name in archive.namelist()}
@@ -46,7 +48,7 @@ class Cache:
         return {}
 
     def store(self, key: str, parts: Mapping[str, bytes]) -> None:
-        """Then the entries that were used longest ago go. A failure costs only the entry."""
+        """Adds an entry, and evicts the least recently used. A failure only warns."""
         with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
             for name, part in parts.items():
                 archive.writestr(key + name, part)

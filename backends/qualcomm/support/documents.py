@@ -13,19 +13,21 @@ adapter: Any = functools.cache(TypeAdapter)
 
 
 class Document:
-    """For a dataclass. A property that is a `computed_field` is written too."""
+    """A base for dataclasses that are stored as JSON. A property that is a `computed_field` is written too."""
 
     __pydantic_config__: ClassVar = ConfigDict(extra="forbid")
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the fields as plain data, with the format's version."""
         return {"version": VERSION, **adapter(type(self)).dump_python(self, mode="json")}
 
     def to_json(self) -> str:
+        """Returns `to_dict` as JSON text."""
         return json.dumps(self.to_dict(), indent=1)
 
 
 def first_problem(error: ValidationError) -> str:
-    """Such as "shared_buffer: Input should be a valid boolean, not 'false'"."""
+    """Returns one line, such as "shared_buffer: Input should be a valid boolean, not 'false'"."""
     problem = error.errors()[0]
     place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
     return f"{place}: {problem['msg']}, not {problem['input']!r:.80}"

@@ -11,6 +11,7 @@ from ..errors import QnnPassesError
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
+    """Writes a temporary file and renames it. It follows links, and keeps the mode of a file that it replaces."""
     target = Path(path).expanduser()
     try:
         if target.exists() and not target.is_file():  # a pipe or a device is written to, as a rename would replace it
@@ -18,11 +19,11 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
             return
         target = target.resolve()
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".qnn_passes-") as folder:
-            draft = Path(folder, "draft")
-            draft.write_bytes(data)
+            temporary = Path(folder, "draft")
+            temporary.write_bytes(data)
             if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+                shutil.copymode(target, temporary)
+            temporary.replace(target)
     except OSError as error:
         way_out = "Name a file in a folder that exists and is writable."
         raise QnnPassesError(f"Cannot write {path}: {error.strerror}. {way_out}") from None
@@ -30,14 +31,14 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 
 @contextlib.contextmanager
 def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A folder to fill, which takes that name only once it is whole. Nothing that is there is replaced."""
+    """Yields a temporary folder, which is renamed to `path` once it is filled. It replaces nothing."""
     final = Path(path).expanduser().resolve()
     if final.exists() and not (final.is_dir() and not any(final.iterdir())):
         raise QnnPassesError(f"{path} is there already. Name a new or an empty folder.")
     try:
         with tempfile.TemporaryDirectory(prefix=".qnn_passes-", dir=final.parent) as scratch:
-            (draft := Path(scratch, "draft")).mkdir()
-            yield draft
-            draft.replace(final)
+            (temporary := Path(scratch, "draft")).mkdir()
+            yield temporary
+            temporary.replace(final)
     except OSError as error:
         raise QnnPassesError(f"Cannot write {path}: {error.strerror}.") from None

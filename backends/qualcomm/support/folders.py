@@ -9,7 +9,7 @@ _LEFT_BY_WINDOWS = ("thumbs.db", "desktop.ini")  # which it hides
 
 
 def sample_files(folder: Path) -> list[Path]:
-    """All that are not hidden, also in folders below, and as a person would sort them: frame2 before frame10."""
+    """Returns the files in and below a folder that are not hidden, in natural order: frame2 before frame10."""
 
     def order(file: Path) -> tuple[list[Any], str]:
         name = str(file.relative_to(folder).with_suffix("")).lower()

@@ -1,4 +1,4 @@
-"""Good manners in the caller's process: its threads, its streams and its logging."""
+"""Keeps our work from disturbing the caller's process: its threads, its streams and its logging."""
 
 import contextlib
 import ctypes
@@ -37,27 +37,28 @@ class _Collector(logging.Handler):
 @contextlib.contextmanager
 def stock_warnings() -> Iterator[list[str]]:
     """Collects what the stock backend warns of in this thread, also inside `quietly`. An inner one takes over."""
-    outer, own = _listening.get(), _Collector()
+    outer, collector = _listening.get(), _Collector()
     with TORCH_LOCK, warnings.catch_warnings(), contextlib.ExitStack() as undo:
         warnings.filterwarnings("always", module=_STOCK)
-        warnings.showwarning = own.hear  # type: ignore[assignment]
+        warnings.showwarning = collector.hear  # type: ignore[assignment]
         if outer:
             logging.root.removeHandler(outer)
             undo.callback(logging.root.addHandler, outer)
-        logging.root.addHandler(own)
-        undo.callback(logging.root.removeHandler, own)
-        undo.callback(_listening.reset, _listening.set(own))
-        yield own.said
+        logging.root.addHandler(collector)
+        undo.callback(logging.root.removeHandler, collector)
+        undo.callback(_listening.reset, _listening.set(collector))
+        yield collector.said
 
 
 def pass_on_warning(text: str) -> None:
+    """Adds a warning to those that `stock_warnings` is collecting."""
     if collector := _listening.get():
         collector.said.append(text)
 
 
 @contextlib.contextmanager
 def root_logger_kept() -> Iterator[None]:
-    """Stock calls `logging.basicConfig`, which does nothing while there is a handler, and sets the level."""
+    """Undoes stock's changes to the root logger. Its `basicConfig` does nothing while there is a handler."""
     root, level = logging.root, logging.root.level
     stand_in = None if root.handlers else logging.lastResort
     root.addHandler(placeholder := stand_in or logging.NullHandler())
@@ -83,7 +84,7 @@ class _MutedHere:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Holds the lock, and drops this thread's output: stock prints, warns and logs for each node."""
+    """Takes the torch lock and drops this thread's output, as stock prints, warns and logs for each node."""
     thread = threading.get_ident()
 
     def passes(record: logging.LogRecord) -> bool:
@@ -111,6 +112,7 @@ def _restore(name: str, muted: _MutedHere, stream: Any) -> None:
 
 @contextlib.contextmanager
 def deep_recursion() -> Iterator[None]:
+    """Raises Python's recursion limit for the block."""
     with TORCH_LOCK, contextlib.ExitStack() as undo:
         undo.callback(sys.setrecursionlimit, limit := sys.getrecursionlimit())
         sys.setrecursionlimit(max(limit, DEEP_RECURSION))
@@ -118,10 +120,10 @@ def deep_recursion() -> Iterator[None]:
 
 
 def release_memory() -> None:
-    """glibc keeps what weights have freed, and a forked compiler would add to that."""
+    """Returns freed memory to the system. glibc would keep it, and a forked compiler would add to that."""
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def release_large_blocks_at_once() -> None:
-    """For the rest of the process, so only in a child."""
+    """Makes glibc return each large block when it is freed. It lasts, so call it only in a child."""
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)

@@ -31,7 +31,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def isolated(work: Callable[[], T], what: str, timeout: float, verbose: bool = False) -> tuple[T, str]:
-    """The result of `work` and all that it printed."""
+    """Runs `work` in a child process, and returns its result and all that it printed."""
 
     def answer(_: None) -> T:
         die_with_parent()
@@ -42,81 +42,83 @@ def isolated(work: Callable[[], T], what: str, timeout: float, verbose: bool = F
 
 
 def die_with_parent() -> None:
-    """Linux takes the thread that forked for the parent, so this is not for a child that may outlive it."""
+    """Has Linux kill this process when the thread that forked it ends. Not for a child that outlives it."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class Worker:
-    """A child that gives `answer` each question, until it is closed, is dropped or crashes.
+    """A child process that applies `answer` to each question, until it is closed, is dropped or crashes.
 
     It is forked, as a new interpreter would pay ten seconds of imports and copy the weights. It runs in an empty
-    folder, which the compiler may litter.
+    folder, where the compiler may leave files.
     """
 
     def __init__(self, answer: Callable[[Any], Any], what: str, timeout: float, verbose: bool = False) -> None:
         self._what, self._timeout, self._verbose, self._lock = what, timeout, verbose, threading.Lock()
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="qnn_passes-"))
-            output, self._mail = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+            output, self._message_file = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
             self._log = native_log.NativeLog(output)
             # Under the lock no other thread is tracing, or forks a child that would hold this socket open.
             with TORCH_LOCK, warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # about torch's idle threads, unused in the child
                 native_log.flush()
-                self._bell, theirs = socket.socketpair()
+                self._socket, theirs = socket.socketpair()
                 if not (pid := os.fork()):
-                    self._bell.close()
-                    _serve(answer, folder, output, self._mail, theirs)
+                    self._socket.close()
+                    _serve(answer, folder, output, self._message_file, theirs)
                 theirs.close()
-            stack.enter_context(self._bell)
+            stack.enter_context(self._socket)
             self._end = weakref.finalize(self, _end, os.getpid(), pid, stack.pop_all())
 
     @property
     def is_open(self) -> bool:
+        """Whether the child can still be asked."""
         return self._end.alive
 
     def close(self) -> None:
+        """Ends the child."""
         self._end()
 
     def ask(self, question: Any) -> tuple[Any, str]:
-        """The answer, and what the child printed meanwhile."""
+        """Returns the answer, and what the child printed meanwhile. A crash or a time-out raises."""
         with self._lock:
             try:
-                _post(self._mail, question, self._bell)
-                rang, log = self._wait()
+                _send(self._message_file, question, self._socket)
+                has_answered, log = self._wait()
             except BaseException:
                 self.close()
                 raise
-            if rang:
-                result, problem = _collect(self._mail)
+            if has_answered:
+                result, problem = _receive(self._message_file)
             else:
                 status = self._end()
                 late = f"did not finish in {self._timeout:g} s (raise `timeout` or --timeout if it needs longer)"
-                result, problem = None, late if rang is None else _ending(status)
+                result, problem = None, late if has_answered is None else _ending(status)
         if isinstance(result, QnnPassesError):
             result.log = log
             raise result
         if problem is None:
             return result, log
         tail = native_log.tail(log.split("Traceback (most recent call last)")[0])
-        kind = TimedOut if rang is None else NativeError
+        kind = TimedOut if has_answered is None else NativeError
         raise kind(f"{self._what} {problem}", f" The end of its log:\n{tail}" * bool(tail), log)
 
     def _wait(self) -> tuple[bool | None, str]:
-        """True for an answer, False if the child ended, and None if time ran out."""
+        """Waits for the child. Returns True for an answer, False if it ended or None if time ran out, and its log."""
         deadline, log = time.monotonic() + self._timeout, ""
         while True:
-            ready = wait([self._bell], min(0.1, deadline - time.monotonic()))
+            ready = wait([self._socket], min(0.1, deadline - time.monotonic()))
             progress.refresh()
             log += (new := self._log.read_new())
             if self._verbose:
                 sys.stderr.write(new)
             if ready or time.monotonic() >= deadline:
-                return _hear(self._bell) if ready else None, log
+                return _wait_for_message(self._socket) if ready else None, log
 
 
 def _end(parent: int, child: int, files: contextlib.ExitStack) -> int | None:
-    """The child's exit status, which is lost if the caller ignores SIGCHLD. Another fork leaves the child alone."""
+    """Ends the child and returns its exit status, or None if the caller ignores SIGCHLD. Other forks leave it alone."""
     if os.getpid() != parent:
         return None
     with files, contextlib.suppress(ChildProcessError, ProcessLookupError):
@@ -141,29 +143,29 @@ class _Pickler(pickle.Pickler):
         return (torch.from_numpy, (value.numpy(),)) if is_uint16 else NotImplemented
 
 
-def _post(mail: IO[bytes], message: Any, bell: socket.socket) -> None:
-    """Through a file, which takes a compiled model with no copy of it in memory."""
-    with open(mail.fileno(), "wb", closefd=False) as file:
+def _send(message_file: IO[bytes], message: Any, channel: socket.socket) -> None:
+    """Sends a message through a file, which takes a compiled model with no second copy in memory."""
+    with open(message_file.fileno(), "wb", closefd=False) as file:
         file.seek(0)
         _Pickler(file).dump(message)
     with contextlib.suppress(ConnectionError):
-        bell.send(b"!", socket.MSG_NOSIGNAL)
+        channel.send(b"!", socket.MSG_NOSIGNAL)
 
 
-def _collect(mail: IO[bytes]) -> Any:
-    with open(mail.fileno(), "rb", closefd=False) as file:
+def _receive(message_file: IO[bytes]) -> Any:
+    with open(message_file.fileno(), "rb", closefd=False) as file:
         file.seek(0)
         return pickle.load(file)
 
 
-def _hear(bell: socket.socket) -> bool:
+def _wait_for_message(channel: socket.socket) -> bool:
     with contextlib.suppress(ConnectionError):
-        return bool(bell.recv(1))
+        return bool(channel.recv(1))
     return False
 
 
 def _serve(
-    answer: Callable[[Any], Any], folder: str, output: IO[bytes], mail: IO[bytes], bell: socket.socket
+    answer: Callable[[Any], Any], folder: str, output: IO[bytes], message_file: IO[bytes], channel: socket.socket
 ) -> NoReturn:
     try:
         import resource  # absent on Windows, where the passes still have to import
@@ -183,10 +185,10 @@ def _serve(
         tempfile.tempdir = folder
         torch.set_num_threads(1)  # the parent's thread pool did not survive the fork
         sys.setrecursionlimit(DEEP_RECURSION)
-        while _hear(bell):
-            reply = _reply(answer, _collect(mail))
+        while _wait_for_message(channel):
+            reply = _reply(answer, _receive(message_file))
             native_log.flush()
-            _post(mail, reply, bell)
+            _send(message_file, reply, channel)
         os._exit(0)
     finally:
         os._exit(1)

@@ -19,13 +19,13 @@ _HARMLESS = re.compile(
 
 
 class NativeLog:
-    """`text` is all that was captured so far."""
+    """The output that is being captured in a file."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._text, self._offset = file, "", 0
 
     def read_new(self) -> str:
-        """What was written since the last call."""
+        """Returns what was written since the last call."""
         if self._file.closed:
             return ""
         flush()
@@ -37,11 +37,13 @@ class NativeLog:
 
     @property
     def text(self) -> str:
+        """All that was captured so far."""
         self.read_new()
         return self._text
 
 
 def flush() -> None:
+    """Flushes the standard streams of both Python and C."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()
     if os.name == "posix":
@@ -69,11 +71,11 @@ def capture_logs() -> Iterator[NativeLog]:
 
 
 def tail(text: str, lines: int = 8) -> str:
-    """The last lines that say something."""
+    """Returns the last lines of a log, without those that every good run prints."""
     return "\n".join([f"  {line.strip()[:240]}" for line in text.splitlines() if not _HARMLESS.search(line)][-lines:])
 
 
 def warnings_in(text: str) -> list[str]:
-    """What QNN warned of, or took for an error and went on."""
+    """Returns QNN's warnings, and the errors after which it went on."""
     lines = (line for line in text.splitlines() if re.match(r"\s*\[(WARNING|ERROR)\]|.*<[WE]>", line))
     return [" ".join(line.split())[:240] for line in lines if not _HARMLESS.search(line)]

@@ -23,7 +23,7 @@ def pads(mode, **options):
     return [(lambda x, pad=pad: F.pad(x, pad, mode, **options), shape) for shape, pad in forms]
 
 
-def each(functions, *inputs):
+def applied_to(functions, *inputs):
     return [(function, *inputs) for function in functions]
 
 
@@ -80,7 +80,9 @@ ROWS = {
         (nn.GroupNorm(2, 4), (2, 4, 6)),
         (nn.InstanceNorm3d(4, eps=0.5), VOLUME),
     ],
-    "nn.LayerNorm, nn.RMSNorm, F.normalize": lambda: each([nn.LayerNorm((8, 9)), nn.RMSNorm(9), F.normalize], VOLUME),
+    "nn.LayerNorm, nn.RMSNorm, F.normalize": lambda: applied_to(
+        [nn.LayerNorm((8, 9)), nn.RMSNorm(9), F.normalize], VOLUME
+    ),
     "F.max_pool1d, 2d, 3d": lambda: [
         (nn.MaxPool1d(2, ceil_mode=True), (1, 4, 9)),
         (nn.MaxPool2d(3, 1, 1, 2), IMAGE),
@@ -94,7 +96,7 @@ ROWS = {
     ],
     "adaptive pooling": lambda: [
         (nn.AdaptiveAvgPool2d(3), IMAGE),
-        *each([nn.AdaptiveAvgPool3d(1), nn.AdaptiveMaxPool3d(3)], VOLUME),
+        *applied_to([nn.AdaptiveAvgPool3d(1), nn.AdaptiveMaxPool3d(3)], VOLUME),
     ],
     "F.interpolate, nearest": lambda: [
         (nn.Upsample((12, 5)), IMAGE),
@@ -103,18 +105,18 @@ ROWS = {
     ],
     "F.interpolate, linear and cubic": lambda: [
         (nn.Upsample(scale_factor=2, mode="linear"), LINE),
-        *each([nn.Upsample(scale_factor=1.7, mode=mode) for mode in ("bilinear", "bicubic")], IMAGE),
+        *applied_to([nn.Upsample(scale_factor=1.7, mode=mode) for mode in ("bilinear", "bicubic")], IMAGE),
         (nn.Upsample(scale_factor=2, mode="trilinear"), VOLUME),
         (lambda x: F.interpolate(x, (3, 4), mode="bilinear", antialias=True), IMAGE),
     ],
     "F.fold, F.unfold, Tensor.unfold": lambda: [
         (nn.Fold((4, 4), 3, padding=1), (1, 18, 16)),
-        *each([nn.Unfold(2, dilation=2), lambda x: x.unfold(3, 4, 2)], IMAGE),
+        *applied_to([nn.Unfold(2, dilation=2), lambda x: x.unfold(3, 4, 2)], IMAGE),
     ],
-    "activations at rank 5": lambda: each(
+    "activations at rank 5": lambda: applied_to(
         [F.elu, F.selu, F.gelu, F.hardswish, F.softplus, F.mish, torch.tanh, nn.PReLU(4)], VOLUME
     ),
-    "erf, asinh, log1p, pow": lambda: each(
+    "erf, asinh, log1p, pow": lambda: applied_to(
         [torch.erf, torch.asinh, lambda x: (x * x).log1p(), lambda x: 1.5**x], IMAGE
     ),
     "permute, softmax, matmul above rank 5": lambda: [
@@ -122,7 +124,7 @@ ROWS = {
         (lambda x: x.softmax(1).mean((2, 4)), RANK_6),
         (lambda x, y: (x @ y).flatten(0, 3), RANK_6, (*RANK_6[:-2], 6, 3)),
     ],
-    "repeat, roll, tril, stack": lambda: each(
+    "repeat, roll, tril, stack": lambda: applied_to(
         [
             lambda x: x.repeat(1, 1, 2, 1, 1),
             lambda x: x.roll(3, 3),
@@ -140,16 +142,18 @@ ROWS = {
         (lambda x, i, y: x.scatter_add(1, i, y), (2, 4), tensor([[0, 0, 3], [2, 1, 2]]), (2, 3)),
         (lambda x, i, y: x.index_add(0, i, y), (4, 3), tensor([1, 1, 3]), (3, 3)),
     ],
-    "sum, std, norm, logsumexp": lambda: each(
+    "sum, std, norm, logsumexp": lambda: applied_to(
         [lambda x: x.abs().sum(), lambda x: x.std(-1), lambda x: x.norm(dim=1), lambda x: x.logsumexp(1)], IMAGE
     ),
-    "sort, topk, median, cummax": lambda: each(
+    "sort, topk, median, cummax": lambda: applied_to(
         [lambda x: x.sort(0), lambda x: x.topk(2), lambda x: x.median(1), lambda x: x.cummax(1)], RANKED
     ),
-    "masks and logic": lambda: each(
+    "masks and logic": lambda: applied_to(
         [lambda x: x.masked_fill(~(x > 6.5), 0.0), lambda x: (x > 6.5).any(1), lambda x: x.argmin(1) + 1], RANKED
     ),
-    "casts between float and integer": lambda: each([lambda x: x.long().float(), lambda x: x - x.long()], FRACTIONS),
+    "casts between float and integer": lambda: applied_to(
+        [lambda x: x.long().float(), lambda x: x - x.long()], FRACTIONS
+    ),
     "F.scaled_dot_product_attention": lambda: [
         (lambda q: F.scaled_dot_product_attention(q, q, q, is_causal=True), IMAGE)
     ],

@@ -18,7 +18,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--soc", default="SM8650", help="the case table's chip on the simulator")
     parser.addoption(
-        "--update-table", action="store_true", help="write the README's op-support table instead of checking it"
+        "--update-table", action="store_true", help="write a generated table or page instead of checking it"
     )
 
 

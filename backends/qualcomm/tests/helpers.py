@@ -19,8 +19,8 @@ from benchmarks.outcome import OPERATOR_TOLERANCE, error_of
 from qnn_passes._passes.engine.driver import ENDLESS
 from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.phases import select
-from qnn_passes._passes.pipeline import rewrite_program
 from qnn_passes._passes.plan import Plan
+from qnn_passes._passes.rewriting import rewrite_program
 from qnn_passes.api import FROM_EXAMPLES
 from qnn_passes.runtime import Simulator
 from qnn_passes.runtime.pte import Pte
@@ -47,9 +47,9 @@ class Together(nn.Module):
 
     def __init__(self, forms):
         super().__init__()
-        self.parts = nn.ModuleList(each if isinstance(each, nn.Module) else Fn(each) for each, *_ in forms)
+        self.parts = nn.ModuleList(form if isinstance(form, nn.Module) else Fn(form) for form, *_ in forms)
         self.counts = [len(form) - 1 for form in forms]
-        self.inputs = tuple(make_input(each) for _, *inputs in forms for each in inputs)
+        self.inputs = tuple(make_input(value) for _, *inputs in forms for value in inputs)
         self.eval()
 
     def forward(self, *inputs):
@@ -98,7 +98,7 @@ def ops(program):
 
 def assert_same(program, changed, *inputs, atol=1e-4, rtol=1e-4):
     inputs = inputs or program.example_inputs[0]
-    got, want = (each.module()(*(x.clone() for x in inputs)) for each in (changed, program))
+    got, want = (version.module()(*(x.clone() for x in inputs)) for version in (changed, program))
     torch.testing.assert_close(got, want, atol=atol, rtol=rtol, equal_nan=True, check_stride=False)
 
 
@@ -130,8 +130,8 @@ def block():
 
 def assert_edge_is_right(edge, program, precision, delegates=("QnnBackend",)):
     pte, inputs = Pte(edge.to_executorch().buffer), program.example_inputs[0]
-    assert (tuple(each.id for each in pte.plan.delegates), pte.cpu_kernels) == (delegates, [])
-    expected = [each.detach() for each in tree_leaves(program.module()(*inputs))]
+    assert (tuple(delegate.id for delegate in pte.plan.delegates), pte.cpu_kernels) == (delegates, [])
+    expected = [leaf.detach() for leaf in tree_leaves(program.module()(*inputs))]
     assert error_of(Simulator().run(pte, inputs), expected) <= OPERATOR_TOLERANCE[precision]
 
 

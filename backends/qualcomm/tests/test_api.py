@@ -34,9 +34,9 @@ def test_lower_changes_neither_the_model_nor_the_folder(tmp_path, monkeypatch, c
 def test_calibration_sets_the_ranges():
     x = torch.linspace(-1, 1, 16)[None]
     narrow, wide = (
-        compiled(nn.ReLU(), x, precision="8a8w", calibration=each) for each in ([x], ((x * k,) for k in (1, 4)))
+        compiled(nn.ReLU(), x, precision="8a8w", calibration=samples) for samples in ([x], ((x * k,) for k in (1, 4)))
     )
-    assert [round(float(each.run(x * 4)[0].max())) for each in (narrow, wide)] == [1, 4]
+    assert [round(float(lowered.run(x * 4)[0].max())) for lowered in (narrow, wide)] == [1, 4]
 
 
 def test_inputs_as_users_pass_them_and_save(tmp_path, capfd):
@@ -45,7 +45,7 @@ def test_inputs_as_users_pass_them_and_save(tmp_path, capfd):
     assert "Qnn" in capfd.readouterr().err
     assert error_of(lowered.run(np.asfortranarray(x.numpy())), [conv(x).detach()]) < 0.01
     lowered.save(tmp_path / "a model.pte")
-    assert [(each.name, each.read_bytes()) for each in tmp_path.iterdir()] == [("a model.pte", lowered.buffer)]
+    assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("a model.pte", lowered.buffer)]
     with pytest.raises(QnnPassesError, match=r"must be float32\[1, 3, 4, 5\], not float64\[1, 3, 4, 5\]"):
         lowered.run(x.double())
     with pytest.raises(QnnPassesError, match="Cannot write"):
@@ -53,7 +53,7 @@ def test_inputs_as_users_pass_them_and_save(tmp_path, capfd):
 
 
 def test_every_soc_in_any_case():
-    assert [soc_name(each.lower()) for each in SOCS] == SOCS
+    assert [soc_name(soc.lower()) for soc in SOCS] == SOCS
     assert {"SM8650", "QCM6490", "SA8797"} < set(SOCS)
 
 

@@ -47,14 +47,14 @@ def run_rows(target, soc, rows, precision):
         return [failure] if len(rows) == 1 else [run_rows(target, soc, [row], precision)[0] for row in rows]
     with torch.no_grad():
         expected = [tree_leaves(part(*inputs)) for part, inputs in parts]
-    errors = [error_of([next(outputs) for _ in own], own) for own in expected]
+    errors = [error_of([next(outputs) for _ in wanted], wanted) for wanted in expected]
     return ["ok" if error <= OPERATOR_TOLERANCE[precision] else "wrong" for error in errors]
 
 
 def run_table(target, cases, soc="SM8650"):
     outcomes, soc = {}, target.soc() or soc
-    for precision in (each for each in PRECISIONS if each != "fp16" or Hardware(soc).has_fp16):
-        rows = [row for row, own in cases if own == precision]
+    for precision in (precision for precision in PRECISIONS if precision != "fp16" or Hardware(soc).has_fp16):
+        rows = [row for row, tested_in in cases if tested_in == precision]
         for batch in (rows[start : start + BATCH] for start in range(0, len(rows), BATCH)):
             outcomes |= zip(((row, precision) for row in batch), run_rows(target, soc, batch, precision), strict=True)
     return outcomes
@@ -86,7 +86,7 @@ def stock_outcomes():
         row: functools.partial(measure, functools.partial(make, row), routes.stock, "fp16", OPERATOR_TOLERANCE["fp16"])
         for row in ROWS
     }
-    return {row: "yes" if each["outcome"] == "ok" else "no" for row, each in sweep.run(works, seconds=120).items()}
+    return {row: "yes" if result["outcome"] == "ok" else "no" for row, result in sweep.run(works, seconds=120).items()}
 
 
 def test_readme_table_is_current(outcomes, request):
@@ -97,7 +97,7 @@ def test_readme_table_is_current(outcomes, request):
     stock = stock_outcomes() if updates else dict(re.findall(r"\| (.+?) \| (yes|no) \|.*", TABLE.search(text)[0]))
     lines = ["| PyTorch | Stock, fp16 | " + " | ".join(PRECISIONS) + " |", "|---" * 5 + "|"]
     for row in ROWS:
-        cells = [stock.get(row, ""), *(WORDS.get(outcomes[row, each], "fails") for each in PRECISIONS)]
+        cells = [stock.get(row, ""), *(WORDS.get(outcomes[row, precision], "fails") for precision in PRECISIONS)]
         lines.append(f"| {row} | " + " | ".join(cells) + " |")
     table = "\n".join(lines) + "\n"
     if updates:

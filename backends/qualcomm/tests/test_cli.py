@@ -195,7 +195,7 @@ def test_rules(command):
 )
 def test_explain(command, spelling, expected):
     status, out, _ = command("explain", spelling)
-    assert (status, [each for each in expected if each not in out]) == (0, [])
+    assert (status, [text for text in expected if text not in out]) == (0, [])
 
 
 def test_precisions_by_module_and_a_metric_over_samples(command, tmp_path):
@@ -254,7 +254,7 @@ def test_selftest(command, tmp_path):
 
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
 def test_generate(command, tmp_path, kind):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({each: n for n, each in enumerate("abcdefgh")}, "a"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({letter: n for n, letter in enumerate("abcdefgh")}, "a"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
     if kind == "gpt2":
@@ -265,8 +265,8 @@ def test_generate(command, tmp_path, kind):
         config = transformers.T5Config(**sizes, decoder_start_token_id=3, eos_token_id=None)
         model, start, saved = transformers.T5ForConditionalGeneration(config).eval(), 1, "text.pte.tokenizer.json"
         (tmp_path / "tokenizer.json").write_text("mine")
-    for each in (tokenizer, model):
-        each.save_pretrained(tmp_path / "my model")
+    for component in (tokenizer, model):
+        component.save_pretrained(tmp_path / "my model")
     expected = tokenizer.decode(model.generate(torch.tensor([[1, 2]]), max_new_tokens=3)[0, start:])
     options = "--max-new-tokens", "3", "--max-length", "8", "--prefill-length", "1", "-o", "text.pte"
     status, out, _ = command("generate", "my model", "b c", *options)

@@ -24,7 +24,7 @@ def test_operators_and_decompositions():
     assert internals.aten_op(exir_ops.edge.aten.sin.default) is aten.sin.default
     assert internals.is_cpp_composite(aten.selu.default)
     assert not internals.is_composite(aten.sin.default)
-    assert [each.__module__ for each in internals.python_decompositions(aten.reflection_pad3d.default)] == [
+    assert [function.__module__ for function in internals.python_decompositions(aten.reflection_pad3d.default)] == [
         "torch._decomp.decompositions"
     ]
     assert internals.call_composite(aten.selu.default, torch.ones(1)).item() == pytest.approx(1.0507, abs=1e-4)
@@ -111,7 +111,7 @@ def test_operators_in_the_table_stop_at_rank_4():
     reports = [
         qnn_passes.check(model, model.inputs, precision=precision, rules=[]) for precision, model in models.items()
     ]
-    refused = {each.origin.op for report in reports for each in report.cpu_ops}
+    refused = {cpu_op.origin.op for report in reports for cpu_op in report.cpu_ops}
     decomposed_instead = {
         str(op) for op in (aten.hardsigmoid.default, aten.hardswish.default, aten.rms_norm.default, aten.elu.default)
     }

@@ -34,7 +34,7 @@ class Cached(nn.Module):
 def calls(width):
     return [
         ("prefill", (torch.randn(4, width), torch.arange(4))),
-        *(("decode", (torch.randn(1, width) * 3, torch.tensor([each]))) for each in (4, 5)),
+        *(("decode", (torch.randn(1, width) * 3, torch.tensor([position]))) for position in (4, 5)),
     ]
 
 
@@ -104,13 +104,13 @@ def test_methods_with_unequal_delegates():
 @pytest.mark.parametrize("precision", ["fp16", "16a8w"])
 def test_shapes(precision):
     model = nn.Sequential(nn.Linear(1024, 1024), nn.GELU()).eval()
-    x, longer, longest = (torch.randn(1, each, 1024) for each in (4, 16, 32))
+    x, longer, longest = (torch.randn(1, length, 1024) for length in (4, 16, 32))
     options = {"precision": precision, "calibration": [x, longest, longer, longest * 1.1]}
     lowered = compiled(model, x, shapes=[longer, (1, 32, 1024), "1x4x1024"], **options)
     assert lowered.methods == ["forward", "forward_1", "forward_2"]
     assert len(lowered.buffer) < 1.3 * 1024**2 * (2 if precision == "fp16" else 1)
-    for each in (longest, x):
-        assert error_of([lowered(each)], [model(each).detach()]) < 0.02
+    for sample in (longest, x):
+        assert error_of([lowered(sample)], [model(sample).detach()]) < 0.02
     with pytest.raises(QnnPassesError, match=r"(?s)not compiled for float32\[1, 5, 1024\].*forward_2: float32\[1, 32"):
         lowered.run(torch.randn(1, 5, 1024))
 

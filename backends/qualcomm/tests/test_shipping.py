@@ -31,7 +31,9 @@ def net():
 
 def test_several_chips_in_one_file(tmp_path):
     model, x = nn.Linear(512, 512), torch.randn(2, 512)
-    apart, pooled = (compiled(model, x, ["SM8750", "sm8550", "SM8650"], share_weights=each) for each in (None, True))
+    apart, pooled = (
+        compiled(model, x, ["SM8750", "sm8550", "SM8650"], share_weights=shares) for shares in (None, True)
+    )
     assert contents(Pte(apart.buffer)).socs == ["SM8550", "SM8650", "SM8750"]
     assert len(pooled.buffer) < 0.5 * len(apart.buffer)
     assert "unshared" in str(verdict := pooled.verify()) and verdict.ok
@@ -47,8 +49,12 @@ def test_options_of_the_htp_reach_the_file_and_the_plan():
     first = compiled(model := net(), IMAGE, htp_options=htp, vtcm_mb=2, shared_buffer=True)
     again = compiled(model, IMAGE, plan=first.plan.to_json())
     options = flatbuffer_to_option(Pte(again.buffer).plan.delegates[0].compile_specs[0].value)
-    own = options.backend_options.htp_options
-    assert (own.performance_mode, own.use_dlbc, own.precision.name) == (Mode.kHtpPowerSaver, True, "kHtpFp16")
+    htp_options = options.backend_options.htp_options
+    assert (htp_options.performance_mode, htp_options.use_dlbc, htp_options.precision.name) == (
+        Mode.kHtpPowerSaver,
+        True,
+        "kHtpFp16",
+    )
     assert (options.soc_info.htp_info.vtcm_size_in_mb, options.shared_buffer) == (2, True)
     assert again.verify().ok
 
@@ -72,13 +78,13 @@ def test_formats(precision, dtype, tmp_path):
 
 def test_bytes_of_a_camera_need_no_conversion_and_save_cycles():
     formats = {"input_format": {"input": "nhwc,uint8,scale=1/255"}, "output_format": "nhwc,uint8"}
-    plain, direct = (compiled(net(), IMAGE, precision="8a8w", **each) for each in ({}, formats))
+    plain, direct = (compiled(net(), IMAGE, precision="8a8w", **options) for options in ({}, formats))
     assert Pte(direct.buffer).formats.inputs[0].scale == pytest.approx(1 / 255)
     assert CONVERT not in [
         node.target for node in direct._evaluator.prepare(direct.plan).job.programs["forward"].graph.nodes
     ]
-    assert (own := direct.estimate()).transposes == 0
-    assert own.cycles < 0.8 * plain.estimate().cycles
+    assert (estimate := direct.estimate()).transposes == 0
+    assert estimate.cycles < 0.8 * plain.estimate().cycles
 
 
 @pytest.mark.parametrize(("precision", "typed"), [("fp16", "nhwc"), ("8a8w", "nhwc,uint8")])
@@ -150,7 +156,7 @@ def test_formats_beside_state_other_tensors_and_repair():
 
 @pytest.mark.parametrize("precision", ["fp16", "16a8w"])
 def test_split_into_contexts(precision):
-    model = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(256, 256), nn.Tanh())))
+    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(256, 256), nn.Tanh())))
     lowered = compiled(model, torch.randn(4, 256), precision=precision, shapes=["1x256"], contexts=3)
     assert (lowered.report.delegates, lowered.report.cpu_ops, Pte(lowered.buffer).shares_weights) == (3, [], True)
     assert lowered.verify(locate_fault=False).ok
@@ -190,13 +196,13 @@ def test_format_as_typed():
 def test_dilated_convolution_is_cut_into_pieces_that_fit(channels, dilation, megabytes):
     conv = nn.Conv2d(channels, 256 if megabytes > 1 else 8, 3, padding=dilation, dilation=dilation)
     program = rewritten(export(conv, (1, channels, 65, 65)), hardware=Hardware(vtcm_mb=megabytes)).program
-    weights = [each.args[1].meta["val"] for each in program.graph.nodes if each.target is torch.ops.aten.conv2d.default]
+    weights = [node.args[1].meta["val"] for node in program.graph.nodes if node.target is torch.ops.aten.conv2d.default]
     geometry = [65, 65], [dilation] * 2, [3, 3], [dilation] * 2
     assert (
-        max(estimate_conv_vtcm_working_set(each.shape[1], *geometry, each.numel()) for each in weights)
+        max(estimate_conv_vtcm_working_set(weight.shape[1], *geometry, weight.numel()) for weight in weights)
         <= megabytes << 20
     )
-    assert (sum(each.shape[1] for each in weights), len(weights) > 1) == (channels, dilation > 6)
+    assert (sum(weight.shape[1] for weight in weights), len(weights) > 1) == (channels, dilation > 6)
 
 
 def test_pieces_are_right_and_stocks_warning_is_in_the_report():

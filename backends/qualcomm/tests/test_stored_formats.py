@@ -32,8 +32,8 @@ def documents():
 
 def fields(value, path=""):
     if isinstance(value, dict):
-        return {found for key, each in value.items() for found in fields(each, f"{path}.{key}")}
-    return set().union(*(fields(each, path) for each in value)) if isinstance(value, list) else {(path, type(value))}
+        return {found for key, item in value.items() for found in fields(item, f"{path}.{key}")}
+    return set().union(*(fields(item, path) for item in value)) if isinstance(value, list) else {(path, type(value))}
 
 
 def test_pte_runs():
@@ -45,7 +45,7 @@ def test_pte_with_methods_state_and_formats():
     """A total starts at (1, 2, 3). `add` adds to it and gives twice that, and `scale` gives a product with it."""
     quarters = torch.tensor([4, 8, 2], dtype=torch.uint8)
     with qnn_passes.load(STORED / "methods.pte") as session:
-        results = [session.run(quarters, method=each)[0] for each in ("add", "scale")]
+        results = [session.run(quarters, method=method)[0] for method in ("add", "scale")]
     assert torch.cat(results).tolist() == pytest.approx([4, 8, 7, 2, 8, 1.75], rel=1e-5)
 
 
@@ -54,14 +54,14 @@ def test_inspect_and_selftest_keep_their_fields():
         "inspect": contents(Pte((STORED / "methods.pte").read_bytes())),
         "selftest": selftest(Simulator(), only=["outer_square", "norm"]),
     }
-    for name, each in found.items():
-        now = json.loads(json.dumps({"version": 1, **each.to_dict()}))
+    for name, document in found.items():
+        now = json.loads(json.dumps({"version": 1, **document.to_dict()}))
         assert fields(json.loads((STORED / f"{name}.json").read_text())) <= fields(now)
 
 
 def test_plan_is_replayed():
     lowered = compiled(linear(), X, plan=STORED / "plan.json")
-    assert [each.action for each in lowered.report.repairs] == ["halves"]
+    assert [repair.action for repair in lowered.report.repairs] == ["halves"]
     assert lowered(X)[0].tolist() == pytest.approx([9, 27], rel=1e-3)
 
 

@@ -14,18 +14,18 @@ from ..support import progress
 from ..support.host import quietly
 from ..verification.metrics import named_loss
 from .embedding import image_features
-from .schedule import Schedule
-from .steps import Probe, Steps, own_logits
+from .steps import Probe, Steps, uncached_logits
+from .token_schedule import TokenSchedule
 
 _TOLERANCE = 5e-4  # of the largest logit
 _STEPPED = 3  # tokens after the prompt
 
 
 def choose_steps(model: Any, probe: Probe, source: Mapping[str, Tensor], max_length: int, chunk: int) -> Steps:
-    """Not every model takes our attention, and not every recurrent one reads a chunk from a state."""
+    """Tries our attention and chunked reading first, as not every model is right with them."""
     with progress.stage("Checking the cache in PyTorch"), quietly(), torch.no_grad():
         ids = _text(model, source, max_length, chunk)
-        want, problem = own_logits(model, ids, source)[0, -_STEPPED:], ""
+        want, problem = uncached_logits(model, ids, source)[0, -_STEPPED:], ""
         # A window that jumps would show only in a text that is longer than it.
         slides = not getattr(model.config.get_text_config(decoder=True), "attention_chunk_size", None)
         for own_attention, width in itertools.product([True] * slides + [False], [chunk] + [1] * probe.is_recurrent):
@@ -36,7 +36,9 @@ def choose_steps(model: Any, probe: Probe, source: Mapping[str, Tensor], max_len
                     steps.schedule,
                     replace(steps.schedule, chunk=min(width, 2) if probe.is_recurrent else width),
                 }
-                error = max(named_loss("max_error", _stepped(steps, own, ids, source), want) for own in schedules)
+                error = max(
+                    named_loss("max_error", _stepped(steps, schedule, ids, source), want) for schedule in schedules
+                )
                 if error <= _TOLERANCE:
                     return steps
                 problem = f"its logits are off by {error:.1%}"
@@ -49,7 +51,7 @@ def choose_steps(model: Any, probe: Probe, source: Mapping[str, Tensor], max_len
 
 
 def _text(model: Any, source: Mapping[str, Tensor], max_length: int, chunk: int) -> list[int]:
-    """Two chunks and a few tokens, after those of any image."""
+    """Returns random tokens for two chunks and a few steps, after those of any image."""
     image: Any = getattr(model.config, "image_token_id", None)
     count = len(image_features(model, source)) if source and not model.config.is_encoder_decoder else 0
     if count + 2 > max_length:
@@ -60,7 +62,7 @@ def _text(model: Any, source: Mapping[str, Tensor], max_length: int, chunk: int)
     return [first, *[image] * count, *others][:max_length]
 
 
-def _stepped(steps: Steps, schedule: Schedule, ids: list[int], source: Mapping[str, Tensor]) -> Tensor:
+def _stepped(steps: Steps, schedule: TokenSchedule, ids: list[int], source: Mapping[str, Tensor]) -> Tensor:
     found, held = [], list[int]()
     if source:
         steps.run(ENCODE, source)

@@ -26,7 +26,7 @@ class TableOnCpu(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class Image(torch.nn.Module):
+class ImageFeatures(torch.nn.Module):
     """The features of a vision-language model's image, and for each position whether it holds one of them."""
 
     features: Tensor
@@ -39,11 +39,12 @@ class Image(torch.nn.Module):
         self.register_buffer("is_image", torch.zeros(max_length, dtype=torch.int32))
 
     def encode(self, model: Any, source: Mapping[str, Tensor]) -> Tensor:
+        """Stores the image's features, and returns the first, as a method needs an output."""
         self.features.copy_(features := _features(model, source))
         return features[:1]
 
     def among(self, embedded: Tensor, ids: Tensor, positions: Positions) -> Tensor:
-        """The nth image token of the text gets the nth feature."""
+        """Puts the features among the embedded tokens. The nth image token of the text gets the nth feature."""
         is_image, places = ids[0] == self._token, torch.arange(len(self.is_image))
         earlier = torch.where(places < positions.start, self.is_image, 0).sum()
         self.is_image.index_copy_(0, positions.of_tokens, is_image.int())
@@ -58,7 +59,7 @@ def _features(model: Any, source: Mapping[str, Tensor]) -> Tensor:
 
 @torch.no_grad()
 def image_features(model: Any, source: Mapping[str, Tensor]) -> Tensor:
-    """A row for each image token."""
+    """Returns the features of an image, with a row for each image token."""
     try:
         return _features(model, source)
     except Exception as error:

@@ -25,7 +25,16 @@ FORMAT = "qnn"
 
 @dataclass
 class QnnConfig(ExportConfigMixin):
-    """The arguments of `qnn_passes.lower`. `options` holds any of the others."""
+    """What `QnnExporter` passes to `qnn_passes.lower`.
+
+    Args:
+        export_format: Always "qnn".
+        soc: The chip, or a list of chips.
+        precision: A precision, "auto", or a mapping from module paths to precisions.
+        calibration: Real inputs, which quantizing needs.
+        repair: Whether a wrong build is repaired.
+        options: Any other arguments of `lower`.
+    """
 
     export_format: str = FORMAT
     soc: Any = "SM8650"
@@ -35,18 +44,19 @@ class QnnConfig(ExportConfigMixin):
     options: dict[str, Any] = field(default_factory=dict)
 
     def to_json_string(self) -> str:
-        """It is saved beside the program, so the user's samples stay out of it."""
-        plain = {name: each for name, each in self.options.items() if name not in ("shapes", "samples")}
+        """Returns the settings without the user's samples, as they are saved beside the program."""
+        plain = {name: value for name, value in self.options.items() if name not in ("shapes", "samples")}
         return ExportConfigMixin.to_json_string(QnnConfig(FORMAT, self.soc, self.precision, None, self.repair, plain))
 
 
 class QnnExporter(HfExporter):
-    """The `program` of its result is a `Lowered`."""
+    """The exporter for the format "qnn". The `program` of its result is a `Lowered`."""
 
     export_format, config_class, program_suffix = FORMAT, QnnConfig, ".pte"
     required_packages = ["torch", "executorch"]
 
     def export_program(self, model: Any, sample_inputs: Any, config: Any) -> tuple[Lowered, ExportMetadata]:
+        """Lowers the model, and describes its inputs and outputs for transformers."""
         inputs = dict(sample_inputs)
         options = {"calibration": config.calibration, "repair": config.repair, **config.options}
         lowered = lower(model, inputs, config.soc, config.precision, **options)
@@ -57,6 +67,7 @@ class QnnExporter(HfExporter):
         return lowered, metadata
 
     def export_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        """Raises, and names `lower_for_generation`, which stores the weights once."""
         raise QnnPassesError(
             "transformers would put prefill and decode in two files, each with all the weights. Use "
             "qnn_passes.transformers.lower_for_generation(model, max_length=...), which makes one."
@@ -64,15 +75,17 @@ class QnnExporter(HfExporter):
 
     @classmethod
     def save_program(cls, program: Lowered | Pte, path: str | Path) -> None:
+        """Writes the .pte."""
         write_atomically(path, program.buffer)
 
     @classmethod
     def load_program(cls, path: str | Path) -> Pte:
+        """Reads a .pte."""
         return read_pte(path)
 
 
-class _Runner(ModelRunner):
-    """On the simulator."""
+class _SimulatorRunner(ModelRunner):
+    """Runs an exported program on the simulator."""
 
     def __init__(self, program: Lowered | Pte, metadata: ExportMetadata) -> None:
         super().__init__(metadata)
@@ -83,7 +96,7 @@ class _Runner(ModelRunner):
         return torch.device("cpu")
 
     @classmethod
-    def from_program(cls, program: Any, metadata: ExportMetadata, device: Any = None) -> "_Runner":
+    def from_program(cls, program: Any, metadata: ExportMetadata, device: Any = None) -> "_SimulatorRunner":
         return cls(program, metadata)
 
     def __call__(self, share_inputs: bool = True, share_outputs: bool = False, **kwargs: Any) -> Any:
@@ -91,7 +104,7 @@ class _Runner(ModelRunner):
         if missing := [name for name in self.metadata.kwargs if name not in given]:
             raise QnnPassesError(f"The inputs lack {', '.join(missing)}.")
         outputs = self._session.run(*tree_leaves([given[name] for name in self.metadata.kwargs]))
-        return self.unflatten([each for each in outputs if isinstance(each, torch.Tensor)])
+        return self.unflatten([output for output in outputs if isinstance(output, torch.Tensor)])
 
 
-register_backend(QnnExporter, _Runner)
+register_backend(QnnExporter, _SimulatorRunner)

@@ -12,11 +12,11 @@ from ..core.plans import precision_map, read_plan
 from ..errors import QnnPassesError
 from .choice import choose_steps
 from .generator import Generator
-from .own_model import own_model
-from .schedule import ALIASES
+from .private_copies import private_model
 from .sensitive import wide_layers
 from .steps import Probe
-from .texts import at_all_positions, by_name, image_of, own_texts, read_texts
+from .texts import at_all_positions, by_name, image_of, read_texts, sampled_texts
+from .token_schedule import ALIASES
 
 CONTEXT_BYTES = 4 << 30  # that the HTP can address
 _LARGE, _PARTS = 1 << 26, 8  # weights. The compiler's time and memory grow faster than a context does.
@@ -32,23 +32,31 @@ def lower_for_generation(
     calibration: Iterable[Any] | None = None,
     **options: Any,
 ) -> Generator:
-    """Compiles a causal language model, or an encoder-decoder or a vision-language one for inputs like `source`.
+    """Compiles a language model of transformers, with its cache, to one file for text generation.
 
-    `max_length` counts the prompt and the new tokens, and `prefill_length` is the tokens in one call of prefill.
-    `calibration` has token ids, or sources. `options` are those of `qnn_passes.lower`. The model is not changed.
+    The model is not changed.
+
+    Args:
+        model: A causal, encoder-decoder or vision-language model in eval mode.
+        max_length: The size of the cache, in tokens: the prompt and the new ones.
+        prefill_length: The tokens that one call reads of a prompt.
+        source: The longest inputs of an encoder, or the pixel values of a vision-language model's image.
+        calibration: Token ids, or the sources of an encoder-decoder model. With None, a causal model writes its own
+            texts.
+        options: Any other arguments of `qnn_passes.lower`.
     """
     default, modules = precision_map(options.get("precision"))
     plan, contexts = options.get("plan") and read_plan(options["plan"]), options.get("contexts") or 1
     _check(model, max_length, prefill_length)
     _check_size(model, 0, default or A16W8, contexts)  # before anything runs
-    source, exact = _source(model, source), own_model(model)
+    source, exact = _source(model, source), private_model(model)
     probe = Probe.of(exact, source)
     _check_size(model, probe.cached_values(max_length), default or A16W8, contexts)
     steps = choose_steps(exact, probe, source, max_length, min(prefill_length, max_length))
     inputs: dict[str, Any] = ({ENCODE: source} if source else {}) | steps.schedule.examples
     is_quantized = (plan.used if plan else {default, *modules.values()}) != {FLOAT}
     if calibration is None and is_quantized and not source:
-        calibration = own_texts(exact, max_length)
+        calibration = sampled_texts(exact, max_length)
     texts = [] if calibration is None else list(read_texts(exact, calibration, source, max_length))
     if calibration is not None:
         calls = [call for text in texts for call in text.calls(steps.schedule)]
@@ -59,7 +67,9 @@ def lower_for_generation(
         steps.fit_caches(at_all_positions(texts, steps.schedule))
     if not plan and default and (default.weight_bits or 8) < 8:
         paths = [
-            path for path in wide_layers(exact, texts) if not any(f"{path}.".startswith(f"{own}.") for own in modules)
+            path
+            for path in wide_layers(exact, texts)
+            if not any(f"{path}.".startswith(f"{module}.") for module in modules)
         ]
         options["precision"] = {"": default, **dict.fromkeys(paths, f"{default.activation_bits}a8w"), **modules}
     if not plan and options.get("contexts") is None and model.num_parameters() > _LARGE:
@@ -70,7 +80,9 @@ def lower_for_generation(
 
 
 def _for_the_runner(model: Any, max_length: int) -> dict[str, Any]:
-    """The constants that ExecuTorch's TextLLMRunner reads. Without them it refuses a file, as it cannot encode."""
+    """Returns the constants that ExecuTorch's TextLLMRunner reads. It cannot run an encoder, so such a model
+    has none.
+    """
     if model.config.is_encoder_decoder:
         return {}
     ends = model.generation_config.eos_token_id
@@ -96,7 +108,7 @@ def _check(model: Any, max_length: int, prefill_length: int) -> None:
         raise QnnPassesError(f"{type(model).__name__} cannot generate. Load it with AutoModelForCausalLM.")
     if model.training:
         raise QnnPassesError("The model is in training mode. Call model.eval() first.")
-    if not all(type(each) is int for each in (max_length, prefill_length)) or max_length < 2 or prefill_length < 1:
+    if not all(type(length) is int for length in (max_length, prefill_length)) or max_length < 2 or prefill_length < 1:
         raise QnnPassesError("max_length must be a whole number from 2 up, and prefill_length one from 1 up.")
     config = model.config.get_text_config(decoder=True)
     positions = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
@@ -105,7 +117,7 @@ def _check(model: Any, max_length: int, prefill_length: int) -> None:
 
 
 def _check_size(model: Any, cached_values: int, precision: Precision, contexts: int) -> None:
-    """The HTP maps the cache beside the weights. The table of embeddings stays on the CPU."""
+    """Refuses a model that is too large for its contexts. The cache counts, and the CPU's embedding table does not."""
     head, table = model.get_output_embeddings(), model.get_input_embeddings().weight
     count = model.num_parameters() - table.numel() * (getattr(head, "weight", None) is not table)
     cache_bytes = cached_values * (1 if precision.is_quantized and precision.weight_bits != 16 else 2)

@@ -21,7 +21,7 @@ from ..runtime.session import Session
 from ..runtime.target import Target
 from ..support import progress
 from .embedding import image_features
-from .schedule import Schedule
+from .token_schedule import TokenSchedule
 
 _TEXT = {"input_ids", "attention_mask"}
 _DECODER_TEXT = {"decoder_input_ids", "decoder_attention_mask"}
@@ -30,9 +30,9 @@ _NEEDS_MORE |= {"return_token_timestamps"}
 
 
 class Generator:
-    """`lowered` has the methods, with their report, verdict and estimates."""
+    """A compiled language model. Its `lowered` has the methods, with their report, verdict and estimates."""
 
-    def __init__(self, model: Any, lowered: Lowered, source: dict[str, Tensor], schedule: Schedule) -> None:
+    def __init__(self, model: Any, lowered: Lowered, source: dict[str, Tensor], schedule: TokenSchedule) -> None:
         self.lowered, self.max_length, self.prefill_length = lowered, schedule.max_length, schedule.chunk
         self._model, self._source, self._schedule = model, source, schedule
         self._has_encoder = bool(model.config.is_encoder_decoder)
@@ -40,17 +40,30 @@ class Generator:
 
     @property
     def buffer(self) -> bytes:
+        """The bytes of the .pte."""
         return self.lowered.buffer
 
     @property
     def report(self) -> Any:
+        """Where each operator runs, for each method."""
         return self.lowered.report
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the .pte.
+
+        Args:
+            path: The file.
+        """
         self.lowered.save(path)
 
     def generate(self, inputs: Any = None, *, target: str | Target = "simulator", **arguments: Any) -> Any:
-        """As `model.generate`. The rows of a batch, and beams, take turns in the one cache."""
+        """Generates as `model.generate` does. The rows of a batch, and beams, take turns in the one cache.
+
+        Args:
+            inputs: The prompt's token ids, an encoder's inputs, or all that a tokenizer returns.
+            target: Where the model runs.
+            arguments: The other arguments of transformers' `generate`.
+        """
         if isinstance(inputs, Mapping):
             inputs, arguments = None, {**inputs, **arguments}
         arguments |= {"use_cache": False, "cache_implementation": None}
@@ -68,7 +81,7 @@ class Generator:
             return self._stand_in(reader, image).generate(**arguments)
 
     def _refuse_unused(self, arguments: dict[str, Any]) -> None:
-        """Any argument that is no setting of the loop would go to `forward`, where only these are read."""
+        """Refuses inputs that the compiled methods would ignore."""
         model, config = self._model, arguments.get("generation_config")
         read = {*self._source, *(_DECODER_TEXT if self._has_encoder else _TEXT)}
         settings = {*inspect.signature(model.generate).parameters, *vars(model.generation_config), "tokenizer"}
@@ -76,7 +89,7 @@ class Generator:
         refuse_dropped(model, asked, (read | settings) - _NEEDS_MORE)
 
     def _take_image(self, arguments: dict[str, Any]) -> dict[str, Tensor]:
-        """Out of `arguments`, with a row for each of the prompts."""
+        """Removes the image from `arguments` and returns it, with a row for each prompt."""
         image = {name: value for name in self._source if (value := arguments.pop(name, None)) is not None}
         if (token := getattr(self._model.config, "image_token_id", None)) is None or "input_ids" not in arguments:
             return image
@@ -90,7 +103,7 @@ class Generator:
         return image
 
     def _limit(self, arguments: dict[str, Any]) -> None:
-        """In place. Refuses what cannot fit before anything runs, and ends at the cache's end unless told otherwise."""
+        """Refuses a request that cannot fit in the cache. With no limit in `arguments`, it sets the cache's size."""
         config = arguments.get("generation_config")
         new, total = (arguments.get(name, getattr(config, name, None)) for name in ("max_new_tokens", "max_length"))
         prompt = arguments.get("decoder_input_ids" if self._has_encoder else "input_ids")
@@ -129,10 +142,12 @@ class Generator:
 
 
 def refuse_dropped(model: Any, inputs: Mapping[str, Any], used: Set[str]) -> None:
-    """A mask that hides nothing may go. So may one that the model's own `generate` takes, as Whisper's does."""
-    own = inspect.signature(model.generate).parameters
+    """Refuses inputs that are not `used`. A mask that hides nothing passes, as does one that `generate`
+    itself takes.
+    """
+    parameters = inspect.signature(model.generate).parameters
     for name, value in inputs.items():
-        is_idle_mask = name == "attention_mask" and (name in own or (isinstance(value, Tensor) and value.all()))
+        is_idle_mask = name == "attention_mask" and (name in parameters or (isinstance(value, Tensor) and value.all()))
         if name not in used and value is not None and value is not False and not is_idle_mask:
             raise QnnPassesError(
                 f"The compiled model takes tokens and gives logits, so {name} would be ignored. Leave it out, or give "
@@ -141,7 +156,7 @@ def refuse_dropped(model: Any, inputs: Mapping[str, Any], used: Set[str]) -> Non
 
 
 def fitted_source(source: Mapping[str, Tensor], example: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Text is padded to the length that was compiled."""
+    """Pads a text to the length for which the encoder was compiled."""
     if "attention_mask" not in example:
         return dict(source)
     shown, length = source["attention_mask"].bool(), example["attention_mask"].shape[1]
@@ -153,7 +168,7 @@ def fitted_source(source: Mapping[str, Tensor], example: Mapping[str, Tensor]) -
 class _Reader:
     """Gets whole sequences, and feeds the session only what its cache does not hold yet."""
 
-    def __init__(self, session: Session, example: dict[str, Tensor], schedule: Schedule) -> None:
+    def __init__(self, session: Session, example: dict[str, Tensor], schedule: TokenSchedule) -> None:
         self._session, self._example, self._schedule = session, example, schedule
         self._tokens, self._source = list[int](), dict[str, Tensor]()
 
@@ -166,7 +181,7 @@ class _Reader:
         return torch.stack(rows)
 
     def _encode(self, source: dict[str, Tensor]) -> None:
-        if any(name not in self._source or not each.equal(self._source[name]) for name, each in source.items()):
+        if any(name not in self._source or not tensor.equal(self._source[name]) for name, tensor in source.items()):
             self._session.run(method=ENCODE, **fitted_source(source, self._example))
             self._tokens, self._source = [], source
 

@@ -35,7 +35,7 @@ _NO_CHOICE = "regression", "multi_label_classification"
 
 @dataclass(frozen=True)
 class Pretrained:
-    """`model` takes what `processor` gives by keyword, and returns the task's tensors."""
+    """A loaded model. It takes what `processor` gives by keyword, and returns the task's tensors."""
 
     model: torch.nn.Module
     processor: Processor
@@ -43,11 +43,12 @@ class Pretrained:
 
 
 def location(name: str | os.PathLike[str]) -> str:
+    """Returns a folder's path or a model's name, as the libraries take it."""
     return str(folder) if (folder := Path(name).expanduser()).is_dir() else str(name).strip()
 
 
 def load(name: str | os.PathLike[str]) -> Pretrained:
-    """From a name on Hugging Face, or from a folder."""
+    """Loads a model by its name on Hugging Face, or from a folder."""
     place = location(name)
     try:
         with quietly():
@@ -77,8 +78,10 @@ def _library(name: str) -> Any:
 
 
 def _calling(model: torch.nn.Module, call: Callable[..., Any]) -> torch.nn.Module:
-    """A copy whose modules keep their paths. `call` gets the model's own `forward` and the inputs."""
-    return with_forward(model.eval(), lambda own, **inputs: call(type(model).forward.__get__(own), inputs))
+    """Returns a copy whose `forward` is `call`, which gets the original and the inputs. Its modules keep
+    their paths.
+    """
+    return with_forward(model.eval(), lambda self, **inputs: call(type(model).forward.__get__(self), inputs))
 
 
 def _of_timm(place: str) -> Pretrained:
@@ -109,7 +112,9 @@ def _of_sentence_transformers(place: str) -> Pretrained:
 
     fixed = {name: value for name, value in features("").items() if not isinstance(value, Tensor)}
     texts = Texts(model.max_seq_length, encode, lambda line: features(line, truncation=False)["input_ids"].numel())
-    return Pretrained(_calling(model, lambda forward, own: forward(own | fixed)["sentence_embedding"]), texts, "cosine")
+    return Pretrained(
+        _calling(model, lambda forward, inputs: forward(inputs | fixed)["sentence_embedding"]), texts, "cosine"
+    )
 
 
 def _of_transformers(place: str, config: Any) -> Pretrained:
@@ -141,14 +146,14 @@ def _of_transformers(place: str, config: Any) -> Pretrained:
 
 
 def _answers(result: Any) -> Any:
-    """A head's logits or predictions, without the hidden states. One tensor stands alone."""
+    """Returns a head's logits or predictions, without the hidden states. A single tensor is not wrapped."""
     tensors = {name: value for name, value in result.items() if isinstance(value, Tensor)}
     answers = {name: value for name, value in tensors.items() if "logits" in name or "pred" in name} or tensors
     return answers if len(answers) > 1 else next(iter(answers.values()))
 
 
 def _detections(result: Any, classes: int) -> dict[str, Tensor]:
-    """For each query its corners, as shares of the image's size, and its best class. A last class means no object."""
+    """Returns each query's corners, from 0 to 1, and its best class. An extra last class means no object."""
     logits, (centres, sizes) = result.logits, result.pred_boxes.split(2, -1)
     scores, labels = (logits.softmax(-1)[..., :-1] if logits.shape[-1] > classes else logits.sigmoid()).max(-1)
     return {"boxes": torch.cat([centres - sizes / 2, centres + sizes / 2], -1), "scores": scores, "labels": labels}
@@ -172,7 +177,9 @@ def _texts(place: str, model: Any) -> Texts:
 
 
 def _images(place: str) -> tuple[Images, bool]:
-    """And whether the model takes BGR. A processor that keeps the aspect ratio gets images of the one shape."""
+    """Returns the processor, and whether the model takes BGR. Images are resized to one shape, whatever their
+    aspect.
+    """
     from PIL import Image
 
     processor = transformers.AutoImageProcessor.from_pretrained(place, **NO_REMOTE_CODE)

@@ -16,7 +16,7 @@ TEXTS = (".txt",)
 
 
 def files_of(paths: Paths, suffixes: Collection[str]) -> tuple[list[Path], list[Path]]:
-    """The files to read, and those in a folder that are of another kind."""
+    """Returns the files to read, and the files of other kinds that the folders hold."""
     files, others = list[Path](), list[Path]()
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         if not isinstance(given, str | os.PathLike):
@@ -41,7 +41,7 @@ def _reading(file: Path, kind: str) -> Iterator[None]:
 
 
 def read_image(file: Path) -> Any:
-    """In RGB, and upright as a gallery shows it."""
+    """Reads an image in RGB, upright as a gallery shows it."""
     from PIL import Image, ImageOps
 
     with _reading(file, "an image"), Image.open(file) as image:
@@ -51,7 +51,7 @@ def read_image(file: Path) -> Any:
 
 
 def read_lines(file: Path) -> list[str]:
-    """Those that are not blank."""
+    """Reads the lines that are not blank."""
     with _reading(file, "UTF-8 text"):
         if "\0" in (text := file.read_text("utf-8-sig")):
             raise UnicodeError("it holds zero bytes")
@@ -59,7 +59,7 @@ def read_lines(file: Path) -> list[str]:
 
 
 def read_audio(file: Path, rate: int) -> Any:
-    """One channel, at that many samples a second."""
+    """Reads a recording as one channel, at that many samples a second."""
     import soundfile
     import soxr
 

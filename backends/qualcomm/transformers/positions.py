@@ -13,7 +13,7 @@ _FILL = -1e4
 
 
 class Positions:
-    """All layers of a call share what its methods return. Rotary embeddings stand `shift` positions further on."""
+    """The positions of one call, whose slots and masks all layers share. Rotary embeddings are offset by `shift`."""
 
     def __init__(self, start: Tensor, count: int, shift: int = 0) -> None:
         self.start, self.count, self.shift = start, count, shift
@@ -21,7 +21,7 @@ class Positions:
         self.slots, self.masks = functools.cache(self._slots), functools.cache(self._masks)
 
     def _slots(self, size: int, window: int | None) -> Tensor:
-        """The cache of a sliding window is a ring."""
+        """Returns where the new tokens go. The cache of a sliding window is a ring."""
         return self.of_tokens % size if window else self.of_tokens
 
     def _masks(self, size: int, window: int | None, groups: int, repeats: int) -> tuple[Tensor, Tensor]:
@@ -42,9 +42,9 @@ class Positions:
 
 
 class RotaryTable(torch.nn.Module):
-    """In place of a module that computes cosines and sines of positions. The first eager call fills its table.
+    """Replaces a rotary embedding module with a table of its results, which the first eager call fills.
 
-    The positions must have an attribute `of_call`, which is their `Positions`.
+    The position ids must have an attribute `of_call`, which is their `Positions`.
     """
 
     def __init__(self, rotary: torch.nn.Module, length: int) -> None:
@@ -52,6 +52,7 @@ class RotaryTable(torch.nn.Module):
         self.rotary, self._length = rotary, length
 
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Looks up the cosines and sines, or calls the module where no table fits."""
         positions: Positions | None = getattr(position_ids, "of_call", None)
         if positions is None:
             return self.rotary(x, position_ids, *args, **kwargs)

@@ -26,10 +26,16 @@ def lower_pretrained(
     shapes: Any = None,
     **options: Any,
 ) -> Lowered:
-    """Compiles a model of transformers, timm or sentence-transformers, by its name on Hugging Face or its folder.
+    """Compiles a model of transformers, timm or sentence-transformers, with samples from ordinary files.
 
-    `calibration` and `samples` are files or folders: images, text with one sample on a line, or recordings. `shapes` is
-    one shape or several, in place of the model's usual one. `options` are those of `qnn_passes.lower`.
+    The model's own processor prepares the samples, and its task picks the metric. No code from its repository runs.
+
+    Args:
+        name: The model's name on Hugging Face, or its folder.
+        calibration: Files or folders of images, of text with one sample on each line, or of recordings.
+        samples: The same, to verify on. None means a few calibration samples.
+        shapes: One shape or several, in place of the model's usual one.
+        options: Any other arguments of `qnn_passes.lower`.
     """
     arguments, notes = arguments_for(name, {"calibration": calibration, "samples": samples}, shapes, options)
     lowered = lower(**arguments)
@@ -40,7 +46,7 @@ def lower_pretrained(
 def arguments_for(
     name: str | os.PathLike[str], paths: Mapping[str, Paths | None], shapes: Any, options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
-    """All that `lower` takes, and notes for the user. `paths` has the files for each of its arguments."""
+    """Returns the arguments of `lower`, and notes for the user. `paths` has the files for each kind of sample."""
     with progress.stage(f"Loading {name}"):
         pretrained = load(name)
     processor, arguments = pretrained.processor, dict(options)
@@ -74,7 +80,7 @@ def _samples(processor: Processor, files: Sequence[Path], shapes: Sequence[Shape
 
 
 def _with_statistics(typed: Any, processor: Images) -> Any:
-    """Integers are the pixels of the image, unless the user has said what they stand for."""
+    """Adds the model's mean and std to an integer format, unless the user has given a scale."""
     if isinstance(typed, Mapping):
         return {key: _with_statistics(text, processor) for key, text in typed.items()}
     if not (wanted := Format.parse(typed)).dtype or wanted.scale:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..quantization.sensitivity import random_direction
 from ..support import progress
 from ..support.host import quietly
-from .steps import own_logits
+from .steps import uncached_logits
 from .texts import Text
 
 _TEXTS, _TOKENS = 4, 128  # at most
@@ -19,7 +19,9 @@ _WORTH_8_BITS = 4.0  # times the mean loss for each weight
 
 
 def wide_layers(model: Any, texts: Sequence[Text]) -> list[str]:
-    """The paths of the head, whose errors no later layer evens out, and of the few layers that would lose most."""
+    """Returns the paths of the head, whose errors no later layer evens out, and of the few layers that would
+    lose most.
+    """
     head = model.get_output_embeddings()
     paths = {module: path for path, module in model.named_modules()}
     layers = [module for module in paths if _is_layer(module) and module is not head]
@@ -53,7 +55,7 @@ def _losses(model: Any, layers: list[Any], texts: Sequence[Text]) -> collections
     for text in texts:
         with torch.inference_mode(False), torch.enable_grad():
             tokens = text.tokens if text.source else text.tokens[:_TOKENS]  # an image needs all of its own
-            logits = own_logits(model, tokens, text.source)
+            logits = uncached_logits(model, tokens, text.source)
             pull = (logits * random_direction(logits.detach(), "kl", random)).sum()
             gradients = (
                 torch.autograd.grad(pull, [result for *_, result in seen], materialize_grads=True) if seen else ()

@@ -15,13 +15,13 @@ from transformers.modeling_outputs import BaseModelOutput
 from ..capture.private_copy import with_forward
 from ..core.language import CHUNK, ENCODE, STEP
 from ..errors import QnnPassesError, first_line
-from . import attention
-from .cache import Recurrence, Rows, Slots, Spread
-from .embedding import Image, TableOnCpu
-from .layers import AttentionLayer, layer_of
-from .own_model import own_model
+from . import cached_attention
+from .cache_buffers import ChannelStatistics, Recurrence, RowCache, WholeCache
+from .cache_layers import AttentionLayer, layer_of
+from .embedding import ImageFeatures, TableOnCpu
 from .positions import Positions, RotaryTable
-from .schedule import Schedule
+from .private_copies import private_model
+from .token_schedule import TokenSchedule
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Probe:
 
     @classmethod
     def of(cls, model: Any, source: Mapping[str, Tensor]) -> "Probe":
+        """Runs the model on two tokens, and keeps what its cache looks like."""
         source = source if model.config.is_encoder_decoder else {}
         try:
             with torch.no_grad():
@@ -51,7 +52,7 @@ class Probe:
         return cls(layers, crossed, getattr(result.get("encoder_last_hidden_state"), "shape", None))
 
     def cached_values(self, max_length: int) -> int:
-        """The keys and values of all layers at that length."""
+        """Counts the keys and values of all layers at that length."""
         return sum(
             (layer.keys[:, :, 0].numel() + layer.values[:, :, 0].numel())
             * min(getattr(layer, "sliding_window", None) or max_length, max_length)
@@ -60,6 +61,7 @@ class Probe:
 
     @property
     def is_recurrent(self) -> bool:
+        """Whether a layer keeps the state of a convolution or a recurrence."""
         return any(hasattr(layer, "conv_states") for layer in self.layers)
 
 
@@ -75,13 +77,13 @@ def _name_of_tokens(model: Any) -> str:
     return "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
 
 
-def own_logits(model: Any, tokens: list[int], source: Mapping[str, Tensor]) -> Tensor:
-    """Of a whole text, from the model itself with no cache."""
+def uncached_logits(model: Any, tokens: list[int], source: Mapping[str, Tensor]) -> Tensor:
+    """Returns the logits of a whole text, from the model itself with no cache."""
     return model(**{_name_of_tokens(model): torch.tensor([tokens])}, **source, use_cache=False).logits
 
 
 class Steps:
-    """`methods` read tokens, and the source if there is one. They share their weights with the model.
+    """Builds the `methods` that read tokens, and the source if there is one. They share their weights with the model.
 
     Without `own_attention` the model's attention gets the whole cache, which is slower and suits any model.
     """
@@ -89,36 +91,38 @@ class Steps:
     def __init__(
         self, model: Any, probe: Probe, source: Mapping[str, Tensor], max_length: int, chunk: int, own_attention: bool
     ) -> None:
-        self._model, self._encoded, self._shift = own_model(model), probe.encoded, 0
+        self._model, self._encoded, self._shift = private_model(model), probe.encoded, 0
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = next(
             (name for name in ("past_key_values", "cache_params") if name in self._parameters), "cache"
         )
         if own_attention:
-            self._model.set_attn_implementation(attention.NAME)
+            self._model.set_attn_implementation(cached_attention.NAME)
         for name, module in list(self._model.named_modules()):
             if type(module).__name__.endswith("RotaryEmbedding"):
                 self._model.set_submodule(name, RotaryTable(module, max_length))
         states: list[Any] = [ModuleDict() for _ in probe.layers]
         for state, layer in zip(states, probe.layers, strict=True):
             if _attends(layer):
-                state["attention"] = Rows(layer, max_length, chunk) if own_attention else Slots(layer, max_length)
+                state["attention"] = (
+                    RowCache(layer, max_length, chunk) if own_attention else WholeCache(layer, max_length)
+                )
             if hasattr(layer, "conv_states"):
                 state["recurrence"] = Recurrence(layer)
-        self._own, self._crossed = ModuleList(states), ModuleList(map(Slots, probe.crossed))
+        self._own, self._crossed = ModuleList(states), ModuleList(map(WholeCache, probe.crossed))
         self._state: Any = ModuleDict({"own": self._own, "crossed": self._crossed})
         if "attention_mask" in source:
             self._state.register_buffer("mask", torch.zeros(source["attention_mask"].shape))
         if source and not model.config.is_encoder_decoder:
-            self._state["image"] = Image(self._model, source, max_length)
-        has_ring = any(rows.window for rows in self._state.modules() if isinstance(rows, Rows))
-        self.schedule = Schedule(chunk, max_length, not probe.is_recurrent, not (probe.is_recurrent or has_ring))
+            self._state["image"] = ImageFeatures(self._model, source, max_length)
+        has_ring = any(rows.window for rows in self._state.modules() if isinstance(rows, RowCache))
+        self.schedule = TokenSchedule(chunk, max_length, not probe.is_recurrent, not (probe.is_recurrent or has_ring))
         self._layers: list[Any] = []
         self._has_source = bool(source)
 
     @property
     def methods(self) -> dict[str, Module]:
-        """A chunk that may be padded takes the index of its last token too."""
+        """The modules to lower, by name. A chunk that may be padded also takes the index of its last token."""
         forwards: dict[str, Any] = {ENCODE: lambda _, **inputs: self._encode(inputs)} if self._has_source else {}
         step = lambda _, input_ids, start: self._step(input_ids, start)  # noqa: E731
         padded = lambda _, input_ids, start, last: self._step(input_ids, start, last)  # noqa: E731
@@ -126,7 +130,7 @@ class Steps:
         return {name: self._method(forward) for name, forward in (forwards | {STEP: step}).items()}
 
     def _method(self, forward: Any) -> Module:
-        """The model's modules keep their paths, by which users name precisions."""
+        """Returns one method as a module. The model's modules keep their paths, by which users name precisions."""
         module = with_forward(self._model, forward)
         vars(module).update({name: table.copy() for name, table in vars(self._model).items() if type(table) is dict})
         module.add_module("static_cache", self._state)
@@ -134,18 +138,19 @@ class Steps:
 
     @torch.no_grad()
     def run(self, method: str, inputs: Any) -> Tensor:
-        """In PyTorch, from the state that the last call left."""
+        """Runs a method in PyTorch, from the state that the last call left."""
         return self._encode(inputs) if method == ENCODE else self._step(*inputs)
 
     def reset(self) -> None:
+        """Empties the caches."""
         for name, buffer in self._state.named_buffers():
             if not name.endswith(("_scale", "_centre")):
                 buffer.zero_()
 
     @torch.no_grad()
     def fit_caches(self, texts: Iterable[tuple[int, Iterable[tuple[str, Any]]]]) -> None:
-        """Gives each cache its ranges. A text is its calls, and how many positions further on it is taken to stand."""
-        spreads = collections.defaultdict[Rows, Any](lambda: (Spread(), Spread()))
+        """Chooses each cache's ranges. A text is an offset for its positions, and its calls."""
+        spreads = collections.defaultdict[RowCache, Any](lambda: (ChannelStatistics(), ChannelStatistics()))
         for self._shift, calls in texts:
             for method, inputs in calls:
                 self.run(method, inputs)
@@ -153,7 +158,7 @@ class Steps:
                     spreads[attended.rows][0].add(attended.keys.mT)
                     spreads[attended.rows][1].add(attended.values)
         may_centre = not any(
-            attended.sees_centre for layer in self._layers if (attended := getattr(layer, "attended", None))
+            attended.is_shift_sensitive for layer in self._layers if (attended := getattr(layer, "attended", None))
         )
         for rows, (keys, values) in spreads.items():
             rows.fit(keys, values, may_centre)

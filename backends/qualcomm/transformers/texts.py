@@ -12,7 +12,7 @@ from ..capture.inputs import own_copy
 from ..core.language import ENCODE
 from ..errors import QnnPassesError
 from .generator import fitted_source, refuse_dropped
-from .schedule import Schedule
+from .token_schedule import TokenSchedule
 
 _DECODED = 2  # tokens at the end of each text
 _OWN_TEXTS, _OWN_LENGTH = 8, 256
@@ -21,13 +21,15 @@ _PASSES = 8  # over texts, at as many positions
 
 @dataclass(frozen=True)
 class Text:
-    """`source` is what `encode` gets first, or empty."""
+    """One calibration text. `source` is the input of `encode`, or empty."""
 
     tokens: list[int]
     source: dict[str, Tensor]
 
-    def calls(self, schedule: Schedule, decoded: int = _DECODED) -> Iterator[tuple[str, Any]]:
-        """Chunks, and single steps for the last tokens. The first is a step too, as it has the largest values."""
+    def calls(self, schedule: TokenSchedule, decoded: int = _DECODED) -> Iterator[tuple[str, Any]]:
+        """Yields chunks, and single steps for the last tokens. The first token is a step too, as it has the largest
+        values.
+        """
         yield from [(ENCODE, self.source)] if self.source else []
         yield from schedule.calls(self.tokens[:1]) if decoded and schedule.chunk > 1 else ()
         ends = range(max(len(self.tokens) - decoded, 1), len(self.tokens) + 1)
@@ -35,8 +37,8 @@ class Text:
             yield from schedule.calls(self.tokens[:end], self.tokens[: end - 1] if end > ends[0] else [])
 
 
-def at_all_positions(texts: Sequence[Text], schedule: Schedule) -> Iterator[tuple[int, Iterator[tuple[str, Any]]]]:
-    """The calls of each text, with a shift. Together the shifts reach from the start of the cache to its end."""
+def at_all_positions(texts: Sequence[Text], schedule: TokenSchedule) -> Iterator[tuple[int, Iterator[tuple[str, Any]]]]:
+    """Yields each text's calls with an offset. Together the offsets span the whole cache."""
     count = max(len(texts), _PASSES)
     for number, text in zip(range(count), itertools.cycle(texts)):
         room = max(schedule.max_length - len(text.tokens) - schedule.chunk, 0)
@@ -44,7 +46,7 @@ def at_all_positions(texts: Sequence[Text], schedule: Schedule) -> Iterator[tupl
 
 
 def by_name(model: Any, inputs: Any) -> dict[str, Tensor]:
-    """Text gets a mask, so that it can be padded."""
+    """Returns the model's main input by its name. Text also gets a mask, so that it can be padded."""
     inputs = own_copy(inputs)
     named = dict(inputs) if isinstance(inputs, Mapping) else {model.main_input_name: inputs}
     if not isinstance(main := named.get(model.main_input_name), Tensor):
@@ -59,7 +61,7 @@ def by_name(model: Any, inputs: Any) -> dict[str, Tensor]:
 
 
 def image_of(inputs: Any) -> dict[str, Tensor]:
-    """From pixel values, or from all that a processor gives."""
+    """Returns one image, from pixel values or from all that a processor gives."""
     inputs = own_copy(inputs)
     pixels = inputs.get("pixel_values") if isinstance(inputs, Mapping) else inputs
     if not isinstance(pixels, Tensor) or not pixels.is_floating_point() or len(pixels) != 1:
@@ -68,7 +70,7 @@ def image_of(inputs: Any) -> dict[str, Tensor]:
 
 
 def read_texts(model: Any, samples: Iterable[Any], source: dict[str, Tensor], max_length: int) -> Iterator[Text]:
-    """An encoder-decoder model writes the text for each source itself."""
+    """Yields a Text for each row of each sample. An encoder-decoder model writes the text for each source itself."""
     for sample in samples:
         if isinstance(sample, str):
             raise QnnPassesError("calibration takes token ids: tokenizer(text, return_tensors='pt') for each text.")
@@ -89,8 +91,8 @@ def _written(model: Any, inputs: dict[str, Tensor], max_length: int) -> Tensor:
     return result["sequences"][0, :max_length]
 
 
-def own_texts(model: Any, max_length: int) -> Tensor:
-    """What the model samples by itself is like the text that it was trained on."""
+def sampled_texts(model: Any, max_length: int) -> Tensor:
+    """Returns texts that the model samples by itself, which resemble those that it was trained on."""
     first = getattr(model.generation_config, "bos_token_id", None) or 0
     ids = torch.full([_OWN_TEXTS, 1], first if first < model.get_input_embeddings().num_embeddings else 0)
     with torch.random.fork_rng(devices=[]):

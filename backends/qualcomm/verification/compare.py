@@ -22,7 +22,7 @@ _AS_FAR_OFF = 1.5
 
 
 def default_tolerance(precision: Precision) -> float:
-    """Of the largest error over the largest value, for a few operators."""
+    """Returns the limit on the largest error over the largest value, for a region of a few operators."""
     if precision == FLOAT:
         return 0.02
     return 0.1 if precision.activation_bits != 8 and (precision.weight_bits or 16) >= 8 else 0.3
@@ -30,10 +30,20 @@ def default_tolerance(precision: Precision) -> float:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`error` is the largest error over the largest expected value; for integers, the share of elements that differ.
+    """One output against PyTorch's.
 
-    On the same scale, `quantization_error` is the Q/DQ model in PyTorch against float, and `htp_error` the HTP against
-    that model. `loss` is what the goal limits, and `decided_by` the check that came nearest to its limit.
+    Args:
+        name: Such as "output 0".
+        type: Its dtype and shape.
+        error: The largest error over the largest expected value. For integers, the share of elements that differ.
+        max_abs_error: The largest error.
+        sqnr_db: The ratio of signal to noise, in decibels.
+        quantization_error: The Q/DQ model in PyTorch against the float model, on the scale of `error`.
+        htp_error: The HTP against the Q/DQ model, on the same scale.
+        problem: What is wrong, or "".
+        loss: The figure that the tolerance limits.
+        decided_by: The check that came nearest to its limit.
+        top1_agreement: The share of rows with the same greatest element, for an output that may be logits.
     """
 
     name: str
@@ -50,19 +60,24 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
+        """Whether no check failed."""
         return not self.problem
 
     @property
     def is_off_by_rounding(self) -> bool:
-        """Whether the Q/DQ model has most of the error. In a deep network the HTP has as much, in another direction."""
-        own = self.quantization_error or 0
-        return own > (self.htp_error or 0) or self.error < _AS_FAR_OFF * own
+        """Whether quantization, and not the HTP, explains the error. In a deep network the two drift apart by
+        as much.
+        """
+        of_quantization = self.quantization_error or 0
+        return of_quantization > (self.htp_error or 0) or self.error < _AS_FAR_OFF * of_quantization
 
 
 def compare(
     name: str, got: Any, want: Any, quantized: Any, precision: Precision, goal: Goal, is_choice: bool = False
 ) -> Comparison:
-    """`quantized` is the output of the Q/DQ model in PyTorch, or None. `is_choice` says that floats decide it."""
+    """Judges one output. `quantized` is that of the Q/DQ model, or None. `is_choice` marks integers that
+    floats decide.
+    """
     if not isinstance(want, Tensor):
         wrong = Comparison(name, describe(want), problem=f"it is {got!r}, not {want!r}")
         return wrong if got != want else Comparison(name, describe(want), 0.0, 0.0, math.inf, loss=0.0)
@@ -72,22 +87,26 @@ def compare(
         return Comparison(name, describe(want), problem=f"it is {describe(got)}, not {describe(want)}")
     error, largest, sqnr = _measure(got, want, want)
     quantized = quantized if getattr(quantized, "shape", None) == want.shape else None
-    own = None if quantized is None else _measure(quantized, want, want)[0]
+    of_quantization = None if quantized is None else _measure(quantized, want, want)[0]
     added = None if quantized is None else _measure(got, quantized, want)[0]
     found = _judge(got, want, error, precision, goal, is_choice)
     problem = found.text if found.severity > goal.limit else ""
-    if not problem and own is not None and (added or 0) > (allowed := _htp_allowance(precision, own, sqnr, goal)):
+    if (
+        not problem
+        and of_quantization is not None
+        and (added or 0) > (allowed := _htp_allowance(precision, of_quantization, sqnr, goal))
+    ):
         problem = f"the HTP differs from the quantized model by {percent(added or 0)} (limit {percent(allowed)})"
     are_scores = goal.metric in ("kl", "top1") or (
         goal.metric not in ("cosine", "boxes", "masks") and want.dim() in (1, 2, 3)
     )
     agreement = 1 - named_loss("top1", got, want) if are_scores and is_float(want) and want.shape[-1] > 1 else None
-    figures = error, largest, sqnr, own, added
+    figures = error, largest, sqnr, of_quantization, added
     return Comparison(name, describe(want), *figures, problem, found.severity, found.text, agreement)
 
 
 def _judge(got: Tensor, want: Tensor, error: float, precision: Precision, goal: Goal, is_choice: bool) -> Finding:
-    """Its severity is the loss. A metric of the user's own sees all outputs together, elsewhere."""
+    """Returns a finding whose severity is the loss. A metric of all outputs together is computed elsewhere."""
     if not want.is_floating_point() and not want.is_complex() and not goal.of_all_outputs:
         return _judge_integers(want, error, precision, goal, is_choice)
     if problem := _unusual_values(real(got), real(want), precision):
@@ -112,7 +131,9 @@ def _judge_integers(want: Tensor, share: float, precision: Precision, goal: Goal
 
 
 def _htp_allowance(precision: Precision, quantization_error: float, sqnr: float, goal: Goal) -> float:
-    """Two roundings of one deep network drift apart by about as much as either is off."""
+    """Returns how far the HTP may be from the Q/DQ model. Two roundings drift apart by about as much as
+    either is off.
+    """
     if goal.htp is not None:
         return goal.htp
     if goal.metric or (goal.tolerance is None and sqnr >= CLEAN_DB):
@@ -122,7 +143,7 @@ def _htp_allowance(precision: Precision, quantization_error: float, sqnr: float,
 
 
 def _measure(got: Tensor, other: Tensor, want: Tensor) -> tuple[float, float, float]:
-    """The gap between the first two: relative to `want`, absolute and as SQNR, where `want` is finite."""
+    """Returns the gap between `got` and `other`: relative to `want`, absolute and as SQNR, where `want` is finite."""
     exact = not want.is_floating_point() and not want.is_complex()
     finite = real(want).abs() < INFINITE
     signal, noise = real(want)[finite], (real(got) - real(other))[finite].abs().nan_to_num(math.inf, math.inf)
@@ -134,7 +155,7 @@ def _measure(got: Tensor, other: Tensor, want: Tensor) -> tuple[float, float, fl
 
 
 def _unusual_values(got: Tensor, want: Tensor, precision: Precision) -> str:
-    """The HTP saturates at twice fp16's greatest number, in place of both infinity and NaN."""
+    """Describes a NaN, an infinity or an overflow. The simulator gives twice fp16's greatest number for all three."""
     size, is_fp16 = want.abs(), not precision.is_quantized
     if want.isnan().any():
         return NO_REFERENCE

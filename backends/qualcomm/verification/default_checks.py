@@ -1,4 +1,4 @@
-"""The default checks of an output in floats. They ask what its user would, whatever the precision."""
+"""The checks of a float output when no metric is given."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .metrics import SMALLEST_SCALE, Goal, percent, sqnr_db
-from .ties import near_tie
+from .near_ties import near_tie
 
 CLOSE = 0.02  # an error of this share of the largest value is right, however it is spread
 _ONE_IN = 50_000  # elements may stray, if the others are clean
@@ -18,15 +18,15 @@ _WRONG_ROWS = 0.2
 
 @dataclass(frozen=True)
 class Finding:
-    """`severity` is a figure over its limit, and so fails above 1. `text` has both."""
+    """The result of one check. `severity` is a figure over its limit, and so fails above 1. `text` has both."""
 
     severity: float
     text: str
 
 
 def worst_finding(got: Tensor, want: Tensor, quantized: bool) -> Finding:
-    """Both hold finite values."""
-    return max(_findings(got, want, quantized), key=lambda each: each.severity)
+    """Runs all checks on two finite tensors, and returns the one that is nearest to failing."""
+    return max(_findings(got, want, quantized), key=lambda finding: finding.severity)
 
 
 def _findings(got: Tensor, want: Tensor, quantized: bool) -> Iterator[Finding]:
@@ -50,12 +50,14 @@ def _noise(got: Tensor, want: Tensor, least_db: float, largest: float, scale: fl
     error, decibels = float(errors.max()) / scale, sqnr_db(want, errors)
     by_noise = Finding(10 ** ((least_db - decibels) / 20), f"the SQNR is {decibels:.1f} dB (at least {least_db:g} dB)")
     by_peak, by_closeness = (Finding(error / limit, Goal(None, limit).describe(error)) for limit in (largest, CLOSE))
-    found = max(by_noise, by_peak, key=lambda each: each.severity)
+    found = max(by_noise, by_peak, key=lambda finding: finding.severity)
     return Finding(min(found.severity, by_closeness.severity), (by_closeness if error <= CLOSE else found).text)
 
 
 def small_part(want: Tensor, axis: int) -> tuple[Tensor, float] | None:
-    """The positions along an axis whose values are of another order, as scores beside boxes, and their least scale."""
+    """Returns the positions along an axis whose values are far smaller, such as scores beside boxes, and
+    their scale.
+    """
     slices = want.movedim(axis, 0).reshape(want.shape[axis], -1).abs()
     scales, order = slices.amax(1).sort(descending=True)
     if not len(gaps := (scales[:-1] > _GAP * scales[1:]).nonzero()):
@@ -70,13 +72,13 @@ def small_part(want: Tensor, axis: int) -> tuple[Tensor, float] | None:
 
 
 def _as_scores(got: Tensor, want: Tensor) -> Iterator[Finding]:
-    """Logits may share a large offset, which hides an error that changes the answer."""
+    """Checks rows as logits, whose shared offset may hide an error that changes the answer."""
     regret = want.amax(-1, keepdim=True) - want.gather(-1, got.argmax(-1, keepdim=True))
     share = float((regret > near_tie(want, -1, True) + SMALLEST_SCALE * CLOSE).double().mean())
     if want.shape[-1] > 4:
         text = f"the top-1 answer differs with no near tie in {percent(share)} of the rows"
         yield Finding(share / _WRONG_ROWS, f"{text} (limit {percent(_WRONG_ROWS)})")
-    signal, noise = (each - each.mean(-1, keepdim=True) for each in (want, got - want))
+    signal, noise = (values - values.mean(-1, keepdim=True) for values in (want, got - want))
     decibels = sqnr_db(signal, noise)
     steps = float(noise.square().mean().sqrt() / want.abs().max().clamp(min=1)) * 255
     severity = min(10 ** ((_USABLE_DB - decibels) / 20), steps)

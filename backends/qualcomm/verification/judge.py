@@ -24,9 +24,9 @@ from ..runtime.executable import Executable
 from ..runtime.reference import REFERENCE, Reference
 from ..support import progress
 from .compare import NO_REFERENCE, Comparison, compare
-from .metrics import Goal, own_loss
+from .metrics import Goal, joint_loss
+from .near_ties import chosen_by_floats, without_ties
 from .overflow import overflow_in
-from .ties import chosen_by_floats, without_ties
 from .verdict import Verification
 
 _STAND_IN = "This target cannot load the file as it ships. It ran an unshared build of the same graphs."
@@ -35,8 +35,8 @@ Judged = tuple[Verification, Method | None]  # with the worst call
 
 
 @dataclass(frozen=True)
-class _Sample:
-    """One call, judged."""
+class _JudgedCall:
+    """One call with its comparisons."""
 
     index: int
     call: Method
@@ -52,8 +52,9 @@ class _Sample:
 
 @dataclass(frozen=True)
 class Judge:
-    """`precisions` has the narrowest of each method, and `label` names them all. `quantized` is the Q/DQ model.
+    """Compares builds with the model.
 
+    `precisions` has the narrowest of each method, and `label` names them all. `quantized` is the Q/DQ model, and
     `rewritten` has the graphs that went to the compiler. After `seconds` it starts no more samples, once every method
     has had one.
     """
@@ -69,7 +70,7 @@ class Judge:
     rewritten: Mapping[str, ExportedProgram] = field(default_factory=dict)
 
     def verdict(self, subject: Executable | Reference, sequences: Sequence[Samples]) -> Judged:
-        """The worst of the chips that the target runs."""
+        """Runs the samples for each chip that the target can, and returns the worst verdict."""
         if isinstance(subject, Reference):
             return replace(self, quantized=None, rewritten={})._verdict(subject, sequences, REFERENCE, "in PyTorch")
         results = {}
@@ -82,9 +83,12 @@ class Judge:
 
     def _verdict(self, subject: Executable | Reference, sequences: Sequence[Samples], name: str, place: str) -> Judged:
         """Each method must meet the goal by itself. Only its worst sample stays in memory."""
-        losses, worst, seen = list[tuple[str, float]](), dict[str, _Sample](), 0
+        losses, worst, seen = list[tuple[str, float]](), dict[str, _JudgedCall](), 0
         agreements = collections.defaultdict[tuple[str, str], list[Any]](list)
-        methods, deadline = {method for own in sequences for method in own.methods}, time.monotonic() + self.seconds
+        methods, deadline = (
+            {method for sequence in sequences for method in sequence.methods},
+            time.monotonic() + self.seconds,
+        )
         with (
             progress.stage(f"Verifying {place}", sum(map(len, sequences)), "sample") as advance,
             contextlib.closing(self._samples(subject, sequences)) as samples,
@@ -105,7 +109,7 @@ class Judge:
         notes = [which + _SEEN] * bool(seen)
         whole = replace(whole, losses=[loss for _, loss in losses], notes=notes)
         for method, sample in worst.items():
-            loss = self.goal.over_samples([loss for own, loss in losses if own == method])
+            loss = self.goal.over_samples([loss for name, loss in losses if name == method])
             # One sample may exceed what the mean must meet.
             passes = self.goal.metric and loss <= self.goal.limit and self.goal.htp is None
             outputs = []
@@ -126,7 +130,7 @@ class Judge:
             return self.goal.describe(loss)
         return f"in {output.name} " * (len(outputs) > 1) + (output.problem or output.decided_by or "it is equal")
 
-    def _samples(self, subject: Executable | Reference, sequences: Sequence[Samples]) -> Generator[_Sample]:
+    def _samples(self, subject: Executable | Reference, sequences: Sequence[Samples]) -> Generator[_JudgedCall]:
         count = itertools.count()
         for sequence in sequences:
             exact, quantized = Reference(self.program.exported), self.quantized and self.quantized.open()
@@ -142,11 +146,14 @@ class Judge:
                     loss, outputs = self._compare(call, got, want, rounded)
                     obstacle = self._obstacle(call, want, outputs)
                     if name in self.rewritten and (overflow := overflow_in(self.rewritten[name], inputs, call.state)):
-                        loss, outputs = math.inf, [replace(own, problem=overflow, loss=math.inf) for own in outputs]
-                    yield _Sample(index, call, loss, outputs, got.latency_ms, obstacle)
+                        loss, outputs = (
+                            math.inf,
+                            [replace(output, problem=overflow, loss=math.inf) for output in outputs],
+                        )
+                    yield _JudgedCall(index, call, loss, outputs, got.latency_ms, obstacle)
 
     def _compare(self, call: Method, got: Any, want: Any, rounded: Any) -> tuple[float, list[Comparison]]:
-        """A file may return the inputs that it writes to before the model's outputs."""
+        """Compares the model's outputs. Before them, a file may return the inputs that it writes to."""
         if len(got) < (count := len(want) - call.written_inputs):
             raise QnnPassesError(f"The model has {count} outputs, and the file {len(got)}. Give the file's own model.")
         got, want, rounded = (values[len(values) - count :] for values in (got, want, rounded))
@@ -158,7 +165,7 @@ class Judge:
         outputs = [compare(f"output {index}", *row[:3], precision, goal, row[3]) for index, row in rows]
         loss = max((output.loss for output in outputs), default=0.0)
         if goal.of_all_outputs and math.isfinite(loss):
-            loss = own_loss(goal.of_all_outputs, *(tree_unflatten(values, call.structure) for values in (got, want)))
+            loss = joint_loss(goal.of_all_outputs, *(tree_unflatten(values, call.structure) for values in (got, want)))
         return loss, outputs
 
     def _obstacle(self, call: Method, want: list[Any], outputs: list[Comparison]) -> str:
@@ -170,7 +177,7 @@ class Judge:
 
 
 def _clipped(formats: Formats, inputs: list[Any], outputs: list[Any]) -> Iterator[str]:
-    for side, own, values in (("input", formats.inputs, inputs), ("output", formats.outputs, outputs)):
-        for index, wanted in own.items():
+    for side, side_formats, values in (("input", formats.inputs, inputs), ("output", formats.outputs, outputs)):
+        for index, wanted in side_formats.items():
             if clips := wanted.clips(values[index]):
                 yield f"{side} {index} {clips}. Change `{side}_format`, or give inputs and calibration that it fits"

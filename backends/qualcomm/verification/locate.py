@@ -21,11 +21,8 @@ _PRUNED = 12  # in a region of up to this many steps, each is tried without
 
 
 @dataclass(frozen=True)
-class Fault:
-    """The first operator whose result is wrong. `keep_on_cpu` is the name to give that argument of `lower`.
-
-    `region` names the operators that are wrong together.
-    """
+class FaultyOperator:
+    """The first operator whose result is wrong. `region` names the operators that are wrong together."""
 
     origin: Origin
     inputs: tuple[str, ...]
@@ -36,6 +33,7 @@ class Fault:
 
     @property
     def keep_on_cpu(self) -> str:
+        """The name that keeps this operator on the CPU, for `lower(keep_on_cpu=[...])`."""
         return f"node:{self.origin.node}"
 
     def __str__(self) -> str:
@@ -47,8 +45,8 @@ class Fault:
         )
 
 
-def locate(regions: Regions, problem_of: ProblemOf, in_fp16: bool, reaches: Iterable[float]) -> Fault | None:
-    """An overflow shows where its result is used, and is laid on the operator that makes it."""
+def locate(regions: Regions, problem_of: ProblemOf, in_fp16: bool, reaches: Iterable[float]) -> FaultyOperator | None:
+    """Bisects to the first wrong operator. An overflow is blamed on the operator that makes it, not on its reader."""
     known = functools.cache(problem_of)
     for reach in reaches if regions.steps else ():
         if region := _bisect(regions, lambda part: known(tuple(sorted(part))), reach):
@@ -57,12 +55,14 @@ def locate(regions: Regions, problem_of: ProblemOf, in_fp16: bool, reaches: Iter
                 node, size = overflow
                 problem = f"fp16 overflow: PyTorch's values reach {size:.3g}, and then {problem}"
             where, names = placement(node, None), tuple(map(name_of, region))
-            return Fault(where.origin, where.inputs, where.outputs, problem, known.cache_info().misses, names)
+            return FaultyOperator(where.origin, where.inputs, where.outputs, problem, known.cache_info().misses, names)
     return None
 
 
 def _bisect(regions: Regions, problem: ProblemOf, reach: float) -> Region:
-    """With an infinite `reach` each part begins at the inputs, so that errors add up."""
+    """Returns the smallest wrong region. With an infinite `reach` each part begins at the inputs, so that errors add
+    up.
+    """
 
     def widened(part: Region) -> list[Node]:
         if math.isinf(reach):
@@ -82,7 +82,7 @@ def _bisect(regions: Regions, problem: ProblemOf, reach: float) -> Region:
 
 
 def _smallest(nodes: Sequence[Node], problem: ProblemOf) -> Sequence[Node]:
-    """The first of `nodes` stays. All of them are wrong together, and those near the front matter most."""
+    """Shrinks `nodes`, which are wrong together and ordered by importance. The first always stays."""
     right, wrong = 0, 1
     while wrong < len(nodes) and not problem(nodes[:wrong]):
         right, wrong = wrong, min(2 * wrong, len(nodes))

@@ -20,6 +20,7 @@ SMALLEST_SCALE = 1e-3  # an output that is all but zero is not held to a finer e
 
 
 def real(tensor: Tensor) -> Tensor:
+    """Returns the tensor in float64, with a complex number as a pair."""
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).detach().double()
 
 
@@ -28,7 +29,7 @@ def _max_error(got: Tensor, want: Tensor) -> float:
 
 
 def _cosine(got: Tensor, want: Tensor) -> float:
-    """Along the last axis. An image or a volume is one vector."""
+    """The worst 1 - cosine along the last axis. An image or a volume is one vector."""
     got, want = (x.flatten(1) if x.dim() > 3 else torch.atleast_2d(x).flatten(0, -2) for x in (got, want))
     is_zero = (want == 0).all(1) & (got.abs().amax(1) <= SMALLEST_SCALE * want.abs().max())
     return max(float((1 - torch.cosine_similarity(got, want, 1, 1e-30)).where(~is_zero, 0).max()), 0.0)
@@ -48,7 +49,7 @@ def _has_choice(scores: Any) -> bool:
 
 
 def expected_changes(pairs: Iterable[tuple[Any, Any]], further: Iterable[Any] = ()) -> float:
-    """A smooth "top1" of (got, want) pairs: the chance that a normal error closes the lead of a row's best score.
+    """Returns a smooth estimate of "top1" from (got, want) pairs: the chance that the error closes a row's lead.
 
     `further` has more of the float model's scores, which show how often a lead is small.
     """
@@ -68,16 +69,18 @@ def expected_changes(pairs: Iterable[tuple[Any, Any]], further: Iterable[Any] = 
 
 
 def sqnr_db(signal: Tensor, noise: Tensor) -> float:
+    """Returns the ratio of signal to noise in decibels."""
     return float(10 * (signal.square().sum() / noise.square().sum()).log10()) if noise.any() else math.inf
 
 
 def percent(share: float) -> str:
+    """Formats a share, as in "1.25 %"."""
     return f"{100 * share:.3g} %"
 
 
 @dataclass(frozen=True)
-class _Named:
-    """`text` has a place for the loss and one for its limit, which `unit` prints."""
+class _BuiltinMetric:
+    """A built-in metric. `text` has a place for the loss and one for its limit, which `unit` formats."""
 
     loss: Callable[[Any, Any], float]
     over_samples: Callable[[Sequence[float]], float]
@@ -87,12 +90,18 @@ class _Named:
 
 
 METRICS = {
-    "max_error": _Named(_max_error, max, 0.02, "the largest error is {} of the largest value (limit {})", percent),
-    "cosine": _Named(_cosine, max, 0.01, "1 - cosine is {} (limit {})"),
-    "kl": _Named(_kl, statistics.fmean, 0.03, "the KL divergence is {} nats (limit {} nats)"),
-    "top1": _Named(_top1, statistics.fmean, 0.01, "the top-1 answer differs in {} of the rows (limit {})", percent),
-    "boxes": _Named(overlap.boxes, statistics.fmean, 0.1, "{} of the boxes' scores find no match (limit {})", percent),
-    "masks": _Named(overlap.masks, statistics.fmean, 0.05, "1 - mean IoU is {} (limit {})"),
+    "max_error": _BuiltinMetric(
+        _max_error, max, 0.02, "the largest error is {} of the largest value (limit {})", percent
+    ),
+    "cosine": _BuiltinMetric(_cosine, max, 0.01, "1 - cosine is {} (limit {})"),
+    "kl": _BuiltinMetric(_kl, statistics.fmean, 0.03, "the KL divergence is {} nats (limit {} nats)"),
+    "top1": _BuiltinMetric(
+        _top1, statistics.fmean, 0.01, "the top-1 answer differs in {} of the rows (limit {})", percent
+    ),
+    "boxes": _BuiltinMetric(
+        overlap.boxes, statistics.fmean, 0.1, "{} of the boxes' scores find no match (limit {})", percent
+    ),
+    "masks": _BuiltinMetric(overlap.masks, statistics.fmean, 0.05, "1 - mean IoU is {} (limit {})"),
 }
 # The metrics that take all outputs together, and what refuses outputs that they cannot see.
 _CHECKS_OF_WHOLE: dict[str, Any] = {"boxes": overlap.roles_of, "masks": overlap.check_masks}
@@ -100,7 +109,7 @@ _CHECKS_OF_WHOLE: dict[str, Any] = {"boxes": overlap.roles_of, "masks": overlap.
 
 @dataclass(frozen=True)
 class Goal:
-    """With neither a metric nor a tolerance, the default checks judge, and the loss is the worst over its limit."""
+    """A metric and its tolerance. With neither, the default checks judge, and the loss is the worst over its limit."""
 
     metric: Metric | None = None
     tolerance: float | None = None
@@ -108,6 +117,7 @@ class Goal:
 
     @property
     def name(self) -> str | None:
+        """The metric's name, or None for the default checks."""
         return getattr(self.metric, "__name__", "metric") if callable(self.metric) else self.metric
 
     @property
@@ -119,13 +129,15 @@ class Goal:
 
     @property
     def limit(self) -> float:
+        """The greatest loss that passes."""
         return 1.0 if self.tolerance is None else self.tolerance
 
     def over_samples(self, losses: Sequence[float]) -> float:
+        """Combines the losses of the samples: by their mean or by the worst, as the metric says."""
         return (METRICS[self.metric].over_samples if isinstance(self.metric, str) else max)(losses)
 
     def describe(self, loss: float) -> str:
-        """A loss beside its limit, with their unit."""
+        """Returns a loss beside its limit, with their unit."""
         if callable(self.metric):
             return f"{self.name} gives {loss:.3g} (limit {self.limit:g})"
         if self.tolerance is None:
@@ -134,7 +146,9 @@ class Goal:
         return named.text.format(named.unit(loss), named.unit(self.limit))
 
     def check_sees(self, outputs: Sequence[Any]) -> None:
-        """Some metrics compare the values of a row with each other, so a row of one would pass whatever it held."""
+        """Refuses outputs that the metric cannot judge. With rows of one value, for example, "top1" would pass
+        anything.
+        """
         if isinstance(self.metric, str) and self.metric in _CHECKS_OF_WHOLE and has_static_shapes(outputs):
             _CHECKS_OF_WHOLE[self.metric](outputs)
         for index, output in enumerate(outputs if self.metric in ("kl", "top1", "cosine") else ()):
@@ -147,7 +161,7 @@ class Goal:
 
 
 def make_goal(metric: Metric | None, tolerance: float | None, htp: float | None = None) -> Goal:
-    """From what the user gave."""
+    """Checks the user's metric and tolerances, and fills in the metric's default tolerance."""
     if not all(limit is None or (isinstance(limit, int | float) and limit >= 0) for limit in (tolerance, htp)):
         raise QnnPassesError("A tolerance must be a number that is zero or more.")
     if callable(metric):
@@ -161,16 +175,17 @@ def make_goal(metric: Metric | None, tolerance: float | None, htp: float | None 
 
 
 def named_loss(metric: str, got: Tensor, want: Tensor) -> float:
-    """Of one output in floats."""
+    """Returns a built-in metric's loss for one float output."""
     if not want.numel():
         return 0.0
     got, want = real(got), real(want)
     if metric in ("max_error", "cosine"):
-        got, want = (each.where(want.abs() < INFINITE, 0) for each in (got, want))
+        got, want = (values.where(want.abs() < INFINITE, 0) for values in (got, want))
     return math.inf if math.isnan(loss := METRICS[metric].loss(got, want)) else loss
 
 
-def own_loss(metric: Callable[[Any, Any], Any], got: Any, want: Any) -> float:
+def joint_loss(metric: Callable[[Any, Any], Any], got: Any, want: Any) -> float:
+    """Calls a metric that takes all outputs together. NaN counts as infinite."""
     try:
         with torch.no_grad():
             return math.inf if math.isnan(loss := float(metric(got, want))) else loss

@@ -21,9 +21,9 @@ _ROUNDS_TO_INFINITY = FP16_MAX + 16
 
 
 def overflow_in(program: ExportedProgram, inputs: Sequence[Any], state: State) -> str:
-    """The first overflow in the graph that goes to the compiler, if an output depends on one, or else nothing.
+    """Describes the first overflow in the graph, if an output depends on one. Otherwise it returns "".
 
-    One that a select drops is harmless on any chip. So the graph runs again with NaN for each, and the outputs tell.
+    An overflow that a select drops is harmless on any chip. To tell, the graph runs again with NaN for each overflow.
     """
     found, clean = _run(program, inputs, state, False) if any(map(_computes_in_fp16, program.graph.nodes)) else ("", ())
     if not found:
@@ -50,7 +50,7 @@ def _run(program: ExportedProgram, inputs: Sequence[Any], state: State, poisons:
         if not is_float(value) or not value.numel() or max(-value.min(), value.max()) < _ROUNDS_TO_INFINITY:
             return value
         # A value that comes from a fill or an infinite input is none, and neither is a division by zero.
-        is_new = _computes_in_fp16(node) and infinite.isdisjoint(node.all_input_nodes) and not _is_given(node)
+        is_new = _computes_in_fp16(node) and infinite.isdisjoint(node.all_input_nodes) and not _takes_fill(node)
         beyond = (value.abs() >= _ROUNDS_TO_INFINITY) & (value.isfinite() | (node.target is torch.ops.aten.exp.default))
         if not is_new or not beyond.any():
             infinite.update([node] if (value.abs() >= _ROUNDS_TO_INFINITY).any() else [])
@@ -64,14 +64,14 @@ def _run(program: ExportedProgram, inputs: Sequence[Any], state: State, poisons:
     return next(iter(found), ""), outputs
 
 
-def _is_given(node: Node) -> bool:
-    """Whether one of its numbers is a fill."""
+def _takes_fill(node: Node) -> bool:
+    """Whether a number among its arguments is a mask's fill."""
     is_fill = any(isinstance(argument, float) and abs(argument) > FP16_MAX for argument in node.args)
     return is_fill and node.target not in (torch.ops.aten.mul.Tensor, torch.ops.aten.clamp.default)
 
 
 def _differs(clean: Any, poisoned: Any) -> bool:
-    """An output that is itself too large is the comparison's to report."""
+    """Whether the NaN reached this output. An output that is itself too large is left to the comparison."""
     if not is_float(clean):
         return isinstance(clean, Tensor) and not torch.equal(clean, poisoned)
     return bool(((clean != poisoned) & (clean.abs() <= FP16_MAX)).any())

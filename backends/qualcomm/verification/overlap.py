@@ -16,7 +16,9 @@ _LEAST_AREA = 0.001  # the share of an image under which a class does not count
 
 
 def boxes(got: Any, want: Any) -> float:
-    """The share of the scores that finds no match. A pair of boxes of one label has its lower score times its IoU."""
+    """Returns the share of the scores that finds no match. Two boxes of one label match by the lower score times their
+    IoU.
+    """
     matched = total = 0.0
     for ours, theirs in zip(_detections(tree_leaves(got)), _detections(tree_leaves(want)), strict=True):
         if (theirs[:, 2:4] < theirs[:, :2])[theirs[:, 4] > 0].any():  # so they are centres and sizes
@@ -29,7 +31,7 @@ def boxes(got: Any, want: Any) -> float:
 
 
 def _detections(outputs: Sequence[Any]) -> Iterator[Tensor]:
-    """For each image a table, with a row of four coordinates, a score and a label for each box."""
+    """Yields a table for each image, with a row of four coordinates, a score and a label for each box."""
     for coordinates, scores, labels in roles_of(outputs):
         rest = coordinates[..., 4:].unbind(-1)
         scores = rest[0] if rest else coordinates.ne(0).any(-1) if scores is None else scores
@@ -39,17 +41,23 @@ def _detections(outputs: Sequence[Any]) -> Iterator[Tensor]:
 
 
 def roles_of(outputs: Sequence[Any]) -> list[tuple[Any, Any, Any]]:
-    """The boxes among the outputs, each with its scores and its labels or with None. No output may be left over."""
+    """Sorts the outputs into boxes, each with its scores and labels or with None. It raises if an output is
+    left over.
+    """
     tensors = [output for output in outputs if isinstance(output, Tensor)]
     left, found = sorted(tensors, key=lambda tensor: -tensor.dim()), []
 
     def take(shape: Any, is_float: bool) -> Tensor | None:
-        fitting = (n for n, own in enumerate(left) if own.shape == shape and own.is_floating_point() == is_float)
+        fitting = (
+            n for n, tensor in enumerate(left) if tensor.shape == shape and tensor.is_floating_point() == is_float
+        )
         return None if (place := next(fitting, None)) is None else left.pop(place)
 
     while left and left[0].is_floating_point() and left[0].dim() > 1 and left[0].shape[-1] in (4, 5, 6):
-        shape, columns = (own := left.pop(0)).shape[:-1], own.shape[-1]
-        found.append((own, take(shape, True) if columns < 5 else None, take(shape, False) if columns < 6 else None))
+        shape, columns = (coordinates := left.pop(0)).shape[:-1], coordinates.shape[-1]
+        found.append(
+            (coordinates, take(shape, True) if columns < 5 else None, take(shape, False) if columns < 6 else None)
+        )
     if left or not found:
         raise QnnPassesError(
             f"The metric boxes cannot see {describe(left[0]) if left else 'these outputs'}. It takes boxes as (..., N, "
@@ -65,13 +73,13 @@ def _with_corners(table: Tensor) -> Tensor:
 def _iou(first: Tensor, second: Tensor) -> Tensor:
     """Boxes with no area match only where they are equal."""
     sizes = torch.minimum(first[:, None, 2:4], second[:, 2:4]) - torch.maximum(first[:, None, :2], second[:, :2])
-    shared, areas = sizes.clamp(min=0).prod(-1), [(own[:, 2:4] - own[:, :2]).prod(-1) for own in (first, second)]
+    shared, areas = sizes.clamp(min=0).prod(-1), [(table[:, 2:4] - table[:, :2]).prod(-1) for table in (first, second)]
     is_equal = (first[:, None, :4] == second[:, :4]).all(-1)
     return (shared / (areas[0][:, None] + areas[1] - shared)).nan_to_num(0).where(~is_equal, 1)
 
 
 def masks(got: Any, want: Any) -> float:
-    """One minus the mean IoU of the classes, in the worst output."""
+    """Returns one minus the mean IoU of the classes, in the worst output."""
     losses = [0.0]
     for ours, theirs in zip(tree_leaves(got), tree_leaves(want), strict=True):
         ours, theirs = (_classes(mask, theirs).flatten() for mask in (ours, theirs))
@@ -83,7 +91,7 @@ def masks(got: Any, want: Any) -> float:
 
 
 def _classes(mask: Tensor, like: Tensor) -> Tensor:
-    """From labels, from scores for each class along axis 1, or from one logit or probability for each pixel."""
+    """Returns each pixel's class: from labels, from scores along axis 1, or from one logit or probability."""
     if not mask.is_floating_point():
         return mask.long()
     if mask.dim() > 3 and mask.shape[1] > 1:
@@ -92,6 +100,7 @@ def _classes(mask: Tensor, like: Tensor) -> Tensor:
 
 
 def check_masks(outputs: Sequence[Any]) -> None:
+    """Refuses an output that is no image."""
     if others := [output for output in outputs if getattr(output, "ndim", 0) < 2 or min(output.shape[-2:]) < 2]:
         way_out = "Use a metric of your own, or none."
         raise QnnPassesError(f"The metric masks cannot see {describe(others[0])}, which is no image. {way_out}")

@@ -13,9 +13,9 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .._passes import origin, qdq
+from .._passes.exported_programs import assemble, lifted_constants
 from .._passes.internals import row_major_fake, tree_flatten, tree_leaves
 from .._passes.ops import for_any_strides, has_static_shape
-from .._passes.program import assemble, lifted_constants
 from .._passes.rows import READS, WRITE_ROWS
 from .._passes.rules.shapes import FP16_MAX
 from ..backend.placement import is_operator
@@ -25,11 +25,13 @@ from ..capture.method import Method
 
 Region = Sequence[Node]
 _LARGE = 64.0  # rules treat masks, ids and angles by where they come from, so such values keep their producers
-_CHEAP = 8  # producers that one border may draw in
+_CHEAP = 8  # producers that one input of a region may draw in
 
 
 class Regions:
-    """`steps` has the operators that depend on an input, and at which a region may end."""
+    """Cuts regions out of one call. `steps` has the operators that depend on an input, and at which a region
+    may end.
+    """
 
     def __init__(self, method: Method) -> None:
         self._program, self._method = method.exported, method
@@ -45,31 +47,36 @@ class Regions:
         self._values(set())
 
     def named(self, names: Iterable[str]) -> Region:
+        """Returns the steps with these names."""
         wanted = set(names)
         return [node for node in self.steps if name_of(node) in wanted]
 
     def step_of(self, result: Node) -> Node:
-        """The operator behind a getitem, a Q or a DQ."""
+        """Returns the operator behind a getitem, a Q or a DQ."""
         return result if result in self._is_step else self.step_of(result.all_input_nodes[0])
 
     def ancestors(self, region: Region, depth: float) -> list[Node]:
-        """The steps of the region and those up to `depth` before it, the nearest first."""
+        """Returns the steps of the region and those up to `depth` before it, the nearest first."""
         found, queue = dict.fromkeys(region, 0), collections.deque(region)
         while queue:
             node = queue.popleft()
-            for each in node.all_input_nodes:
-                if each in self._variable and each not in found and found[node] + (each in self._is_step) <= depth:
-                    found[each] = found[node] + (each in self._is_step)
-                    queue.append(each)
+            for source in node.all_input_nodes:
+                if (
+                    source in self._variable
+                    and source not in found
+                    and found[node] + (source in self._is_step) <= depth
+                ):
+                    found[source] = found[node] + (source in self._is_step)
+                    queue.append(source)
         return [node for node in found if node in self._is_step]
 
     def nodes_of(self, region: Region) -> tuple[list[Node], list[Node]]:
-        """All the nodes that go with these steps, and the borders where values enter."""
-        inside, borders = set(region), set[Node]()
+        """Returns all the nodes that go with these steps, and the nodes whose values enter as inputs."""
+        inside, entries = set(region), set[Node]()
         for node in (trailing := list(region)):
             trailing += [user for user in node.users if user.target is operator.getitem or qdq.is_encoding(user)]
         inside.update(trailing)
-        stack = [(each, _CHEAP) for node in inside for each in node.all_input_nodes]
+        stack = [(source, _CHEAP) for node in inside for source in node.all_input_nodes]
         while stack:
             node, spare = stack.pop()
             if node in inside:
@@ -77,31 +84,33 @@ class Regions:
             is_large = self._sizes.get(node, 0) > _LARGE and spare > 0 and not self._takes_weights(node)
             can_enter = node in self._variable and _is_plain(node) and not qdq.is_encoding(node)
             if can_enter and (node.op == "placeholder" or not is_large):
-                borders.add(node)
+                entries.add(node)
             else:
                 inside.add(node)
-                stack += [(each, spare - 1) for each in node.all_input_nodes]
-        return sorted(inside), sorted(borders - inside)
+                stack += [(source, spare - 1) for source in node.all_input_nodes]
+        return sorted(inside), sorted(entries - inside)
 
     def overflowing(self, region: Region) -> tuple[Node, float] | None:
-        """The first step among them that fp16 cannot hold, and its largest value. A mask's fill does not count."""
+        """Returns the first step that fp16 cannot hold, and its largest value. A mask's fill does not count."""
         steps = (node for node in self.nodes_of(region)[0] if node in self._is_step)
         return next(((node, size) for node in steps if FP16_MAX < (size := self._sizes.get(node, 0)) < 1e30), None)
 
     def _takes_weights(self, node: Node) -> bool:
-        return any(each.name in self._stored and self._stored[each.name].dim() > 1 for each in node.all_input_nodes)
+        return any(
+            source.name in self._stored and self._stored[source.name].dim() > 1 for source in node.all_input_nodes
+        )
 
     def cut(self, region: Region) -> tuple[Method, list[Node]]:
-        """A program of its own, and the nodes of the model that are its outputs."""
-        nodes, borders = self.nodes_of(region)
-        inside, own = set(nodes), set(region)
+        """Returns the region as a program of its own, and the nodes of the model that are its outputs."""
+        nodes, entries = self.nodes_of(region)
+        inside, members = set(nodes), set(region)
         for node in nodes:
-            if not is_operator(node) and not own.isdisjoint(node.all_input_nodes):
-                own.add(node)
-        results = [node for node in nodes if node in own and _is_plain(node) and not inside.issuperset(node.users)]
+            if not is_operator(node) and not members.isdisjoint(node.all_input_nodes):
+                members.add(node)
+        results = [node for node in nodes if node in members and _is_plain(node) and not inside.issuperset(node.users)]
         results = [node for node in results if not qdq.is_quantize(node)]
         graph, copies = Graph(), dict[Node, Node]()
-        for node in [each for each in nodes if each.op == "placeholder"] + borders:
+        for node in [node for node in nodes if node.op == "placeholder"] + entries:
             copies[node] = graph.placeholder(f"{'b_stored' if node.name in self._stored else 'value'}{len(copies)}")
             copies[node].meta["val"] = row_major_fake(value) if isinstance(value := node.meta["val"], Tensor) else value
         weights = {copy: self._stored[node.name] for node, copy in copies.items() if node.name in self._stored}
@@ -110,12 +119,12 @@ class Regions:
             copies[node].target = for_any_strides(node.target)
         graph.output(tuple(copies[node] for node in results))
         outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(copies[node].name), None) for node in results]
-        given, returned = tree_flatten((tuple(borders), {}))[1], tree_flatten(tuple(results))[1]
+        given, returned = tree_flatten((tuple(entries), {}))[1], tree_flatten(tuple(results))[1]
         stored = {copy: (copy.name, data.detach()) for copy, data in weights.items()}
         call = ModuleCallEntry("", ModuleCallSignature([], [], given, returned))
         program = assemble(self._program, graph, stored, outputs, call)
-        values = self._values(set(borders))
-        return Method(program, [values[node] for node in borders]), results
+        values = self._values(set(entries))
+        return Method(program, [values[node] for node in entries]), results
 
     def _values(self, wanted: set[Node]) -> dict[Node, Any]:
         """Runs the model anew for each cut, as all its values together may not fit in memory."""
@@ -135,10 +144,12 @@ class Regions:
         return found
 
     def repeats(self, region: Region) -> list[dict[Node, Node]]:
-        """The other places with the same operators, shapes and wiring, each as a map from the region's nodes."""
+        """Returns the other places with the same operators, shapes and wiring, each as a map from the
+        region's nodes.
+        """
         inside = set(self.nodes_of(region)[0]) & self._variable
         found = (self._match(region[-1], other, inside, {}) for other in self.steps if other is not region[-1])
-        return [each for each in found if each and all(node in each for node in region)]
+        return [candidate for candidate in found if candidate and all(node in candidate for node in region)]
 
     def _match(self, node: Node, other: Node, inside: set[Node], pairs: dict[Node, Node]) -> dict[Node, Node] | None:
         if node in pairs:
@@ -154,10 +165,11 @@ class Regions:
         if node.target != other.target or not is_alike:
             return None
         operands = zip(ours, theirs, strict=True)
-        return pairs if all(self._match(*each, inside, pairs) for each in operands) else None
+        return pairs if all(self._match(*operand, inside, pairs) for operand in operands) else None
 
 
 def name_of(node: Node) -> str:
+    """Returns the name that the node had in the exported model."""
     return origin.record(node).node
 
 

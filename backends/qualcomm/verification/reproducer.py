@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from .._passes.exported_programs import graph_arguments
 from .._passes.internals import aten_op
-from .._passes.program import graph_arguments
 from ..capture.method import Method
 from ..errors import QnnPassesError
 
@@ -64,7 +64,9 @@ class _Code(str):
 
 
 def script(part: Method, options: Mapping[str, Any]) -> str:
-    """`options` are arguments of `lower`. Names are made up, so that nothing tells of the model."""
+    """Returns the script's text. `options` are arguments of `lower`. Names are made up, so that none reveals
+    the model.
+    """
     program, names, stored, inputs, body = part.exported, dict[Node, _Code](), list[str](), list[str](), list[str]()
     placeholders = program.graph.find_nodes(op="placeholder")
     for node, data in zip(placeholders, graph_arguments(program, part.inputs, {}), strict=True):
@@ -102,7 +104,7 @@ def _call(node: Node, names: dict[Node, _Code]) -> str:
 
 def _random_like(data: Tensor) -> str:
     values, head = data.detach().double().nan_to_num(0, 3e38, -3e38), f"{list(data.shape)}, {data.dtype}"
-    low, high = (float(each) for each in values.aminmax()) if data.numel() else (0.0, 0.0)
+    low, high = (float(extreme) for extreme in values.aminmax()) if data.numel() else (0.0, 0.0)
     if not data.is_floating_point():
         return f"uniform({head}, {low:.0f}, {high:.0f})"
     if low >= 0:

@@ -12,11 +12,12 @@ from .._passes.internals import tree_leaves
 
 
 def ramp(*shape: int) -> Tensor:
+    """Returns 0, 1, 2 and so on in that shape."""
     return torch.arange(float(torch.Size(shape).numel())).view(shape)
 
 
 def randn(*shape: int) -> Tensor:
-    """Values that fp16 holds exactly."""
+    """Returns normal values that fp16 holds exactly."""
     return torch.randn(shape).half().float()
 
 
@@ -24,7 +25,7 @@ NAMES = {"torch": torch, "nn": nn, "F": F, "tensor": torch.tensor, "ramp": ramp,
 
 
 class Reproducer(nn.Module):
-    """From text such as "x = randn(2, 4); nn.Linear(4, 3)(x) + randn(3)".
+    """A model from text such as "x = randn(2, 4); nn.Linear(4, 3)(x) + randn(3)".
 
     The assignments make the inputs, and the last expression is the result. Each layer and each `randn`, `ramp` or
     `tensor` in it is made once, and stored.
@@ -42,6 +43,7 @@ class Reproducer(nn.Module):
         self.eval()
 
     def forward(self, *inputs: Any) -> Any:
+        """Evaluates the last expression."""
         return self.function(self, *inputs)
 
 
@@ -63,23 +65,24 @@ class _Store(ast.NodeTransformer):
 
 
 class Reproducers(nn.Module):
-    """Side by side, which spares each a lowering of its own."""
+    """Several reproducers side by side in one model, which needs only one lowering."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         super().__init__()
         parts: Any = nn.ModuleList(map(Reproducer, texts))
         self.parts = parts
-        self.inputs = tuple(each for part in parts for each in part.inputs)
+        self.inputs = tuple(value for part in parts for value in part.inputs)
         self.owners = [index for index, part in enumerate(parts) for _ in tree_leaves(part(*part.inputs))]
         self.eval()
 
     def forward(self, *inputs: Any) -> list[Any]:
+        """Gives each part its inputs, and returns all results as a flat list."""
         supply = iter(inputs)
         return tree_leaves([part(*(next(supply) for _ in part.inputs)) for part in self.parts])
 
 
 def error_of(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest error over the largest expected value. Integers must be equal."""
+    """Returns the largest error over the largest expected value. Integers must be equal."""
     if [(o.shape, o.dtype) for o in outputs] != [(e.shape, e.dtype) for e in expected]:
         return float("inf")
     worst = 0.0

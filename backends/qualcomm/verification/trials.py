@@ -18,7 +18,7 @@ from ..pipeline import Evaluator
 from ..runtime.target import Target
 from .compare import Comparison, compare, default_tolerance
 from .judge import Judged
-from .locate import NEAR, Fault, locate
+from .locate import NEAR, FaultyOperator, locate
 from .metrics import Goal
 from .overflow import overflow_in
 from .regions import Region, Regions
@@ -28,7 +28,9 @@ _TIES = 0.1  # the share of indices or flags inside a model that rounding may ch
 
 @dataclass(frozen=True)
 class Trial:
-    """`wrong` has the nodes whose results are, or the whole region after a crash. Without `ran`, nothing is known."""
+    """The result of one region. `wrong` has the nodes that are wrong, or all after a crash. Without `ran`, nothing is
+    known.
+    """
 
     ran: bool
     problem: str = ""
@@ -37,7 +39,7 @@ class Trial:
 
 
 def limits_inside(plan: Plan, goal: Goal) -> Goal:
-    """For a few operators inside the model, of which a task's metric says nothing."""
+    """Returns the goal for a few operators inside the model, of which a task's metric says nothing."""
     is_own = goal.metric in (None, "max_error") and goal.tolerance is not None
     return Goal(None, goal.tolerance if is_own else default_tolerance(plan.narrowest), goal.htp)
 
@@ -45,7 +47,7 @@ def limits_inside(plan: Plan, goal: Goal) -> Goal:
 def try_region(
     whole: Evaluator, regions: Regions, plan: Plan, limits: Goal, target: Any, region: Region, timeout: float = math.inf
 ) -> Trial:
-    """`plan` is that of the region's method. It runs for each chip."""
+    """Compiles a region, runs it for each chip and compares it. `plan` is that of the region's method."""
     part, results = regions.cut(region)
     evaluator, found = whole.for_part(part, timeout), dict[Node, Comparison]()
     try:
@@ -67,7 +69,7 @@ def try_region(
 
 
 def _compare_inside(node: Node, row: Sequence[Any], precision: Precision, limits: Goal) -> Comparison:
-    """On the way to an output, a mask may saturate and a near tie may fall the other way."""
+    """Compares a value inside the model, where a mask may saturate and a near tie may fall the other way."""
     got, want, quantized = row
     if all(user.op != "output" for user in node.users) and (got.shape, got.dtype) == (want.shape, want.dtype):
         if want.is_floating_point():
@@ -80,26 +82,26 @@ def _compare_inside(node: Node, row: Sequence[Any], precision: Precision, limits
 
 def find_fault(
     evaluator: Evaluator, plan: Plan, judged: Judged, goal: Goal, target: str | Target = "simulator"
-) -> Fault | None:
-    """The first operator that diverges in the verdict's worst call. The noise of quantization adds up everywhere."""
+) -> FaultyOperator | None:
+    """Returns the first operator that diverges in the verdict's worst call, or None if there is none to blame."""
     verdict, call = judged
     if verdict.ok or verdict.obstacle or not call:
         return None
-    own, regions = plan.of(call.name), Regions(call)
-    trial = functools.partial(try_region, evaluator, regions, own, limits_inside(own, goal), target)
+    method_plan, regions = plan.of(call.name), Regions(call)
+    trial = functools.partial(try_region, evaluator, regions, method_plan, limits_inside(method_plan, goal), target)
     reaches = [NEAR] if verdict.blames_quantization else [NEAR, math.inf]
-    return locate(regions, lambda region: trial(region).problem, not own.narrowest.is_quantized, reaches)
+    return locate(regions, lambda region: trial(region).problem, not method_plan.narrowest.is_quantized, reaches)
 
 
 def name_culprit(
     error: NativeError, evaluator: Evaluator, plan: Plan, calls: Iterable[Method], target: str | Target | None
 ) -> None:
-    """Adds to the error the first operator that fails too: in the compiler, or with a `target` also there."""
+    """Adds to a crash the first operator that also crashes alone: in the compiler, or on `target` if there is one."""
 
-    def crash_of(regions: Regions, own: Plan, region: Region) -> str:
+    def crash_of(regions: Regions, method_plan: Plan, region: Region) -> str:
         part = evaluator.for_part(method := regions.cut(region)[0])
         try:
-            part.executable(own, target).run(FORWARD, method.inputs) if target else part.compile(own)
+            part.executable(method_plan, target).run(FORWARD, method.inputs) if target else part.compile(method_plan)
         except QnnPassesError as again:
             return again.summary if isinstance(again, NativeError) else ""
         return ""

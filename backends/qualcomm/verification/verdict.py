@@ -6,18 +6,32 @@ from pydantic import computed_field
 
 from ..support.documents import Document, Real
 from .compare import Comparison
-from .locate import Fault
+from .locate import FaultyOperator
 from .metrics import percent
 
 
 @dataclass(frozen=True)
 class Verification(Document):
-    """True when the outputs meet the goal: no output has a problem, and `loss` is within `tolerance`.
+    """The verdict on a file. It is true when no output has a problem, and `loss` is within `tolerance`.
 
-    `decided_by` has the check that came nearest to its limit, or went furthest past it. `losses` has one for each
-    sample, and `outputs` are those of the `worst_sample`, which counts from 0. `socs` and `methods` have what ran, and
-    where they are several `soc` and `method` are the worst. `fault` is the first operator that diverges, where one was
-    found, and `obstacle` a cause that no change of the graph can remove.
+    Args:
+        target: Where the file ran.
+        precision: The precisions of the build.
+        tolerance: The greatest loss that passes.
+        loss: The metric over all samples. For the default checks, the worst figure over its limit.
+        decided_by: The check that came nearest to its limit, or went furthest past it.
+        outputs: A Comparison for each output of the worst sample.
+        fault: The first operator that diverges, where one was found.
+        latency_ms: The time of one run, from a device only.
+        metric: The metric's name, or None for the default checks.
+        losses: The loss of each sample.
+        worst_sample: Its index, from 0.
+        notes: What limits the verdict, such as samples that calibration has seen.
+        method: The worst method, in a file with several.
+        methods: The methods that ran.
+        soc: The worst chip, where several ran.
+        socs: The chips that ran.
+        obstacle: A cause that no change of the graph can remove.
     """
 
     target: str
@@ -26,7 +40,7 @@ class Verification(Document):
     loss: Real
     decided_by: str
     outputs: list[Comparison] = field(default_factory=list)
-    fault: Fault | None = None
+    fault: FaultyOperator | None = None
     latency_ms: float | None = None
     metric: str | None = None
     losses: list[Real] = field(default_factory=list)
@@ -41,6 +55,7 @@ class Verification(Document):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def ok(self) -> bool:
+        """Whether the file meets the goal."""
         return bool(self.losses) and all(output.ok for output in self.outputs) and self.loss <= self.tolerance
 
     def __bool__(self) -> bool:
@@ -48,6 +63,7 @@ class Verification(Document):
 
     @property
     def blames_quantization(self) -> bool:
+        """Whether the verdict fails, and quantization explains each wrong output."""
         wrong = [output for output in self.outputs if not output.ok] or self.outputs
         return not self.ok and all(output.is_off_by_rounding for output in wrong)
 
@@ -85,7 +101,7 @@ def _describe(output: Comparison) -> list[str]:
     if output.top1_agreement is not None:
         figures += f", top-1 agreement {percent(output.top1_agreement)}"
     lines = [f"  {output.name}, {output.type}: {figures}"]
-    if (own := output.quantization_error) is not None and (added := output.htp_error) is not None:
-        lines += [f"    the quantized model in PyTorch is off by {percent(own)}, and the HTP differs from it by "]
-        lines[-1] += percent(added) + ", partly in the other direction" * (1.1 * output.error < max(own, added))
+    if (rounding := output.quantization_error) is not None and (added := output.htp_error) is not None:
+        lines += [f"    the quantized model in PyTorch is off by {percent(rounding)}, and the HTP differs from it by "]
+        lines[-1] += percent(added) + ", partly in the other direction" * (1.1 * output.error < max(rounding, added))
     return lines

@@ -15,7 +15,7 @@ from ..ops import ARG_REDUCTIONS, CONVOLUTIONS, DIVIDE_INTEGERS, MOVES, ROUNDING
 
 
 class Wholeness(enum.IntEnum):
-    """ROUNDED values are whole but began as floats. EXACT ones come from integers alone."""
+    """Whether values are whole numbers. ROUNDED ones began as floats, and EXACT ones come from integers alone."""
 
     NONE = 0
     ROUNDED = 1
@@ -24,10 +24,11 @@ class Wholeness(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Bounds:
-    """`sentinel` is the size of the largest constant that may arrive here, as a mask's fill does.
+    """The interval that holds a value for any input.
 
-    `counted` bounds come from a shape: those of a sum or an index. `depth` is the longest chain of operators that they
-    were computed through.
+    `sentinel` is the size of the largest constant that may arrive here, as a mask's fill does. `counted` bounds come
+    from a shape, as those of a sum or an index do. `depth` is the longest chain of operators that they were computed
+    through.
     """
 
     low: float = -math.inf
@@ -39,20 +40,22 @@ class Bounds:
 
     @property
     def size(self) -> float:
+        """The greatest absolute value."""
         return max(-self.low, self.high)
 
     def within(self, low: float, high: float) -> bool:
+        """Whether the interval lies inside that one."""
         return low <= self.low and self.high <= high
 
 
 def _combined(parts: Iterable[Bounds], ends: Iterable[float]) -> Bounds:
-    parts, ends = list(parts), [0.0 if math.isnan(each) else each for each in ends]  # from zero times infinity
-    whole, sentinel = min(each.whole for each in parts), max(each.sentinel for each in parts)
-    return Bounds(min(ends), max(ends), whole, sentinel, any(each.counted for each in parts))
+    parts, ends = list(parts), [0.0 if math.isnan(end) else end for end in ends]  # from zero times infinity
+    whole, sentinel = min(part.whole for part in parts), max(part.sentinel for part in parts)
+    return Bounds(min(ends), max(ends), whole, sentinel, any(part.counted for part in parts))
 
 
 def _either(*parts: Bounds) -> Bounds:
-    return _combined(parts, [end for each in parts for end in (each.low, each.high)])
+    return _combined(parts, [end for part in parts for end in (part.low, part.high)])
 
 
 def _sum(x: Bounds, y: Bounds) -> Bounds:
@@ -65,7 +68,7 @@ def _negative(x: Bounds) -> Bounds:
 
 def _product(x: Bounds, y: Bounds) -> Bounds:
     found = _combined((x, y), [a * b for a in (x.low, x.high) for b in (y.low, y.high)])
-    return replace(found, sentinel=math.prod(each.sentinel or 1.0 for each in (x, y)) if found.sentinel else 0.0)
+    return replace(found, sentinel=math.prod(operand.sentinel or 1.0 for operand in (x, y)) if found.sentinel else 0.0)
 
 
 def _quotient(x: Bounds, y: Bounds) -> Bounds:
@@ -134,7 +137,7 @@ _LARGEST_READ = 1 << 24  # elements of a constant
 
 
 class BoundsCache:
-    """A rewrite keeps a node's values, so an answer stays true."""
+    """Computes the Bounds of nodes on demand. A rewrite keeps a node's values, so an answer stays true."""
 
     def __init__(self, value: Callable[[Node], Any], constant: Callable[[Node], Tensor | None]) -> None:
         self._value, self._constant, self._known = value, constant, dict[Node, Bounds]()
@@ -145,18 +148,22 @@ class BoundsCache:
         stack = [operand]  # no recursion, as a chain may be thousands of nodes long
         while stack:
             sources = self._sources(stack[-1])
-            if unknown := [each for each in sources or () if isinstance(each, Node) and each not in self._known]:
+            if unknown := [
+                source for source in sources or () if isinstance(source, Node) and source not in self._known
+            ]:
                 stack += unknown
             elif (node := stack.pop()) not in self._known:
-                depth = max([0, *(self._known[each].depth + 1 for each in sources or () if isinstance(each, Node))])
+                depth = max(
+                    [0, *(self._known[source].depth + 1 for source in sources or () if isinstance(source, Node))]
+                )
                 self._known[node] = replace(self._for_dtype(node, self._computed(node, sources)), depth=depth)
         return self._known[operand]
 
     def _sources(self, node: Node) -> list[Any] | None:
         op: Any = aten_op(node.target)
         plain = op in _TRANSFER and set(node.kwargs) <= {"dtype"} and len(node.args) >= _NO_DEFAULTS.get(op, 0)
-        values = [self._value(each) for each in (node, *node.all_input_nodes)] if plain else []
-        if not plain or any(not _is_real(each) for each in values):
+        values = [self._value(source) for source in (node, *node.all_input_nodes)] if plain else []
+        if not plain or any(not _is_real(value) for value in values):
             return None
         return tree_leaves(node.args[_TRANSFER[op][0]])
 
@@ -173,7 +180,7 @@ class BoundsCache:
             return self._weighted(math.sqrt(group), *node.args[2 : 3 if op is aten.rms_norm.default else 4])
         if sources is None:
             return Bounds()
-        found = _TRANSFER[op][1](*(None if each is None else self(each) for each in sources))
+        found = _TRANSFER[op][1](*(None if source is None else self(source) for source in sources))
         if op in _LAYERS:
             return self._weighted(found.size, *node.args[1:3], sums=True)
         if op is aten.mean.dim:
@@ -187,10 +194,12 @@ class BoundsCache:
         return found
 
     def _weighted(self, size: float, weight: Any = None, bias: Any = None, *, sums: bool = False) -> Bounds:
-        """Of values up to `size` times a stored weight, plus a stored bias. A layer `sums` each row of its weight."""
+        """Bounds values up to `size` times a stored weight, plus a stored bias. A layer `sums` each row of
+        its weight.
+        """
         gain, shift = (
-            torch.tensor([neutral]) if each is None else self._constant(each)
-            for each, neutral in ((weight, 1.0), (bias, 0.0))
+            torch.tensor([neutral]) if operand is None else self._constant(operand)
+            for operand, neutral in ((weight, 1.0), (bias, 0.0))
         )
         if size == math.inf or gain is None or shift is None or not 0 < gain.numel() <= _LARGEST_READ:
             return Bounds()
@@ -214,7 +223,7 @@ def _is_real(value: Any) -> bool:
 
 
 def _of_data(data: Tensor) -> Bounds:
-    low, high = (float(each) for each in (data.int() if data.dtype == torch.bool else data).aminmax())
+    low, high = (float(extreme) for extreme in (data.int() if data.dtype == torch.bool else data).aminmax())
     if math.isnan(low):
         return Bounds()
     whole = max(-low, high) < 2**31 and (not data.is_floating_point() or bool((data == data.round()).all()))

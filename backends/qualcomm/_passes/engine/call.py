@@ -18,18 +18,22 @@ from ..precision import Precision, encoded_precision, planned_precision
 from ..qdq import real_users, unquantized
 from .bounds import Bounds
 from .editor import Editor
-from .layout import Layouts
+from .layout_analysis import Layouts
 from .observe import Observation
 
 
 class Call:
-    """`call["dim"]` or `call[1]` is an argument, with defaults filled in. Tensors have shape and dtype but no data."""
+    """One operator in a graph, with its arguments and its neighbours.
+
+    `call["dim"]` or `call[1]` is an argument, with defaults filled in. Tensors have a shape and a dtype but no data.
+    """
 
     def __init__(self, node: Node, op: OpOverload, editor: Editor, skips_encodings: bool = False) -> None:
         self.node, self.op, self._editor, self._skips_encodings = node, op, editor, skips_encodings
 
     @classmethod
     def of(cls, node: object, editor: Editor, skips_encodings: bool = False) -> Call | None:
+        """Returns the call that a node is, or None if it is no operator."""
         op = aten_op(node.target) if isinstance(node, Node) and node.op == "call_function" else None
         return cls(node, op, editor, skips_encodings) if isinstance(node, Node) and op else None
 
@@ -48,23 +52,25 @@ class Call:
         }
 
     def operand(self, key: int | str) -> Any:
+        """Returns an argument by its position or name, with a graph node in place of a tensor."""
         return self.operands[key] if isinstance(key, str) else list(self.operands.values())[key]
 
     def source(self, key: int | str) -> Any:
-        """An operand, for telling whether two calls read the same value."""
+        """Returns an operand in a form that tells whether two calls read the same value."""
         return self._behind(self.operand(key))
 
     def _behind(self, operand: Any) -> Any:
         return unquantized(operand) if self._skips_encodings and isinstance(operand, Node) else operand
 
     def call_of(self, operand: object) -> Call | None:
-        """Any other call in the graph."""
+        """Returns the call that computes any node of the graph, or None if it is no operator."""
         return Call.of(self._behind(operand), self._editor, self._skips_encodings)
 
     def __getitem__(self, key: int | str) -> Any:
         return map_arg(self.operand(key), self._editor.value)
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Returns an argument, or `default` if the operator has none of that name."""
         return self[name] if name in self.operands else default
 
     @property
@@ -74,24 +80,27 @@ class Call:
 
     @property
     def out(self) -> Any:
+        """The fake result."""
         return self._editor.value(self.node)
 
     @functools.cached_property
     def inputs(self) -> list[Tensor]:
+        """The fake values of the tensors that it reads."""
         return [value for value in map(self._editor.value, self.node.all_input_nodes) if isinstance(value, Tensor)]
 
     @functools.cached_property
     def tensors(self) -> list[Tensor]:
-        """Inputs and outputs."""
+        """The fake values of the tensors that it reads and returns."""
         return self.inputs + [value for value in tree_leaves(self.out) if isinstance(value, Tensor)]
 
     @property
     def rank(self) -> int:
+        """The greatest rank among its inputs and outputs."""
         return max((tensor.dim() for tensor in self.tensors), default=0)
 
     @property
     def precision(self) -> Precision:
-        """Of this node, as planned or as its Q and DQ nodes say."""
+        """The node's precision, as planned or as its Q and DQ nodes say."""
         return planned_precision(self.node) or encoded_precision(self.node)
 
     @property
@@ -100,26 +109,31 @@ class Call:
         return self.precision.is_quantized
 
     @property
-    def fears_masks(self) -> bool:
-        """Whether a mask's fill would take this node's whole quantized range."""
+    def masks_take_the_range(self) -> bool:
+        """Whether a mask's fill would take up this node's whole quantized range."""
         return self.quantized and not self._editor.context.masks_saturate
 
     def pays(self, rule: str, usually: object = True) -> bool:
-        """Whether to take a form that is cheaper only at some shapes: as the plan says, or else as `usually`."""
+        """Whether to take a form that is cheaper only at some shapes: as `tune` has decided, or else as
+        `usually` says.
+        """
         taken = origin.record(self.node).tuned.get(rule, bool(usually))
         self._editor.context.journal.choices[rule, origin.origin_of(self.node)] = taken
         return taken
 
     @property
     def hardware(self) -> Hardware:
+        """What the graph is rewritten for."""
         return self._editor.context.hardware
 
     @property
     def soc(self) -> str | None:
+        """The chip that the graph is rewritten for, if one is named."""
         return self.hardware.soc
 
     @functools.cached_property
     def symbolic(self) -> bool:
+        """Whether any of its inputs or outputs has a symbolic size."""
         return any(map(self._editor.has_symbols, [self.node, *self.node.all_input_nodes]))
 
     def constant(self, key: int | str) -> Tensor | None:
@@ -127,6 +141,7 @@ class Call:
         return self.data_of(self.operand(key))
 
     def data_of(self, operand: object) -> Tensor | None:
+        """Returns the data of any node that does not depend on an input, and else None."""
         read = self._editor.dequantized_constant if self._skips_encodings else self._editor.constant
         return read(operand) if isinstance(operand, Node) else None
 
@@ -137,11 +152,11 @@ class Call:
         return float(value) if isinstance(value, int | float) else None
 
     def bounds(self, key: int | str | Node | None = None) -> Bounds:
-        """What any input may put in an argument, in a node, or in the result."""
+        """Returns what any input can put in an argument, in a node, or by default in the result."""
         return self._editor.bounds(self._subject(key))
 
     def observed(self, key: int | str | Node | None = None) -> Observation:
-        """What the samples put there."""
+        """Returns what the samples put in an argument, in a node, or by default in the result."""
         return self._editor.observed(self._subject(key))
 
     def _subject(self, key: int | str | Node | None) -> Any:
@@ -149,9 +164,11 @@ class Call:
 
     @property
     def layouts(self) -> Layouts:
+        """Tells which values of the graph lie channels last."""
         return self._editor.layouts
 
     def value_of(self, node: Node) -> Any:
+        """Returns the fake value of any node of the graph."""
         return self._editor.value(node)
 
     def is_static(self, key: int | str) -> bool:
@@ -160,6 +177,7 @@ class Call:
         return not isinstance(operand, Node) or self._editor.is_static(operand)
 
     def is_mutable_buffer(self, key: int | str) -> bool:
+        """Whether an argument is a buffer that the model writes to."""
         return self._editor.is_mutable(self.operand(key))
 
     def producer(self, key: int | str = 0, ops: Iterable[OpOverload] | None = None) -> Call | None:
@@ -169,11 +187,12 @@ class Call:
 
     @property
     def producers(self) -> list[Call]:
+        """The calls that compute its inputs."""
         return [found for node in self.node.all_input_nodes if (found := self.call_of(node))]
 
     @property
     def consumers(self) -> list[Call | None]:
-        """None stands for the graph's output, or for anything else that is not an operator."""
+        """The calls that read its result. None stands for the graph's output, or anything else that is no operator."""
         return [self.call_of(user) for user in (real_users(self.node) if self._skips_encodings else self.node.users)]
 
     @property
@@ -184,9 +203,11 @@ class Call:
 
     @property
     def has_one_consumer(self) -> bool:
+        """Whether exactly one node reads its result."""
         return len(self.consumers) == 1
 
     def uses_output(self, index: int) -> bool:
+        """Whether anything reads that one of its several results."""
         users = self.node.users
         return any(user.target is not operator.getitem or (user.args[1] == index and user.users) for user in users)
 

@@ -29,11 +29,11 @@ ENDLESS = "it keeps matching its own output: give it a `when` check that its out
 
 @dataclass(frozen=True)
 class Phase:
-    """One sweep with these rules and those of the phases before, or with `repeats` as many as change something.
+    """A step of the schedule: one sweep over the graph with these rules and those of the phases before.
 
-    A phase that is `alone` shares no rules with the others. One that goes `backward` meets the longest pattern first,
-    and looks neither at its own results nor at a graph that has been through it. Rules for the whole graph come after
-    the sweeps; with `repeats`, what they make is swept too.
+    With `repeats` it sweeps until nothing changes. A phase that is `alone` shares no rules with the others. One that
+    goes `backward` meets the longest pattern first, and visits neither its own results nor a graph that has been
+    through it. Rules for the whole graph run after the sweeps, and with `repeats` their output is swept too.
     """
 
     name: str
@@ -45,18 +45,23 @@ class Phase:
 
 @dataclass(frozen=True)
 class Schedule:
-    """`left_to_stock` holds the operators whose rules are switched off, which no last resort may take either."""
+    """The phases in their order.
+
+    `left_to_stock` holds the operators whose rules are switched off, which no last resort may take either.
+    """
 
     phases: Sequence[Phase]
     left_to_stock: Set[OpOverload] = frozenset()
 
     @property
     def rules(self) -> list[Rule]:
+        """The rules of all phases, in order."""
         return [rule for phase in self.phases for rule in phase.rules]
 
     def only(self, rules: Iterable[Rule]) -> "Schedule":
+        """Returns the same phases with only those rules."""
         kept = set(rules)
-        phases = [replace(phase, rules=[each for each in phase.rules if each in kept]) for phase in self.phases]
+        phases = [replace(phase, rules=[rule for rule in phase.rules if rule in kept]) for phase in self.phases]
         return replace(self, phases=phases)
 
 
@@ -76,7 +81,7 @@ def apply_rules(
     for child in module.children():
         if isinstance(child, GraphModule) and child.graph.find_nodes(op="placeholder"):
             # A subgraph cannot own tensors, so its constants stay as the operators that compute them.
-            on_calls = schedule.only(each for each in schedule.rules if not each.whole_graph)
+            on_calls = schedule.only(rule for rule in schedule.rules if not rule.whole_graph)
             if apply_rules(child, on_calls, replace(context, samples=tuple), folds=False):
                 editor.modified = True
                 child.recompile()
@@ -87,8 +92,8 @@ class _Driver:
     def __init__(self, editor: Editor, schedule: Schedule, folds: bool) -> None:
         self._editor, self._schedule, self._tracer, self._folds = editor, schedule, Tracer(editor), folds
         self._active: list[Rule] = []
-        shared = [each for phase in schedule.phases if not phase.alone for each in phase.rules]
-        self._waiting = [each for each in shared if not each.whole_graph]
+        shared = [rule for phase in schedule.phases if not phase.alone for rule in phase.rules]
+        self._waiting = [rule for rule in shared if not rule.whole_graph]
         self._by_op: dict[OpOverload, list[Rule]] = {}
         self._sizes: dict[str, Node] = {}
         self._restrided: set[Node] = set()
@@ -98,11 +103,11 @@ class _Driver:
     def run(self) -> None:
         shared: list[Rule] = []
         for phase in self._schedule.phases:
-            shared += [each for each in self._waiting if each in phase.rules]
-            self._active = [each for each in phase.rules if not each.whole_graph] if phase.alone else shared
-            self._waiting = [each for each in self._waiting if each not in phase.rules]
+            shared += [rule for rule in self._waiting if rule in phase.rules]
+            self._active = [rule for rule in phase.rules if not rule.whole_graph] if phase.alone else shared
+            self._waiting = [rule for rule in self._waiting if rule not in phase.rules]
             self._by_op.clear()
-            if not all(each.whole_graph for each in phase.rules):
+            if not all(rule.whole_graph for rule in phase.rules):
                 self._sweep(phase)
             if self._apply_graph_rules(phase) and phase.repeats:
                 self._sweep(phase)
@@ -176,21 +181,21 @@ class _Driver:
         return None
 
     def _descend(self, rule: Rule, call: Call) -> Mapping[Rule, int]:
-        """The measures of the nodes that the rule would make."""
+        """Returns the measures of the nodes that the rule would make, or raises if its own measure has not fallen."""
         measures = self._measures.get(call.node, {})
         last = measures.get(rule)
         now = rule.measure(call) if rule.measure else REVISITS if last is None else last - 1
         if last is not None and not 0 <= now < last:
             raise RuleFailed(ENDLESS)
         # Where a stated measure falls, the others may count down anew.
-        return {other: own for other, own in measures.items() if other.measure or not rule.measure} | {rule: now}
+        return {other: size for other, size in measures.items() if other.measure or not rule.measure} | {rule: now}
 
     def _rules_for(self, op: OpOverload) -> list[Rule]:
         if op not in self._by_op:
-            rules = [each for each in self._active if op in each.ops or not each.ops]
-            spared = op in self._schedule.left_to_stock or any(op in each.ops for each in self._waiting)
-            last = [each for each in rules if each.last_resort and not spared]
-            self._by_op[op] = [each for each in rules if not each.last_resort] + last
+            rules = [rule for rule in self._active if op in rule.ops or not rule.ops]
+            spared = op in self._schedule.left_to_stock or any(op in rule.ops for rule in self._waiting)
+            last = [rule for rule in rules if rule.last_resort and not spared]
+            self._by_op[op] = [rule for rule in rules if not rule.last_resort] + last
         return self._by_op[op]
 
     def _applies(self, rule: Rule, call: Call) -> bool:
@@ -199,7 +204,7 @@ class _Driver:
             if rule.when is None and rule.ops:
                 raise _Unfit("it needs static shapes")
             return False
-        if rule.kind is Kind.WORKAROUND and not any(each.affects(call) for each in rule.faults):
+        if rule.kind is Kind.WORKAROUND and not any(fault.affects(call) for fault in rule.faults):
             return False
         if rule.once and rule.name in origin.rules_of(call.node):
             return False
@@ -224,7 +229,7 @@ class _Driver:
             return isinstance(reason, _Unfit)
         if rule.kind is Kind.USER or rule.last_resort or call.symbolic or self._editor.context.training:
             return True
-        if any(each.affects(call) for each in rule.faults):
+        if any(fault.affects(call) for fault in rule.faults):
             self._refusals[call.node] = KNOWN_FAULT
         elif not isinstance(reason, _Unfit):
             self._refusals.setdefault(call.node, NO_HTP_FORM)
@@ -233,15 +238,15 @@ class _Driver:
     def _splice(self, rule: Rule, old: Node, traced: Graph, inputs: list[Node]) -> list[Node]:
         editor, reported = self._editor, rule.kind is not Kind.CANONICAL
         new, result = inline(editor, old, rule.name if reported else None, traced, inputs, self._sizes)
-        results = [each for each in tree_leaves(result) if each is not None]
+        results = [leaf for leaf in tree_leaves(result) if leaf is not None]
         if layer := _absorbed_layer(old, inputs):
-            for each in new:
-                origin.stamp(each, precision=planned_precision(layer))
+            for added in new:
+                origin.stamp(added, precision=planned_precision(layer))
         if encode.reads_encoded(old):
             encode.insert_encodings(editor, old, new, results)
         if reported:
             editor.fired(rule.name, old)
-        on_constants = all(editor.constant(each) is not None for each in inputs)
+        on_constants = all(editor.constant(value) is not None for value in inputs)
         editor.replace(old, result)
         self._restrided.update(results)
         if self._folds and not is_edge(old.target):
@@ -251,7 +256,7 @@ class _Driver:
     def _relax_views(self) -> None:
         """A rule's result may have other strides than the node it replaced."""
         for node in self._editor.graph.nodes:
-            if any(each in self._restrided for each in node.all_input_nodes):
+            if any(source in self._restrided for source in node.all_input_nodes):
                 self._restrided.add(node)
                 node.target = for_any_strides(node.target)
 

@@ -17,7 +17,7 @@ from ..hardware import Hardware
 from ..internals import FakeTensorMode, detect_fake_mode, empty_fake, tree_leaves, tree_map_only
 from ..qdq import is_encoding, unquantized
 from .bounds import BoundsCache
-from .layout import Layouts
+from .layout_analysis import Layouts
 from .observe import Observations
 
 Lifted = Mapping[str, Tensor | None]
@@ -39,10 +39,10 @@ class Journal:
 
 @dataclass(frozen=True)
 class Context:
-    """What holds for a whole graph. In `training`, parameters are no constants.
+    """What holds for a whole graph. In `training`, parameters are not constants.
 
-    With `masks_saturate`, the quantizer to come keeps a mask's fill out of every range. `samples` gives the values of
-    all placeholders, for each call that the model is known to get.
+    With `masks_saturate`, the quantizer that follows keeps a mask's fill out of every range. `samples` gives the values
+    of all placeholders, for each call that the model is known to get.
     """
 
     hardware: Hardware = field(default_factory=Hardware)
@@ -53,7 +53,10 @@ class Context:
 
 
 class Editor:
-    """`lifted` holds the data of stored placeholders by name, and None for those that the program writes to."""
+    """Edits a graph, and keeps its fake values and analyses up to date.
+
+    `lifted` holds the data of stored placeholders by name, and None for those that the program writes to.
+    """
 
     def __init__(self, module: GraphModule, lifted: Lifted | None = None, context: Context | None = None) -> None:
         self.module, self.graph, self.context = module, module.graph, context or Context()
@@ -67,7 +70,7 @@ class Editor:
         reserve_node_names(module)
 
     def value(self, node: Node) -> Any:
-        """The node's fake value. `convert_pt2e` leaves its own nodes without one."""
+        """Returns the node's fake value. It computes those that `convert_pt2e` leaves out."""
         if "val" in node.meta:
             return node.meta["val"]
         if node.op == "get_attr":
@@ -84,22 +87,24 @@ class Editor:
             node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
     def fake_like(self, value: Any) -> Any:
-        """With a new, contiguous fake in place of each tensor."""
+        """Returns the value with a new, contiguous fake in place of each tensor."""
         if isinstance(value, list | tuple):
             return tree_map_only(Tensor, self.fake_like, value)
         return empty_fake(self.fake_mode, value) if isinstance(value, Tensor) else value
 
     def has_symbols(self, node: Node) -> bool:
+        """Whether the node's value is symbolic, or has a symbolic size."""
         values = tree_leaves(self.value(node))
-        numbers = [each for value in values for each in (value.shape if isinstance(value, Tensor) else [value])]
-        return any(isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) for each in numbers)
+        numbers = [size for value in values for size in (value.shape if isinstance(value, Tensor) else [value])]
+        return any(isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) for number in numbers)
 
     def constant(self, node: Node) -> Tensor | None:
+        """Returns the data of a stored tensor that never changes, and else None."""
         data = None if self.is_mutable(node) else self._stored(node)
         return None if self.context.training and isinstance(data, torch.nn.Parameter) else data
 
     def dequantized_constant(self, node: Node) -> Tensor | None:
-        """The same, behind any Q and DQ nodes."""
+        """Returns the data of a constant that may lie behind Q and DQ nodes, and else None."""
         if not is_encoding(node):
             return self.constant(node)
         if self.constant(unquantized(node)) is None:
@@ -119,13 +124,15 @@ class Editor:
         if node.op != "call_function":
             return not self.is_mutable(node) and self._stored(node) is not None
         near = self.context.training and reach > 0
-        return near and all(self.is_static(each, reach - 1) for each in node.all_input_nodes)
+        return near and all(self.is_static(source, reach - 1) for source in node.all_input_nodes)
 
     def is_mutable(self, node: Node) -> bool:
+        """Whether the node is a buffer that the program writes to."""
         node = unquantized(node)
         return node.target in self._written or (node.name in self._lifted and self._lifted[node.name] is None)
 
     def add_constant(self, data: Tensor, before: Node) -> Node:
+        """Stores a tensor, and returns a new node for it in front of `before`."""
         name = next(name for number in self._numbers if not hasattr(self.module, name := f"_qnn_constant{number}"))
         self.module.register_buffer(name, data.detach().contiguous())
         self._added.add(name)
@@ -136,6 +143,7 @@ class Editor:
         return node
 
     def add_call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], before: Node, like: Node) -> Node:
+        """Returns a new call in front of `before`, with the origin of `like`."""
         with self.graph.inserting_before(before):
             node = self.graph.call_function(target, args, kwargs)
         origin.inherit(node, like)
@@ -143,7 +151,9 @@ class Editor:
         return node
 
     def chain(self, node: Node, steps: Iterable[tuple[Any, ...]], before: Node, like: Node) -> Node:
-        """Each step is an operator and its further arguments, and reads the step before."""
+        """Adds calls that each read the one before, and returns the last. A step is an operator and its other
+        arguments.
+        """
         for op, *arguments in steps:
             node = self.add_call(op, (node, *arguments), {}, before, like)
         return node
@@ -163,40 +173,45 @@ class Editor:
         self.modified = True
 
     def reroute(self, node: Node, users: Iterable[Node], new: Node) -> Node:
-        """Has those users read `new` in place of `node`."""
+        """Makes those users read `new` in place of `node`, and returns `new`."""
         for user in users:
             user.replace_input_with(node, new)
         return new
 
     def erase_unused(self, nodes: Iterable[Node]) -> None:
+        """Erases those of the nodes that have no users, and then whatever only they read."""
         stack, gone = list(nodes), set()
         while stack:
             node = stack.pop()
             if node in gone or node.users or node.op in ("placeholder", "output") or not is_alive(node):
                 continue
-            stack.extend(each for each in node.all_input_nodes if not each.is_impure())
+            stack.extend(source for source in node.all_input_nodes if not source.is_impure())
             gone.add(node)
             self.graph.erase_node(node)
             if node.op == "get_attr" and node.target in self._added:
                 delattr(self.module, str(node.target))
 
     def forget_ranges(self) -> None:
-        """After an edit that changes what a node holds."""
+        """Drops all bounds and observations, after an edit that changes what a node holds."""
         self.bounds = BoundsCache(self.value, self.constant)
         self.observed.forget()
 
     def forget_layouts(self) -> None:
+        """Drops what is known of layouts, so that it is decided anew."""
         self.layouts = Layouts(self.value)
 
     def fired(self, rule: str, node: Node) -> None:
+        """Records that a rule changed the node."""
         self.modified = True
         self.context.journal.fired[rule, origin.origin_of(node)] = None
 
     def declined(self, rule: str, node: Node, reason: str) -> None:
+        """Records why a rule could not change the node."""
         self.context.journal.declined[rule, origin.origin_of(node)] = reason
 
 
 def is_alive(node: Node) -> bool:
+    """Whether the node is still in its graph."""
     return node.prev.next is node
 
 

@@ -14,11 +14,15 @@ NEEDS_RANGES = "the graph is already quantized and the rewrite needs new ranges:
 
 
 def reads_encoded(node: Node) -> bool:
+    """Whether the node reads a DQ node."""
     return any(map(is_dequantize, node.all_input_nodes))
 
 
 def obstacle(rule: Rule, call: Call, traced: Graph, inputs: list[Node]) -> str:
-    """Why a rewrite has no encodings, or nothing. It has them if it moves data, alone or around the same call."""
+    """Returns why a rewrite's new values would have no encodings, or "" if they do.
+
+    They have them if the rewrite only moves data, alone or around the same call.
+    """
     if rule.moves_data:
         return "its input is not quantized per tensor" if None in input_encodings(call.node) else ""
     computing = [node for node in traced.nodes if node.op == "call_function" and not _only_moves(node)]
@@ -46,13 +50,13 @@ def insert_encodings(editor: Editor, old: Node, new: list[Node], results: list[N
     for node in new:
         if node in results or not is_float(node.meta["val"]):
             continue
-        own = set(input_encodings(node))
+        encodings = set(input_encodings(node))
         if node.target is old.target and not _only_moves(node):
             encoding = output
-        elif len(own) == 1:
-            encoding = own.pop()
+        elif len(encodings) == 1:
+            encoding = encodings.pop()
         else:
-            encoding = output or next(iter(own or input_encodings(old)))
+            encoding = output or next(iter(encodings or input_encodings(old)))
         if encoding:
             steps = (quantize, *encoding), (dequantize, *encoding)
             editor.reroute(node, list(node.users), editor.chain(node, steps, node.next, node))

@@ -29,7 +29,9 @@ def fold(editor: Editor, nodes: Iterable[Node], limited: bool) -> list[Node]:
     sources: dict[Node, int] = {}  # for each constant call, the bytes of the largest stored tensor behind it
     for node in nodes:
         if is_alive(node) and _is_pure(editor, node):
-            sizes = [sources.get(each, getattr(editor.constant(each), "nbytes", None)) for each in node.all_input_nodes]
+            sizes = [
+                sources.get(source, getattr(editor.constant(source), "nbytes", None)) for source in node.all_input_nodes
+            ]
             if None not in sizes:
                 sources[node] = (sum if node.target is aten.cat.default else max)([0, *filter(None, sizes)])
     chosen, needed, stays = [], dict[Node, None](), set[Node]()
@@ -47,10 +49,10 @@ def fold(editor: Editor, nodes: Iterable[Node], limited: bool) -> list[Node]:
     constants, stored = [], set(chosen)
     for node in reversed(needed):
         values[node] = _evaluate(editor, node, values)
-        for each in node.all_input_nodes:
-            is_read_later = any(user not in values and user in needed for user in each.users)
-            if each in values and each not in stored and not is_read_later:
-                values[each] = None  # no later step reads it
+        for source in node.all_input_nodes:
+            is_read_later = any(user not in values and user in needed for user in source.users)
+            if source in values and source not in stored and not is_read_later:
+                values[source] = None  # no later step reads it
     for node in chosen:
         constants.append(editor.add_constant(values.pop(node), node))
         editor.replace(node, constants[-1])

@@ -45,12 +45,12 @@ def inline(
         copies[node] = copy
         new.append(copy)
     # A query that only fed one which the graph had already.
-    editor.erase_unused(each for each in new if isinstance(each.meta["val"], torch.SymInt))
+    editor.erase_unused(made for made in new if isinstance(made.meta["val"], torch.SymInt))
     return new, map_arg(traced.output_node().args[0], copies.__getitem__)
 
 
 def in_edge_dialect(op: OpOverload, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Edge dialect has no views, and its copies speak of dimension order in place of memory format."""
+    """Returns the edge operator and its keywords. Edge dialect has no views, and its copies take a dimension order."""
     name, overload = op.__name__.split(".")
     if op is aten._unsafe_view.default:
         op = aten.view_copy.default

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from ..exported_programs import run_watched
 from ..internals import aten_op
 from ..ops import aten, overloads
-from ..program import run_watched
 
 INFINITE = 1e30  # beyond this a value stands for infinity, as torch.finfo().min does in an attention mask
 _GLANCE = 64  # elements, in which most tensors show a fraction
@@ -27,10 +27,11 @@ _LOOK_AT_GROUPS = overloads(aten.group_norm, aten.instance_norm)
 
 @dataclass(frozen=True)
 class Observation:
-    """`low` and `high` are of the finite values. It is false where no sample reached the tensor.
+    """What the samples put in a tensor. It is false if no sample reached the tensor.
 
-    `tiniest` is the least size other than zero, and `faintest_row` the same of the greatest sizes of rows. They,
-    `has_negative_zero` and `has_blank_row` are known only where a reader cares.
+    `low` and `high` bound the finite values. `tiniest` is the least absolute value other than zero, and `faintest_row`
+    the least nonzero peak of a row. Those two, `has_negative_zero` and `has_blank_row` are known only where a reader of
+    the tensor cares.
     """
 
     low: float = math.inf
@@ -46,11 +47,12 @@ class Observation:
 
     @property
     def size(self) -> float:
+        """The greatest finite absolute value."""
         return max(-self.low, self.high, 0.0)
 
     @property
     def span(self) -> float:
-        """Of an encoding, which always holds zero."""
+        """The width of the range that an encoding needs, which always holds zero."""
         return max(self.high, 0) - min(self.low, 0)
 
     def __bool__(self) -> bool:
@@ -72,7 +74,7 @@ class Observation:
 
 
 class Observations:
-    """The graph runs when a rule first asks. A rewrite keeps a node's values, and hands on what is known of them."""
+    """Gives the Observation of any node. The graph runs on the samples when a rule first asks."""
 
     def __init__(self, module: GraphModule, samples: Callable[[], Iterable[list[Any]]]) -> None:
         self._module, self._samples = module, samples
@@ -86,11 +88,12 @@ class Observations:
         return self._known.get(operand, Observation())
 
     def hand_on(self, old: Node, new: Node) -> None:
+        """Passes what is known of a node to its replacement, which has the same values."""
         if self._known is not None and old in self._known:
             self._known[new] = self._known[old] | self._known.get(new, Observation())
 
     def forget(self) -> None:
-        """So that the next question also covers the nodes that rules have made since."""
+        """Makes the next question run the graph again, so that it covers the nodes that rules have made since."""
         self._known = None
 
     def _run(self) -> dict[Node, Observation]:

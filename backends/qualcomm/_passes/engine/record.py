@@ -78,8 +78,8 @@ class _Recorder(TorchDispatchMode):
         if isinstance(value, Tensor):
             self._nodes[id(value)] = node
         elif isinstance(value, list | tuple):
-            for index, each in enumerate(value):
-                self._bind(each, self._graph.call_function(operator.getitem, (node, index)))
+            for index, item in enumerate(value):
+                self._bind(item, self._graph.call_function(operator.getitem, (node, index)))
 
 
 def _holds_tensors(value: Any) -> bool:

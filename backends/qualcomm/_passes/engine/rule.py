@@ -16,7 +16,7 @@ Check = Callable[[Call], object]
 
 
 class Decline(Exception):
-    """Raised by a rule or its check: the node needs help that this rule cannot give.
+    """Raised by a rule or its check where the node needs a rewrite that this rule cannot give.
 
     The message goes into the report.
     """
@@ -27,7 +27,7 @@ class RuleFailed(Decline):
 
 
 class Kind(enum.StrEnum):
-    """Each value but USER is a folder of rules/."""
+    """What a rule is for. Each value but USER is a folder of rules/."""
 
     CANONICAL = "canonical"
     DECOMPOSE = "decompose"
@@ -45,9 +45,10 @@ class Kind(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Fault:
-    """A form that stock or QNN's compiler accepts and then gets wrong. `when` picks it, where its rule takes more.
+    """A form that stock or QNN's compiler accepts and then gets wrong.
 
-    `reproducer` fails in the first of `precisions`. Its assignments make the inputs, and its last expression the model.
+    `reproducer` fails in the first of `precisions`. Its assignments make the inputs, and its last expression is the
+    model. `when` picks the calls that have the fault, if its rule matches others too.
     """
 
     description: str
@@ -58,17 +59,19 @@ class Fault:
     when: Check | None = None
 
     def is_on(self, hardware: Hardware) -> bool:
+        """Whether that hardware has the fault. Hardware that we have not tested is taken to have all."""
         listed = not hardware.architectures.isdisjoint(self.architectures) and hardware.qnn_version in self.qnn_versions
         return listed or not hardware.is_known
 
     def affects(self, call: Call) -> bool:
+        """Whether the call has the fault, in its precision and on its hardware."""
         in_scope = call.precision.is_among(self.precisions) and self.is_on(call.hardware)
         return in_scope and (self.when is None or bool(self.when(call)))
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """A plain PyTorch function that stands in for an operator. docs/rules.md describes the fields."""
+    """A plain PyTorch function that stands in for an operator. docs/development.md describes the fields."""
 
     name: str
     family: str
@@ -88,6 +91,7 @@ class Rule:
 
     @property
     def summary(self) -> str:
+        """The first paragraph of its docstring."""
         return " ".join((self.function.__doc__ or "").split("\n\n")[0].split())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -95,10 +99,14 @@ class Rule:
 
 
 def rule(*ops: Operators, when: Check | None = None, moves_data: bool = False) -> Callable[[Callable[..., Any]], Rule]:
-    """Makes a rule of your own, to pass as `extra_rules=[...]`. Nothing is registered.
+    """Decorates a function as a rule of your own, to pass in `extra_rules`. Nothing is registered.
 
-    The function takes the operator's arguments and returns the same result. `when` picks the calls that need it.
-    `moves_data` says that it only copies values, so that it may also run on a quantized graph.
+    The function takes the operator's arguments and returns the same result.
+
+    Args:
+        ops: The operators that it replaces. A packet such as `aten.std` stands for all its overloads.
+        when: A function of the call that says whether the rule applies. None means always.
+        moves_data: Set it if the rule only copies values. It may then also run on a graph that is already quantized.
     """
 
     def make(function: Callable[..., Any]) -> Rule:
@@ -110,7 +118,9 @@ def rule(*ops: Operators, when: Check | None = None, moves_data: bool = False) -
 
 
 def builtin(*ops: Operators, **options: Any) -> Callable[[Callable[..., Any]], Rule]:
-    """A rule of the package. Its kind is its folder, and its family its file. With no operator it sees every call."""
+    """Decorates a rule of the package. Its kind is its folder, and its family its file. With no operator it sees every
+    call.
+    """
 
     def make(function: Callable[..., Any]) -> Rule:
         *_, folder, file = function.__module__.split(".")
@@ -120,7 +130,9 @@ def builtin(*ops: Operators, **options: Any) -> Callable[[Callable[..., Any]], R
 
 
 def graph_rule(function: Callable[..., None]) -> Rule:
-    """A rewrite that takes the Editor, as it needs the whole graph. It has a name and a switch like any other rule."""
+    """Decorates a rewrite that takes the Editor, as it needs the whole graph. It has a name and a switch like
+    any rule.
+    """
     return builtin(whole_graph=True)(function)
 
 

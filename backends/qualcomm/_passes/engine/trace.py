@@ -12,8 +12,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from ...errors import QnnPassesError, first_line
+from ..exported_programs import example_shape
 from ..internals import is_edge, mkldnn, schema, tree_leaves, tree_map_only
-from ..program import example_shape
 from .call import Call
 from .editor import Editor
 from .record import record
@@ -21,6 +21,8 @@ from .rule import Decline, Kind, Rule, RuleFailed
 
 
 class Tracer:
+    """Traces the rules for one graph, and remembers each trace."""
+
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._traces: dict[Hashable, Graph | Decline] = {}
@@ -50,7 +52,7 @@ class Tracer:
         return found, inputs
 
     def _describe(self, node: Node) -> Any:
-        return tree_map_only(Tensor, lambda each: (tuple(each.shape), each.dtype), self._editor.value(node))
+        return tree_map_only(Tensor, lambda tensor: (tuple(tensor.shape), tensor.dtype), self._editor.value(node))
 
     def _trace(self, rule: Rule, call: Call, arguments: Any, inputs: list[Node], used: list[bool] | None) -> Graph:
         editor = self._editor
@@ -92,24 +94,24 @@ def _arguments(rule: Rule, call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]
 def _keywords(function: Callable[..., Any]) -> frozenset[str]:
     """A function asks for `op`, `out` or `quantized` by having a keyword-only parameter of that name."""
     names = set()
-    for name, each in inspect.signature(function).parameters.items():
-        if each.kind is each.VAR_KEYWORD:
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
             names.add("**")
-        elif each.kind is each.KEYWORD_ONLY or name not in ("op", "out", "quantized"):
+        elif parameter.kind is parameter.KEYWORD_ONLY or name not in ("op", "out", "quantized"):
             names.add(name)
     return frozenset(names)
 
 
 def _plain(arguments: Any) -> Any:
     """Ordinary lists in place of fx's immutable ones."""
-    args, kwargs = map_aggregate(arguments, lambda each: each)
-    return [list(each) if isinstance(each, list) else each for each in args], dict(kwargs)
+    args, kwargs = map_aggregate(arguments, lambda argument: argument)
+    return [list(argument) if isinstance(argument, list) else argument for argument in args], dict(kwargs)
 
 
 def _conform(result: Any, expected: Any) -> Any:
     if expected is None:
         return None
     if not isinstance(result, Tensor) or example_shape(result) != example_shape(expected):
-        got = [tuple(getattr(each, "shape", ())) for each in tree_leaves(result)]
+        got = [tuple(getattr(leaf, "shape", ())) for leaf in tree_leaves(result)]
         raise ValueError(f"it returns shape {got[0] if len(got) == 1 else got}, not {tuple(expected.shape)}")
     return result if result.dtype == expected.dtype else result.to(expected.dtype)

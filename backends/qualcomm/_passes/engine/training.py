@@ -8,7 +8,9 @@ from .editor import Editor
 
 
 def depends_on_mode(call: Call) -> bool:
-    """Batch norm and dropout, which PT2E fuses and switches between training and evaluation by their form."""
+    """Whether it is a batch norm or a dropout, which PT2E finds by its form to switch between training and
+    evaluation.
+    """
     return "train" in call.operands or call.op is aten.batch_norm.default
 
 
@@ -19,6 +21,6 @@ def computes_weights(editor: Editor, traced: Graph, inputs: list[Node]) -> bool:
     for node in traced.nodes:
         if node.target not in TAKE_STORED_WEIGHTS:
             trained.update([node] if trained.intersection(node.all_input_nodes) else [])
-        elif any(each in trained and each.op != "placeholder" for each in node.all_input_nodes[1:]):
+        elif any(source in trained and source.op != "placeholder" for source in node.all_input_nodes[1:]):
             return True
     return False

@@ -30,14 +30,14 @@ _DEPTH = 8  # operators looked through, which keeps a sweep linear
 
 
 def seen(call: Call, node: object) -> Call | None:
-    """The call behind a node, if a pattern may absorb it."""
+    """Returns the call behind a node, if a pattern may absorb it."""
     found = call.call_of(node)
     usable = found and not origin.is_kept_on_cpu(found.node) and not found.symbolic and found.get("alpha", 1) == 1
-    return found if found and usable and all(each.is_floating_point() for each in found.tensors) else None
+    return found if found and usable and all(tensor.is_floating_point() for tensor in found.tensors) else None
 
 
 def bare(call: Call, node: Any) -> Any:
-    """Behind copies, and casts between floats."""
+    """Returns the node behind any copies and casts between floats."""
     while (found := seen(call, node)) and (found.op in COPIES or found.op in CASTS):
         node = found.operand(0)
     return node
@@ -45,7 +45,9 @@ def bare(call: Call, node: Any) -> Any:
 
 @dataclass(frozen=True)
 class Factor:
-    """`shape` is that in which it meets the other factors. Under a root it has lost its sign."""
+    """`node ** power` in a product. `shape` is that in which it meets the other factors. Under a root it has lost its
+    sign.
+    """
 
     node: Node
     power: float
@@ -56,7 +58,9 @@ class Factor:
 def factors(
     call: Call, node: Any, is_base: Callable[[Node], object], depth: int = _DEPTH
 ) -> tuple[float, list[Factor]]:
-    """A number, and the factors that it multiplies. What leads to no base stays in one piece."""
+    """Reads a node as a number times a list of factors. A part that leads to no node that `is_base` stays in
+    one piece.
+    """
     node = bare(call, node)
     if (number := call.number(node)) is not None or not isinstance(node, Node):
         return math.nan if number is None else number, []
@@ -71,13 +75,14 @@ def factors(
             return whole
         scale *= number**power
         result += [
-            replace(each, power=each.power * power, under_root=each.under_root or power % 1 != 0) for each in inner
+            replace(factor, power=factor.power * power, under_root=factor.under_root or power % 1 != 0)
+            for factor in inner
         ]
     if found.op in RESHAPES:
-        if any(each.shape != found.x.shape for each in result):
+        if any(factor.shape != found.x.shape for factor in result):
             return whole
-        result = [replace(each, shape=tuple(found.out.shape)) for each in result]
-    return (scale, result) if any(is_base(each.node) for each in result) else whole
+        result = [replace(factor, shape=tuple(found.out.shape)) for factor in result]
+    return (scale, result) if any(is_base(factor.node) for factor in result) else whole
 
 
 def _powers_of(call: Call) -> Iterator[tuple[Any, float]]:
@@ -100,6 +105,7 @@ def lines_up(shape: Sequence[int], x: Tensor, axes: Sequence[int]) -> bool:
 
 
 def reduced_axes(call: Call) -> tuple[int, ...]:
+    """Returns the axes that a reduction reduces, in ascending order."""
     return tuple(axes_of(call.x, call.get("dim")))
 
 
@@ -121,15 +127,15 @@ def _mean_of(call: Call, node: Any) -> tuple[Node, tuple[int, ...], float] | Non
 
 
 def _power_of_mean(call: Call, node: Any, power: int) -> tuple[Node, tuple[int, ...], tuple[int, ...]] | None:
-    scale, parts = factors(call, node, lambda each: _mean_of(call, each))
-    mean = _mean_of(call, parts[0].node) if len({each.node for each in parts}) == 1 else None
-    if not mean or sum(each.power for each in parts) != power or not math.isclose(scale * mean[2] ** power, 1):
+    scale, parts = factors(call, node, lambda candidate: _mean_of(call, candidate))
+    mean = _mean_of(call, parts[0].node) if len({part.node for part in parts}) == 1 else None
+    if not mean or sum(part.power for part in parts) != power or not math.isclose(scale * mean[2] ** power, 1):
         return None
     return mean[0], mean[1], parts[0].shape
 
 
 def centred(call: Call, node: Any) -> tuple[Node, tuple[int, ...]] | None:
-    """The input and axes of `x - mean(x)`."""
+    """Returns the input and the axes, if the node is `x - mean(x)`."""
     found = seen(call, node)
     mean = _power_of_mean(call, found.operand(1), 1) if found and found.op in DIFFERENCES else None
     if found and mean and mean[0] is bare(call, found.operand(0)) and lines_up(mean[2], found.x, mean[1]):
@@ -153,7 +159,7 @@ class Squares:
 def squares(call: Call, node: Any, depth: int = 4) -> Squares | None:
     """Reads a sum of squares, a variance or a norm, however it is written."""
     found, index = _result_of(call, node)
-    if not found or not depth or not all(each.numel() for each in found.inputs):
+    if not found or not depth or not all(value.numel() for value in found.inputs):
         return None
     if found.op in SUMS or found.op in _FLOORS:
         return _shifted(found, depth)
@@ -177,14 +183,15 @@ def squares(call: Call, node: Any, depth: int = 4) -> Squares | None:
 
 
 def correction(call: Call) -> float:
+    """Returns the degrees of freedom that a variance or a standard deviation subtracts."""
     given = call.get("correction", call.get("unbiased"))
     return 1 if given is None else given
 
 
 def _base_of_square(call: Call, node: Node) -> Node | None:
     found = seen(call, node)
-    operands = [(bare(call, each), power) for each, power in _powers_of(found)] if found else []
-    if len({each for each, _ in operands}) != 1 or sum(power for _, power in operands) != 2:
+    operands = [(bare(call, operand), power) for operand, power in _powers_of(found)] if found else []
+    if len({operand for operand, _ in operands}) != 1 or sum(power for _, power in operands) != 2:
         return None
     size = seen(call, operands[0][0])
     return bare(call, size.operand(0)) if size and size.op is aten.abs.default else operands[0][0]
@@ -192,7 +199,7 @@ def _base_of_square(call: Call, node: Node) -> Node | None:
 
 def _scaled_squares(call: Call, node: Any, depth: int) -> Squares | None:
     """With no root and no floor."""
-    scale, parts = factors(call, node, lambda each: squares(call, each, depth - 1), 3)
+    scale, parts = factors(call, node, lambda candidate: squares(call, candidate, depth - 1), 3)
     inner = squares(call, parts[0].node, depth - 1) if len(parts) == 1 else None
     if not inner or inner.power * parts[0].power != 1 or inner.floor or scale <= 0:
         return None

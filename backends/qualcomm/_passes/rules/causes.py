@@ -18,7 +18,7 @@ _DEPTH = 8
 
 
 def cause_of(call: Call, operand: Any, depth: int = _DEPTH) -> Cause | None:
-    """None where the graph shows no reason for a value that is not finite."""
+    """Returns why a value may not be finite, or None if the graph shows no reason."""
     if (data := call.data_of(operand)) is not None:
         return (None, (operand,), (), data.shape) if is_float(data) and not data.isfinite().all() else None
     found = call.call_of(operand)
@@ -33,22 +33,25 @@ def cause_of(call: Call, operand: Any, depth: int = _DEPTH) -> Cause | None:
 
 
 class Flags(NamedTuple):
+    """Masks of the elements that are NaN, plus infinity and minus infinity."""
+
     nan: Tensor
     above: Tensor
     below: Tensor
 
     @property
     def infinite(self) -> Tensor:
+        """The mask of both infinities."""
         return self.above | self.below
 
 
 def flags_of(cause: Cause | None) -> Flags:
-    """They broadcast to the value. What is known to be false folds away."""
+    """Computes the masks from a cause. They broadcast to the value, and what is known to be false folds away."""
     no = torch.zeros((), dtype=torch.bool)
     if cause is None:
         return Flags(no, no, no)
     op, args, causes, shape = cause
-    x, inner = args[0], [flags_of(each) for each in causes]
+    x, inner = args[0], [flags_of(cause) for cause in causes]
     if op is None:
         return Flags(x.isnan(), x.isposinf(), x.isneginf())
     first = inner[0]

@@ -21,6 +21,7 @@ def transposed_margins(padding: Sizes, extra: Sizes) -> list[int]:
 
 
 def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    """Adds a bias along axis 1, if there is one."""
     return x if bias is None else x + along(bias, 1, x.dim())
 
 
@@ -28,19 +29,21 @@ def zero_padding(call: Call) -> tuple[Any, list[tuple[int, int]]]:
     """The unpadded input and the zeros on both sides of each axis, with those of a pad before, which the compiler
     fuses. A negative amount is a crop.
     """
-    sides = [(own, own) for own in call["padding"]]
+    sides = [(amount, amount) for amount in call["padding"]]
     pad = call.producer(0, [aten.pad.default])
     if pad is None or pad["mode"] != "constant" or pad["value"] or len(pad[1]) > 2 * (call.rank - 2):
         return call.operand(0), sides
     amounts = [*pad[1], *[0] * 6]
-    axes = [(own, *amounts[2 * index : 2 * index + 2]) for index, own in enumerate(call["padding"][::-1])][::-1]
-    if any(own and min(pair) < 0 for own, *pair in axes):  # zeros do not bring back what a crop took
+    axes = [(amount, *amounts[2 * index : 2 * index + 2]) for index, amount in enumerate(call["padding"][::-1])][::-1]
+    if any(conv_amount and min(pair) < 0 for conv_amount, *pair in axes):  # zeros do not bring back what a crop took
         return call.operand(0), sides
-    return pad.operand(0), [(own + before, own + after) for own, before, after in axes]
+    return pad.operand(0), [(amount + before, amount + after) for amount, before, after in axes]
 
 
 def border_padding(call: Call) -> Call | None:
-    """The reflect, replicate or circular pad that is all the padding of a 1-D convolution, and has no other reader."""
+    """Returns the reflect, replicate or circular pad that is all the padding of a 1-D convolution, if nothing else
+    reads it.
+    """
     pad = call.producer(0, [aten.pad.default])
     if pad is None or pad.symbolic or pad["mode"] == "constant" or not pad.has_one_consumer:
         return None
@@ -48,6 +51,7 @@ def border_padding(call: Call) -> Call | None:
 
 
 def kernel_arguments(call: Call) -> list[Any]:
+    """Returns a convolution's weight, bias, stride, dilation and groups."""
     return [call.operand(name) for name in ("weight", "bias", "stride", "dilation", "groups")]
 
 
@@ -64,12 +68,12 @@ def is_depthwise(call: Call) -> bool:
 def conv_with_zero_rim(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *args: Any
 ) -> Tensor:
-    """The same undilated 2-D convolution, by a kernel with one zero more on each side."""
-    return aten.conv2d(x, aten.pad(weight, [1] * 4), bias, stride, [each + 1 for each in padding], *args)
+    """Computes an undilated 2-D convolution with a kernel that has one more zero on each side."""
+    return aten.conv2d(x, aten.pad(weight, [1] * 4), bias, stride, [amount + 1 for amount in padding], *args)
 
 
 def conv_with_spread_kernel(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
-    """The same 2-D convolution, by a kernel with zeros between its taps in place of the dilation."""
+    """Computes a dilated 2-D convolution with a kernel that has zeros between its taps."""
     return aten.conv2d(x, spread(weight, dilation), bias, stride, padding, [1, 1], groups)

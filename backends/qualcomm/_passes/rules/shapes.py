@@ -19,6 +19,7 @@ EXPANSION_LIMIT = 1 << 24  # elements of a table or an intermediate that grows f
 
 
 def within_limit(elements: int, what: str) -> None:
+    """Declines if a table or an intermediate would have too many elements."""
     if elements > EXPANSION_LIMIT:
         raise Decline(f"{what} would have {elements:,} elements, and the limit is {EXPANSION_LIMIT:,}")
 
@@ -26,10 +27,11 @@ def within_limit(elements: int, what: str) -> None:
 def axes_of(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
     """The axes that a reduction's `dim` argument means, in ascending order."""
     dims = [dim] if isinstance(dim, int) else dim or range(x.dim())
-    return sorted({each % x.dim() for each in dims}) if x.dim() else []
+    return sorted({dim % x.dim() for dim in dims}) if x.dim() else []
 
 
 def per_axis(values: int | Sequence[int], count: int) -> list[int]:
+    """Expands one value to `count`, as PyTorch does for a stride or a kernel size."""
     values = [values] if isinstance(values, int) else list(values)
     return values * count if len(values) == 1 else values
 
@@ -46,17 +48,18 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
 
 
 def at_rank(x: Tensor, rank: int) -> Tensor:
+    """Adds leading axes of size 1 up to that rank."""
     return x if x.dim() == rank else x.reshape([1] * (rank - x.dim()) + list(x.shape))
 
 
 def around(x: Tensor, axis: int) -> Tensor:
-    """Rank 3: all before the axis, the axis, all after it."""
+    """Reshapes to rank 3: everything before the axis, the axis, and everything after it."""
     axis %= max(x.dim(), 1)
     return x.reshape(math.prod(x.shape[:axis]), -1, math.prod(x.shape[axis + 1 :]))
 
 
 def as_rows(x: Tensor, axis: int) -> Tensor:
-    """Rank 2, with the axis last."""
+    """Reshapes to rank 2, with the axis last."""
     return x.movedim(axis, -1).reshape(-1, x.shape[axis]) if x.dim() else x.reshape(1, 1)
 
 
@@ -68,59 +71,66 @@ def from_rows(rows: Tensor, like: Tensor, axis: int) -> Tensor:
 
 
 def part(x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
+    """Slices one axis."""
     return aten.slice.Tensor(x, axis % x.dim(), start, stop, step)
 
 
 def indices(*bounds: int) -> Tensor:
+    """Returns `arange` in int32, the HTP's type for indices."""
     return torch.arange(*bounds, dtype=torch.int32)
 
 
 def scalar(value: float, like: Tensor) -> Tensor:
+    """Returns a number as a tensor of that dtype."""
     return torch.full((), value, dtype=like.dtype)
 
 
 def axis_before_reshape(before: Sequence[int], after: Sequence[int], axis: int) -> int | None:
-    """Where that axis was, if the reshape leaves it whole. Both count from the end."""
-    is_same = (each for each in range(-len(before), 0) if before[each] == after[axis])
-    return next((each for each in is_same if math.prod(before[each:]) == math.prod(after[axis:])), None)
+    """Returns where an axis was before a reshape, if the reshape leaves it whole. Both count from the end."""
+    is_same = (candidate for candidate in range(-len(before), 0) if before[candidate] == after[axis])
+    return next((candidate for candidate in is_same if math.prod(before[candidate:]) == math.prod(after[axis:])), None)
 
 
 def barrier(x: Tensor) -> Tensor:
-    """The same values, which the compiler fuses with nothing before or after.
+    """Returns the same values, through an operator that the compiler fuses with nothing before or after.
 
-    It drops `x * 1`, and in quantized graphs a clamp. A clamp would also change infinity.
+    The compiler would drop `x * 1`, and in quantized graphs a clamp. A clamp would also change infinity.
     """
     return BARRIER(x, x)
 
 
 def idle_clamp(x: Tensor) -> Tensor:
-    """In fp16, the same finite values. A layer fuses it at no cost, and then no activation after it."""
+    """Returns the same finite fp16 values, through a clamp. A layer fuses it at no cost, and then fuses no later
+    activation.
+    """
     return x.clamp(min=-FP16_MAX)
 
 
 def cat_with_barriers(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
+    """Concatenates, with a barrier on each tensor whose flag is set."""
     return torch.cat([barrier(piece) if flag else piece for piece, flag in zip(tensors, flags, strict=True)], dim)
 
 
 def saturated(x: Tensor) -> Tensor:
-    """With infinity at the end of fp16's range, on every chip. On the HTP it is unequal to itself, and a quarter of it
-    is an ordinary number.
+    """Replaces infinity with the end of fp16's range, on every chip.
+
+    On the HTP infinity is unequal to itself, and a quarter of it is an ordinary number.
     """
     return torch.where(x == x, x.clamp(-FP16_MAX, FP16_MAX), (x * 0.25).sign() * FP16_MAX)
 
 
 def indicator(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """1 where true. A select, because a quantized graph has no cast from bool."""
+    """Returns 1 where the mask is true, and else 0. It is a select, because a quantized graph has no cast from bool."""
     return torch.where(mask, torch.ones((), dtype=dtype), torch.zeros((), dtype=dtype))
 
 
 def pad_axis(x: Tensor, axis: int, before: int, after: int) -> Tensor:
-    """Zeros on both sides of an axis; a negative amount crops."""
+    """Pads both sides of an axis with zeros. A negative amount crops."""
     return aten.pad(x, [0, 0] * (x.dim() - 1 - axis % x.dim()) + [before, after]) if before or after else x
 
 
 def between_fills(x: Tensor, axis: int, before: int, after: int, value: float) -> Tensor:
-    """A constant pad of one axis, as a cat with stored values."""
+    """Pads one axis with a value, as a cat with stored tensors."""
     ends = [
         [torch.full(resized(x.shape, axis, width), value, dtype=x.dtype)] if width else [] for width in (before, after)
     ]
@@ -138,7 +148,7 @@ def spread(x: Tensor, steps: Sequence[int], first: int = 2) -> Tensor:
 
 
 def spread_image(x: Tensor, steps: Sequence[int]) -> Tensor:
-    """Channels-last, as along the innermost axis each value would take a tile of its own."""
+    """Does `spread` channels last, as along the innermost axis each value would take a tile of its own."""
     return channels_first(spread(channels_last(x), steps, first=1)) if steps[-1] > 1 else spread(x, steps)
 
 
@@ -161,10 +171,12 @@ def batched(x: Tensor, spatial: int, function: Callable[[Tensor], Tensor]) -> Te
 
 
 def channels_last(x: Tensor) -> Tensor:
+    """Moves axis 1 to the end."""
     return x.permute(0, *range(2, x.dim()), 1)
 
 
 def channels_first(x: Tensor) -> Tensor:
+    """Moves the last axis to position 1."""
     return x.permute(0, x.dim() - 1, *range(1, x.dim() - 1))
 
 
@@ -193,7 +205,7 @@ def in_frames(op: Callable[..., Tensor], args: Sequence[Any], out: Tensor) -> Te
         x = x if x.shape[0] == x.shape[2] == 1 else x.expand(out.shape[0], -1, out.shape[2], -1, -1)
         return channels_last(x).flatten(0, 1)
 
-    result = op(*(fold(each) if isinstance(each, Tensor) and each.dim() else each for each in args))
+    result = op(*(fold(argument) if isinstance(argument, Tensor) and argument.dim() else argument for argument in args))
     return channels_first(result.reshape(out.shape[0], *out.shape[2:], out.shape[1]))
 
 
@@ -205,4 +217,5 @@ def in_depth(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def as_tensor(value: Any, like: Tensor) -> Tensor:
+    """Returns a tensor or a number as a tensor with the dtype of `like`."""
     return value.to(like.dtype) if isinstance(value, Tensor) else scalar(value, like)

@@ -1,4 +1,4 @@
-"""How large a value may be before its readers no longer tell it from a larger one, or drop it."""
+"""How large a value may be before its readers no longer tell it from a larger one."""
 
 import math
 
@@ -16,7 +16,7 @@ _DIGITS = 2.0**14  # a quotient this far under the largest one is as good as zer
 
 
 class Significance:
-    """By the samples. It never exceeds the size that they gave the value."""
+    """Gives that size for each node, by the samples. It never exceeds the size that the samples gave the value."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor, self._sizes = editor, dict[Node, float]()
@@ -29,7 +29,7 @@ class Significance:
         return self._sizes.get(node, self._editor.observed(node).size)
 
     def to(self, call: Call, operand: Node) -> float:
-        """For one reader."""
+        """Returns the size beyond which one reader no longer tells values of its operand apart."""
         onward, others = self(call.node), [other for other in call.node.args[:2] if other is not operand]
         if call.op in (aten.sigmoid.default, aten.tanh.default):
             return FLAT

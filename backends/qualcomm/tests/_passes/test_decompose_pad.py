@@ -37,7 +37,7 @@ def test_reflection_pad3d_becomes_index_select_and_cat(spelling):
     program, x = export(spelling, VOLUME), torch.randn(VOLUME)
     result = DecomposePad()(program.graph_module)
     assert result.modified
-    assert sorted(each.split(".")[0] for each in ops(program)) == ["arange"] * 6 + ["cat"] * 3 + ["index_select"] * 6
+    assert sorted(op.split(".")[0] for op in ops(program)) == ["arange"] * 6 + ["cat"] * 3 + ["index_select"] * 6
     assert torch.equal(result.graph_module(x)[0], F.pad(x, AMOUNTS, "reflect"))
 
 

@@ -3,6 +3,7 @@
 import importlib
 import json
 import pkgutil
+import re
 
 import pytest
 import torch
@@ -43,25 +44,30 @@ def test_unknown_rule_suggests_the_nearest():
 
 
 def test_every_rule_says_why_and_no_name_is_ambiguous():
-    assert all(each.summary for each in REGISTRY.values())
-    assert not set(REGISTRY) & {each.family for each in REGISTRY.values()}
+    assert all(rule.summary for rule in REGISTRY.values())
+    assert not set(REGISTRY) & {rule.family for rule in REGISTRY.values()}
+
+
+def test_every_rule_shows_the_graph_before_and_after():
+    for rule in REGISTRY.values():
+        assert re.search(r"Before: .*After: ", rule.function.__doc__, re.DOTALL), rule.name
 
 
 def test_every_rule_is_listed_and_has_a_name_of_its_own():
     modules = [
-        importlib.import_module(each.name) for each in pkgutil.walk_packages(rules.__path__, f"{rules.__name__}.")
+        importlib.import_module(found.name) for found in pkgutil.walk_packages(rules.__path__, f"{rules.__name__}.")
     ]
-    written = [each.name for module in modules for each in vars(module).values() if isinstance(each, Rule)]
+    written = [rule.name for module in modules for rule in vars(module).values() if isinstance(rule, Rule)]
     assert sorted(written) == sorted([*REGISTRY, "barrier", "rows", "halves", "formula"])
 
 
 def test_every_workaround_names_a_fault_and_no_optional_rule_does():
-    assert all(each.faults for each in REGISTRY.values() if each.kind is Kind.WORKAROUND)
-    assert not any(each.faults for each in REGISTRY.values() if each.kind.is_optional)
+    assert all(rule.faults for rule in REGISTRY.values() if rule.kind is Kind.WORKAROUND)
+    assert not any(rule.faults for rule in REGISTRY.values() if rule.kind.is_optional)
 
 
 def test_a_kind_can_be_switched_off():
-    assert {each.kind for each in select(skip="tuning,workarounds").rules} == {"canonical", "decompose", "legalize"}
+    assert {rule.kind for rule in select(skip="tuning,workarounds").rules} == {"canonical", "decompose", "legalize"}
     assert "batch_norm.default" not in ops(rewrite(export(network(), VOLUME), skip="tuning"))
 
 

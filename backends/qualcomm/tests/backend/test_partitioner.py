@@ -88,14 +88,14 @@ def test_partitioner_without_its_passes_says_so():
 def test_operator_kept_whole_and_then_refused_is_decomposed(precision):
     model = Together([(nn.Sequential(nn.Hardswish(), nn.ReLU()), VOLUME)])
     lowered = compiled(model, model.inputs, precision=precision, rules=[])
-    assert all("hardswish" not in each.op for each in lowered.report.cpu_ops)
+    assert all("hardswish" not in cpu_op.op for cpu_op in lowered.report.cpu_ops)
     assert max(simulator_errors(model, lowered)) <= OPERATOR_TOLERANCE[precision]
 
 
 def test_builder_that_raises_refuses_only_its_node():
     model = Together([(lambda x, w: F.conv2d(x.sin(), w), (1, 2, 4, 4), (2, 2, 1, 1))])
     lowered = compiled(model, model.inputs, rules=[])
-    assert [(each.op, each.reason[:24]) for each in lowered.report.cpu_ops] == [
+    assert [(cpu_op.op, cpu_op.reason[:24]) for cpu_op in lowered.report.cpu_ops] == [
         ("aten.convolution.default", "the stock builder raised")
     ]
     assert max(simulator_errors(model, lowered)) < 0.01
@@ -149,7 +149,7 @@ def test_fewest_delegates_around_what_is_refused():
 
     graph = export(two_branches, (2,)).graph
     partitions = partition_graph(graph, {node for node in graph.nodes if "lgamma" in node.name})
-    assert [[node.name for node in each.nodes] for each in partitions] == [
+    assert [[node.name for node in partition.nodes] for partition in partitions] == [
         ["sin", "tanh"],
         ["cos", "relu", "add", "abs_1", "add_1"],
     ]

@@ -42,8 +42,8 @@ def near(values):
 def alone(buffer, method, *inputs):
     def run():
         return [
-            torch.as_tensor(own).tolist()
-            for own in Runtime.get().load_program(buffer).load_method(method).execute(inputs)
+            torch.as_tensor(output).tolist()
+            for output in Runtime.get().load_program(buffer).load_method(method).execute(inputs)
         ]
 
     return isolated(run, "The runtime", 60)[0]

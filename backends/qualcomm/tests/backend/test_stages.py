@@ -11,7 +11,7 @@ from torch import nn
 
 import qnn_passes
 from benchmarks import routes
-from qnn_passes._passes import pipeline
+from qnn_passes._passes import rewriting
 from qnn_passes._passes.plan import Plan
 from qnn_passes._passes.precision import A8W8
 from qnn_passes.backend import compiler, partitioner
@@ -36,7 +36,7 @@ def counts(monkeypatch, tmp_path):
 
         monkeypatch.setattr(module, name, counted)
 
-    count(pipeline, "apply_rules")
+    count(rewriting, "apply_rules")
     count(compiler, "run_export_passes")
     count(partitioner, "run_export_passes")
     return lambda: collections.Counter(log.read_text().split())
@@ -70,7 +70,7 @@ def test_one_program_serves_several_plans():
 
 def test_imports_point_one_way():
     package, imports = ROOT / "backends/qualcomm", {}
-    for file in [each for each in package.rglob("*.py") if "tests" not in each.relative_to(package).parts]:
+    for file in [file for file in package.rglob("*.py") if "tests" not in file.relative_to(package).parts]:
         imports[file] = set()
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level:
@@ -82,5 +82,5 @@ def test_imports_point_one_way():
                         base.with_suffix(".py"),
                         base / "__init__.py",
                     )
-                    imports[file].add(next(each for each in paths if each.exists()))
+                    imports[file].add(next(path for path in paths if path.exists()))
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)

@@ -14,8 +14,8 @@ from helpers import Fn, Together, block, export, rewritten
 from torch import nn
 from torch.fx.node import map_arg
 
+from qnn_passes._passes.exported_programs import copy_program
 from qnn_passes._passes.internals import aten_op, schema
-from qnn_passes._passes.program import copy_program
 from qnn_passes.backend import to_edge
 from qnn_passes.backend.stock_passes import run_export_passes
 from qnn_passes.capture.samples import Samples
@@ -36,8 +36,8 @@ def calls(edge):
     found = collections.Counter()
     for node in edge.exported_program().graph.nodes:
         if (op := aten_op(node.target)) and not op.__name__.startswith(("view", "_clone")):
-            args, kwargs = map_arg((node.args, node.kwargs), lambda each: each.meta["val"].shape)
-            given = dict(zip([each.name for each in schema(op).arguments], args, strict=False)) | kwargs
+            args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"].shape)
+            given = dict(zip([argument.name for argument in schema(op).arguments], args, strict=False)) | kwargs
             given = {name: value for name, value in given.items() if name != "dim_order"}
             found[str(node.target.__name__), repr(given)] += 1
     return found

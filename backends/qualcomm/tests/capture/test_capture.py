@@ -61,16 +61,16 @@ STATEFUL = {remember: [1.0], hand_back: [1.0], delay: [1.0, 3.0]}
 @pytest.mark.parametrize("precision", ["fp16", "16a8w"])
 @pytest.mark.parametrize("step", STATEFUL)
 def test_first_result_reads_the_old_state(step, precision):
-    model, x = Fn(step, *(torch.full((2, 3), each) for each in STATEFUL[step])), torch.randn(2, 3)
+    model, x = Fn(step, *(torch.full((2, 3), value) for value in STATEFUL[step])), torch.randn(2, 3)
     lowered = compiled(model, x, precision=precision, calibration=[x] * 3)
     assert lowered.verify(locate_fault=False).ok
-    assert [float(each.mean()) for each in model.buffers()] == STATEFUL[step]
+    assert [float(buffer.mean()) for buffer in model.buffers()] == STATEFUL[step]
     assert error_of(lowered.run(x), [model(x)]) < 0.01
 
 
 @pytest.mark.parametrize("step", STATEFUL)
 def test_rewritten_state_follows_the_model(step):
-    model = Fn(lambda x, *state: step(F.selu(x), *state), *(torch.full((3,), each) for each in STATEFUL[step]))
+    model = Fn(lambda x, *state: step(F.selu(x), *state), *(torch.full((3,), value) for value in STATEFUL[step]))
     module = qnn_passes.rewrite(export(copy.deepcopy(model), (3,))).module()
     for x in torch.randn(3, 3):
         torch.testing.assert_close(module(x), model(x))
@@ -151,5 +151,5 @@ def test_methods_hold_a_folded_weight_once():
     model = nn.Sequential(nn.Conv2d(32, 64, 1), nn.BatchNorm2d(64)).eval()
     program = capture(model, torch.randn(1, 32, 2, 2), ["1x32x3x3"])
     prepared = Evaluator(program, Config(), Dataset(program)).prepare(Plan())
-    first, second = (max(own.state_dict.values(), key=torch.numel) for own in prepared.programs.values())
+    first, second = (max(program.state_dict.values(), key=torch.numel) for program in prepared.programs.values())
     assert first is second and not torch.equal(first, model[0].weight)

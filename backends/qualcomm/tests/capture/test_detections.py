@@ -91,7 +91,7 @@ def test_on_the_simulator(precision, tmp_path):
     assert (lowered.report.fully_delegated, lowered.report.repairs) == (True, [])
     assert "among the 40 best boxes" in lowered.report.notes[0]
     want = thresholded(*samples[0])
-    assert_padded(lowered(*samples[0]), [own[want[1] > 0.9] for own in want], atol=0.5, rtol=0)
+    assert_padded(lowered(*samples[0]), [column[want[1] > 0.9] for column in want], atol=0.5, rtol=0)
     lowered.save(tmp_path / "model.pte")
     assert qnn_passes.verify(tmp_path / "model.pte", Fn(thresholded), samples[0], metric="boxes").ok
 
@@ -177,7 +177,7 @@ def test_error_in_a_library_names_the_users_line_too():
 def test_boxes_metric():
     boxes, scores = torch.tensor([[0.0, 0, 10, 10], [20, 20, 40, 30], [0, 0, 0, 0]]), torch.tensor([0.9, 0.3, 0])
     want, order = (boxes, scores, labels := torch.tensor([1, 2, -1])), [2, 1, 0]
-    assert overlap.boxes([own[order] for own in want], want) == pytest.approx(0)
+    assert overlap.boxes([column[order] for column in want], want) == pytest.approx(0)
     assert overlap.boxes((boxes, scores, torch.tensor([1, 1, -1])), want) == pytest.approx(0.25)
     assert overlap.boxes((boxes * torch.tensor([1, 1, 0.8, 1]), scores, labels), want) == pytest.approx(0.25)
     assert overlap.boxes((boxes, scores * torch.tensor([0, 1, 1]), labels), want) == pytest.approx(0.6)
@@ -189,7 +189,7 @@ def test_masks_metric():
     want = torch.zeros(1, 4, 4, dtype=torch.long)
     want[0, :2], got = 2, want.clone()
     got[0, :1] = 2
-    as_scores = [nn.functional.one_hot(own, 3).permute(0, 3, 1, 2).float() for own in (got, want)]
+    as_scores = [nn.functional.one_hot(labels, 3).permute(0, 3, 1, 2).float() for labels in (got, want)]
     for pair in ((got, want), as_scores, (got - 1.0, want - 1.0), (got / 2, want / 2)):
         assert overlap.masks(*pair) == pytest.approx(1 - (4 / 8 + 8 / 12) / 2)
     assert overlap.masks(want, want) == 0
@@ -199,3 +199,10 @@ def test_masks_metric():
 def test_metric_refuses_an_output_that_it_cannot_see(metric):
     with pytest.raises(QnnPassesError, match=rf"{metric} cannot see float32\[7\]"):
         qnn_passes.lower(Fn(lambda x, y: (x * 2, y * 2)), (torch.rand(3, 4), torch.rand(7)), metric=metric)
+
+
+def test_one_threshold_spelled_three_times_on_the_simulator():
+    """As DETR's post-processing has it. With no `nms`, the CPU filters and the outputs keep their true length."""
+    model = Fn(lambda boxes, scores, labels: (boxes[scores > 0.7], scores[scores > 0.7], labels[scores > 0.7] + 1))
+    lowered, other = compiled(model, crowd(24)), crowd(24, 1)
+    torch.testing.assert_close(lowered(*other), model(*other))

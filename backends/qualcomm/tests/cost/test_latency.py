@@ -19,13 +19,13 @@ def layers():
 
 def test_time_is_for_the_chip_that_is_named():
     lowered = qnn_passes.lower(layers(), torch.randn(8, 512), "SM8750")
-    basis, own = lowered.estimate("qcs9100"), lowered.estimate()
+    basis, phone = lowered.estimate("qcs9100"), lowered.estimate()
     line = fits()["SM8750"]
-    assert (own.soc, own.latency_soc, basis.latency_soc) == ("SA8797", "SM8750", "QCS9100")
-    assert own.latency_ms == pytest.approx(line.ms_per_million_cycles * basis.cycles / 1e6 + line.ms_per_call)
-    assert own.latency_low_ms < own.latency_ms < own.latency_high_ms
-    assert lowered.report.to_dict()["latency_ms"] == own.latency_ms < basis.latency_ms
-    assert all("Predicted time on SM8750" in str(document) for document in (own, lowered.report))
+    assert (phone.soc, phone.latency_soc, basis.latency_soc) == ("SA8797", "SM8750", "QCS9100")
+    assert phone.latency_ms == pytest.approx(line.ms_per_million_cycles * basis.cycles / 1e6 + line.ms_per_call)
+    assert phone.latency_low_ms < phone.latency_ms < phone.latency_high_ms
+    assert lowered.report.to_dict()["latency_ms"] == phone.latency_ms < basis.latency_ms
+    assert all("Predicted time on SM8750" in str(document) for document in (phone, lowered.report))
     unknown = lowered.estimate("SM8450")
     assert (unknown.latency_ms, unknown.latency_high_ms, unknown.cycles) == (None, None, basis.cycles)
     assert "no predicted time" in str(unknown)

@@ -16,8 +16,8 @@ from torch import nn
 from qnn_passes import QnnPassesError, lower
 from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.phases import select
-from qnn_passes._passes.pipeline import rewrite_program
 from qnn_passes._passes.plan import Plan, Repair
+from qnn_passes._passes.rewriting import rewrite_program
 from qnn_passes.pipeline import Evaluator
 from qnn_passes.support import progress
 from qnn_passes.verification.snippets import Reproducer
@@ -51,7 +51,7 @@ def test_a_fault_in_every_layer_is_found_once(repaired):
     (found,) = repaired.report.repairs
     assert (found.action, found.origin.file) == ("barrier", __file__)
     assert found.origin.code == "gated = wide[:, :512] * wide[:, 512:]"
-    assert sorted(each.module for each in found.origins) == list("012")
+    assert sorted(place.module for place in found.origins) == list("012")
     assert repaired.report.fully_delegated
     assert repaired.verify(encoder()[1]).ok
     assert "Repaired: aten.mul.Tensor in 0 at" in str(repaired.report)
@@ -136,16 +136,16 @@ def test_script_shows_the_fault_with_none_of_the_weights(repaired, tmp_path):
 def test_first_remedy_that_is_right(text, options, action):
     model = Reproducer(text)
     lowered = lower(model, model.inputs, calibration=[model.inputs] if "precision" in options else None, **options)
-    assert [each.action for each in lowered.report.repairs] == [action] * (1 + (action == "cpu"))  # exp, then log
+    assert [repair.action for repair in lowered.report.repairs] == [action] * (1 + (action == "cpu"))  # exp, then log
     assert lowered.verify(model.inputs).ok
     assert lowered.report.fully_delegated == (action != "cpu")
-    assert all("repair moved it" in each.reason for each in lowered.report.cpu_ops)
+    assert all("repair moved it" in cpu_op.reason for cpu_op in lowered.report.cpu_ops)
 
 
 def test_cpu_takes_only_the_repeats_that_are_wrong():
     inputs = [torch.tensor([largest, 1.0]) for largest in (60.0, 2.0, 50.0)]  # no one scale holds both exponentials
     lowered = lower(Fn(lambda *xs: [x.exp().log() for x in xs]), inputs)
-    assert {each.origin.node for each in lowered.report.cpu_ops} == {"exp", "log", "exp_2", "log_2"}
+    assert {cpu_op.origin.node for cpu_op in lowered.report.cpu_ops} == {"exp", "log", "exp_2", "log_2"}
 
 
 @pytest.mark.parametrize("action", ["barrier", "rows", "halves", "formula"])

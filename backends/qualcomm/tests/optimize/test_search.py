@@ -38,12 +38,12 @@ def searched():
 
 def test_mixed_plan_is_right_and_cheaper_than_any_uniform_one():
     _, samples, lowered = searched()
-    tried = {each.name: each for each in lowered.report.tried}
-    (chosen,) = (each for each in tried.values() if each.chosen)
+    tried = {attempt.name: attempt for attempt in lowered.report.tried}
+    (chosen,) = (attempt for attempt in tried.values() if attempt.chosen)
     verdict = lowered.verify(samples=samples[8:])
     assert (verdict.ok, verdict.metric, verdict.notes, lowered.report.fully_delegated) == (True, "kl", [], True)
     assert tried["8a8w"].cpu_loss > 0.01 > chosen.loss
-    assert lowered.estimate().cycles == chosen.cycles < 0.8 * min(tried[each].cycles for each in ("16a8w", "fp16"))
+    assert lowered.estimate().cycles == chosen.cycles < 0.8 * min(tried[name].cycles for name in ("16a8w", "fp16"))
 
 
 def test_plan_is_replayed_and_edited():
@@ -54,7 +54,7 @@ def test_plan_is_replayed_and_edited():
     assert torch.equal(again(*samples[9]), lowered(*samples[9]))
     plan["modules"]["head"] = "fp16"
     edited = lower(model, samples[0], plan=plan, calibration=samples[:8]).report.operators
-    assert {each.precision for each in edited if each.origin.module == "head"} == {"fp16"}
+    assert {op.precision for op in edited if op.origin.module == "head"} == {"fp16"}
 
 
 def test_page_in_a_browser(tmp_path):
@@ -62,9 +62,9 @@ def test_page_in_a_browser(tmp_path):
     lowered.save_html(page := tmp_path / "right.html")
     dom = dom_of(page)
     assert '<h1 class="htp">Verified on simulator</h1>' in dom
-    assert all(each in dom for each in ('<svg id="layers"', '<svg id="plans"', "(chosen)", 'class="precision">8a'))
+    assert all(text in dom for text in ('<svg id="layers"', '<svg id="plans"', "(chosen)", 'class="precision">8a'))
     assert dom.count("<circle") >= 3 + sum(
-        bool(each.cycles and (each.loss or each.cpu_loss)) for each in lowered.report.tried
+        bool(attempt.cycles and (attempt.loss or attempt.cpu_loss)) for attempt in lowered.report.tried
     )
     lowered.save_html(page, lowered.verify(samples[9], tolerance=0, locate_fault=False))
     assert '<h1 class="cpu">Wrong on simulator</h1>' in page.read_text()
@@ -104,7 +104,7 @@ def test_named_modules_stay_and_a_chip_without_fp16_gets_none():
     model, samples = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), list(torch.randn(4, 32, 8))
     lowered = lower(model, samples[0], "SM8635", {"": "auto", "1": "16a16w"}, calibration=samples)
     assert lowered.report.operators[1].precision == "16a16w"
-    assert not any("fp16" in each.shares for each in lowered.report.tried)
+    assert not any("fp16" in attempt.shares for attempt in lowered.report.tried)
 
 
 @pytest.mark.sweep
@@ -113,7 +113,7 @@ def test_goal_that_nothing_meets_names_the_nearest_and_the_layers():
     with pytest.raises(QnnPassesError, match=r"The nearest is .* comes from [01] \(") as raised:
         lower(model, x, precision="auto", calibration=[x], metric="max_error", tolerance=1e-9)
     nearest = raised.value.nearest
-    (chosen,) = (each for each in nearest.report.tried if each.chosen)
+    (chosen,) = (attempt for attempt in nearest.report.tried if attempt.chosen)
     assert chosen.loss == nearest.verify(tolerance=0.02, metric="max_error").loss < 0.02
 
 
@@ -127,5 +127,5 @@ def test_cut_is_the_best_of_all_choices(seed):
     def total(choice):
         return tradeoff.figures(choice).cycles + 5e4 * tradeoff.figures(choice).noise
 
-    choices = (dict(zip(names, each, strict=True)) for each in itertools.product([A8W8, A16W8], repeat=6))
+    choices = (dict(zip(names, choice, strict=True)) for choice in itertools.product([A8W8, A16W8], repeat=6))
     assert total(tradeoff.at_price(5e4)) == pytest.approx(min(map(total, choices)))

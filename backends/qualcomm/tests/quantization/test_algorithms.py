@@ -260,7 +260,9 @@ def test_what_one_sample_alone_shows_is_not_clipped(rare, monkeypatch):
     usual = torch.rand(IMAGE) * 0.05 * (rare is torch.rand)
     samples = [(torch.randn(IMAGE), rare(IMAGE) * 4 if index == 4 else usual) for index in range(12)]
     # As in a long calibration, that sample is neither learnt from nor among those that judge.
-    monkeypatch.setattr(Algorithms, "_split", lambda own, _: (own.samples.at(range(4)), own.samples.at(range(5, 12))))
+    monkeypatch.setattr(
+        Algorithms, "_split", lambda self, _: (self.samples.at(range(4)), self.samples.at(range(5, 12)))
+    )
     lowered = qnn_passes.lower(model, samples[0], precision="8a8w", calibration=samples, verify=False, cache="")
     assert float((lowered.run(*samples[4], target="reference")[0] - model(*samples[4])).abs().mean()) < 0.3
 
@@ -269,16 +271,16 @@ def test_rounded_weights_are_remembered_for_one_calibration():
     program, memo = rewritten(export(nn.Linear(64, 64), torch.randn(TOKENS)), "8a8w").program, {}
     x = torch.randn(2, *TOKENS)
     for inputs, count in ((x, 1), (x, 1), (x.flip(-1), 2)):
-        plain = Algorithms(Samples.of(("forward", [each]) for each in inputs), names=())
+        plain = Algorithms(Samples.of(("forward", [value]) for value in inputs), names=())
         convert(calibrate({"forward": program}, plain, "SM8650"), plain, memo, id)
         assert len(memo) == count
 
 
 def test_statistics_are_those_of_all_samples():
     x, channels, histogram = torch.randn(5, 2, 3, 50), ChannelStatistics(), Histogram(-1, 1)
-    for each in x:
-        channels.add(each, -2)
-        histogram.add(each, each.square())
+    for sample in x:
+        channels.add(sample, -2)
+        histogram.add(sample, sample.square())
     torch.testing.assert_close(channels.size, x.abs().amax((0, 1, 3)))
     torch.testing.assert_close(channels.energy, x.square().mean((0, 1, 3)))
     assert histogram.counts.sum() == x.numel() and histogram.counts[-1] >= (x >= 1).sum()

@@ -27,7 +27,7 @@ def test_every_border_in_one_delegate_with_no_transposes_for_it():
     model, x = network()
     precision = {"": "8a8w", "stem.2": "FP16 ", "body": "16a8w", "body.2": "fp16", "head.0": "16a16w"}
     lowered = compiled(model, x, precision=precision)
-    found = {each.origin.module: each.precision for each in lowered.report.operators}
+    found = {op.origin.module: op.precision for op in lowered.report.operators}
     assert list(found.values()) == ["8a8w", "8a8w", "fp16", "16a8w", "16a8w", "fp16", "16a16w", "16a16w", "8a8w"]
     assert (lowered.report.fully_delegated, lowered.report.precision, lowered.estimate().transposes) == (
         True,
@@ -56,8 +56,8 @@ def test_float_module_keeps_what_8_bits_lose():
     model = Fn(lambda x, small, layer, gate: (layer(x), gate(x, small)), nn.Linear(8, 8), Gate())
     inputs = torch.randn(4, 8), torch.randn(4, 8) * 0.5
     errors = [
-        (compiled(model, inputs, precision=each)(*inputs)[1] - inputs[1]).abs().max()
-        for each in ("8a8w", {"": "8a8w", "held1": "fp16"})
+        (compiled(model, inputs, precision=precision)(*inputs)[1] - inputs[1]).abs().max()
+        for precision in ("8a8w", {"": "8a8w", "held1": "fp16"})
     ]
     assert errors[1] < 0.04 < errors[0]
 

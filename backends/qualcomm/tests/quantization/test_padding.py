@@ -21,7 +21,7 @@ def attend(x, visible, hidden, term):
         scores + term,
     ]
     return F.scaled_dot_product_attention(x, x, x, visible.bool(), scale=0.05), *(
-        each.softmax(-1) @ x for each in masked
+        scores.softmax(-1) @ x for scores in masked
     )
 
 

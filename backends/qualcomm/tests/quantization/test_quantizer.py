@@ -83,7 +83,7 @@ def test_training_reaches_every_parameter(make, shape):
     model, x = make(), torch.randn(shape)
     prepared = for_training(model, x)
     (prepared(x) * torch.randn(model(x).shape)).sum().backward()
-    trained = {name for name, each in prepared.named_parameters() if each.grad is not None}
+    trained = {name for name, parameter in prepared.named_parameters() if parameter.grad is not None}
     assert len(trained) == len(list(model.parameters()))
     assert not [name for name, _ in prepared.named_buffers() if "_qnn_constant" in name]
 

@@ -69,7 +69,7 @@ def test_nearly_equal_scores(precision):
 
 def test_second_factor_that_is_nearly_centred_is_not_clipped():
     ramps = [(torch.arange(256.0).view(1, 2, 8, 16) - zero) / 8 for zero in (111, 112, 120, 128, 144, 145)]
-    assert_right_and_whole([(lambda x, y: y @ (x * 1.5 + x), each, torch.eye(8)) for each in ramps], "8a8w", 0.02)
+    assert_right_and_whole([(lambda x, y: y @ (x * 1.5 + x), ramp, torch.eye(8)) for ramp in ramps], "8a8w", 0.02)
 
 
 @pytest.mark.parametrize(
@@ -83,13 +83,13 @@ def test_second_factor_that_is_nearly_centred_is_not_clipped():
     ],
 )
 def test_named_encoding_yields_to_a_kernel_that_would_misread_it(use, scale, zero_point, is_kept):
-    own, partner = group = ActivationRange(), ActivationRange()
+    observer, partner = group = ActivationRange(), ActivationRange()
     partner.use = use
-    for each in group:
-        each.tied = group
-        each(torch.tensor([-0.001, 0.02]))
-    own.pin(scale, zero_point)
-    assert (own.calculate_qparams() == (torch.tensor([scale]), zero_point)) == is_kept
+    for member in group:
+        member.tied = group
+        member(torch.tensor([-0.001, 0.02]))
+    observer.pin(scale, zero_point)
+    assert (observer.calculate_qparams() == (torch.tensor([scale]), zero_point)) == is_kept
 
 
 def test_resize_that_picks_small_values_keeps_them():
@@ -117,8 +117,8 @@ def with_weights(layer, **changes):
 
 @pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
 def test_biases_keep_their_values(precision):
-    dead = {"weight": lambda each: each[0].mul_(1e-6), "bias": lambda each: each[0].fill_(2)}
-    largest = {"bias": lambda each: each.copy_(torch.linspace(-1, 3, len(each)))}
+    dead = {"weight": lambda weight: weight[0].mul_(1e-6), "bias": lambda bias: bias[0].fill_(2)}
+    largest = {"bias": lambda bias: bias.copy_(torch.linspace(-1, 3, len(bias)))}
     forms = [
         (with_weights(nn.Conv2d(8, 8, 1), **dead), (1, 8, 4, 4)),
         (with_weights(nn.Linear(8, 8), **dead), (3, 8)),
@@ -130,7 +130,10 @@ def test_biases_keep_their_values(precision):
 
 @pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
 def test_dead_channels_with_small_biases(precision):
-    dead = {"weight": lambda each: each[1:].zero_(), "bias": lambda each: each.copy_(torch.logspace(0, -8, len(each)))}
+    dead = {
+        "weight": lambda weight: weight[1:].zero_(),
+        "bias": lambda bias: bias.copy_(torch.logspace(0, -8, len(bias))),
+    }
     forms = [
         (with_weights(nn.Linear(64, 32), **dead), (3, 64)),
         (nn.Sequential(with_weights(nn.Conv2d(8, 32, 3), **dead), nn.ReLU()), (1, 8, 6, 6)),
@@ -152,7 +155,7 @@ def test_scores_survive_beside_boxes(precision, side, soc):
 
 def test_16_bits_leave_room_for_unseen_inputs():
     model, samples = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), [torch.randn(4, 8) for _ in range(8)]
-    unseen = max(samples, key=lambda each: each.abs().max()) * 1.2
+    unseen = max(samples, key=lambda sample: sample.abs().max()) * 1.2
     assert compiled(model, samples[0], precision="16a8w", calibration=samples).verify(unseen, tolerance=0.01).ok
 
 
@@ -166,7 +169,7 @@ def test_gelu_of_very_negative_values_is_zero(top, approximate):
 def test_calibration_leaves_no_graph_behind():
     def graphs():
         gc.collect()
-        return [each for each in gc.get_objects() if type(each) is torch.fx.Graph]
+        return [tracked for tracked in gc.get_objects() if type(tracked) is torch.fx.Graph]
 
     def has_weights_of_its_own(graph):
         return bool(graph.find_nodes(op="get_attr"))
@@ -217,7 +220,7 @@ def test_rounding_beats_the_nearest_integers_on_unseen_inputs(bits):
     moments.add(seen)
     rounded, steps = round_weights(weight, observer, moments), observer.steps(observer.sizes_of(weight))
     ours, nearest = (
-        F.linear(unseen, each - weight).norm() for each in (rounded.weight, (weight / steps).round() * steps)
+        F.linear(unseen, candidate - weight).norm() for candidate in (rounded.weight, (weight / steps).round() * steps)
     )
     assert (rounded.integers.min(), rounded.integers.max()) == {4: (-8, 7), 8: (-127, 127)}[bits]
     assert ours < nearest / 2
@@ -239,7 +242,7 @@ def test_no_narrow_filter_is_left_to_luck(groups, width):
 
 def test_model_is_not_changed_by_rounding():
     layer = nn.Linear(64, 64)
-    before = [each.clone() for each in layer.parameters()]
+    before = [parameter.clone() for parameter in layer.parameters()]
     compiled(layer, torch.randn(4, 64), precision="16a4w")
     assert all(map(torch.equal, before, layer.parameters()))
 

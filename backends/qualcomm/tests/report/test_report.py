@@ -12,7 +12,7 @@ import qnn_passes
 from qnn_passes.cost import htp_profile
 from qnn_passes.report.page import render
 from qnn_passes.report.report import Tried
-from qnn_passes.verification.layers import errors_along
+from qnn_passes.verification.layer_errors import errors_along
 
 HOSTILE = "<img src=x onerror=document_title=1>"
 
@@ -39,7 +39,7 @@ def test_each_cpu_operator_has_its_line_and_reason(report):
     assert tanh.reason.startswith("the HTP does not take this operator at rank 5")
     assert "incorrect Rank 5" in tanh.reason
     assert report.rewrites["border_pad"] == 1
-    assert [each.place for each in report.operators] == ["rewritten", *["htp", "htp", "cpu"] * 2, "cpu"]
+    assert [op.place for op in report.operators] == ["rewritten", *["htp", "htp", "cpu"] * 2, "cpu"]
 
 
 def test_repeats_are_grouped(report):
@@ -55,25 +55,23 @@ def test_json(report):
 
 def test_declined_rule_gives_its_reason():
     report = qnn_passes.check(Fn(lambda x: x.sort(stable=True)[1]), torch.randn(2, 5000))
-    assert [(each.rule, each.reason[:18]) for each in report.declined] == [("sort", "the table of pairs")]
+    assert [(declined.rule, declined.reason[:18]) for declined in report.declined] == [("sort", "the table of pairs")]
     assert "Declined: sort" in str(report)
 
 
 def test_provenance_survives_quantization():
     report = qnn_passes.check(nn.Sequential(nn.Linear(4, 4), Odd()), torch.randn(2, 4), precision="8a8w")
-    assert [(each.origin.module, each.origin.file) for each in report.cpu_ops] == [("1", __file__)]
+    assert [(cpu_op.origin.module, cpu_op.origin.file) for cpu_op in report.cpu_ops] == [("1", __file__)]
 
 
 def test_page_of_5000_operators_in_a_browser(report, tmp_path):
     many = [
         dataclasses.replace(
-            each,
-            origin=dataclasses.replace(
-                each.origin, module=f"{HOSTILE}.{index}.block", code="</code><script>1</script>"
-            ),
+            op,
+            origin=dataclasses.replace(op.origin, module=f"{HOSTILE}.{index}.block", code="</code><script>1</script>"),
         )
         for index in range(625)
-        for each in report.operators
+        for op in report.operators
     ]
     page = tmp_path / "report.html"
     page.write_text(render(dataclasses.replace(report, operators=many)), encoding="utf-8")

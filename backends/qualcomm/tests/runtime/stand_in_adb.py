@@ -72,7 +72,7 @@ class Phone(socketserver.ThreadingTCPServer):
             self.stopped.wait(60)
         if self.fault == "crash" or not set(os.listdir(libraries)) & set(os.listdir(dsp_libraries)) >= LIBRARIES:
             return 139, "Segmentation fault\n"
-        flags, folder = dict(each.removeprefix("--").split("=") for each in arguments), Path(folder)
+        flags, folder = dict(argument.removeprefix("--").split("=") for argument in arguments), Path(folder)
         if set(flags) - FLAGS.keys():
             return 1, "ERROR: unknown command line flag\n"
         self.runs.append(flags := FLAGS | flags)
@@ -92,11 +92,11 @@ class Phone(socketserver.ThreadingTCPServer):
             return 0, "Input list not provided. Inputs prepared with default values set.\n"
         lines, elapsed = listing.read_text().splitlines(), 0
         for number, line in enumerate(lines):
-            files = [Path(each).read_bytes() for each in line.split(" ")]
-            assert [len(each) for each in files] == [each.size for each in slots], "mismatch with input files"
+            files = [Path(name).read_bytes() for name in line.split(" ")]
+            assert [len(file) for file in files] == [slot.size for slot in slots], "mismatch with input files"
             for _ in range(int(flags["warm_up"]) + int(flags["iteration"])):
                 # It sets no input between them. Python's runtime does, so it gets what the last run left there.
-                method.set_inputs([slot.from_bytes(each) for slot, each in zip(slots, files, strict=True)])
+                method.set_inputs([slot.from_bytes(data) for slot, data in zip(slots, files, strict=True)])
                 method.execute()
                 if not pte.shared_buffer:  # whose inputs are the caller's memory
                     files = left_in_inputs(pte.of(name), method)
@@ -113,7 +113,7 @@ class Phone(socketserver.ThreadingTCPServer):
 def left_in_inputs(pte, method):
     """The bytes now in the planned memory of each input, found from the address of an output in the same arena."""
     inputs, outputs = (
-        [pte.plan.values[each].val.allocation_info for each in side] for side in (pte.plan.inputs, pte.plan.outputs)
+        [pte.plan.values[index].val.allocation_info for index in side] for side in (pte.plan.inputs, pte.plan.outputs)
     )
     pairs = zip(method.get_outputs(False), outputs, strict=True)
     arena = next(value.data_ptr() - place.memory_offset for value, place in pairs if place and place.memory_id == 1)
@@ -161,9 +161,9 @@ class _Connection(socketserver.StreamRequestHandler):
             if kind == b"STAT":
                 self.wfile.write(b"STAT" + (self.facts(path) if path.exists() else bytes(12)))
             elif kind == b"LIST":
-                for each in path.iterdir():
+                for entry in path.iterdir():
                     self.wfile.write(
-                        b"DENT" + self.facts(each) + struct.pack("<I", len(each.name)) + each.name.encode()
+                        b"DENT" + self.facts(entry) + struct.pack("<I", len(entry.name)) + entry.name.encode()
                     )
                 self.wfile.write(b"DONE" + bytes(16))
             elif kind == b"RECV":

@@ -39,9 +39,9 @@ def execute(binary, entries):
     method, results = Runtime.get().load_program(pte).load_method("forward"), []
     for sample in zip(*(entries[name] for name in bundle["inputs"]), strict=True):
         values = list(map(torch.from_numpy, sample))
-        assert [each.dtype for each in values] == [each.dtype for each in bundle["inputs"].values()]
-        assert torch.int64 not in [each.dtype for each in values], "no record shows that Hub passes int64"
-        results.append([each.numpy().copy() for each in method.execute(values)])
+        assert [value.dtype for value in values] == [tensor.dtype for tensor in bundle["inputs"].values()]
+        assert torch.int64 not in [value.dtype for value in values], "no record shows that Hub passes int64"
+        results.append([output.numpy().copy() for output in method.execute(values)])
     return dict(zip(outputs, map(list, zip(*results, strict=True)), strict=True))
 
 
@@ -73,7 +73,7 @@ class Hub(http.server.ThreadingHTTPServer):
                 entries = h5_to_dataset_entries(file)
             outputs, _ = isolated(lambda: execute(self.files[job.model.model_id], entries), "The stand-in", 120)
             if self.fault == "numbers":
-                outputs = {f"output_{index}": each for index, each in enumerate(outputs.values())}
+                outputs = {f"output_{index}": output for index, output in enumerate(outputs.values())}
             if self.fault == "renames":
                 outputs = {key.replace("@", "_"): outputs[key] for key in reversed(outputs)}
             if self.fault == "integers":
@@ -109,16 +109,19 @@ class _Request(http.server.BaseHTTPRequestHandler):
         match request:
             case "GET", "devices":
                 devices = [
-                    pb.Device(name=name, os="14", attributes=["framework:qnn", *own]) for name, own in DEVICES.items()
+                    pb.Device(name=name, os="14", attributes=["framework:qnn", *attributes])
+                    for name, attributes in DEVICES.items()
                 ]
                 return pb.DeviceList(
                     devices=[
-                        each for each in devices if "name=&" in self.path or each.name.replace(" ", "+") in self.path
+                        device
+                        for device in devices
+                        if "name=&" in self.path or device.name.replace(" ", "+") in self.path
                     ]
                 )
             case "GET", "frameworks":
                 return pb.FrameworkList(
-                    frameworks=[pb.Framework(name="QAIRT", api_version=each) for each in hub.versions]
+                    frameworks=[pb.Framework(name="QAIRT", api_version=version) for version in hub.versions]
                 )
             case "POST", "models" | "datasets":
                 return pb.CreateUpdateResponse(

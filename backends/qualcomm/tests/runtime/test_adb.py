@@ -57,7 +57,7 @@ def test_verify_gives_outputs_and_latency_and_cleans_up(phone):
         target=phone.target(host=f"127.0.0.1:{phone.server_address[1]}"), locate_fault=False
     )
     assert (verdict.ok, verdict.latency_ms) == (True, 1.5)
-    assert [each.name[:4] for each in (phone.root / "qnn_passes").iterdir()] == ["lib-"]
+    assert [folder.name[:4] for folder in (phone.root / "qnn_passes").iterdir()] == ["lib-"]
     assert (phone.root / "someone else's").exists()
 
 
@@ -94,7 +94,9 @@ def test_samples_methods_and_sessions(phone, tmp_path):
 @pytest.mark.rule_off
 def test_selftest(phone):
     result = selftest(phone.target(iterations=1), only=["short_conv1d"])
-    assert [(each.without_rule.outcome, each.with_rule.outcome) for each in result.faults] == [("wrong", "right")] * 2
+    assert [(fault.without_rule.outcome, fault.with_rule.outcome) for fault in result.faults] == [
+        ("wrong", "right")
+    ] * 2
     phone.fault = "crash"
     with pytest.raises(QnnPassesError, match="The runner crashed"):
         selftest(phone.target())

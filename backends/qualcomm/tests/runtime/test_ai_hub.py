@@ -77,7 +77,7 @@ def test_what_hub_cannot_run_is_refused(hub, model, x, message):
 @pytest.mark.sweep
 def test_selftest(hub):
     result = selftest(hub.target(), only=["indexing"])
-    assert [(each.result.outcome, each.result.latency_ms) for each in result.operators] == [("right", 2.5)] * 2
+    assert [(op.result.outcome, op.result.latency_ms) for op in result.operators] == [("right", 2.5)] * 2
     assert f"{result.operators[0].result.cycles:,}" in str(result)
 
 

@@ -36,8 +36,8 @@ class Overwrites(nn.Module):
         self.large[:, position] = x.repeat(1, 1, 8)
         self.unread.copy_(x.cos())
         return [
-            each * 0.5
-            for each in (self.by_index, self.by_assignment, self.by_slice, self.by_mask, self.by_scatter, self.large)
+            buffer * 0.5
+            for buffer in (self.by_index, self.by_assignment, self.by_slice, self.by_mask, self.by_scatter, self.large)
         ]
 
 
@@ -74,7 +74,7 @@ def test_state_follows_the_model_in_every_spelling(kind, precision):
     model, calls = kind().eval(), steps()
     eager, before = copy.deepcopy(model), copy.deepcopy(dict(model.named_buffers()))
     lowered = compiled(model, calls[0], precision=precision, calibration=calls)
-    expected = [[each.clone() for each in eager(*call)] for call in calls]
+    expected = [[output.clone() for output in eager(*call)] for call in calls]
     with lowered.session() as session:
         for call, outputs in zip(calls, expected, strict=True):
             assert error_of(session.run(*call), outputs) < 0.005
@@ -84,7 +84,7 @@ def test_state_follows_the_model_in_every_spelling(kind, precision):
     assert lowered.report.fully_delegated
     assert (
         bool(Pte(lowered.buffer).cpu_kernels)
-        == any("CPU copies" in each for each in lowered.report.notes)
+        == any("CPU copies" in note for note in lowered.report.notes)
         == (kind is Carries)
     )
     torch.testing.assert_close(dict(model.named_buffers()), before)

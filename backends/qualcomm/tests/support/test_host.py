@@ -21,7 +21,7 @@ def test_threads_lower_at_once(capfd):
         lowered = compiled(models[precision], x, precision=precision)
         return lowered.report.fully_delegated and lowered.verify().ok
 
-    models = {each: nn.Sequential(nn.Conv1d(4, 4, 3), nn.SELU()).eval() for each in ("fp16", "16a8w", "8a8w")}
+    models = {precision: nn.Sequential(nn.Conv1d(4, 4, 3), nn.SELU()).eval() for precision in ("fp16", "16a8w", "8a8w")}
     x, before = (
         torch.randn(1, 4, 16),
         (sys.stdout, sys.stderr, list(logging.root.handlers), logging.root.manager.disable),

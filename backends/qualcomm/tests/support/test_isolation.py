@@ -24,7 +24,7 @@ def nothing_is_left(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     before = children()
     yield
-    assert ([each for each in tmp_path.iterdir() if "torchinductor" not in each.name], children()) == ([], before)
+    assert ([file for file in tmp_path.iterdir() if "torchinductor" not in file.name], children()) == ([], before)
 
 
 def test_abort_becomes_an_error_with_the_end_of_the_log():

@@ -16,7 +16,7 @@ from benchmarks.outcome import error_of
 from qnn_passes import QnnPassesError
 from qnn_passes.runtime.pte import Pte
 from qnn_passes.transformers import QnnConfig, QnnExporter, generation, lower_for_generation
-from qnn_passes.transformers.schedule import Schedule
+from qnn_passes.transformers.token_schedule import TokenSchedule
 
 # Of rows, from the tables and to the cache.
 COPIES = {"aten::index_select.out", "dim_order_ops::_to_dim_order_copy.out", "aten::index_put_"}
@@ -66,7 +66,9 @@ def test_quantized_by_the_models_own_paths():
         model, 16, prefill_length=8, precision=precision, share_weights=False, repair=False
     )
     assert generator.report.fully_delegated
-    assert generator.lowered.verify(samples=Schedule(8, 16).calls(ids[0, :9].tolist()), metric="kl", tolerance=0.003).ok
+    assert generator.lowered.verify(
+        samples=TokenSchedule(8, 16).calls(ids[0, :9].tolist()), metric="kl", tolerance=0.003
+    ).ok
 
 
 @pytest.mark.sweep
@@ -105,8 +107,8 @@ def test_exporter(tmp_path):
     exported = exporter.export(model, inputs, config)
     assert exported.program.report.soc == "SM8550"
     exported.save_pretrained(tmp_path)
-    for each in (exported, ExportedModel.from_pretrained(tmp_path)):
-        got = each(**dict(reversed(inputs.items())))
+    for candidate in (exported, ExportedModel.from_pretrained(tmp_path)):
+        got = candidate(**dict(reversed(inputs.items())))
         assert error_of([got.pooler_output], [model(**inputs).pooler_output.detach()]) < 0.02
 
 
@@ -161,8 +163,8 @@ def test_estimate_counts_what_moves(llama):
 def test_contexts_share_their_spill_buffer():
     generator = lower_for_generation(tiny("llama", num_hidden_layers=1), 8, prefill_length=1, contexts=2, verify=False)
     delegates = Pte(generator.buffer).plan.delegates
-    options = [flatbuffer_to_option(generate_qnn_executorch_option(own.compile_specs)) for own in delegates]
-    assert [own.backend_options.htp_options.use_multi_contexts for own in options] == [True, True]
+    options = [flatbuffer_to_option(generate_qnn_executorch_option(delegate.compile_specs)) for delegate in delegates]
+    assert [option.backend_options.htp_options.use_multi_contexts for option in options] == [True, True]
 
 
 def test_model_is_left_as_it_was():

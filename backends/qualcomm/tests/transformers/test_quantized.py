@@ -9,7 +9,7 @@ from qnn_passes._passes.rows import looked_up
 from qnn_passes.quantization import tables
 from qnn_passes.runtime.pte import Pte
 from qnn_passes.transformers import lower_for_generation
-from qnn_passes.transformers.own_model import own_model
+from qnn_passes.transformers.private_copies import private_model
 from qnn_passes.transformers.sensitive import wide_layers
 from qnn_passes.transformers.texts import Text
 from qnn_passes.verification.metrics import named_loss
@@ -78,7 +78,7 @@ def test_head_and_sensitive_layers_keep_8_bits():
     # Large weights that meet only zeros change no result, but they set the step of the others.
     layer = model.model.layers[2].mlp
     layer.gate_proj.weight.data[:2], layer.up_proj.weight.data[:2], layer.down_proj.weight.data[:, :2] = 0, 0, 8
-    assert wide_layers(own_model(model), texts) == ["lm_head", "model.layers.2.mlp.down_proj"]
+    assert wide_layers(private_model(model), texts) == ["lm_head", "model.layers.2.mlp.down_proj"]
 
 
 def test_weights_in_16_bits_are_not_copied():

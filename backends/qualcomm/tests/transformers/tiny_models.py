@@ -66,6 +66,6 @@ def case(kind, length):
 
 def same_text(generator, model, *inputs, **arguments):
     arguments |= {"return_dict_in_generate": True, "output_logits": True}
-    got, want = (each.generate(*inputs, **arguments) for each in (generator, model))
+    got, want = (writer.generate(*inputs, **arguments) for writer in (generator, model))
     assert got.sequences.tolist() == want.sequences.tolist()
     assert error_of(list(got.logits), list(want.logits)) < 0.02

@@ -15,7 +15,7 @@ from qnn_passes._passes.precision import Precision
 from qnn_passes.capture.program import capture
 from qnn_passes.verification.compare import compare
 from qnn_passes.verification.metrics import Goal, named_loss
-from qnn_passes.verification.ties import chosen_by_floats, without_ties
+from qnn_passes.verification.near_ties import chosen_by_floats, without_ties
 from qnn_passes.verification.verdict import Verification
 
 

@@ -35,7 +35,7 @@ def test_fault_of_two_operators_is_placed_and_can_be_kept_on_the_cpu(tmp_path):
     lowered.save_html(page := tmp_path / "page.html", verdict)
     assert page.read_text().count("First operator at fault.</b>") == 1
     repaired = compiled(model, x, rules=[], keep_on_cpu=[fault.keep_on_cpu])
-    assert [each.origin for each in repaired.report.cpu_ops] == [fault.origin]
+    assert [cpu_op.origin for cpu_op in repaired.report.cpu_ops] == [fault.origin]
     assert repaired.verify().ok
 
 
@@ -43,7 +43,10 @@ def test_fault_of_two_operators_is_placed_and_can_be_kept_on_the_cpu(tmp_path):
 def test_module_kept_on_the_cpu(precision):
     model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.SELU()), nn.Linear(4, 4))
     lowered = compiled(model, torch.randn(3, 4), precision=precision, keep_on_cpu="1")
-    assert ({each.origin.module for each in lowered.report.cpu_ops}, lowered.report.delegates) == ({"1.0", "1.1"}, 2)
+    assert ({cpu_op.origin.module for cpu_op in lowered.report.cpu_ops}, lowered.report.delegates) == (
+        {"1.0", "1.1"},
+        2,
+    )
     assert lowered.verify(tolerance=0.05).ok
 
 

@@ -17,7 +17,10 @@ from .. import algebra
 _KNOWN: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu by tanh": functools.partial(F.gelu, approximate="tanh"),
-    **{each.__name__: each for each in (F.silu, F.mish, F.softplus, F.hardswish, F.hardsigmoid, torch.sigmoid)},
+    **{
+        function.__name__: function
+        for function in (F.silu, F.mish, F.softplus, F.hardswish, F.hardsigmoid, torch.sigmoid)
+    },
 }
 _CURVES = overloads(
     [
@@ -49,8 +52,8 @@ def _activation(call: Call) -> tuple[Node, str] | None:
         ):
             return None
         steps.insert(0, step)
-        waiting = (waiting - {latest}) | {each for each in latest.all_input_nodes if call.number(each) is None}
-        curved = len(steps) > 1 and any(each.op in _CURVES for each in steps)
+        waiting = (waiting - {latest}) | {source for source in latest.all_input_nodes if call.number(source) is None}
+        curved = len(steps) > 1 and any(step.op in _CURVES for step in steps)
         if len(waiting) == 1 and curved and (name := _name_of(steps, x := next(iter(waiting)))):
             return (x, name) if call.value_of(x).shape == call.out.shape else None
     return None
@@ -61,9 +64,7 @@ def _name_of(steps: list[Call], x: Node) -> str | None:
     for step in steps:
         args, kwargs = map_arg(
             (step.node.args, step.node.kwargs),
-            lambda each, step=step: (
-                values[each] if each in values else torch.tensor(step.number(each), dtype=torch.float64)
-            ),  # type: ignore[misc]
+            lambda x, step=step: values[x] if x in values else torch.tensor(step.number(x), dtype=torch.float64),  # type: ignore[misc]
         )
         values[step.node] = step.op(*args, **kwargs) if step.op in _STEPS else args[0]
     got = values[steps[-1].node]
@@ -73,5 +74,9 @@ def _name_of(steps: list[Call], x: Node) -> str | None:
 
 @builtin(_STEPS, when=_activation, operands=_activation)
 def written_activation(x: Tensor, name: str, *, out: Tensor) -> Tensor:
-    """GELU, SiLU and their kin as one operator, in which no cube or exponential overflows."""
+    """Replaces the formula of GELU, SiLU or their kin with one operator, in which no cube or exponential overflows.
+
+    Before: 0.5 * x * (1 + erf(x / sqrt(2)))
+    After:  gelu(x)
+    """
     return _KNOWN[name](x.to(out.dtype))

@@ -26,7 +26,11 @@ def convolution(
     groups: int,
     *unused: Any,
 ) -> Tensor:
-    """Spells a convolution by its number of dimensions."""
+    """Spells a convolution by its number of dimensions.
+
+    Before: convolution(x, weight, ...)
+    After:  conv2d(x, weight, ...)
+    """
     if transposed:
         return _TRANSPOSED[weight.dim()](x, weight, bias, stride, padding, extra, groups, dilation)
     return FORWARD[weight.dim()](x, weight, bias, stride, padding, dilation, groups)
@@ -36,7 +40,11 @@ def convolution(
 def conv1d(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
-    """A 1-D convolution is a 2-D one of height 1."""
+    """Spells a 1-D convolution as a 2-D one of height 1.
+
+    Before: conv1d(x, weight)
+    After:  conv2d(x.unsqueeze(2), weight.unsqueeze(2)).squeeze(2)
+    """
     return aten.conv2d(
         x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *stride], [0, *padding], [1, *dilation], groups
     ).squeeze(2)
@@ -53,7 +61,11 @@ def conv_transpose1d(
     groups: int,
     dilation: Sizes,
 ) -> Tensor:
-    """A 1-D transposed convolution is a 2-D one of height 1."""
+    """Spells a 1-D transposed convolution as a 2-D one of height 1.
+
+    Before: conv_transpose1d(x, weight)
+    After:  conv_transpose2d(x.unsqueeze(2), weight.unsqueeze(2)).squeeze(2)
+    """
     return aten.conv_transpose2d(
         x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *stride], [0, *padding], [0, *extra], groups, [1, *dilation]
     ).squeeze(2)
@@ -68,7 +80,11 @@ def _merged_padding(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.conv2d.default, aten.conv3d.default, when=_merged_padding, operands=_merged_padding)
 def zero_pad_into_conv(*args: Any, op: OpOverload) -> Tensor:
-    """A convolution pads with zeros for free."""
+    """Folds a pad of zeros into the convolution after it, which pads for free.
+
+    Before: conv2d(pad(x, [1, 1, 1, 1]), weight)
+    After:  conv2d(x, weight, padding=1)
+    """
     return op(*args)
 
 
@@ -85,5 +101,9 @@ def dilated_transposed(
     *,
     op: OpOverload,
 ) -> Tensor:
-    """TransposeConv has no dilation: spreads the kernel with zeros."""
+    """TransposeConv has no dilation: spreads the kernel with zeros.
+
+    Before: conv_transpose2d(x, weight, dilation=2)
+    After:  conv_transpose2d(x, weight with zeros between its taps)
+    """
     return op(x, spread(weight, dilation), bias, stride, padding, extra, groups, [1] * len(stride))

@@ -27,9 +27,9 @@ _LEAST_ON_ONE_SIDE = 2**-6  # of a product's scale
 def _others(call: Call, parts: list[Factor], used: Sequence[Factor]) -> list[Node] | None:
     """The remaining factors, if each multiplies as it is."""
     rest = list(parts)
-    for each in used:
-        rest.remove(each)
-    return [each.node for each in rest] if all(_is_plain(call, each) for each in rest) else None
+    for factor in used:
+        rest.remove(factor)
+    return [factor.node for factor in rest] if all(_is_plain(call, factor) for factor in rest) else None
 
 
 def _is_plain(call: Call, factor: Factor) -> bool:
@@ -50,13 +50,13 @@ def _norm_by(call: Call, divisor: Factor, found: Squares) -> tuple[Any, ...] | N
         return algebra.centred(call, node) == (found.x, found.axes) if found.is_centred else node is found.x
 
     scale, parts = factors(call, call.node, lambda node: node is divisor.node or is_input(node))
-    x, inputs = call.value_of(found.x), [each for each in parts if is_input(each.node) and _is_plain(call, each)]
+    x, inputs = call.value_of(found.x), [part for part in parts if is_input(part.node) and _is_plain(call, part)]
     if not inputs or divisor not in parts or not lines_up(divisor.shape, x, found.axes):
         return None
     if (rest := _others(call, parts, [inputs[0], divisor])) is None or x.shape != call.out.shape:
         return None
-    weights = [each for each in rest if _varies_only_along(call.data_of(each), x, found.axes)]
-    after = [each for each in rest if each not in weights]
+    weights = [node for node in rest if _varies_only_along(call.data_of(node), x, found.axes)]
+    after = [node for node in rest if node not in weights]
     return found.x, found.axes, found.is_centred, found.offset / found.gain, scale / found.gain**0.5, weights, after
 
 
@@ -76,7 +76,11 @@ def written_norm(
     *,
     out: Tensor,
 ) -> Tensor:
-    """`x * rsqrt(mean(x ** 2) + eps)` is an RMS norm, and the same of `x - mean(x)` a layer norm."""
+    """Replaces the formula of an RMS norm, or of a layer norm if it centres first, with one operator.
+
+    Before: x * rsqrt(mean(x ** 2) + eps) * weight
+    After:  rms_norm(x, weight, eps)
+    """
     x, axes = x.to(out.dtype), tuple(axes)
     if is_centred and x.dim() > 3 and axes == tuple(range(2, x.dim())):
         result, after = (
@@ -86,8 +90,8 @@ def written_norm(
     else:
         order, sizes = [*(axis for axis in range(x.dim()) if axis not in axes), *axes], [x.shape[axis] for axis in axes]
         weight = torch.full(sizes, scale, dtype=x.dtype)
-        for each in weights:
-            weight = weight * at_rank(each, x.dim()).reshape([at_rank(each, x.dim()).shape[axis] for axis in axes])
+        for factor in weights:
+            weight = weight * at_rank(factor, x.dim()).reshape([at_rank(factor, x.dim()).shape[axis] for axis in axes])
         rows, weight = x.permute(order), weight.to(x.dtype)
         result = (
             aten.layer_norm(rows, sizes, weight, None, eps) if is_centred else aten.rms_norm(rows, sizes, weight, eps)
@@ -125,7 +129,11 @@ def written_size(
     *,
     out: Tensor,
 ) -> Tensor:
-    """`sqrt(sum(x ** 2))` and `mean(x ** 2)` go by way of a norm, as a square overflows fp16 from 256."""
+    """Computes a root or a mean of squares by way of a scaled norm, as a square overflows fp16 from 256.
+
+    Before: sqrt(sum(x ** 2))
+    After:  top * sqrt(sum((x / top) ** 2)), where top = amax(abs(x))
+    """
     x, axes = x.to(out.dtype), list(axes)
     size = power_mean(x - x.mean(axes, keepdim=True) if is_centred else x, axes, 2, gain, quantized=False)
     size = torch.hypot(size, torch.full((), offset**0.5, dtype=x.dtype)) if offset else size
@@ -141,7 +149,11 @@ def _moments(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(algebra.DIFFERENCES, when=_moments, operands=_moments)
 def variance_by_moments(x: Tensor, axes: Sequence[int], *, out: Tensor) -> Tensor:
-    """`mean(x ** 2) - mean(x) ** 2` centres first, as the two moments cancel."""
+    """Centres before it takes a variance, as the two moments cancel.
+
+    Before: mean(x ** 2) - mean(x) ** 2
+    After:  var(x, correction=0)
+    """
     return x.to(out.dtype).var(list(axes), correction=0).reshape(out.shape)
 
 
@@ -159,7 +171,11 @@ def _odds(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.log.default, when=_odds, operands=_odds)
 def written_logit(x: Tensor, eps: float) -> Tensor:
-    """`log(p / (1 - p))` of a clamped `p` is a logit, whose upper bound fp16 need not hold."""
+    """Replaces the formula of a logit, whose upper bound fp16 cannot hold, with one operator.
+
+    Before: log(p / (1 - p)), where p = clamp(x, eps, 1 - eps)
+    After:  logit(x, eps)
+    """
     return x.logit(eps)
 
 
@@ -177,7 +193,11 @@ def _mean(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(_ROOTS, when=_mean, operands=_mean)
 def written_mean(x: Tensor, axes: Sequence[int], scale: float, *, out: Tensor) -> Tensor:
-    """`sum(x) / n` is a mean, whose total need not fit fp16."""
+    """Replaces a scaled sum with a mean, whose total need not fit fp16.
+
+    Before: sum(x) / n
+    After:  mean(x)
+    """
     mean = x.to(out.dtype).mean(list(axes)).reshape(out.shape)
     return mean if math.isclose(scale, 1) else mean * scale
 
@@ -196,7 +216,7 @@ def _softmax(call: Call) -> tuple[Any, ...] | None:
     for divisor in parts:
         if divisor.power == -1 and (inner := exponential_in(divisor.node)) and (total := seen(call, divisor.node)):
             axes, x = algebra.reduced_axes(total), argument(inner.node)
-            tops = [each for each in parts if argument(each.node) is x and _is_plain(call, each)]
+            tops = [part for part in parts if argument(part.node) is x and _is_plain(call, part)]
             if (
                 x
                 and tops
@@ -225,7 +245,11 @@ def _unshifted(call: Call, x: Node, axis: int) -> Node:
 
 @builtin(_ROOTS, when=_softmax, operands=_softmax)
 def written_softmax(x: Tensor, axis: int, scale: float, after: Sequence[Tensor], *, out: Tensor) -> Tensor:
-    """`exp(x) / sum(exp(x))` is a softmax, where no exponential overflows."""
+    """Replaces the formula of a softmax with one operator, in which no exponential overflows.
+
+    Before: exp(x) / sum(exp(x))
+    After:  softmax(x)
+    """
     result = math.prod(after, start=x.to(out.dtype).softmax(axis))
     return result if scale == 1 else result * scale
 
@@ -237,7 +261,11 @@ def _logged_softmax(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.log.default, when=_logged_softmax, operands=_logged_softmax)
 def written_log_softmax(x: Tensor, axis: int, *, out: Tensor) -> Tensor:
-    """`log(softmax(x))` in one step, where no small probability becomes zero."""
+    """Takes the logarithm of a softmax in one step, in which no small probability becomes zero.
+
+    Before: log(softmax(x))
+    After:  log_softmax(x)
+    """
     return x.to(out.dtype).log_softmax(axis)
 
 
@@ -258,6 +286,9 @@ def scale_before_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
     """`q @ k / sqrt(d)` scales first, as `scaled_dot_product_attention` does: the bare product may overflow fp16.
 
     In integers a layer can then take the factor, and a softmax needs no barrier.
+
+    Before: q @ k / sqrt(d)
+    After:  (q / sqrt(d)) @ k
     """
     if abs(scale) >= _LEAST_ON_ONE_SIDE:
         return (left * scale) @ right

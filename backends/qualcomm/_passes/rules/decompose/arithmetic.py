@@ -29,7 +29,11 @@ SHORT_POWERS = {
     when=lambda call: call.get("exponent", 2) in SHORT_POWERS or not call.out.is_floating_point(),
 )
 def short_power(x: Tensor, exponent: Any = 2, *, out: Tensor) -> Tensor:
-    """The compiler fuses `sin(x).pow(2)` into something else, and has no power of integers."""
+    """The compiler fuses `sin(x).pow(2)` into something else, and has no power of integers.
+
+    Before: x ** 2, x ** 0.5
+    After:  x * x, sqrt(x)
+    """
     x = x.to(out.dtype)
     if exponent in SHORT_POWERS:
         return SHORT_POWERS[exponent](x)
@@ -41,7 +45,11 @@ def short_power(x: Tensor, exponent: Any = 2, *, out: Tensor) -> Tensor:
     when=lambda call: call[0] > 0 and call.out.is_floating_point(),
 )
 def power_of_number(base: float, exponent: Tensor) -> Tensor:
-    """Stock does not quantize an exponent."""
+    """Stock does not quantize an exponent.
+
+    Before: 3 ** x
+    After:  exp(x * ln 3)
+    """
     return (exponent * math.log(base)).exp()
 
 
@@ -50,21 +58,31 @@ def power_of_number(base: float, exponent: Tensor) -> Tensor:
     aten.pow.Tensor_Tensor, when=lambda call: call.quantized and not call.is_static(1) and call.out.is_floating_point()
 )
 def quantized_power(x: Tensor, exponent: Tensor) -> Tensor:
-    """Stock does not quantize an exponent. A negative base keeps its sign for odd exponents."""
+    """Stock does not quantize an exponent. A negative base keeps its sign for odd exponents.
+
+    Before: x ** y
+    After:  exp(log(abs(x)) * y), times cos(pi * y) where x < 0
+    """
     size = (x.abs().clamp(min=FP16_TINY).log() * exponent).exp()
     return torch.where(x < 0, size * (exponent * math.pi).cos(), size)
 
 
 @builtin(aten.trunc, aten.fix)
 def truncate(x: Tensor) -> Tensor:
-    """The HTP does not round towards zero."""
+    """The HTP does not round towards zero.
+
+    Before: trunc(x)
+    After:  sign(x) * floor(abs(x))
+    """
     return x.sign() * x.abs().floor()
 
 
 @builtin(aten.round.decimals)
 def round_to_decimals(x: Tensor, decimals: int = 0, *, quantized: bool) -> Tensor:
-    """The HTP rounds to whole numbers only. A value with no finer digits in fp16 stays, as scaling would overflow
-    it.
+    """The HTP rounds to whole numbers only. A value with no finer digits in fp16 stays, as scaling would overflow it.
+
+    Before: round(x, decimals=2)
+    After:  round(x * 100) / 100
     """
     if decimals == 0:
         return x.round()
@@ -99,25 +117,41 @@ def _divide(x: Any, y: Any, floors: bool, out: Tensor) -> tuple[Tensor, Tensor]:
 )
 @builtin(aten.floor_divide, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def rounded_division(x: Tensor, y: Any, rounding_mode: str | None = "floor", *, out: Tensor) -> Tensor:
-    """Stock divides integers as fp16, which is wrong above 2,048."""
+    """Stock divides integers as fp16, which is wrong above 2,048.
+
+    Before: x // y
+    After:  divide_integers(x, y), corrected by the sign of the remainder
+    """
     return x / y if rounding_mode is None else _divide(x, y, rounding_mode == "floor", out)[0]
 
 
 @builtin(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, aten.fmod.Tensor, aten.fmod.Scalar)
 def remainder(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
-    """The HTP has no remainder."""
+    """The HTP has no remainder.
+
+    Before: x % y
+    After:  x - (x // y) * y
+    """
     return _divide(x, y, op.overloadpacket is aten.remainder, out)[1]
 
 
 @builtin(aten.lerp)
 def lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
-    """Exact at both ends, without the branch of PyTorch's decomposition."""
+    """Interpolates exactly at both ends, without the branch of PyTorch's decomposition.
+
+    Before: lerp(start, end, weight)
+    After:  start * (1 - weight) + end * weight
+    """
     return start * (1 - weight) + end * weight
 
 
 @builtin(aten.hypot)
 def hypot(x: Tensor, y: Tensor, *, quantized: bool) -> Tensor:
-    """Scales by the larger side, as squares overflow fp16 from 256."""
+    """Scales by the larger side, as squares overflow fp16 from 256.
+
+    Before: hypot(x, y)
+    After:  large * sqrt(1 + (small / large) ** 2)
+    """
     if quantized:
         return (x * x + y * y).sqrt()
     large, small = torch.maximum(x.abs(), y.abs()), torch.minimum(x.abs(), y.abs())
@@ -127,6 +161,10 @@ def hypot(x: Tensor, y: Tensor, *, quantized: bool) -> Tensor:
 
 @builtin(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
 def linspace(start: Any, end: Any, steps: int, *, out: Tensor) -> Tensor:
-    """With tensors for ends, a blend by constant weights."""
+    """Blends ends that are tensors by constant weights.
+
+    Before: linspace(start, end, n)
+    After:  (1 - weights) * start + weights * end
+    """
     weight = torch.linspace(0, 1, steps)
     return (1 - weight) * start + weight * end

@@ -14,7 +14,10 @@ MARGIN = 16.0  # a masked score lies this far under the least one, so its weight
 
 
 def hide(scores: Tensor, visible: Tensor, quantized: bool) -> Tensor:
-    """Infinity would take the whole quantized range."""
+    """Replaces the scores that are not visible with minus infinity.
+
+    If quantized, it takes a value under the least score instead, as infinity would take the whole range.
+    """
     return torch.where(
         visible, scores, scores.amin(-1, keepdim=True) - MARGIN if quantized else scalar(-math.inf, scores)
     )
@@ -46,7 +49,7 @@ def _operands(call: Call) -> tuple[Any, ...]:
     operands = call.operands | ({"attn_mask": expand.operand(0)} if expand and has_every_key else {})
     if _hides_nothing(_stored_mask(call)):
         operands["attn_mask"] = None
-    return *operands.values(), _hides_whole_rows(call), call.fears_masks, call.quantized
+    return *operands.values(), _hides_whole_rows(call), call.masks_take_the_range, call.quantized
 
 
 @builtin(aten.scaled_dot_product_attention, operands=_operands)
@@ -60,24 +63,28 @@ def scaled_dot_product_attention(
     scale: float | None,
     enable_gqa: bool,
     hides_rows: bool,
-    fears_masks: bool,
+    masks_take_the_range: bool,
     quantized: bool,
 ) -> Tensor:
-    """Stock's decomposition builds causal masks on the CPU and scales both operands."""
+    """Stock's decomposition builds causal masks on the CPU and scales both operands.
+
+    Before: scaled_dot_product_attention(q, k, v, mask)
+    After:  softmax((q * scale) @ k.mT + mask) @ v
+    """
     if dropout:
         raise Decline("it has dropout: call model.eval() before exporting")
     if enable_gqa:
-        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+        key, value = (tensor.repeat_interleave(query.shape[-3] // tensor.shape[-3], -3) for tensor in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-1, -2)
     if causal:
-        scores = hide(scores, torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), fears_masks)
+        scores = hide(scores, torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), masks_take_the_range)
     if mask is not None and mask.dtype == torch.bool and hides_rows and quantized:
         # A quantized select is slow. A row with no key sees all, so that a product can clear it.
         has_keys = mask.any(-1, keepdim=True)
-        result = hide(scores, mask | ~has_keys, fears_masks).softmax(-1) @ value
+        result = hide(scores, mask | ~has_keys, masks_take_the_range).softmax(-1) @ value
         return result * indicator(has_keys, result.dtype)
     if mask is not None:
-        scores = hide(scores, mask, fears_masks) if mask.dtype == torch.bool else scores + mask
+        scores = hide(scores, mask, masks_take_the_range) if mask.dtype == torch.bool else scores + mask
     result = scores.softmax(-1) @ value
     if mask is None or not hides_rows:
         return result

@@ -41,7 +41,11 @@ def embedding_bag(
     *,
     out: Any,
 ) -> Tensor:
-    """The HTP has no such operator: looks up every id, and reduces by a table of which id is in which bag."""
+    """The HTP has no such operator: looks up every id, and reduces by a table of which id is in which bag.
+
+    Before: embedding_bag(table, ids, offsets)
+    After:  members @ embedding(table, ids)
+    """
     (bags, width), ids = out[0].shape, ids.flatten().int()
     if not len(ids):
         return torch.zeros(bags, width, dtype=table.dtype)

@@ -17,16 +17,26 @@ from ..shapes import indices, per_axis, take_windows, within_limit
 def named_padding(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: str, dilation: Sizes, groups: int
 ) -> Tensor:
-    """Stock's quantizer skips padding="same" and "valid" in 1-D and 3-D."""
+    """Stock's quantizer skips padding="same" and "valid" in 1-D and 3-D.
+
+    Before: conv1d(x, weight, padding="same")
+    After:  conv1d(x, weight, padding=(kernel - 1) // 2)
+    """
     dilation = per_axis(dilation, weight.dim() - 2)
-    totals = [each * (size - 1) * (padding == "same") for each, size in zip(dilation, weight.shape[2:], strict=True)]
+    totals = [
+        spacing * (size - 1) * (padding == "same") for spacing, size in zip(dilation, weight.shape[2:], strict=True)
+    ]
     x = F.pad(x, [amount for total in reversed(totals) for amount in (0, total % 2)])
     return FORWARD[weight.dim()](x, weight, bias, stride, [total // 2 for total in totals], dilation, groups)
 
 
 @builtin(ALL_CONVOLUTIONS, when=lambda call: not call.is_static("bias"))
 def computed_bias(x: Tensor, weight: Tensor, bias: Tensor, *args: Any, op: OpOverload) -> Tensor:
-    """Stock needs a stored bias."""
+    """Stock needs a stored bias.
+
+    Before: conv2d(x, weight, bias)
+    After:  conv2d(x, weight) + bias
+    """
     return with_bias(op(x, weight, None, *args), bias)
 
 
@@ -44,6 +54,9 @@ def computed_kernel(
 ) -> Tensor:
     """The HTP needs stored weights. A kernel that depends on an input multiplies the windows as a matrix, up to a
     limit.
+
+    Before: conv2d(x, weight)
+    After:  weight.flatten(1) @ windows of x
     """
     spatial, kernel = x.dim() - 2, weight.shape[2:]
     within_limit(x.shape[0] * x.shape[1] * math.prod(kernel) * math.prod(out.shape[2:]), "the matrix of windows")

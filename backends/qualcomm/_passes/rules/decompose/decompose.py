@@ -12,11 +12,12 @@ _LEFT_ALONE = NATIVE | {aten.complex.default, aten.real.default, aten.imag.defau
 
 
 def has_decomposition(op: OpOverload) -> bool:
+    """Whether PyTorch defines the operator in terms of others."""
     return is_composite(op) or bool(python_decompositions(op))
 
 
 def decomposed(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """The first of PyTorch's definitions that takes these arguments."""
+    """Calls the first of PyTorch's definitions that takes these arguments."""
     candidates = python_decompositions(op)
     if is_composite(op):
         candidates.insert(0, functools.partial(call_composite, op))
@@ -27,7 +28,7 @@ def decomposed(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_foreign(call: Call) -> bool:
-    computes_tensors = any(hasattr(each, "shape") for each in tree_leaves(call.out))
+    computes_tensors = any(hasattr(leaf, "shape") for leaf in tree_leaves(call.out))
     return (
         call.op not in _LEFT_ALONE and call.op.namespace == "aten" and computes_tensors and has_decomposition(call.op)
     )
@@ -35,7 +36,10 @@ def _is_foreign(call: Call) -> bool:
 
 @builtin(when=_is_foreign, last_resort=True)
 def pytorch_decomposition(*args: Any, op: OpOverload, **kwargs: Any) -> Any:
-    """Stock decomposes only after it has annotated and lifted scalars, which leaves the pieces unquantized or on
-    the CPU.
+    """Stock decomposes only after it has annotated and lifted scalars, which leaves the pieces unquantized or on the
+    CPU.
+
+    Before: any ATen operator that no other rule takes
+    After:  the operators of PyTorch's decomposition
     """
     return decomposed(op, *args, **kwargs)

@@ -16,7 +16,11 @@ def _strides_and_dilates_depthwise(call: Call) -> bool:
 
 @builtin(aten.conv2d.default, when=_strides_and_dilates_depthwise)
 def strided_dilated_depthwise(*args: Any) -> Tensor:
-    """DepthWiseConv2d takes a stride or a dilation, not both: spreads the kernel with zeros."""
+    """DepthWiseConv2d takes a stride or a dilation, not both: spreads the kernel with zeros.
+
+    Before: conv2d(x, weight, stride=2, dilation=2, groups=channels)
+    After:  conv2d(x, weight with zeros between its taps, stride=2, groups=channels)
+    """
     return conv_with_spread_kernel(*args)
 
 
@@ -39,7 +43,11 @@ def conv3d_by_planes(
     *,
     out: Tensor,
 ) -> Tensor:
-    """The HTP's Conv3d has no groups and no dilation: sums a 2-D convolution for each depth of the kernel."""
+    """The HTP's Conv3d has no groups and no dilation: sums a 2-D convolution for each depth of the kernel.
+
+    Before: conv3d(x, weight, groups=g)
+    After:  sum(conv2d(frames of x from d on, weight[:, :, d], groups=g) for each d)
+    """
     x, total = channels_last(pad_axis(x, 2, padding[0], padding[0])), None
     for tap in range(weight.shape[2]):
         start = tap * dilation[0]

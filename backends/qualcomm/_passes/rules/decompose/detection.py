@@ -20,7 +20,11 @@ def _is_roi_align(call: Call) -> bool:
 
 @graph_rule
 def boxes_in_fp16(editor: Editor) -> None:
-    """Quantized coordinates would move boxes by pixels: computes with them in fp16, where the chip has it."""
+    """Quantized coordinates would move boxes by pixels: computes with them in fp16, where the chip has it.
+
+    Before: suppress(boxes) or roi_align(x, boxes), quantized
+    After:  the same in fp16
+    """
     for node in editor.graph.nodes if editor.context.hardware.has_fp16 else ():
         call = Call.of(node, editor)
         if call and (call.op is SUPPRESS or _is_roi_align(call)) and call.quantized:
@@ -32,6 +36,9 @@ def boxes_in_fp16(editor: Editor) -> None:
 def suppress_by_rounds(boxes: Tensor, classes: Tensor, valid: Tensor, threshold: float) -> Tensor:
     """The HTP has no loop. A box stays if no better one that stays overlaps it, and each product with the table of
     overlaps settles that for at least one more box.
+
+    Before: suppress(boxes)
+    After:  kept = relu(valid - kept @ overlaps), once for each box
     """
     count, present = len(boxes), indicator(valid)
     boxes = boxes * present[:, None]
@@ -54,7 +61,11 @@ def suppress_by_rounds(boxes: Tensor, classes: Tensor, valid: Tensor, threshold:
 def roi_align_by_products(
     x: Tensor, rois: Tensor, scale: float, rows: int, columns: int, samples: int, aligned: bool
 ) -> Tensor:
-    """Bilinear sampling is separable: a matrix of weights for each axis and region, and two products."""
+    """Bilinear sampling is separable: a matrix of weights for each axis and region, and two products.
+
+    Before: roi_align(x, boxes)
+    After:  row weights @ x @ column weights
+    """
     batch, channels, height, width = x.shape
     if max(height, width) > FP16_EXACT // 8:
         raise Decline(f"fp16 cannot place a sample finely enough on an axis longer than {FP16_EXACT // 8}")
@@ -71,7 +82,7 @@ def roi_align_by_products(
 
 
 def _weights(start: Tensor, end: Tensor, bins: int, size: int, samples: int, aligned: bool) -> Tensor:
-    """Of each pixel in each bin of each region. With no `samples`, a bin has one for each pixel of its length."""
+    """Returns the weight of each pixel in each bin of each region. With no `samples`, a bin has one per pixel."""
     length = ((end - start) if aligned else (end - start).clamp(min=1))[:, None, None] / bins
     first = start[:, None, None] + length * torch.arange(float(bins))[None, :, None]
     pixels = torch.arange(float(size))[None, None]
@@ -87,5 +98,5 @@ def _weights(start: Tensor, end: Tensor, bins: int, size: int, samples: int, ali
 
 
 def _share(place: Tensor, pixels: Tensor, size: int) -> Tensor:
-    """Of each pixel in a sample. Up to one pixel outside the image, a sample is the border's."""
+    """Returns the weight of each pixel in a sample. Up to one pixel outside the image, a sample is the edge's."""
     return (1 - (place.clamp(0, size - 1) - pixels).abs()).relu() * indicator((place >= -1) & (place <= size))

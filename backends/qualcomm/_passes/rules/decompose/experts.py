@@ -16,6 +16,7 @@ def _groups_rows(call: Call) -> bool:
 
 
 def dense_cost(experts: int) -> str:
+    """Returns the report's note on what it costs to compute every expert."""
     return (
         f"all {experts} experts compute every routed row, which is {experts} times the arithmetic that the model needs"
     )
@@ -27,7 +28,11 @@ def dense_cost(experts: int) -> str:
     cost=lambda call: dense_cost(len(call[1])),
 )
 def grouped_product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """Multiplies the rows by all experts' weights as one matrix, and picks each row's own result."""
+    """Multiplies the rows by all experts' weights as one matrix, and picks each row's own result.
+
+    Before: _grouped_mm(x, weights, offsets)
+    After:  linear(x, all weights).index_select(the expert of each row)
+    """
     experts, _, width = weight.shape
     every = aten.linear(x, weight.transpose(1, 2).flatten(0, 1)).reshape(-1, width)
     row = indices(len(x))

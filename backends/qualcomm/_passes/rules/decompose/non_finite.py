@@ -46,7 +46,11 @@ def _is_infinite(x: Tensor) -> Tensor:
 
 @builtin(TESTS, operands=lambda call: (call.operand(0), _cause(call)))
 def classify(x: Tensor, cause: Cause | None, *, op: OpOverload, quantized: bool) -> Tensor:
-    """By comparisons, as the compiler fails on IsInf: of the operands that cause such a value, or else of itself."""
+    """The compiler fails on IsInf. Compares the operands that would cause such a value, or else the value itself.
+
+    Before: isnan(a / b), isnan(x)
+    After:  (a == 0) & (b == 0), x != x
+    """
     if cause or quantized or not x.is_floating_point():
         flags = flags_of(cause)
         answers = {"isnan": flags.nan, "isinf": flags.infinite, "isposinf": flags.above, "isneginf": flags.below}
@@ -67,7 +71,11 @@ def _is_compared_with_itself(call: Call) -> bool:
 
 @builtin(aten.ne.Tensor, aten.eq.Tensor, when=_is_compared_with_itself)
 def unequal_to_itself(x: Tensor, same: Tensor, *, op: OpOverload) -> Tensor:
-    """`x != x` is a test for NaN."""
+    """Reads a comparison of a value with itself as a test for NaN.
+
+    Before: x != x
+    After:  isnan(x)
+    """
     return x.isnan() if op is aten.ne.Tensor else ~x.isnan()
 
 
@@ -76,7 +84,11 @@ def unequal_to_itself(x: Tensor, same: Tensor, *, op: OpOverload) -> Tensor:
     operands=lambda call: (*call.operands.values(), _cause(call)),
 )
 def nan_to_num(x: Tensor, nan: Any, high: Any, low: Any, cause: Cause | None, *, quantized: bool) -> Tensor:
-    """Where the graph shows no cause, the HTP's one value for NaN and +inf becomes `posinf` if given, or else `nan`."""
+    """Where the graph shows no cause, the HTP's one value for NaN and +inf becomes `posinf` if given, or else `nan`.
+
+    Before: nan_to_num(a / b)
+    After:  where((a == 0) & (b == 0), 0, a / b), and likewise for each infinity
+    """
     if not x.is_floating_point():
         return x
     limits, result = torch.finfo(x.dtype), x

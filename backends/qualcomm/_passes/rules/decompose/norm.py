@@ -21,15 +21,18 @@ BATCH_NORMS = overloads(
 
 
 def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Returns `x * weight + bias`, where either may be None."""
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
 
 
 def norm_statistics(call: Call) -> tuple[Any, ...]:
+    """Returns a batch norm's weight, bias, running mean, running variance and eps."""
     return tuple(call.operands.get(name) for name in ("weight", "bias", "running_mean", "running_var", "eps"))
 
 
 def uses_running_statistics(call: Call) -> bool:
+    """Whether a batch or instance norm normalizes by its stored statistics."""
     return (
         only_first_output(call)
         and call.get("running_mean") is not None
@@ -41,6 +44,7 @@ def uses_running_statistics(call: Call) -> bool:
 def scale_and_shift(
     weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
+    """Returns the factor and the term that a batch norm in eval mode amounts to."""
     scale = affine((variance + eps).rsqrt(), weight, None)
     return scale, affine(-mean, scale, bias)
 
@@ -57,8 +61,12 @@ def scale_and_shift(
     operands=lambda call: (call.operand(0), *norm_statistics(call)),
 )
 def batch_norm(x: Tensor, *statistics: Any) -> Tensor:
-    """Stock ignores eps, drops the mean when there is no bias, and stops at rank 4."""
-    return affine(x, *(along(each, 1, x.dim()) for each in scale_and_shift(*statistics)))
+    """Stock ignores eps, drops the mean when there is no bias, and stops at rank 4.
+
+    Before: batch_norm(x, running statistics)
+    After:  x * scale + shift
+    """
+    return affine(x, *(along(vector, 1, x.dim()) for vector in scale_and_shift(*statistics)))
 
 
 @builtin(
@@ -69,7 +77,11 @@ def batch_norm(x: Tensor, *statistics: Any) -> Tensor:
 def batch_statistics(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: None, variance: None, eps: float
 ) -> Tensor:
-    """Stock takes momentum and eps for the mean and the variance when there are no running statistics."""
+    """Stock takes momentum and eps for the mean and the variance when there are no running statistics.
+
+    Before: batch_norm(x), with no running statistics
+    After:  group_norm(x with its batch moved into the height, groups=channels)
+    """
     merged = x.transpose(0, 1).reshape(1, x.shape[1], x.shape[0], -1)
     return aten.group_norm(merged, x.shape[1], weight, bias, eps).reshape(x.transpose(0, 1).shape).transpose(0, 1)
 
@@ -87,7 +99,11 @@ def batch_statistics(
 def instance_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Any, variance: Any, eps: float
 ) -> Tensor:
-    """Stock's InstanceNorm ignores eps and stops at rank 4. GroupNorm with a group for each channel is the same."""
+    """Stock's InstanceNorm ignores eps and stops at rank 4. GroupNorm with a group for each channel is the same.
+
+    Before: instance_norm(x)
+    After:  group_norm(x, groups=channels)
+    """
     return aten.group_norm(x, x.shape[1], weight, bias, eps)
 
 
@@ -117,8 +133,11 @@ def _lacks_stored_weights(call: Call) -> bool:
 def norm_weights(
     x: Tensor, layout: Any, weight: Tensor | None, bias: Tensor | None, eps: float, stored: bool, *, op: OpOverload
 ) -> Tensor:
-    """Stock needs stored weights, and encodes the ones that it makes up wrongly: supplies both, and applies
-    computed ones after.
+    """Stock needs stored weights, and encodes the ones that it makes up wrongly: supplies both, and applies computed
+    ones after.
+
+    Before: layer_norm(x, computed weight, None)
+    After:  layer_norm(x, ones, zeros) * computed weight
     """
     grouped = op is aten.group_norm.default
     shape = x.shape[1:2] if grouped else layout
@@ -128,7 +147,7 @@ def norm_weights(
     if stored:
         return result
     return affine(
-        result, *(along(each, 1, x.dim()) if grouped and each is not None else each for each in (weight, bias))
+        result, *(along(vector, 1, x.dim()) if grouped and vector is not None else vector for vector in (weight, bias))
     )
 
 
@@ -154,7 +173,11 @@ def _normalized(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.div.Tensor, when=_normalized, operands=_normalized)
 def normalize(x: Tensor, dim: int, eps: float) -> Tensor:
-    """As one RmsNorm, whose squares neither overflow fp16 nor get quantized."""
+    """Computes `F.normalize` as one RmsNorm, whose squares neither overflow fp16 nor get quantized.
+
+    Before: x / norm(x).clamp(min=eps)
+    After:  rms_norm(x, weight=1 / sqrt(n))
+    """
     size = x.shape[dim]
     return aten.rms_norm(
         x.movedim(dim, -1), [size], torch.full([size], size**-0.5, dtype=x.dtype), eps * eps / size

@@ -25,8 +25,11 @@ def _ranks(rows: Tensor, descending: bool) -> Tensor:
     operands=lambda call: (call.operand(0), call["dim"], call["descending"], call.get("stable")),
 )
 def sort(x: Tensor, dim: int, descending: bool, stable: bool | None, *, out: Any) -> Any:
-    """Stock sorts along the last axis only. TopK orders ties as it likes, so a stable sort ranks every pair, up to
-    a limit.
+    """Stock sorts along the last axis only. TopK orders ties as it likes, so a stable sort ranks every pair, up to a
+    limit.
+
+    Before: sort(x, dim)
+    After:  topk(x with that axis last, all of them)
     """
     rows = as_rows(x, dim)
     size = rows.shape[1]
@@ -44,13 +47,21 @@ def sort(x: Tensor, dim: int, descending: bool, stable: bool | None, *, out: Any
 
 @builtin(aten.kthvalue.default)
 def kthvalue(x: Tensor, k: int, dim: int, keepdim: bool, *, out: Any) -> list[Tensor]:
-    """The last of the k least."""
-    return [part(each, 1, k - 1, k).reshape(out[0].shape) for each in as_rows(x, dim).topk(k, -1, largest=False)]
+    """The HTP has no `kthvalue`: takes the last of the k least values.
+
+    Before: kthvalue(x, k)
+    After:  topk(x, k, largest=False)[..., -1]
+    """
+    return [part(result, 1, k - 1, k).reshape(out[0].shape) for result in as_rows(x, dim).topk(k, -1, largest=False)]
 
 
 @builtin(aten.median.default, aten.median.dim)
 def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """The lower of the middle values, as in PyTorch."""
+    """The HTP has no median: takes the lower of the middle values, as PyTorch does.
+
+    Before: median(x)
+    After:  kthvalue(x, (n + 1) // 2)
+    """
     if dim is None:
         return x.flatten().kthvalue((x.numel() + 1) // 2)[0]
     return x.kthvalue(((x.shape[dim] if x.dim() else 1) + 1) // 2, dim, keepdim)
@@ -60,7 +71,11 @@ def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 def quantile(
     x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: str = "linear", *, out: Tensor
 ) -> Tensor:
-    """Sorts, then weights the two neighbours of each position by a matrix product."""
+    """Sorts, then weights the two neighbours of each position by a matrix product.
+
+    Before: quantile(x, q)
+    After:  weights @ sort(x)
+    """
     rows = x.reshape(1, -1) if dim is None else as_rows(x, dim)
     size = rows.shape[1]
     if isinstance(q, Tensor) and size > FP16_EXACT:
@@ -82,7 +97,11 @@ def _has_many_pairs(call: Call) -> bool:
 def binary_search(
     edges: Tensor, values: Tensor, right: bool = False, side: str | None = None, *, out: Tensor
 ) -> Tensor:
-    """Where a table of all pairs is too large: halves the edges, which are filled up to a power of two."""
+    """Searches by halves where a table of all pairs is too large. The edges are filled up to a power of two.
+
+    Before: searchsorted(edges, values)
+    After:  place = where(edges[place + step - 1] < values, place + step, place), for each step
+    """
     edges = as_rows(edges, -1)
     rows, size = edges.shape
     width = 1 << size.bit_length()
@@ -97,7 +116,11 @@ def binary_search(
 
 @builtin(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def searchsorted(edges: Tensor, values: Any, right: bool = False, side: str | None = None, *, out: Tensor) -> Tensor:
-    """Counts the edges below each value, up to a limit. The count does not depend on their order."""
+    """Counts the edges below each value, up to a limit. The count does not depend on their order.
+
+    Before: searchsorted(edges, values)
+    After:  (edges < values[..., None]).sum(-1)
+    """
     within_limit(out.numel() * edges.shape[-1], "the table of comparisons")
     edges = edges.reshape(-1, 1, edges.shape[-1])
     values = values.reshape(len(edges), -1, 1) if isinstance(values, Tensor) else values
@@ -106,7 +129,11 @@ def searchsorted(edges: Tensor, values: Any, right: bool = False, side: str | No
 
 @builtin(aten.bucketize.Tensor, aten.bucketize.Scalar)
 def bucketize(values: Any, edges: Tensor, right: bool = False) -> Tensor:
-    """As searchsorted."""
+    """Spells `bucketize` as `searchsorted`.
+
+    Before: bucketize(values, edges)
+    After:  searchsorted(edges, values)
+    """
     return torch.searchsorted(edges, values, right=right)
 
 
@@ -121,8 +148,12 @@ def _has_many_short_rows(call: Call) -> bool:
 
 @builtin(aten.topk.default, when=_has_many_short_rows)
 def topk_by_ranks(x: Tensor, k: int, dim: int, largest: bool, ordered: bool, *, out: Any) -> list[Tensor]:
-    """The compiler makes a TopK for each row, in a time that grows with their square: ranks every pair."""
+    """The compiler makes a TopK for each row, in a time that grows with their square: ranks every pair.
+
+    Before: topk(x, k)
+    After:  gather(x, the places whose count of greater values is under k)
+    """
     rows, places = as_rows(x, -1), indices(x.shape[-1])
     hits = _ranks(rows, largest)[None] == indices(k)[:, None, None]
     order = torch.where(hits, places[None, :, None], 0).amax(1).t()
-    return [each.reshape(out[0].shape) for each in (rows.gather(1, order.long()), order)]
+    return [result.reshape(out[0].shape) for result in (rows.gather(1, order.long()), order)]

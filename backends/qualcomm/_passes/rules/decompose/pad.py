@@ -29,10 +29,12 @@ Amounts = dict[int, tuple[int, int]]  # axis: before, after
 
 
 def pad_mode(call: Call) -> str:
+    """Returns the mode of a pad in any spelling."""
     return _MODES.get(call.op) or call["mode"]
 
 
 def pad_amounts(x: Tensor, pad: Sequence[int]) -> Amounts:
+    """Returns the amounts before and after, for each axis that is padded."""
     pairs = {x.dim() - 1 - index: pair for index, pair in enumerate(zip(pad[::2], pad[1::2], strict=True))}
     return {axis: pair for axis, pair in pairs.items() if any(pair)}
 
@@ -84,7 +86,11 @@ def _beats_the_native_pad(call: Call) -> bool:
     symbolic=True,
 )
 def border_pad(x: Tensor, pad: Sequence[int], mode: str, *, strategy: str = "auto") -> Tensor:
-    """The HTP's Pad refuses rank 5 in reflect mode, is wrong in replicate mode, and has no circular mode."""
+    """The HTP's Pad refuses rank 5 in reflect mode, is wrong in replicate mode, and has no circular mode.
+
+    Before: pad(x, [1, 1], "reflect")
+    After:  cat([x[..., 1:2], x, x[..., -2:-1]], -1), for each axis
+    """
     amounts = pad_amounts(x, pad)
     # By the estimate, height before width is cheapest, except in a volume of few channels. Depth comes last.
     thin_volume = x.dim() == 5 and isinstance(x.shape[1], int) and x.shape[1] < 32
@@ -150,6 +156,7 @@ def _sliced_border(x: Tensor, axis: int, width: int, mode: str, leading: bool) -
 
 
 def fill_value(call: Call) -> float:
+    """Returns the fill of a constant pad."""
     return call["value"] or 0
 
 
@@ -177,7 +184,11 @@ def _stock_mishandles_fill(call: Call) -> bool:
     symbolic=True,
 )
 def constant_pad(x: Tensor, pad: Sequence[int], value: float, is_quantized: bool) -> Tensor:
-    """Stock gets negative amounts wrong, clips a quantized fill value to the input's range, and stops at rank 5."""
+    """Stock gets negative amounts wrong, clips a quantized fill value to the input's range, and stops at rank 5.
+
+    Before: pad(x, [-1, 2], value=7.5)
+    After:  cat([x[..., 1:], full(7.5)], -1)
+    """
     amounts = pad_amounts(x, pad)
     for axis, (before, after) in sorted(amounts.items()):
         shape = x.shape
@@ -202,4 +213,4 @@ def with_strategy(rules: list[Rule], strategy: Any) -> list[Rule]:
     function = functools.partial(border_pad.function, strategy=strategy)
     chosen = dataclasses.replace(border_pad, function=function, when=_copies_borders)
     absorbing = "border_pad_into_conv1d", "volume_as_image"
-    return [chosen if each is border_pad else each for each in rules if each.name not in absorbing]
+    return [chosen if rule is border_pad else rule for rule in rules if rule.name not in absorbing]

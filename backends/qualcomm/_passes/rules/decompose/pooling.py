@@ -12,9 +12,9 @@ from ...engine import Call, builtin, fault
 from ...ops import aten, overloads
 from ...precision import FP16
 from ..checks import only_first_output
+from ..conv_geometry import Sizes
 from ..shapes import apply_matrix, at_rank, batched, in_depth, in_planes, indices, per_axis, take_windows, within_limit
 
-Sizes = Sequence[int]
 _MAX = {n: overloads(getattr(aten, f"max_pool{n}d"), getattr(aten, f"max_pool{n}d_with_indices")) for n in (1, 2, 3)}
 _AVERAGE = {n: overloads(getattr(aten, f"avg_pool{n}d")) for n in (1, 2, 3)}
 _ADAPTIVE_MAX = {n: overloads(getattr(aten, f"adaptive_max_pool{n}d")) for n in (1, 2, 3)}
@@ -33,9 +33,9 @@ def _out(call: Call) -> Tensor:
 
 
 def pool_geometry(call: Call) -> list[Sizes]:
-    """Kernel, stride and padding, with one entry for each axis."""
+    """Returns a pool's kernel, stride and padding, with one entry for each axis."""
     lists = (call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"])
-    return [per_axis(each, _SPATIAL[call.op]) for each in lists]
+    return [per_axis(sizes, _SPATIAL[call.op]) for sizes in lists]
 
 
 def _window(call: Call) -> tuple[Any, ...]:
@@ -98,7 +98,11 @@ def _needs_windows(call: Call) -> bool:
     moves_data=True,
 )
 def max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, size: Sizes) -> Tensor:
-    """Stock's 3-D max pool loses the batch axis, and its 2-D one needs rank 4 and an explicit stride."""
+    """Stock's 3-D max pool loses the batch axis, and its 2-D one needs rank 4 and an explicit stride.
+
+    Before: max_pool3d(x, k)
+    After:  max_pool2d over each frame, then max_pool2d over the depth
+    """
     overhangs = _overhangs(x, kernel, stride, padding, size)
     if any(after > before for before, after in zip(padding, overhangs, strict=True)):
         # A window that overhangs holds the edge value anyway, so repeating it changes no maximum.
@@ -126,7 +130,11 @@ def _max_of_windows(x: Tensor, tables: Sequence[Tensor]) -> tuple[Tensor, Tensor
 def max_pool_by_windows(
     x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, size: Sizes, dilation: Sizes, *, out: Any
 ) -> Any:
-    """The HTP's max pool has no dilation and gives no indices."""
+    """The HTP's max pool has no dilation and gives no indices.
+
+    Before: max_pool2d(x, k, dilation=2)
+    After:  amax(x.index_select(the positions of each window)), for each axis
+    """
     tables = []
     for length, k, s, p, n, d in zip(x.shape[-len(size) :], kernel, stride, padding, size, dilation, strict=True):
         taps = indices(n)[:, None] * s - p + indices(k) * d
@@ -144,7 +152,11 @@ def max_pool_by_windows(
     moves_data=True,
 )
 def adaptive_max_pool(x: Tensor, size: Sizes, values_only: bool) -> Any:
-    """Stock uses windows of one size, where PyTorch's vary."""
+    """Stock uses windows of one size, where PyTorch's vary.
+
+    Before: adaptive_max_pool2d(x, size)
+    After:  amax(x.index_select(the positions of each window)), for each axis
+    """
     lengths = x.shape[-len(size) :]
     if values_only and all(length % n == 0 for length, n in zip(lengths, size, strict=True)):
         kernel = [length // n for length, n in zip(lengths, size, strict=True)]
@@ -203,8 +215,11 @@ def average_pool(
     divisor: int | None,
     filters: bool,
 ) -> Tensor:
-    """The HTP's average pool is wrong with many paddings, and stock's with ceil_mode or a divisor: pads, filters
-    and rescales.
+    """The HTP's average pool is wrong with many paddings, and stock's with ceil_mode or a divisor: pads, filters and
+    rescales.
+
+    Before: avg_pool2d(x, k, padding=1)
+    After:  conv2d(pad(x), 1 / k ** 2, groups=channels) * correction at the edges
     """
     overhangs, lengths = _overhangs(x, kernel, stride, padding, size), x.shape[-len(size) :]
     amounts = _pads(padding, overhangs)
@@ -226,7 +241,11 @@ def average_pool(
     *_ADAPTIVE_AVERAGE.values(), operands=lambda call: (call.operand(0), list(call.out.shape[-_SPATIAL[call.op] :]))
 )
 def adaptive_average_pool(x: Tensor, size: Sizes) -> Tensor:
-    """Stock raises unless the output divides the input. Uneven windows are a constant matrix on their axis."""
+    """Stock raises unless the output divides the input. Uneven windows are a constant matrix on their axis.
+
+    Before: adaptive_avg_pool2d(x, size)
+    After:  avg_pool2d(x), or x @ matrix for an axis that does not divide
+    """
     axes = range(x.dim() - len(size), x.dim())
     if max(size) == 1 and len(size) != 2:
         return x.mean(list(axes), keepdim=True)

@@ -46,7 +46,11 @@ def _as_one_axis(x: Tensor, axes: list[int]) -> Tensor:
     operands=_reduced,
 )
 def integer_sum(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
-    """ReduceSum takes no integers. CumulativeSum does, but is exact only up to 2 ** 24: a long sum adds halves."""
+    """ReduceSum takes no integers. CumulativeSum does, but is exact only up to 2 ** 24: a long sum adds halves.
+
+    Before: sum(integers)
+    After:  cumsum(integers)[-1]
+    """
     rows = _as_one_axis(x.int(), axes)
     if rows.shape[1] <= _SHORT_SUM:
         return part(rows.cumsum(1), 1, rows.shape[1] - 1, rows.shape[1]).reshape(out.shape)
@@ -83,7 +87,11 @@ def _lacks_plain_axes(call: Call) -> bool:
 
 @builtin(_WHOLE, REDUCTIONS, when=_lacks_plain_axes, operands=_reduced)
 def reduce_named_axes(x: Tensor, axes: list[int], *, op: OpOverload, out: Tensor) -> Tensor:
-    """The HTP needs the axes named and cannot reduce to rank 0; stock mislays amin's axes beside a convolution."""
+    """The HTP needs the axes named and cannot reduce to rank 0; stock mislays amin's axes beside a convolution.
+
+    Before: x.sum()
+    After:  x.sum([0, 1], keepdim=True).reshape([])
+    """
     axes = [axis for axis in axes if x.shape[axis] > 1]  # with one of size 1 among them, a quantized max reduces none
     if not axes:
         return x.reshape(out.shape)
@@ -94,7 +102,11 @@ def reduce_named_axes(x: Tensor, axes: list[int], *, op: OpOverload, out: Tensor
 
 @builtin(aten.max.dim, aten.min.dim)
 def extreme_with_index(x: Tensor, dim: int, keepdim: bool, *, op: OpOverload) -> tuple[Tensor, Tensor]:
-    """Stock's max and min with indices can crash the runtime."""
+    """Stock's max and min with indices can crash the runtime.
+
+    Before: x.max(dim)
+    After:  x.amax(dim), x.argmax(dim)
+    """
     return (
         (x.amax(dim, keepdim), x.argmax(dim, keepdim))
         if op is aten.max.dim
@@ -109,7 +121,11 @@ def extreme_with_index(x: Tensor, dim: int, keepdim: bool, *, op: OpOverload) ->
 )
 @builtin(aten.any.default, aten.any.dim, aten.any.dims, aten.all.default, aten.all.dim, aten.all.dims)
 def any_or_all(x: Tensor, dim: Dims = None, keepdim: bool = False, *, op: OpOverload, out: Tensor) -> Tensor:
-    """Stock's result has the wrong shape. The greatest or least of zeros and ones cannot overflow."""
+    """Stock's result has the wrong shape. The greatest or least of zeros and ones cannot overflow.
+
+    Before: mask.any()
+    After:  amax(where(mask, 1.0, 0.0)) > 0.5
+    """
     if dim == []:
         return x.bool()
     return (torch.amax if op.overloadpacket is aten.any else torch.amin)(
@@ -119,13 +135,21 @@ def any_or_all(x: Tensor, dim: Dims = None, keepdim: bool = False, *, op: OpOver
 
 @builtin(aten.count_nonzero)
 def count_nonzero(x: Tensor, dim: Dims) -> Tensor:
-    """An integer sum, which stays exact above 2,048."""
+    """Counts with an integer sum, which stays exact above 2,048.
+
+    Before: count_nonzero(x)
+    After:  sum(x != 0)
+    """
     return x.bool().sum(axes_of(x, dim))
 
 
 @builtin(aten.prod.default, aten.prod.dim_int, operands=_reduced)
 def product(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
-    """The HTP has no product: multiplies halves, in log n steps."""
+    """The HTP has no product: multiplies halves, in log n steps.
+
+    Before: prod(x)
+    After:  x = x[:half] * x[half:], until one is left
+    """
     return _by_halves(_as_one_axis(x.to(out.dtype), axes), torch.mul).reshape(out.shape)
 
 
@@ -155,7 +179,11 @@ def power_mean(x: Tensor, axes: list[int], order: float, factor: float, quantize
     operands=lambda call: (*_reduced(call), correction(call)),
 )
 def variance(x: Tensor, axes: list[int], lost: float, *, op: OpOverload, out: Any, quantized: bool) -> Any:
-    """The HTP has no variance. Centres first, so nothing cancels."""
+    """The HTP has no variance. Centres first, so nothing cancels.
+
+    Before: var(x)
+    After:  mean((x - mean(x)) ** 2) * n / (n - 1)
+    """
     x, axes = _with_axis(x, axes)
     count, mean = math.prod(x.shape[axis] for axis in axes), x.mean(axes, keepdim=True)
     factor = count / (count - lost) if count > lost else math.nan
@@ -184,7 +212,11 @@ def variance(x: Tensor, axes: list[int], lost: float, *, op: OpOverload, out: An
     operands=lambda call: (*_reduced(call), call[1]),
 )
 def vector_norm(x: Tensor, axes: list[int], order: float | None, *, out: Tensor, quantized: bool) -> Tensor:
-    """Stock is wrong for orders 0 and infinity, and overflows in fp16 once a norm passes 256."""
+    """Stock is wrong for orders 0 and infinity, and overflows in fp16 once a norm passes 256.
+
+    Before: norm(x)
+    After:  top * sqrt(sum((x / top) ** 2)), where top = amax(abs(x))
+    """
     x, axes = _with_axis(x.abs() if x.is_complex() else x, axes)
     order = 2 if order is None else order
     if order == 0:
@@ -198,20 +230,32 @@ def vector_norm(x: Tensor, axes: list[int], order: float | None, *, out: Tensor,
 
 @builtin(aten.dist)
 def distance(left: Tensor, right: Tensor, order: float) -> Tensor:
-    """As a norm."""
+    """Spells a distance as a norm.
+
+    Before: dist(x, y, p)
+    After:  norm(x - y, p)
+    """
     return torch.linalg.vector_norm(left - right, order)
 
 
 @builtin(aten.cdist, aten._cdist_forward, aten._euclidean_dist)
 def pairwise_distances(left: Tensor, right: Tensor, order: float = 2, mode: Any = None, *, out: Tensor) -> Tensor:
-    """Takes every difference, up to a limit: the form with a matrix product cancels in fp16."""
+    """Takes every difference, up to a limit: the form with a matrix product cancels in fp16.
+
+    Before: cdist(x, y)
+    After:  norm(x[:, None] - y[None], dim=-1)
+    """
     within_limit(out.numel() * left.shape[-1], "the table of differences")
     return torch.linalg.vector_norm(left.unsqueeze(-2) - right.unsqueeze(-3), order, -1)
 
 
 @builtin(aten.pdist, aten._pdist_forward)
 def distances_within(x: Tensor, order: float, *, out: Tensor) -> Tensor:
-    """Takes every difference, up to a limit."""
+    """Takes the difference of every pair of rows, up to a limit.
+
+    Before: pdist(x)
+    After:  norm(x[first] - x[second], dim=-1)
+    """
     within_limit(out.numel() * x.shape[-1], "the table of differences")
     first, second = torch.triu_indices(len(x), len(x), 1).int().unbind()
     return torch.linalg.vector_norm(x.index_select(0, first) - x.index_select(0, second), order, -1)
@@ -219,7 +263,11 @@ def distances_within(x: Tensor, order: float, *, out: Tensor) -> Tensor:
 
 @builtin(aten.logsumexp.default, operands=_reduced)
 def logsumexp(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
-    """Shifts by the greatest value, held finite, without the comparisons of PyTorch's decomposition."""
+    """Shifts by the greatest value, held finite, without the comparisons of PyTorch's decomposition.
+
+    Before: logsumexp(x)
+    After:  log(sum(exp(x - top))) + top, where top = amax(x)
+    """
     x, axes = _with_axis(x.to(out.dtype), axes)
     top = x.amax(axes, keepdim=True).clamp(-FP16_MAX, FP16_MAX)
     return ((x - top).exp().sum(axes, keepdim=True).log() + top).reshape(out.shape)
@@ -227,7 +275,11 @@ def logsumexp(x: Tensor, axes: list[int], *, out: Tensor) -> Tensor:
 
 @builtin(aten.histc.default, when=lambda call: call["min"] < call["max"] and call.x.is_floating_point())
 def histogram(x: Tensor, bins: int, low: float, high: float) -> Tensor:
-    """Counts the values between each two edges, up to a limit."""
+    """Counts the values between each two edges, up to a limit.
+
+    Before: histc(x)
+    After:  ((x >= lower edges) & (x < upper edges)).sum(-1)
+    """
     within_limit(x.numel() * bins, "the table of comparisons")
     edges, values = torch.linspace(low, high, bins + 1, dtype=torch.float64).to(x.dtype)[:, None], x.reshape(1, -1)
     is_last = (indices(bins) == bins - 1)[:, None]

@@ -71,8 +71,10 @@ def _by_planes(x: Tensor, size: Sequence[int], resize: Any) -> Tensor:
     moves_data=True,
 )
 def nearest_resize(x: Tensor, scales: Scales, *, op: OpOverload, out: Tensor) -> Tensor:
-    """The HTP picks PyTorch's pixels only in 2-D at whole ratios. Other axes gather the positions that PyTorch
-    picks.
+    """The HTP picks PyTorch's pixels only in 2-D at whole ratios. Other axes gather the positions that PyTorch picks.
+
+    Before: interpolate(x, size, mode="nearest")
+    After:  x.index_select(axis, positions), for each axis
     """
     for axis, scale in enumerate(scales, 2):
         old, new = x.shape[axis], out.shape[axis]
@@ -84,8 +86,8 @@ def nearest_resize(x: Tensor, scales: Scales, *, op: OpOverload, out: Tensor) ->
 def _picked(op: OpOverload, old: int, new: int, scale: float | None, axis: int, count: int) -> Tensor:
     """Asks the kernel of the same rank, as they differ in their shortcuts."""
     size, scales = (
-        [new if each == axis else 1 for each in range(count)],
-        [scale if each == axis else None for each in range(count)],
+        [new if other == axis else 1 for other in range(count)],
+        [scale if other == axis else None for other in range(count)],
     )
     return (
         op.overloadpacket.default(along(torch.arange(float(old)), axis + 2, count + 2), size, *scales).flatten().int()
@@ -103,7 +105,11 @@ def _picked(op: OpOverload, old: int, new: int, scale: float | None, axis: int, 
     operands=lambda call: (call.operand(0), _scales(call), call["align_corners"]),
 )
 def linear_resize(x: Tensor, scales: Scales, align_corners: bool, *, out: Tensor) -> Tensor:
-    """Stock is wrong in 1-D, has no 3-D form, and ignores a scale factor that does not give a whole size."""
+    """Stock is wrong in 1-D, has no 3-D form, and ignores a scale factor that does not give a whole size.
+
+    Before: interpolate(x, size, mode="trilinear")
+    After:  a bilinear resize of the depth, then one of each frame
+    """
     for axis, scale in enumerate(scales, 2):
         old, new = x.shape[axis], out.shape[axis]
         if align_corners and new == 1:  # in 16 bits the compiler fails on two such resizes in a row
@@ -141,7 +147,11 @@ def _is_native_bicubic(call: Call) -> bool:
     operands=lambda call: (call.operand(0), _scales(call), call["align_corners"]),
 )
 def filtered_resize(x: Tensor, scales: Scales, align_corners: bool, *, op: OpOverload, out: Tensor) -> Tensor:
-    """The HTP does not antialias, and its bicubic resize ignores the scale factor: a constant matrix for each axis."""
+    """The HTP does not antialias, and its bicubic resize ignores the scale factor: a constant matrix for each axis.
+
+    Before: interpolate(x, size, antialias=True)
+    After:  x @ matrix, for each axis
+    """
     for axis, scale in enumerate(scales, 2):
         old, new = x.shape[axis], out.shape[axis]
         within_limit(old * max(old, new), "the resizing matrix")

@@ -18,7 +18,11 @@ ZEROS, BORDER, REFLECTION = range(3)
 def grid_sample_by_gather(
     x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool, *, out: Tensor
 ) -> Tensor:
-    """The HTP's GridSample has no 3-D and no bicubic form: gathers each neighbour and weights it."""
+    """The HTP's GridSample has no 3-D and no bicubic form: gathers each neighbour and weights it.
+
+    Before: grid_sample(volume, grid)
+    After:  sum(gather(volume, corner) * weight for each corner)
+    """
     sizes = x.shape[2:]
     if max(sizes) > FP16_EXACT // 8:
         raise Decline(f"fp16 cannot place a sample finely enough on an axis longer than {FP16_EXACT // 8}")

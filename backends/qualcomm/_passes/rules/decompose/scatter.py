@@ -27,13 +27,17 @@ from .indexing import flat_index
 
 
 def _by_mask(call: Call) -> bool:
-    return [each.dtype for each in call[1] if each is not None] == [torch.bool]
+    return [index.dtype for index in call[1] if index is not None] == [torch.bool]
 
 
 @builtin(aten.index_put.default, when=_by_mask)
 def masked_assignment(x: Tensor, index: Sequence[Tensor | None], value: Tensor, accumulate: bool) -> Tensor:
-    """`x[mask] = value` is a select. With a value for each true entry, a running count says which is whose."""
-    axis, mask = next((axis, each) for axis, each in enumerate(index) if each is not None)
+    """`x[mask] = value` is a select. With a value for each true entry, a running count says which is whose.
+
+    Before: x[mask] = value
+    After:  where(mask, value, x)
+    """
+    axis, mask = next((axis, positions) for axis, positions in enumerate(index) if positions is not None)
     flat, mask = x.flatten(axis, axis + mask.dim() - 1) if mask.dim() else x.unsqueeze(axis), mask.flatten()
     value = at_rank(value.reshape(value.shape[max(value.dim() - flat.dim(), 0) :]), flat.dim())
     if not value.numel():
@@ -45,24 +49,35 @@ def masked_assignment(x: Tensor, index: Sequence[Tensor | None], value: Tensor, 
 
 @builtin(aten.masked_scatter.default)
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor, *, out: Tensor) -> Tensor:
-    """As a masked assignment."""
+    """Spells `masked_scatter` as an assignment by a mask.
+
+    Before: x.masked_scatter(mask, source)
+    After:  x[mask] = source.flatten()
+    """
     return aten.index_put(x.expand(out.shape), [mask.expand(out.shape)], source.flatten())
 
 
 @builtin(aten.index_put.default, aten._unsafe_index_put.default, when=lambda call: call["accumulate"])
 def accumulating_put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
-    """Stock ignores `accumulate`. The cost is positions times rows, up to a limit."""
+    """Stock ignores `accumulate`. The cost is positions times rows, up to a limit.
+
+    Before: index_put(x, [index], values, accumulate=True)
+    After:  x + one_hot(index).T @ values
+    """
     return _put(x, index, values, _add_rows)
 
 
 def is_plain_put(call: Call) -> bool:
-    """One vector of positions and values of the full shape, where no position is negative: ours, or a cache's."""
+    """Whether it has one vector of positions, none of them negative, and values of the full shape.
+
+    That holds for the puts that `index_put` makes, and for a cache's.
+    """
     *leading, last = call[1]
     if (
         last is None
         or last.dim() != 1
         or last.dtype == torch.bool
-        or any(each is not None for each in leading)
+        or any(positions is not None for positions in leading)
         or call.rank > 4
     ):
         return False
@@ -77,7 +92,11 @@ def is_plain_put(call: Call) -> bool:
     moves_data=True,
 )
 def index_put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
-    """Stock mishandles several index tensors, negative positions and broadcast values."""
+    """Stock mishandles several index tensors, negative positions and broadcast values.
+
+    Before: x[i, j] = values
+    After:  x.flatten(0, 1)[i * x.shape[1] + j] = values.expand(...)
+    """
     return _put(
         x, index, values, lambda flat, axis, position, new: aten.index_put(flat, [None] * axis + [position], new)
     )
@@ -112,19 +131,31 @@ def _on_axis(x: Tensor, dim: int, index: Tensor, values: Tensor, accumulate: boo
 
 @builtin(aten.index_add.default)
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
-    """As an accumulating put."""
+    """Spells `index_add` as an accumulating put.
+
+    Before: x.index_add(0, index, source)
+    After:  index_put(x, [index], source, accumulate=True)
+    """
     return _on_axis(x, dim, index, source if alpha == 1 else source * alpha, True)
 
 
 @builtin(aten.index_copy.default, moves_data=True)
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """As a put."""
+    """Spells `index_copy` as a put.
+
+    Before: x.index_copy(0, index, source)
+    After:  index_put(x, [index], source)
+    """
     return _on_axis(x, dim, index, source, False)
 
 
 @builtin(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """As a put."""
+    """Spells `index_fill` as a put.
+
+    Before: x.index_fill(0, index, value)
+    After:  index_put(x, [index], tensor(value))
+    """
     return _on_axis(x, dim, index, value if isinstance(value, Tensor) else scalar(value, x), False)
 
 
@@ -153,7 +184,11 @@ def _scatters_unevenly(call: Call) -> bool:
 
 @builtin(aten.scatter.src, aten.scatter.value, when=_scatters_unevenly, moves_data=True)
 def uneven_scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
-    """ScatterElements needs operands of matching shapes and low rank."""
+    """ScatterElements needs operands of matching shapes and low rank.
+
+    Before: scatter(x, dim, index, source)
+    After:  the same at rank 2, on the corner of x that the index covers
+    """
     return _in_region(x, dim, index, source, lambda rows, position, new: rows.scatter(1, position, new))
 
 
@@ -161,7 +196,11 @@ def uneven_scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
 def reducing_scatter(
     x: Tensor, dim: int, index: Tensor, source: Any, reduce: str = "sum", include_self: bool = True
 ) -> Tensor:
-    """The HTP's ScatterElements does not reduce. The cost is the index's size times the axis, up to a limit."""
+    """The HTP's ScatterElements does not reduce. The cost is the index's size times the axis, up to a limit.
+
+    Before: x.scatter_add(dim, index, source)
+    After:  x + where(index == positions, source, 0).sum()
+    """
     reduce = {"add": "sum", "multiply": "prod"}.get(reduce, reduce)
 
     def write(rows: Tensor, position: Tensor, new: Tensor) -> Tensor:

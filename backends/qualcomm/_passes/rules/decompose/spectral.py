@@ -31,18 +31,26 @@ def _real_transform(rows: Tensor, bins: int, normalization: int, window: Tensor 
 
 @builtin(aten._fft_r2c.default)
 def real_fft(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool, *, out: Tensor) -> Tensor:
-    """The HTP has no FFT."""
+    """The HTP has no FFT.
+
+    Before: rfft(x)
+    After:  complex(x @ cos, x @ -sin)
+    """
     pair = _real_transform(as_rows(x, dims[-1]), out.shape[dims[-1]], normalization)
-    z = torch.complex(*(from_rows(each, x, dims[-1]) for each in pair))
+    z = torch.complex(*(from_rows(half, x, dims[-1]) for half in pair))
     return aten._fft_c2c(z, dims[:-1], normalization, True) if dims[:-1] else z
 
 
 @builtin(aten._fft_c2c.default)
 def complex_fft(z: Tensor, dims: Sequence[int], normalization: int, forward: bool) -> Tensor:
-    """The HTP has no FFT."""
+    """The HTP has no FFT.
+
+    Before: fft(complex(a, b))
+    After:  complex(a @ cos + b @ sin, b @ cos - a @ sin)
+    """
     real, imag = parts(z)
     for dim in dims:
-        cos, sin = (each.to(real.dtype) for each in _basis(z.shape[dim], z.shape[dim], normalization))
+        cos, sin = (basis.to(real.dtype) for basis in _basis(z.shape[dim], z.shape[dim], normalization))
         a, b, sin = as_rows(real, dim), as_rows(imag, dim), -sin if forward else sin
         real, imag = from_rows(a @ cos - b @ sin, real, dim), from_rows(a @ sin + b @ cos, real, dim)
     return torch.complex(real, imag)
@@ -50,13 +58,17 @@ def complex_fft(z: Tensor, dims: Sequence[int], normalization: int, forward: boo
 
 @builtin(aten._fft_c2r.default)
 def inverse_real_fft(z: Tensor, dims: Sequence[int], normalization: int, size: int) -> Tensor:
-    """The HTP has no FFT."""
+    """The HTP has no FFT.
+
+    Before: irfft(complex(a, b))
+    After:  a @ cos - b @ sin
+    """
     z = aten._fft_c2c(z, dims[:-1], normalization, False) if dims[:-1] else z
     bins = size // 2 + 1
-    real, imag = (part(each, dims[-1], 0, bins) for each in parts(z))
+    real, imag = (part(half, dims[-1], 0, bins) for half in parts(z))
     # Every bin but the first and the Nyquist one stands for its mirror image too.
     weight = torch.where(torch.arange(bins) * 2 % size == 0, 1.0, 2.0)
-    cos, sin = ((each * weight).t().to(real.dtype) for each in _basis(size, bins, normalization))
+    cos, sin = ((basis * weight).t().to(real.dtype) for basis in _basis(size, bins, normalization))
     return from_rows(as_rows(real, dims[-1]) @ cos - as_rows(imag, dims[-1]) @ sin, real, dims[-1])
 
 
@@ -68,7 +80,7 @@ def _full_window(window: Tensor | None, length: int | None, size: int) -> Tensor
 
 @builtin(
     aten.stft.default,
-    when=lambda call: not any(each.is_complex() for each in call.inputs) and not call["align_to_window"],
+    when=lambda call: not any(value.is_complex() for value in call.inputs) and not call["align_to_window"],
 )
 def stft(
     x: Tensor,
@@ -80,10 +92,14 @@ def stft(
     *unused: object,
     out: Tensor,
 ) -> Tensor:
-    """Stock's STFT cannot be quantized, and gives no complex result."""
+    """Stock's STFT cannot be quantized, and gives no complex result.
+
+    Before: stft(x, n, hop, window)
+    After:  complex(frames @ cos, frames @ -sin), where frames = x.unfold(-1, n, hop) * window
+    """
     frames = x.unfold(-1, size, hop or size // 4)
     pair = _real_transform(frames, out.shape[x.dim() - 1], int(normalized), _full_window(window, length, size))
-    real, imag = (each.transpose(-1, -2) for each in pair)
+    real, imag = (half.transpose(-1, -2) for half in pair)
     return torch.complex(real, imag) if out.is_complex() else torch.stack([real, imag], -1)
 
 
@@ -99,7 +115,11 @@ def inverse_stft(
     *unused: object,
     out: Tensor,
 ) -> Tensor:
-    """The HTP has no inverse STFT."""
+    """The HTP has no inverse STFT.
+
+    Before: istft(z, n, hop, window)
+    After:  overlap_add(irfft(z) * window) / overlap_add(window ** 2)
+    """
     if out.is_complex():
         raise Decline("its result is complex")
     hop, window = hop or size // 4, _full_window(window, length, size)

@@ -25,31 +25,51 @@ def _near_zero(x: Tensor, series: Callable[[Tensor], Tensor], elsewhere: Tensor,
 
 @builtin(aten.log1p.default)
 def log1p(x: Tensor, *, quantized: bool) -> Tensor:
-    """Stock's log(1 + x) loses small values."""
+    """Stock's log(1 + x) loses small values.
+
+    Before: log1p(x)
+    After:  where(abs(x) < 0.125, a short series, log(1 + x))
+    """
     return _near_zero(x, lambda t: t * (1 + t * (t * (1 / 3) - 0.5)), (x + 1).log(), quantized)
 
 
 @builtin(aten.expm1.default)
 def expm1(x: Tensor, *, quantized: bool) -> Tensor:
-    """Stock's exp(x) - 1 loses small values."""
+    """Stock's exp(x) - 1 loses small values.
+
+    Before: expm1(x)
+    After:  where(abs(x) < 0.125, a short series, exp(x) - 1)
+    """
     return _near_zero(x, lambda t: t * (1 + t * (t * (1 / 6) + 0.5)), x.exp() - 1, quantized)
 
 
 @builtin(aten.exp2)
 def exp2(x: Tensor) -> Tensor:
-    """The HTP has the natural exponential only."""
+    """The HTP has the natural exponential only.
+
+    Before: exp2(x)
+    After:  exp(x * ln 2)
+    """
     return (x * math.log(2)).exp()
 
 
 @builtin(aten.logaddexp)
 def logaddexp(x: Tensor, y: Tensor) -> Tensor:
-    """PyTorch's decomposition leaves scalar operators on the CPU."""
+    """PyTorch's decomposition leaves scalar operators on the CPU.
+
+    Before: logaddexp(x, y)
+    After:  maximum(x, y) + log1p(exp(-abs(x - y)))
+    """
     return torch.maximum(x, y) + (-torch.where(x == y, 0.0, x - y).abs()).exp().log1p()
 
 
 @builtin(aten.asin.default)
 def asin(x: Tensor, *, quantized: bool) -> Tensor:
-    """The HTP has no fp16 asin. The half-angle form never divides by zero."""
+    """The HTP has no fp16 asin. The half-angle form never divides by zero.
+
+    Before: asin(x)
+    After:  2 * atan(x / (1 + sqrt(1 - x ** 2)))
+    """
     return _near_zero(
         x, lambda t: t * (1 + t * t * (1 / 6)), (x / (((1 - x) * (1 + x)).sqrt() + 1)).atan() * 2, quantized
     )
@@ -57,13 +77,21 @@ def asin(x: Tensor, *, quantized: bool) -> Tensor:
 
 @builtin(aten.acos.default)
 def acos(x: Tensor) -> Tensor:
-    """The quarter-angle form neither divides by zero nor cancels near 1."""
+    """The quarter-angle form neither divides by zero nor cancels near 1.
+
+    Before: acos(x)
+    After:  4 * atan(sqrt(1 - x) / (sqrt(1 + x) + sqrt(2)))
+    """
     return ((1 - x).sqrt() / ((1 + x).sqrt() + math.sqrt(2))).atan() * 4
 
 
 @builtin(aten.atan2.default)
 def atan2(y: Tensor, x: Tensor, *, out: Tensor, quantized: bool) -> Tensor:
-    """Takes the angle in the first octant, where the ratio cannot overflow, and reflects it."""
+    """Takes the angle in the first octant, where the ratio cannot overflow, and reflects it.
+
+    Before: atan2(y, x)
+    After:  atan(smaller side / larger side), and three selects
+    """
     rise, run = y.abs(), x.abs()
     small, large = torch.minimum(rise, run), torch.maximum(rise, run)
     if not quantized:  # the HTP divides by way of a reciprocal, which must fit fp16
@@ -77,7 +105,11 @@ def atan2(y: Tensor, x: Tensor, *, out: Tensor, quantized: bool) -> Tensor:
 
 @builtin(aten.sinh.default, aten.cosh.default)
 def sinh_or_cosh(x: Tensor, *, op: OpOverload, quantized: bool) -> Tensor:
-    """Stock's forms overflow early, and cancel near zero."""
+    """Stock's forms overflow early, and cancel near zero.
+
+    Before: cosh(x)
+    After:  exp(x / 2) / 2 * exp(x / 2) + exp(-x / 2) / 2 * exp(-x / 2)
+    """
     rising, falling = (x * 0.5).exp(), (x * -0.5).exp()
     up, down = rising * 0.5 * rising, falling * 0.5 * falling
     return (
@@ -90,7 +122,11 @@ def sinh_or_cosh(x: Tensor, *, op: OpOverload, quantized: bool) -> Tensor:
 @fault("`asinh` of a negative value cancels", "x = tensor([-8.0, -30, -100, 30]); x.asinh()", FP16)
 @builtin(aten.asinh.default)
 def asinh(x: Tensor, *, out: Tensor, quantized: bool) -> Tensor:
-    """Stock's form cancels for negative values and overflows from 256."""
+    """Stock's form cancels for negative values and overflows from 256.
+
+    Before: asinh(x)
+    After:  sign(x) * (log(r) + log(1 + abs(x) / r)), where r = hypot(x, 1)
+    """
     size = x.to(out.dtype).abs()
     root = torch.hypot(size, scalar(1, out))
     return _near_zero(
@@ -100,19 +136,31 @@ def asinh(x: Tensor, *, out: Tensor, quantized: bool) -> Tensor:
 
 @builtin(aten.acosh.default)
 def acosh(x: Tensor) -> Tensor:
-    """Stock's form overflows from 256."""
+    """Stock's form overflows from 256.
+
+    Before: acosh(x)
+    After:  log(x) + log1p(sqrt(x - 1) * sqrt(x + 1) / x)
+    """
     return x.log() + ((x - 1).sqrt() * (x + 1).sqrt() / x).log1p()
 
 
 @builtin(aten.atanh.default)
 def atanh(x: Tensor) -> Tensor:
-    """Stock's form loses small values."""
+    """Stock's form loses small values.
+
+    Before: atanh(x)
+    After:  (log1p(x) - log1p(-x)) / 2
+    """
     return (x.log1p() - (-x).log1p()) * 0.5
 
 
 @builtin(aten.erf.default, aten.erfc.default)
 def erf(x: Tensor, *, op: OpOverload) -> Tensor:
-    """The HTP has no erf: tanh of an odd polynomial, within 2e-4 of it."""
+    """The HTP has no erf: tanh of an odd polynomial, within 2e-4 of it.
+
+    Before: erf(x)
+    After:  tanh(a * x + b * x ** 3 + c * x ** 5)
+    """
     t = x.clamp(-3.5, 3.5)
     square = t * t
     inner = t * (1.128143 + square * (0.104353 + square * -0.001899))
@@ -121,7 +169,11 @@ def erf(x: Tensor, *, op: OpOverload) -> Tensor:
 
 @builtin(aten.logit.default)
 def logit(x: Tensor, eps: float | None) -> Tensor:
-    """In fp16 `1 - eps` is 1, and the odds overflow: bounds each side by itself, and subtracts their logarithms."""
+    """In fp16 `1 - eps` is 1, and the odds overflow: bounds each side by itself, and subtracts their logarithms.
+
+    Before: logit(x, eps)
+    After:  log(clamp(x, min=eps)) - log(clamp(1 - x, min=eps))
+    """
     if eps is None or eps < 0:
         return x.log() - (1 - x).log()
     low, high = min(eps, 1 - eps), 1 - eps

@@ -51,8 +51,11 @@ def transposed_as_forward(
 ) -> Tensor:
     """With groups, TransposeConv is missing in 3-D and wrong with output padding: convolves the input spread with
     zeros.
+
+    Before: conv_transpose2d(x, weight, stride=2, groups=g)
+    After:  conv2d(x with zeros between its pixels, flipped weight, groups=g)
     """
-    reach = [each * (size - 1) for each, size in zip(dilation, weight.shape[2:], strict=True)]
+    reach = [spacing * (size - 1) for spacing, size in zip(dilation, weight.shape[2:], strict=True)]
     amounts = [(full - cut, full - cut + more) for full, cut, more in zip(reach, padding, extra, strict=True)]
     x = F.pad(spread_image(x, stride), [amount for pair in reversed(amounts) for amount in pair])
     kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.dim())))
@@ -78,7 +81,11 @@ def transposed_by_planes(
     *,
     out: Tensor,
 ) -> Tensor:
-    """On a deep volume the compiler takes minutes, or runs out of memory: a 2-D layer for each depth of the kernel."""
+    """On a deep volume the compiler takes minutes, or runs out of memory: a 2-D layer for each depth of the kernel.
+
+    Before: conv_transpose3d(x, weight)
+    After:  conv_transpose2d(frames, weight[:, :, d]) for each d, shifted and added
+    """
     (batch, _, depth, height, width), step, taps = x.shape, stride[0], weight.shape[2]
     planes, reach = as_image(x, batch * depth, height, width), (taps - 1) // step
     phases: list[Tensor] = []  # each has every `step`-th frame of the result
@@ -100,7 +107,11 @@ def transposed_by_planes(
 def fold_image(
     x: Tensor, size: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes, *, out: Tensor
 ) -> Tensor:
-    """Stock handles only windows that tile the image: overlapping ones add up in a transposed convolution."""
+    """Stock handles only windows that tile the image: overlapping ones add up in a transposed convolution.
+
+    Before: F.fold(x, size, kernel, stride=s)
+    After:  conv_transpose2d(x, one-hot kernels, stride=s)
+    """
     spans = [size[axis] + 2 * padding[axis] - dilation[axis] * (kernel[axis] - 1) - 1 for axis in (0, 1)]
     places = math.prod(kernel)
     windows = x.reshape(-1, places, spans[0] // stride[0] + 1, spans[1] // stride[1] + 1)

@@ -18,19 +18,23 @@ ABSORBING = 2.0**26  # in float32, a term this large leaves nothing of a score
 
 
 def ends_in_softmax(call: Call) -> bool:
-    """Only along the last axis, which `_hide` takes the least score of."""
+    """Whether only softmaxes along the last axis read the result, perhaps after reshapes."""
     return all(
-        each is not None
+        consumer is not None
         and (
-            (each.op is aten.softmax.int and each["dim"] in (-1, each.rank - 1))
-            or (each.op in RESHAPES and each.out.shape[-1:] == each.x.shape[-1:] and ends_in_softmax(each))
+            (consumer.op is aten.softmax.int and consumer["dim"] in (-1, consumer.rank - 1))
+            or (
+                consumer.op in RESHAPES
+                and consumer.out.shape[-1:] == consumer.x.shape[-1:]
+                and ends_in_softmax(consumer)
+            )
         )
-        for each in call.consumers
+        for consumer in call.consumers
     )
 
 
 def _hides_by_constant(call: Call) -> bool:
-    mask = call.constant(1) if call.fears_masks and call.get("alpha", 1) == 1 else None
+    mask = call.constant(1) if call.masks_take_the_range and call.get("alpha", 1) == 1 else None
     if mask is None or not mask.is_floating_point() or not ends_in_softmax(call):
         return False
     return bool((mask <= MASKED).any() if call.op is aten.add.Tensor else (mask <= MASKED).all())
@@ -38,14 +42,22 @@ def _hides_by_constant(call: Call) -> bool:
 
 @builtin(aten.add.Tensor, when=_hides_by_constant)
 def quantized_additive_mask(scores: Tensor, mask: Tensor) -> Tensor:
-    """A huge negative mask before a softmax would take the whole quantized range."""
+    """A huge negative mask before a softmax would take the whole quantized range.
+
+    Before: softmax(scores + stored mask)
+    After:  softmax(where(visible, scores, amin(scores) - 16))
+    """
     visible = mask > MASKED
     return hide(scores + torch.where(visible, mask, 0.0), visible, quantized=True)
 
 
 @builtin(aten.where.self, when=_hides_by_constant)
 def quantized_masked_fill(hidden: Tensor, fill: Tensor, scores: Tensor) -> Tensor:
-    """A huge negative fill before a softmax would take the whole quantized range."""
+    """A huge negative fill before a softmax would take the whole quantized range.
+
+    Before: softmax(where(hidden, -inf, scores))
+    After:  softmax(where(hidden, amin(scores) - 16, scores))
+    """
     return torch.where(hidden, scores.amin(-1, keepdim=True) - MARGIN, scores)
 
 
@@ -56,7 +68,7 @@ def _mask_of_whole_rows(call: Call) -> tuple[Any, ...] | None:
         return None
     if not ends_in_softmax(call) or not all(isinstance(call[index], Tensor) for index in (0, 1)):
         return None
-    index = max((0, 1), key=lambda each: call.bounds(each).sentinel)
+    index = max((0, 1), key=lambda position: call.bounds(position).sentinel)
     fill, stored = call.bounds(index).sentinel, call.constant(index)
     spares_each_row = stored is not None and stored.dim() and bool((stored.amax(-1) > -LEAST_FILL).all())
     if fill < LEAST_FILL or spares_each_row or not call[index].dim():
@@ -70,6 +82,9 @@ def fully_masked_row(scores: Tensor, mask: Tensor, other_fill: float, fill: floa
 
     Where `pair_of_masks` did not take an earlier mask, what the deeper one hides stays under the rest, and if they are
     equal what both hide.
+
+    Before: softmax(scores + mask)
+    After:  softmax(clamp(scores + mask, min=-12288)), or softmax(scores + (mask - amax(mask))) for a small fill
     """
     if fill < ABSORBING:
         return scores + (mask - mask.amax(-1, keepdim=True))
@@ -93,7 +108,11 @@ def _orders_sentinels(call: Call) -> bool:
 
 @builtin(COMPARISONS, ARG_REDUCTIONS, aten.sign, aten.topk.default, when=_orders_sentinels, once=True)
 def order_sentinels(x: Tensor, *args: Any, op: OpOverload) -> Any:
-    """On the HTP a fill beyond fp16's range fails every comparison: brings it to the end of that range."""
+    """On the HTP a fill beyond fp16's range fails every comparison: brings it to the end of that range.
+
+    Before: argmax(x.masked_fill(mask, -inf))
+    After:  argmax(clamp(x.masked_fill(mask, -inf), -65504, 65504))
+    """
 
     def in_range(value: Any) -> Any:
         return value.clamp(-FP16_MAX, FP16_MAX) if isinstance(value, Tensor) else min(max(value, -FP16_MAX), FP16_MAX)

@@ -14,6 +14,10 @@ def _has_blocks(call: Call) -> bool:
 
 @builtin(aten.linear.default, when=_has_blocks)
 def blockwise_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: Tensor) -> Tensor:
-    """With blocks, the compiler fails on a wide FullyConnected that has more outputs than inputs: convolves."""
+    """With blocks, the compiler fails on a wide FullyConnected that has more outputs than inputs: convolves.
+
+    Before: linear(x, weight)
+    After:  conv2d(x as a row of pixels, weight[..., None, None])
+    """
     pixels = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
     return aten.conv2d(pixels, weight.reshape(*weight.shape, 1, 1), bias).permute(0, 2, 3, 1).reshape(out.shape)

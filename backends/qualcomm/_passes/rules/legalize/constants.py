@@ -13,8 +13,10 @@ from ...ops import aten
 
 @graph_rule
 def fold_constants(editor: Editor) -> None:
-    """Stock needs stored weights, and leaves computed masks and tables on the CPU. Evaluates them, up to a size
-    limit.
+    """Stock needs stored weights, and leaves computed masks and tables on the CPU. Evaluates them, up to a size limit.
+
+    Before: x + tril(ones(n, n))
+    After:  x + stored tensor
     """
     for constant in fold(editor, list(editor.graph.nodes), limited=True):
         editor.fired("fold_constants", constant)
@@ -31,7 +33,11 @@ def fold_constants(editor: Editor) -> None:
     aten.new_empty,
 )
 def filled_like(x: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """A tensor made like another depends only on its shape."""
+    """A tensor made like another depends only on its shape.
+
+    Before: zeros_like(x)
+    After:  full(x.shape, 0)
+    """
     value = args[-1] if "full" in op.__name__ else int("ones" in op.__name__)
     return torch.full(out.shape, value, dtype=out.dtype)
 
@@ -43,5 +49,9 @@ def filled_like(x: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
     operands=lambda call: (),
 )
 def empty_result(*, out: Tensor) -> Tensor:
-    """The HTP has no tensor without elements."""
+    """The HTP has no tensor without elements.
+
+    Before: x[:0]
+    After:  a stored empty tensor, which its readers drop
+    """
     return torch.zeros(out.shape, dtype=out.dtype)

@@ -24,7 +24,11 @@ _ADVICE = "Keep shapes static, loop a fixed number of times, and keep finished v
 
 @graph_rule
 def inline_control_flow(editor: Editor) -> None:
-    """`cond` becomes both branches and a select. `scan`, `map` and a `while_loop` of known length are unrolled."""
+    """`cond` becomes both branches and a select. `scan`, `map` and a `while_loop` of known length are unrolled.
+
+    Before: cond(flag, f, g, [x])
+    After:  where(flag, f(where(flag, x, 0)), g(where(flag, 0, x)))
+    """
     waiting = [node for node in editor.graph.nodes if _kind(node) and not origin.is_kept_on_cpu(node)]
     if waiting:
         fold(editor, list(editor.graph.nodes), limited=True)  # a counter begins as a constant
@@ -106,7 +110,7 @@ class _Inliner:
         return tree_leaves(map_arg(body.graph.output_node().args[0], values.__getitem__))
 
     def _nested(self, inner: Node, args: Any) -> Node:
-        """It is inlined in its turn."""
+        """Copies control flow from inside a body. It is inlined in its turn."""
         with self.editor.graph.inserting_before(self.node):
             self.made.append(node := self.editor.graph.call_function(inner.target, args))  # type: ignore[arg-type]
         node.meta["val"] = tree_map_only(torch.Tensor, self.editor.fake_like, inner.meta["val"])

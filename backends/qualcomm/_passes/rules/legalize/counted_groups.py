@@ -1,7 +1,4 @@
-"""Rows that are sorted by expert, split by counts that are read with `tolist()`, and joined again.
-
-cat([linear(rows, w) for rows, w in zip(x.split(counts.tolist()), weights)])  ->  a select among all experts' results
-"""
+"""Rows that are sorted by expert, split by counts that are read with `tolist()`, and concatenated again."""
 
 import operator
 from typing import Any
@@ -19,28 +16,32 @@ from ..decompose.experts import dense_cost
 
 @graph_rule
 def split_by_counts(editor: Editor) -> None:
-    """The HTP has no shapes that depend on data: every expert computes all rows, and each row keeps its own result."""
-    joins = [Call.of(node, editor) for node in editor.graph.find_nodes(op="call_function", target=aten.cat.default)]
+    """The HTP has no shapes that depend on data: every expert computes all rows, and each row keeps its own result.
+
+    Before: cat([linear(rows, w) for rows, w in zip(x.split(counts.tolist()), weights)])
+    After:  where(row < counts[0], linear(x, weights[0]), where(...))
+    """
+    cats = [Call.of(node, editor) for node in editor.graph.find_nodes(op="call_function", target=aten.cat.default)]
     changed = False
-    for join in joins:
-        if join and (split := _split_behind(join)) and not origin.is_kept_on_cpu(join.node):
-            editor.fired("split_by_counts", join.node)
-            editor.context.journal.costs[origin.origin_of(join.node)] = dense_cost(len(join.operand(0)))
-            editor.replace(join.node, _selected(editor, join, split))
+    for concat in cats:
+        if concat and (split := _split_behind(concat)) and not origin.is_kept_on_cpu(concat.node):
+            editor.fired("split_by_counts", concat.node)
+            editor.context.journal.costs[origin.origin_of(concat.node)] = dense_cost(len(concat.operand(0)))
+            editor.replace(concat.node, _selected(editor, concat, split))
             _refresh_shapes(editor)
             changed = True
     if changed:
         _drop_counts(editor)
 
 
-def _split_behind(join: Call) -> Call | None:
-    layers = [join.call_of(piece) for piece in join.operand(0)]
-    if join["dim"] != 0 or not all(
+def _split_behind(concat: Call) -> Call | None:
+    layers = [concat.call_of(piece) for piece in concat.operand(0)]
+    if concat["dim"] != 0 or not all(
         layer and layer.op is aten.linear.default and layer.x.dim() == 2 for layer in layers
     ):
         return None
     pieces = [layer.operand(0) for layer in layers if layer]
-    split = join.call_of(pieces[0].args[0]) if pieces[0].target is operator.getitem else None
+    split = concat.call_of(pieces[0].args[0]) if pieces[0].target is operator.getitem else None
     if not split or split.op is not aten.split_with_sizes.default or split["dim"] != 0:
         return None
     is_in_order = [piece.args for piece in pieces] == [(split.node, index) for index in range(len(split[1]))]
@@ -48,13 +49,13 @@ def _split_behind(join: Call) -> Call | None:
     return split if is_in_order and is_counted and isinstance(split.x.shape[0], int) else None
 
 
-def _selected(editor: Editor, join: Call, split: Call) -> Node:
+def _selected(editor: Editor, concat: Call, split: Call) -> Node:
     def add(op: Any, *args: Any) -> Node:
-        return editor.add_call(op, args, {}, before=join.node, like=join.node)
+        return editor.add_call(op, args, {}, before=concat.node, like=concat.node)
 
-    first, *others = (add(aten.linear.default, split.operand(0), *layer.args[1:]) for layer in join.operand(0))
+    first, *others = (add(aten.linear.default, split.operand(0), *layer.args[1:]) for layer in concat.operand(0))
     # Each row's distance from the first row of the next expert.
-    past = editor.add_constant(torch.arange(len(split.x))[:, None], join.node)
+    past = editor.add_constant(torch.arange(len(split.x))[:, None], concat.node)
     for count, result in zip(split.operand(1), others, strict=False):
         past = add(aten.sub.Tensor, past, add(aten.reshape.default, count.args[0], [1, 1]))
         first = add(aten.where.self, add(aten.ge.Scalar, past, 0), result, first)
@@ -68,7 +69,7 @@ def _refresh_shapes(editor: Editor) -> None:
 
 
 def _drop_counts(editor: Editor) -> None:
-    """And the assertions about them, where no tensor needs them any more."""
+    """Erases the counts and the assertions about them, where no tensor needs them any more."""
     numbers: set[Node] = set()
     for node in reversed(editor.graph.nodes):
         holds_tensor = any(isinstance(value, Tensor) for value in tree_leaves(editor.value(node)))

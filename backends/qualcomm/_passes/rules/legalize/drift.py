@@ -41,7 +41,11 @@ def _is_one_row(x: Tensor) -> bool:
 
 @graph_rule
 def hardswish_drift(editor: Editor) -> None:
-    """Fused into an fp16 convolution, `hardswish` is 0.012 % too large: takes that off the weights, at no cost."""
+    """Fused into an fp16 convolution, `hardswish` is 0.012 % too large: takes that off the weights, at no cost.
+
+    Before: hardswish(conv2d(x, weight))
+    After:  hardswish(conv2d(x, weight * 0.99988))
+    """
     if editor.context.hardware.fuses_activations:
         for call in calls_in_fp16(editor, aten.hardswish.default):
             if not _is_one_row(call.x):
@@ -50,7 +54,11 @@ def hardswish_drift(editor: Editor) -> None:
 
 @graph_rule
 def silu_drift(editor: Editor) -> None:
-    """The fp16 kernel of SiLU is 0.004 % too large: takes that off the weights of the convolution before it."""
+    """The fp16 kernel of SiLU is 0.004 % too large: takes that off the weights of the convolution before it.
+
+    Before: silu(conv2d(x, weight))
+    After:  silu(conv2d(x, weight * 0.99996))
+    """
     for call in calls_in_fp16(editor, aten.silu.default):
         clamp = call.producer()
         if clamp and "activation_after_layer" in origin.rules_of(clamp.node):  # without it, another kernel is fused

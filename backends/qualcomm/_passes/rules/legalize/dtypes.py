@@ -15,19 +15,24 @@ from ..shapes import FP16_MAX, FP16_TINY, indicator
 
 
 def number_kind(value: Any) -> int:
-    """0 for bool, 1 for integers, 2 for floats."""
+    """Returns 0 for bool, 1 for integers and 2 for floats."""
     if isinstance(value, Tensor):
         return 2 if value.is_floating_point() else int(value.dtype != torch.bool)
     return 2 if isinstance(value, float) else int(not isinstance(value, bool))
 
 
 def casts_between(source: int, target: int) -> Any:
+    """Makes a check for a cast from one `number_kind` to another."""
     return lambda call: (number_kind(call.x), number_kind(call.out)) == (source, target) and not call.x.is_complex()
 
 
 @builtin(aten._to_copy, when=lambda call: call.quantized and casts_between(0, 2)(call))
 def cast_from_bool(x: Tensor, *, out: Tensor) -> Tensor:
-    """The HTP has no cast from bool to a quantized type."""
+    """The HTP has no cast from bool to a quantized type.
+
+    Before: mask.float()
+    After:  where(mask, 1.0, 0.0)
+    """
     return indicator(x, out.dtype)
 
 
@@ -35,7 +40,7 @@ def _values(call: Call) -> list[Any]:
     if call.op is aten.where.self:
         return [call[1], call[2]]
     arguments = [call[name] for name in ("self", "other", "exponent", "min", "max", "tensors") if name in call.operands]
-    return [each for each in tree_leaves(arguments) if each is not None]
+    return [leaf for leaf in tree_leaves(arguments) if leaf is not None]
 
 
 def _common_dtype(call: Call) -> torch.dtype:
@@ -45,9 +50,9 @@ def _common_dtype(call: Call) -> torch.dtype:
 def _mixes_types(call: Call) -> bool:
     wanted = _common_dtype(call)
     integers = (torch.int32, torch.int64)  # stock narrows int64 by itself
-    tensors = [each for each in _values(call) if isinstance(each, Tensor)]
+    tensors = [value for value in _values(call) if isinstance(value, Tensor)]
     return not wanted.is_complex and any(
-        each.dtype != wanted and not (each.dtype in integers and wanted in integers) for each in tensors
+        tensor.dtype != wanted and not (tensor.dtype in integers and wanted in integers) for tensor in tensors
     )
 
 
@@ -57,7 +62,11 @@ def _mixes_types(call: Call) -> bool:
     operands=lambda call: (_common_dtype(call), call.node.args, call.node.kwargs),
 )
 def promote_operands(dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any], *, op: OpOverload) -> Tensor:
-    """The HTP does not promote types: every operand is cast to the type that PyTorch computes in."""
+    """The HTP does not promote types: every operand is cast to the type that PyTorch computes in.
+
+    Before: floats + integers
+    After:  floats + integers.float()
+    """
     condition = args[:1] if op is aten.where.self else ()
     return op(
         *condition, *tree_map_only(Tensor, functools.partial(Tensor.to, dtype=dtype), args[len(condition) :]), **kwargs
@@ -80,8 +89,20 @@ def promote_operands(dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str
     ),
 )
 def move_bools_as_integers(*args: Any, op: OpOverload) -> Tensor:
-    """The HTP does not slice or gather booleans."""
-    return op(*(each.int() if isinstance(each, Tensor) and each.dtype == torch.bool else each for each in args)) != 0
+    """The HTP does not slice or gather booleans.
+
+    Before: mask[2:]
+    After:  mask.int()[2:] != 0
+    """
+    return (
+        op(
+            *(
+                argument.int() if isinstance(argument, Tensor) and argument.dtype == torch.bool else argument
+                for argument in args
+            )
+        )
+        != 0
+    )
 
 
 @builtin(
@@ -92,7 +113,11 @@ def move_bools_as_integers(*args: Any, op: OpOverload) -> Tensor:
     moves_data=True,
 )
 def memory_format(x: Tensor) -> Tensor:
-    """ExecuTorch cannot express channels_last_3d, and the backend chooses layouts by itself."""
+    """ExecuTorch cannot express channels_last_3d, and the backend chooses layouts by itself.
+
+    Before: x.contiguous(memory_format=channels_last)
+    After:  x
+    """
     return x
 
 
@@ -109,7 +134,11 @@ def _has_factor_outside_fp16(call: Call) -> bool:
 
 @builtin(aten.mul.Tensor, aten.div.Tensor, when=_has_factor_outside_fp16)
 def factor_outside_fp16(x: Tensor, factor: float, *, op: OpOverload) -> Tensor:
-    """A factor that fp16 rounds to zero or infinity is applied in several equal steps."""
+    """A factor that fp16 rounds to zero or infinity is applied in several equal steps.
+
+    Before: x * 1e-8
+    After:  x * 1e-4 * 1e-4
+    """
     steps = math.ceil(abs(math.log(abs(factor)) / math.log(FP16_TINY)))
     root = abs(factor) ** (1 / steps)
     for _ in range(steps - 1):
@@ -119,7 +148,11 @@ def factor_outside_fp16(x: Tensor, factor: float, *, op: OpOverload) -> Tensor:
 
 @builtin(aten.neg, aten.sign, aten.relu, ROUNDINGS, aten.trunc, when=is_integer)
 def integer_unary(x: Tensor, *, op: OpOverload) -> Tensor:
-    """The HTP has these for floats only."""
+    """The HTP negates, rectifies and rounds only floats.
+
+    Before: -integers, sign(integers)
+    After:  integers * -1, clamp(integers, -1, 1)
+    """
     if op is aten.neg.default:
         return x * -1
     return x.clamp(-1, 1) if op is aten.sign.default else x.clamp(min=0) if op is aten.relu.default else x

@@ -22,7 +22,11 @@ def _marks_every_place(call: Call) -> bool:
 
 @builtin(aten.scatter.value, when=_marks_every_place, operands=lambda call: (call["value"],))
 def every_group(value: float, *, out: Tensor) -> Tensor:
-    """A router that keeps all its groups masks none."""
+    """A router that keeps all its groups masks none.
+
+    Before: zeros.scatter(1, topk(scores, all of them).indices, 1)
+    After:  ones
+    """
     return torch.full(out.shape, value, dtype=out.dtype)
 
 
@@ -35,22 +39,26 @@ def _is_only_ranked(call: Call, is_summed: bool = False) -> list[Call] | None:
         if user is None or user.operand(0) is not call.node:
             return None
         if user.op is aten.topk.default:
-            sums = [user.call_of(each) for item in user.node.users if item.args[1] == 0 for each in item.users]
-            is_summed_only = all(each and each.op is aten.sum.dim_IntList for each in sums)
-            found = [_is_only_ranked(each, True) for each in sums if each] if is_summed_only else [None]
+            sums = [user.call_of(reader) for item in user.node.users if item.args[1] == 0 for reader in item.users]
+            is_summed_only = all(total and total.op is aten.sum.dim_IntList for total in sums)
+            found = [_is_only_ranked(total, True) for total in sums if total] if is_summed_only else [None]
         elif user.op is aten.masked_fill.Scalar and not is_summed:
             found = [[user], _is_only_ranked(user)]
         else:
             found = [_is_only_ranked(user, is_summed) if user.op in RESHAPES else None]
-        if any(each is None for each in found):
+        if any(fills is None for fills in found):
             return None
-        fills += [fill for each in found for fill in each or ()]
+        fills += [fill for fills in found for fill in fills or ()]
     return fills
 
 
 @graph_rule
 def centre_expert_bias(editor: Editor) -> None:
-    """Beside a large bias the scores round alike: takes off the part that all experts share."""
+    """Beside a large bias the scores round alike: takes off the part that all experts share.
+
+    Before: topk(sigmoid(logits) + bias)
+    After:  topk(sigmoid(logits) + (bias - median(bias)))
+    """
     for node in editor.graph.find_nodes(op="call_function", target=aten.add.Tensor):
         call = Call.of(node, editor)
         if not call or not call.producer(0, [aten.sigmoid.default, aten.softmax.int]) or call["alpha"] != 1:

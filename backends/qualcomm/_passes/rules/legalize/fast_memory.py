@@ -12,7 +12,9 @@ from ..conv_geometry import TILE_DEPTH, kernel_spans
 
 
 def bytes_for_each_channel(call: Call) -> int:
-    """What one output pixel needs at once: its window of the input, and the weights. Stock warns by the same sum."""
+    """Returns what one output pixel needs of each input channel: its window, and the weights. Stock warns by the same
+    sum.
+    """
     sides = zip(call.x.shape[2:], call["padding"], kernel_spans(call), strict=True)
     window = math.prod(min(size + 2 * padding, span) for size, padding, span in sides)
     return (window + call[1][:, 0].numel()) * (1 if call.precision.activation_bits == 8 else 2)
@@ -36,6 +38,9 @@ def dilated_conv_in_pieces(width: int, x: Tensor, weight: Tensor, bias: Any, *ar
     """A dilated convolution that outgrows VTCM compiles in fp16, and stops a phone's DSP: splits its input channels.
 
     The simulator runs it whole, so it has no reproducer. pytorch/executorch#23096 has the failure on a device.
+
+    Before: conv2d(x, weight, dilation=d)
+    After:  sum(conv2d(x[:, piece], weight[:, piece], dilation=d) for each piece)
     """
     first, *others = (
         op(x[:, start : start + width], weight[:, start : start + width], None if start else bias, *args)

@@ -31,7 +31,11 @@ _OUT_OF_REACH = 2.0**40  # a factor that takes every fp16 value but zero past fp
 
 @graph_rule
 def finite_fills(editor: Editor) -> None:
-    """Where every reader takes a deep value like an infinite one, as a softmax does, the fill becomes -24,576."""
+    """Where every reader takes a deep value like an infinite one, as a softmax does, the fill becomes -24,576.
+
+    Before: softmax(scores.masked_fill(mask, -inf))
+    After:  softmax(scores.masked_fill(mask, -24576))
+    """
     absorbed, holders = _absorbed_signs(editor), set[Node]()
     for node in list(editor.graph.nodes):
         if node.op == "placeholder" and _is_mask_input(editor, node, absorbed):
@@ -144,7 +148,7 @@ def _is_mask_input(editor: Editor, node: Node, absorbed: dict[Node, Signs]) -> b
 
 
 def is_added_to_scores(node: Node) -> bool:
-    """The example may hide nothing, and the next input much."""
+    """Whether the value is added to the scores of a softmax, and so may be a mask even if the example hides nothing."""
     return any(
         is_added_to_scores(user)
         if user.target in MOVES
@@ -183,6 +187,10 @@ def _flags_and_fill(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.mul.Tensor, when=_flags_and_fill, operands=_flags_and_fill)
 def fill_by_select(flags: Tensor, fill: float, is_unsigned: bool, *, out: Tensor) -> Tensor:
-    """A product with a fill that must stay infinite would lean on what an overflow gives: selects."""
+    """A product with a fill that must stay infinite would lean on what an overflow gives: selects.
+
+    Before: flags * -3.4e38
+    After:  where(flags > 0, -3.4e38, 0)
+    """
     others = scalar(0, out) if is_unsigned else torch.where(flags < 0, scalar(-fill, out), scalar(0, out))
     return torch.where(flags > 0, scalar(fill, out), others).reshape(out.shape)

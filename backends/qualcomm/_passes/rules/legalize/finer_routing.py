@@ -1,4 +1,4 @@
-"""Finer forms of the fp16 kernels whose error reaches a router of experts."""
+"""More accurate forms of the fp16 kernels whose error reaches a router of experts."""
 
 import operator
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _LARGEST_TERM = 2**10  # a larger one masks an expert, and could overflow in a l
 
 def _routers(call: Call) -> Iterator[list[Call]]:
     """Those of its graph, if it is in fp16."""
-    paths = () if call.quantized else (router_of(call.call_of(each)) for each in choices(call.node.graph))
+    paths = () if call.quantized else (router_of(call.call_of(choice)) for choice in choices(call.node.graph))
     return filter(None, paths)
 
 
@@ -35,13 +35,17 @@ def _is_before_router(call: Call) -> bool:
 
 
 def _attends_before_router(call: Call) -> bool:
-    is_attention = any(each and each.op in PRODUCTS for each in call.consumers)
+    is_attention = any(consumer and consumer.op in PRODUCTS for consumer in call.consumers)
     return is_attention and call.x.shape[call["dim"]] <= _LONGEST_ROW and _is_before_router(call)
 
 
 @builtin(aten.softmax.int, when=_attends_before_router)
 def attention_before_router(scores: Tensor, dim: int, dtype: Any) -> Tensor:
-    """The HTP's fp16 softmax makes most of the error that reaches a router: writes it out."""
+    """The HTP's fp16 softmax makes most of the error that reaches a router: writes it out.
+
+    Before: softmax(scores)
+    After:  e * rsqrt(sum(e) ** 2), where e = exp(scores - amax(scores))
+    """
     terms = (scores - scores.amax(dim, keepdim=True)).exp()
     total = terms.sum(dim, keepdim=True) * 2**-7
     return terms * ((total * total).rsqrt() * 2**-7)  # a quotient is 0.03 % too small on average
@@ -49,22 +53,25 @@ def attention_before_router(scores: Tensor, dim: int, dtype: Any) -> Tensor:
 
 def _holds_logits(scores: Node, in_routers: set[Node]) -> bool:
     """All those of a router, or the chosen ones. After `exact_choice` they are beside the router, and not in it."""
-    if scores in in_routers or any("exact_choice" in rules_of(each) for each in (scores, *scores.users)):
+    if scores in in_routers or any("exact_choice" in rules_of(reader) for reader in (scores, *scores.users)):
         return True
     is_handed_on = scores.target is operator.getitem or scores.target in COPIES
     return is_handed_on and _holds_logits(scores.all_input_nodes[0], in_routers)
 
 
 def _weighs_experts(call: Call) -> bool:
-    in_routers = {each.node for router in _routers(call) for each in router}
+    in_routers = {member.node for router in _routers(call) for member in router}
     is_short = call.rank > 0 and call.x.shape[call["dim"]] <= _MOST_EXPERTS
     return bool(in_routers) and is_short and _holds_logits(call.operand(0), in_routers)
 
 
 @builtin(aten.softmax.int, when=_weighs_experts)
 def weights_of_experts(scores: Tensor, dim: int, dtype: Any) -> Tensor:
-    """The HTP's fp16 softmax would make what the experts give 0.1% too small: writes it out. A layer then finds by
-    how much the weights miss a total of 1, before it rounds, and that is taken off.
+    """The HTP's fp16 softmax would make what the experts give 0.1% too small: writes it out. A layer then finds by how
+    much the weights miss a total of 1, before it rounds, and that is taken off.
+
+    Before: softmax(logits)
+    After:  w - w * linear(w, ones, -1), where w is the softmax written out
     """
     scores = scores.movedim(dim, -1)
     terms = (scores - scores.amax(-1, keepdim=True)).exp()
@@ -82,13 +89,21 @@ def _sums_before_router(call: Call) -> bool:
 
 @builtin(aten.cumsum.default, when=_sums_before_router)
 def running_sum_before_router(x: Tensor, dim: int) -> Tensor:
-    """The HTP's fp16 running sum rounds up at every step, and a product with a triangle of ones rounds once."""
+    """The HTP's fp16 running sum rounds up at every step, and a product with a triangle of ones rounds once.
+
+    Before: cumsum(x)
+    After:  x @ triu(ones)
+    """
     return arithmetic.quantized_cumulative_sum(x, dim)
 
 
 @builtin(aten.silu.default, when=_is_before_router)
 def silu_before_router(x: Tensor) -> Tensor:
-    """The HTP's fp16 SiLU has twice the error of rounding, and fused into a layer 15 times: takes it by `tanh`."""
+    """The HTP's fp16 SiLU has twice the error of rounding, and fused into a layer 15 times: takes it by `tanh`.
+
+    Before: silu(x)
+    After:  x / 2 + x / 2 * tanh(x / 2)
+    """
     half = x * 0.5
     return half + half * half.tanh()
 
@@ -101,7 +116,11 @@ def _activates_before_router(call: Call) -> bool:
 
 @builtin(aten.gelu.default, aten.sigmoid.default, when=_activates_before_router, once=True)
 def activation_before_router(x: Tensor, *, op: OpOverload, **keywords: Any) -> Tensor:
-    """Fused into a layer, it triples the error that reaches a router: gives the layer an idle clamp to fuse instead."""
+    """Fused into a layer, it triples the error that reaches a router: gives the layer an idle clamp to fuse instead.
+
+    Before: gelu(linear(x))
+    After:  gelu(clamp(linear(x), min=-65504))
+    """
     return op(idle_clamp(x), **keywords)
 
 
@@ -121,14 +140,18 @@ def _loses_digits_before_router(call: Call) -> bool:
     if weight is None or len(call.operand("weight").users) > 1 or rules & set(rules_of(call.node)):
         return False
     layers = call.node.graph.find_nodes(op="call_function", target=aten.linear.default)
-    if not _is_before_router(call) or not any("grouped_product" in rules_of(each) for each in layers):
+    if not _is_before_router(call) or not any("grouped_product" in rules_of(layer) for layer in layers):
         return False
     return bool(((weight - _rounded(weight)).abs() > _LEAST_STEP).any())
 
 
 @builtin(aten.linear.default, when=_loses_digits_before_router, once=True)
 def weights_before_router(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Rounding float32 weights makes a fifth of the noise that reaches a router: keeps the rest of each as well."""
+    """Rounding float32 weights makes a fifth of the noise that reaches a router: keeps the rest of each as well.
+
+    Before: linear(x, weight)
+    After:  linear(cat([x, x]), cat([weight.half(), weight - weight.half()]))
+    """
     return aten.linear(torch.cat([x, x], -1), _in_two_parts(weight), *([] if bias is None else [bias]))
 
 
@@ -165,6 +188,9 @@ def exact_choice(
 ) -> Any:
     """Experts that nearly tie are told apart by less than fp16 keeps of a router's weights and logits: ranks them by a
     second layer, which holds the rest of each weight and takes off the last chosen logit before it rounds.
+
+    Before: topk(linear(x, weight), k)
+    After:  topk(linear(cat([x, x, kth logit]), cat([weight.half(), rest of weight, -1])), k)
     """
     if term is not None:
         logits, bias = logits + term, term.flatten() if bias is None else bias + term.flatten()

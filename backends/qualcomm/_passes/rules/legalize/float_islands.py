@@ -13,7 +13,11 @@ _FOR_NAN = TESTS | {aten.nan_to_num.default}
 
 @graph_rule
 def cast_in_fp16(editor: Editor) -> None:
-    """A cast between integers and quantized values would convert the stored numbers: goes through fp16."""
+    """A cast between integers and quantized values would convert the stored numbers: goes through fp16.
+
+    Before: x.int(), quantized
+    After:  dequantize(x).int()
+    """
     for node in editor.graph.find_nodes(op="call_function", target=aten._to_copy.default):
         call = Call.of(node, editor)
         if call and call.quantized and (casts_between(1, 2)(call) or casts_between(2, 1)(call)):
@@ -27,7 +31,11 @@ def cast_in_fp16(editor: Editor) -> None:
 
 @graph_rule
 def input_test_in_fp16(editor: Editor) -> None:
-    """Quantizing an input loses its NaN and its exact values: tests for them before that, where the chip has fp16."""
+    """Quantizing an input loses its NaN and its exact values: tests for them before that, where the chip has fp16.
+
+    Before: isnan(quantize(input))
+    After:  isnan(input)
+    """
     for node in editor.graph.nodes if editor.context.hardware.has_fp16 else ():
         call = Call.of(node, editor)
         if not call or not call.quantized or not (call.op in _FOR_NAN or _finds_a_value(call)):

@@ -1,4 +1,4 @@
-"""64-bit integers, which the HTP takes only at the borders of a graph."""
+"""64-bit integers, which the HTP takes only as a graph's inputs and outputs."""
 
 import operator
 
@@ -17,7 +17,11 @@ from ...ops import NATIVE, aten
 )
 @graph_rule
 def int32_indices(editor: Editor) -> None:
-    """Stock cannot store int64 constants, and writes TopK's int32 indices into an int64 tensor: computes in int32."""
+    """Stock cannot store int64 constants, and writes TopK's int32 indices into an int64 tensor: computes in int32.
+
+    Before: topk(x).indices + stored int64
+    After:  (topk(x).indices.int() + stored int32).long()
+    """
     nodes = [node for node in editor.graph.nodes if _is_long(editor, node)]
     culprits = [node for node in nodes if _trips_stock(editor, node)]
     if not culprits:
@@ -28,7 +32,7 @@ def int32_indices(editor: Editor) -> None:
     was_long = set(nodes)
     for node in list(editor.graph.nodes):
         takes_int32 = node.target in NATIVE and not origin.is_kept_on_cpu(node)
-        sources = [each for each in node.all_input_nodes if each in was_long]
+        sources = [source for source in node.all_input_nodes if source in was_long]
         for source in sources:
             if takes_int32 or _is_topk_index(source) or not _is_long(editor, source):
                 if source not in narrow:

@@ -33,7 +33,8 @@ def _cancels_shift(reader: Call | None, scores: Node, axis: int) -> bool:
         return reader["dim"] in (axis, reader.rank + axis)
     if reader.op is aten.amax.default:
         return all(
-            each and each.op is aten.sub.Tensor and _cancels_shift(each, scores, axis) for each in reader.consumers
+            consumer and consumer.op is aten.sub.Tensor and _cancels_shift(consumer, scores, axis)
+            for consumer in reader.consumers
         )
     is_difference = reader.op is aten.sub.Tensor and reader.operand(0) is scores and reader["alpha"] == 1
     return is_difference and _is_greatest_of_rows(reader.producer(1), scores, axis)
@@ -43,7 +44,10 @@ def _reads_only_fills(reader: Call | None) -> bool:
     """As `fully_masked_row` does, to find what two masks both hide."""
     if reader is None or reader.op is not aten.maximum.default:
         return False
-    return all(each and each.op is aten.clamp.default and _hides(each, each["max"]) for each in reader.consumers)
+    return all(
+        consumer and consumer.op is aten.clamp.default and _hides(consumer, consumer["max"])
+        for consumer in reader.consumers
+    )
 
 
 def _slope(reader: Call, scores: Node) -> float:
@@ -62,7 +66,7 @@ def _slope(reader: Call, scores: Node) -> float:
 def _axis_after(reader: Call, axis: int) -> int | None:
     """None if the rows do not stay whole."""
     if reader.op is aten.permute.default:
-        return [each % reader.rank for each in reader[1]].index(reader.rank + axis) - reader.rank
+        return [axis % reader.rank for axis in reader[1]].index(reader.rank + axis) - reader.rank
     return None if reader.op in RESHAPES and reader.out.shape[axis:] != reader.x.shape[axis:] else axis
 
 
@@ -77,7 +81,7 @@ def _gain(call: Call, axis: int, reach: int = _LONGEST) -> float:
         onward = _axis_after(reader, axis)
         return 0 if onward is None else slope * _gain(reader, onward, reach - 1)
 
-    return min((through(each) for each in call.consumers if not _reads_only_fills(each)), default=0)
+    return min((through(consumer) for consumer in call.consumers if not _reads_only_fills(consumer)), default=0)
 
 
 def _axis_of_large_rows(call: Call) -> int | None:
@@ -110,7 +114,11 @@ def _less_greatest(editor: Editor, product: Call, axis: int) -> Node:
 
 @graph_rule
 def shift_large_scores(editor: Editor) -> None:
-    """Where the samples take attention's scores past 64 in fp16, computes them again, less the greatest of each row."""
+    """Where the samples take attention's scores past 64 in fp16, computes them again, less the greatest of each row.
+
+    Before: softmax(q @ k)
+    After:  softmax(cat([q, amax(q @ k)], -1) @ cat([k, -1], -2))
+    """
     calls = (Call.of(node, editor) for node in editor.graph.nodes if node.target in PRODUCTS)
     if large := [(call, axis) for call in calls if call and (axis := _axis_of_large_rows(call))]:
         for product, axis in large:

@@ -29,7 +29,11 @@ _ON_BOOLS = {
 
 @builtin(_LOGICAL)
 def logical(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
-    """The HTP's logic takes booleans only."""
+    """The HTP's logic takes booleans only.
+
+    Before: logical_and(x, y)
+    After:  x.bool() & y.bool()
+    """
     return _LOGICAL[op](x.bool(), y.bool())
 
 
@@ -39,7 +43,11 @@ def logical(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
     when=lambda call: call.op is aten.bitwise_not.default or call.x.dtype != torch.bool,
 )
 def negation(x: Tensor, *, op: OpOverload) -> Tensor:
-    """Stock has no bitwise not, and its logical not takes booleans only."""
+    """Stock has no bitwise not, and its logical not takes booleans only.
+
+    Before: ~mask, logical_not(x)
+    After:  logical_not(mask), x == 0
+    """
     if x.dtype == torch.bool:
         return x.logical_not()
     return x == 0 if op is aten.logical_not.default else -1 - x
@@ -50,11 +58,19 @@ def negation(x: Tensor, *, op: OpOverload) -> Tensor:
     when=lambda call: all(getattr(call[index], "dtype", type(call[index])) in (torch.bool, bool) for index in (0, 1)),
 )
 def arithmetic_on_bools(x: Tensor, y: Any, *, op: OpOverload) -> Tensor:
-    """The HTP neither adds nor compares booleans."""
+    """The HTP neither adds nor compares booleans.
+
+    Before: a + b, a == b
+    After:  a | b, ~(a ^ b)
+    """
     return _ON_BOOLS[op](x, as_tensor(y, x))
 
 
 @builtin(aten.where.self, when=lambda call: call.out.dtype == torch.bool)
 def select_bools(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """The HTP's Select takes no booleans."""
+    """The HTP's Select takes no booleans.
+
+    Before: where(mask, a, b)
+    After:  (mask & a) | (~mask & b)
+    """
     return (condition & x) | (~condition & y)

@@ -38,7 +38,7 @@ def _masks(call: Call | None) -> list[_Mask]:
         masks = [_Mask(scores, call.number(call.operand(3 - scores)) or 0, True) for scores in (1, 2)]
     else:
         masks = [_Mask(scores, -call.bounds(1 - scores).sentinel, False) for scores in (0, 1) if len(call.inputs) == 2]
-    return [each for each in masks if each.fill <= -LEAST_FILL and call[each.scores].shape == call.out.shape]
+    return [mask for mask in masks if mask.fill <= -LEAST_FILL and call[mask.scores].shape == call.out.shape]
 
 
 def _pair(call: Call) -> tuple[Any, ...] | None:
@@ -72,9 +72,13 @@ def _hidden_by(mask: _Mask, operand: Tensor) -> Tensor:
 
 @builtin(aten.add.Tensor, aten.where.self, when=_pair, operands=_pair, once=True)
 def pair_of_masks(scores: Tensor, operands: list[Tensor], kinds: list[tuple[int, float, bool]]) -> Tensor:
-    """fp16 cannot tell the depths of two fills and their sum apart: spaces them evenly, from the top of each row."""
-    masks = [_Mask(*each) for each in kinds]
-    first, second = hidden = [_hidden_by(*each) for each in zip(masks, operands, strict=True)]
+    """fp16 cannot tell the depths of two fills and their sum apart: spaces them evenly, from the top of each row.
+
+    Before: softmax(scores + causal mask + padding mask)
+    After:  softmax(scores + (depth - amax(depth)) * 8192), where depth ranks the four cases
+    """
+    masks = [_Mask(*kind) for kind in kinds]
+    first, second = hidden = [_hidden_by(*pair) for pair in zip(masks, operands, strict=True)]
     cases = [list(itertools.compress(masks, flags)) for flags in itertools.product((False, True), repeat=2)]
     levels, zero = [_level(case) for case in cases], scalar(0, scores)
     neither, only_second, only_first, both = (
@@ -82,14 +86,14 @@ def pair_of_masks(scores: Tensor, operands: list[Tensor], kinds: list[tuple[int,
     )
     depth = torch.where(first, torch.where(second, both, only_first), torch.where(second, only_second, neither))
 
-    def unless_lost(x: Tensor, later: int, own: Sequence[Tensor] = ()) -> Tensor:
+    def unless_lost(x: Tensor, later: int, known: Sequence[Tensor] = ()) -> Tensor:
         """Zero where a mask from `later` on replaces it, or any leaves nothing of it."""
         flags = [
             hidden[index]
             for index, mask in enumerate(masks)
             if (index >= later and mask.is_select) or -mask.fill >= ABSORBING
         ]
-        return torch.where(functools.reduce(torch.logical_or, [*own, *flags]), zero, x) if own or flags else x
+        return torch.where(functools.reduce(torch.logical_or, [*known, *flags]), zero, x) if known or flags else x
 
     term = (depth - depth.amax(-1, keepdim=True)) * _STEP
     for index, mask in enumerate(masks):

@@ -31,7 +31,11 @@ def _with_levels(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(PRODUCTS, when=_with_levels, operands=_with_levels, once=True)
 def product_by_bytes(left: Tensor, right: Tensor, levels_per_unit: float, *, out: Tensor) -> Tensor:
-    """Keeps the 16 bits of the second operand: adds a product with its high byte to one with its low byte."""
+    """Keeps the 16 bits of the second operand: adds a product with its high byte to one with its low byte.
+
+    Before: left @ right
+    After:  (left @ high byte + left @ low byte) * step
+    """
     levels = right * levels_per_unit
     high = levels.clamp(-_LEVELS, _LEVELS).round()
     low = levels - high

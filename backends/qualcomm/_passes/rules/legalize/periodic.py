@@ -30,7 +30,7 @@ def only_turns(call: Call, depth: int = 8) -> bool:
 
 
 def split_constant(call: Call | None) -> tuple[int, Any, int] | None:
-    """Of a product with a constant: the position of the other operand, the constant and its exponent."""
+    """Reads a product with a constant: the position of the other operand, the constant, and its exponent of 1 or -1."""
     if call is None or call.op not in (aten.mul.Tensor, aten.div.Tensor) or not call.out.is_floating_point():
         return None
     for index in (0, 1) if call.op is aten.mul.Tensor else (0,):
@@ -60,10 +60,11 @@ def _angle(call: Call) -> tuple[Call, int, Sequence[int], list[tuple[Any, int]]]
 
 
 def turns_of(constants: Sequence[tuple[Any, int]]) -> Tensor:
+    """Multiplies constants with exponents of 1 or -1, in float64, and converts the product from radians to turns."""
     result = torch.full((), 1 / math.tau, dtype=torch.float64)
-    for each, exponent in constants:
-        each = each.double() if isinstance(each, Tensor) else each
-        result = result * each if exponent == 1 else result / each
+    for constant, exponent in constants:
+        constant = constant.double() if isinstance(constant, Tensor) else constant
+        result = result * constant if exponent == 1 else result / constant
     return result
 
 
@@ -73,7 +74,10 @@ def _large_angle(call: Call, of_integers: bool) -> tuple[Any, ...] | None:
     first, index, shape, constants = found
     if (first.bounds(index).whole is Wholeness.EXACT) != of_integers:
         return None
-    data = [(each if (stored := call.data_of(each)) is None else stored, exponent) for each, exponent in constants]
+    data = [
+        (constant if (stored := call.data_of(constant)) is None else stored, exponent)
+        for constant, exponent in constants
+    ]
     fastest = float(turns_of(data).abs().max()) * math.tau
     is_table = math.prod(shape) < call.out.numel()
     needed = of_integers or (not call.quantized and (is_table or fastest >= HIGH_FREQUENCY))
@@ -97,7 +101,11 @@ def _fraction(turns: Tensor) -> Tensor:
 def angle_of_position(
     position: Tensor, shape: Sequence[int], constants: Sequence[tuple[Any, int]], *, out: Tensor, quantized: bool
 ) -> Tensor:
-    """An integer times a frequency, as in a rotary embedding: adds up the phase of each byte, in integers."""
+    """An integer times a frequency, as in a rotary embedding: adds up the phase of each byte, in integers.
+
+    Before: sin(position * frequency)
+    After:  sin((sum of each byte of position * its phase, in int32) % one turn)
+    """
     rest, turns = position.int().reshape(shape), turns_of(constants)
     phase = scalar(_TURN // _STEPS // 2, rest)  # rounds to the nearest step
     for place in range(4):
@@ -113,7 +121,7 @@ def angle_of_position(
 
 
 def _leading_bits(value: Tensor) -> Tensor:
-    """Five of them."""
+    """Rounds to five significant bits."""
     unit = torch.exp2(value.abs().clamp(min=2.0**-20).log2().floor() - 4)
     return (value / unit).round() * unit
 
@@ -130,11 +138,15 @@ def _leading_bits(value: Tensor) -> Tensor:
     operands=lambda call: _large_angle(call, of_integers=False),
 )
 def fourier_feature(x: Tensor, shape: Sequence[int], constants: Sequence[tuple[Any, int]], *, out: Tensor) -> Tensor:
-    """A large angle loses its phase in fp16: splits both factors into halves whose products are exact (Dekker)."""
+    """A large angle loses its phase in fp16: splits both factors into halves whose products are exact (Dekker).
+
+    Before: sin(x * 400)
+    After:  sin(2 * pi * the fraction of x * 400 / (2 * pi)), from four partial products
+    """
     x, turns = x.reshape(shape), turns_of(constants)
     first = _leading_bits(turns)
     second = _leading_bits(turns - first)
-    first, second, third = (each.to(out.dtype) for each in (first, second, turns - first - second))
+    first, second, third = (term.to(out.dtype) for term in (first, second, turns - first - second))
     wide = x * (33 / 32)
     high = (wide - (wide - x * (1 / 32))) * 32
     low = x - high
@@ -150,5 +162,9 @@ def _is_large_angle(call: Call) -> bool:
 
 @builtin(aten.sin.default, aten.cos.default, when=_is_large_angle, once=True)
 def large_angle(x: Tensor, *, op: OpOverload, out: Tensor) -> Tensor:
-    """The HTP's sine loses the phase of a large angle, wherever that comes from: drops its whole turns first."""
+    """The HTP's sine loses the phase of a large angle, wherever that comes from: drops its whole turns first.
+
+    Before: sin(x)
+    After:  sin(2 * pi * the fraction of x / (2 * pi))
+    """
     return op(fourier_feature(x, x.shape, [], out=out))

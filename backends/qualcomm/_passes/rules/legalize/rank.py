@@ -20,8 +20,9 @@ _DEEP = 16  # values of the last axis, from which its rows fill tiles better tha
 
 
 def is_too_high(call: Call) -> bool:
-    high = [each for each in call.tensors if each.dim() > 4]
-    is_slow = any(len(each) > 1 for each in high) and not is_channels_last(call)  # a batch, by 100 times in fp16
+    """Whether the call is above the HTP's rank, or at rank 5 with a batch, which is very slow."""
+    high = [tensor for tensor in call.tensors if tensor.dim() > 4]
+    is_slow = any(len(sizes) > 1 for sizes in high) and not is_channels_last(call)  # a batch, by 100 times in fp16
     return is_slow or call.rank > rank_limit(call.op, high)
 
 
@@ -56,30 +57,38 @@ def _runs_beside(axis: int, rank: int) -> tuple[list[list[int]], int]:
 
 
 def _map_tensors(args: Sequence[Any], function: Any) -> list[Any]:
-    return [function(each) if isinstance(each, Tensor) and each.dim() else each for each in args]
+    return [function(argument) if isinstance(argument, Tensor) and argument.dim() else argument for argument in args]
 
 
 @builtin(ELEMENTWISE, when=is_too_high)
 def elementwise_rank(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> Tensor:
-    """Merges the axes that broadcast alike. If too many remain, expands operands until they do."""
-    operands = _map_tensors(args, lambda each: at_rank(each, out.dim()))
+    """Merges the axes that broadcast alike. If too many remain, expands operands until they do.
+
+    Before: x + y, at rank 6
+    After:  (x.reshape(rank 4) + y.reshape(rank 4)).reshape(rank 6)
+    """
+    operands = _map_tensors(args, lambda operand: at_rank(operand, out.dim()))
     while True:
-        tensors = [each for each in operands if isinstance(each, Tensor) and each.dim()]
-        runs = _runs(out.shape, [tuple(each.shape[axis] == 1 for each in tensors) for axis in range(out.dim())])
+        tensors = [operand for operand in operands if isinstance(operand, Tensor) and operand.dim()]
+        runs = _runs(out.shape, [tuple(tensor.shape[axis] == 1 for tensor in tensors) for axis in range(out.dim())])
         if len(runs) <= 4:
             merged = functools.partial(_merged, runs=_for_tiles(runs, out.shape))
             return op(*_map_tensors(operands, merged), **kwargs).reshape(out.shape)
         leading = runs[1][-1] + 1
         operands = _map_tensors(
-            operands, lambda each, leading=leading: each.expand(*out.shape[:leading], *each.shape[leading:])
+            operands, lambda operand, leading=leading: operand.expand(*out.shape[:leading], *operand.shape[leading:])
         )
 
 
 @builtin(aten.expand.default, when=is_too_high, moves_data=True)
 def expand_rank_down(x: Tensor, size: Sequence[int], *, out: Tensor) -> Tensor:
-    """Merges axes, and expands one run of them at a time if too many remain."""
+    """Merges axes, and expands one run of them at a time if too many remain.
+
+    Before: x.expand(rank 6)
+    After:  x.reshape(rank 4).expand(...).reshape(rank 6)
+    """
     x = at_rank(x, out.dim())
-    runs = _for_tiles(_runs(out.shape, [each == 1 for each in x.shape]), out.shape)
+    runs = _for_tiles(_runs(out.shape, [size == 1 for size in x.shape]), out.shape)
     x, sizes = _merged(x, runs), [math.prod(out.shape[axis] for axis in run) for run in runs]
     if len(runs) <= 4:
         return x.expand(sizes or [1]).reshape(out.shape)
@@ -100,7 +109,11 @@ def _reduces_too_high(call: Call) -> bool:
 
 @builtin(REDUCTIONS, when=_reduces_too_high)
 def reduction_rank(x: Tensor, dim: Any, keepdim: bool, *, op: OpOverload, out: Tensor) -> Tensor:
-    """Merges axes, and reduces one run of them at a time if too many remain."""
+    """Merges axes, and reduces one run of them at a time if too many remain.
+
+    Before: x.sum(dim), at rank 6
+    After:  x.reshape(rank 4).sum(merged dim).reshape(...)
+    """
     axes = axes_of(x, dim)
     runs = _runs(x.shape, [axis in axes for axis in range(x.dim())])
     runs = _for_tiles(runs, x.shape) if len(axes) == 1 else runs
@@ -119,21 +132,33 @@ def _is_too_high_for_its_axis(call: Call) -> bool:
 
 @builtin(aten.slice.Tensor, aten.index_select.default, when=_is_too_high_for_its_axis, moves_data=True)
 def one_axis_rank(x: Tensor, dim: int, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """Merges the axes before and after the one that it works on."""
+    """Merges the axes before and after the one that it works on.
+
+    Before: slice(x, dim), at rank 6
+    After:  slice(x.reshape(before, size, after), 1).reshape(...)
+    """
     runs, axis = _runs_beside(dim, x.dim())
     return op(_merged(x, runs), axis, *args).reshape(out.shape)
 
 
 @builtin(aten.cat.default, when=is_too_high, moves_data=True)
 def cat_rank(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
-    """Merges the axes before and after the one that it joins."""
+    """Merges the axes before and after the one that it concatenates.
+
+    Before: cat(tensors, dim), at rank 6
+    After:  cat(each reshaped to (before, size, after), 1).reshape(...)
+    """
     runs, axis = _runs_beside(dim, out.dim())
-    return torch.cat([_merged(each, runs) for each in tensors], axis).reshape(out.shape)
+    return torch.cat([_merged(tensor, runs) for tensor in tensors], axis).reshape(out.shape)
 
 
 @builtin(aten.flip.default, when=is_too_high, moves_data=True)
 def flip_rank(x: Tensor, dims: Sequence[int]) -> Tensor:
-    """Flips one axis at a time."""
+    """Flips one axis at a time.
+
+    Before: x.flip(dims), at rank 6
+    After:  x.reshape(before, size, after).flip(1).reshape(x.shape), for each axis
+    """
     for dim in dims:
         runs, axis = _runs_beside(dim, x.dim())
         x = _merged(x, runs).flip(axis).reshape(x.shape)
@@ -163,18 +188,22 @@ def _best_move(labels: tuple[int, ...], limit: int) -> tuple[tuple[int, ...], tu
 def _permutes_too_high(call: Call) -> bool:
     """At rank 5 only changes of layout stay, as they cancel or merge with those of stock's layout pass."""
     order = [axis % call.rank for axis in call[1]]
-    feeds_frames = call.producer() is None and all(each and each.op is aten.conv3d.default for each in call.consumers)
+    feeds_frames = call.producer() is None and all(
+        consumer and consumer.op is aten.conv3d.default for consumer in call.consumers
+    )
     changes_layout = order in ([0, 2, 3, 4, 1], [0, 4, 1, 2, 3]) or (order == [0, 2, 1, 3, 4] and feeds_frames)
     return call.rank > 4 and not (changes_layout and call.x.is_floating_point())
 
 
 def _held_channels_last(beside: Sequence[Call | None], shape: Sequence[int], before: bool) -> list[int] | None:
     """The shape of the image or volume that a convolution on this side holds, also behind a reshape."""
-    for each in beside:
-        if each is not None and each.op in RESHAPES:
-            whole, further = (each.x.shape, [each.producer()]) if before else (each.out.shape, each.consumers)
+    for neighbour in beside:
+        if neighbour is not None and neighbour.op in RESHAPES:
+            whole, further = (
+                (neighbour.x.shape, [neighbour.producer()]) if before else (neighbour.out.shape, neighbour.consumers)
+            )
         else:
-            whole, further = shape, [each]
+            whole, further = shape, [neighbour]
         if len(whole) in (4, 5) and any(map(wants_channels_last, further)) and _last_order(shape, whole):
             return list(whole)
     return None
@@ -208,6 +237,9 @@ def permute_rank(
 
     If over four remain, takes the transposes that each join the most. Beside a convolution it starts or ends
     channels-last.
+
+    Before: x.permute(0, 1, 3, 2, 4, 5)
+    After:  x.reshape(a * b, c, d, e * f).permute(0, 2, 1, 3).reshape(...)
     """
     order = [axis % x.dim() for axis in dims]
     if source:
@@ -235,5 +267,9 @@ def _transposed(x: Tensor, order: Sequence[int]) -> Tensor:
 
 @builtin(aten.unsqueeze.default, when=lambda call: call.rank > MAX_RANK, operands=first_operand, moves_data=True)
 def unsqueeze_rank(x: Tensor, *, out: Tensor) -> Tensor:
-    """Past the HTP's ranks only a reshape costs no operator."""
+    """Past the HTP's ranks only a reshape costs no operator.
+
+    Before: x.unsqueeze(0), at rank 5
+    After:  x.reshape(1, *x.shape)
+    """
     return x.reshape(out.shape)

@@ -40,8 +40,10 @@ def _with_logits(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(ARG_REDUCTIONS, aten.topk.default, when=_with_logits, operands=_with_logits)
 def rank_logits(logits: Tensor, crop: list[Any], probabilities: Tensor, *args: Any, op: OpOverload) -> Any:
-    """In 8 bits all but the first classes of a softmax are zero, and in fp16 a router's experts tie: ranks the
-    logits.
+    """In 8 bits all but the first classes of a softmax are zero, and in fp16 a router's experts tie: ranks the logits.
+
+    Before: argmax(softmax(logits))
+    After:  argmax(logits)
     """
     logits = aten.slice(logits, *crop) if crop else logits
     if op is not aten.topk.default:

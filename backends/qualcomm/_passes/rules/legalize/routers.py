@@ -16,8 +16,8 @@ _LONGEST = 8  # operators from a router's layer to its choice
 
 def _is_used(index: Node) -> bool:
     """In the graph, and not only returned as a class beside its probability."""
-    readers = (each for each in index.users if each.op != "output" and not _reads_probability(each))
-    return any(_is_used(each) if each.target in COPIES and each.args[0] is index else True for each in readers)
+    readers = (user for user in index.users if user.op != "output" and not _reads_probability(user))
+    return any(_is_used(reader) if reader.target in COPIES and reader.args[0] is index else True for reader in readers)
 
 
 def _reads_probability(node: Node) -> bool:
@@ -25,11 +25,12 @@ def _reads_probability(node: Node) -> bool:
 
 
 def choices(graph: Graph) -> list[Node]:
+    """Returns the graph's calls of `topk` and `argmax`."""
     return [node for op in CHOICES for node in graph.find_nodes(op="call_function", target=op)]
 
 
 def router_of(choice: Call | None) -> list[Call]:
-    """The operators from a choice back to its linear layer. Empty if it is no router."""
+    """Returns the operators from a choice back to its linear layer, or none if it is not a router."""
     if choice is None:
         return []
     is_pair = choice.op is aten.topk.default
@@ -37,7 +38,7 @@ def router_of(choice: Call | None) -> list[Call]:
         return []
     path = [choice]
     while len(path) <= _LONGEST and (path[-1] is choice or path[-1].op in _SCORING):
-        scores = [each for each in path[-1].producers if each and is_float(each.out)]
+        scores = [producer for producer in path[-1].producers if producer and is_float(producer.out)]
         if not scores:
             break
         path.append(scores[0])
@@ -46,10 +47,14 @@ def router_of(choice: Call | None) -> list[Call]:
 
 @graph_rule
 def router_in_16_bits(editor: Editor) -> None:
-    """In 8 bits the scores of experts often tie: a router's one small layer and its choice get 16."""
+    """In 8 bits the scores of experts often tie: a router's one small layer and its choice get 16.
+
+    Before: topk(softmax(linear(x))), in 8a8w
+    After:  the same in 16a8w
+    """
     for node in choices(editor.graph):
         path = router_of(Call.of(node, editor))
-        if path and all(each.precision.activation_bits == 8 and not is_dequantize(each.operand(0)) for each in path):
-            for each in path:
-                origin.stamp(each.node, precision=A16W8)
+        if path and all(step.precision.activation_bits == 8 and not is_dequantize(step.operand(0)) for step in path):
+            for step in path:
+                origin.stamp(step.node, precision=A16W8)
             editor.fired("router_in_16_bits", node)

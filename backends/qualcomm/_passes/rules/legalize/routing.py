@@ -1,7 +1,4 @@
-"""A loop over experts that picks each one's rows by `where` or a mask, and writes the results back by index.
-
-rows, = where(mask); y.index_add(0, rows, expert(x[rows]))  ->  y + where(mask, expert(x), 0)
-"""
+"""A loop over experts that picks each one's rows by `where` or a mask, and writes the results back by index."""
 
 import operator
 from typing import Any
@@ -32,7 +29,11 @@ COST = "every expert computes all rows, and those that were not routed to it are
 
 @graph_rule
 def dense_routing(editor: Editor) -> None:
-    """The HTP has no shapes that depend on data. If each picked row is computed by itself, computes them all."""
+    """The HTP has no shapes that depend on data. If each picked row is computed by itself, computes them all.
+
+    Before: rows, = where(mask); y.index_add(0, rows, expert(x[rows]))
+    After:  y + where(mask, expert(x), 0)
+    """
     _spell_masks_alike(editor)
     starts: dict[Node, list[Call]] = {}
     for node in editor.graph.nodes:
@@ -47,7 +48,7 @@ def dense_routing(editor: Editor) -> None:
         mask = _mask_of(first)
         if (
             mask
-            and (picked := _picked(editor, [each.node for each in (first, *others)]))
+            and (picked := _picked(editor, [call.node for call in (first, *others)]))
             and _can_be_dense(editor, picked, mask)
         ):
             editor.fired("dense_routing", first.node)
@@ -67,7 +68,10 @@ def _spell_masks_alike(editor: Editor) -> None:
                 editor.replace(node, first)
         elif call.op is aten.masked_scatter.default and _row_axis(call[2]) == 0 and (mask := _mask_of_rows(call)):
             rows = str(call[2].shape[0])
-            if found := next((own for own in counted if counted[own] == rows and _same_mask(own, mask)), None):
+            if found := next(
+                (other_mask for other_mask in counted if counted[other_mask] == rows and _same_mask(other_mask, mask)),
+                None,
+            ):
                 write = editor.add_call(
                     aten.index_put.default, (call.operand(0), [found], call.operand(2)), {}, node, node
                 )
@@ -94,7 +98,7 @@ def _mask_of(call: Call) -> Node | None:
     if call.op in _FINDS:
         return call.node.all_input_nodes[0]
     takes_indices = call.op in (aten.index.Tensor, aten.index_put.default)
-    given = [each for each in call.operand(1) if each is not None] if takes_indices else []
+    given = [index for index in call.operand(1) if index is not None] if takes_indices else []
     return given[0] if len(given) == 1 and call.value_of(given[0]).dtype == torch.bool else None
 
 
@@ -115,22 +119,22 @@ def _row_axis(value: Any) -> int | None:
 
 
 def _only_checks_count(editor: Editor, node: Node) -> bool:
-    return node.op != "output" and not any(isinstance(each, Tensor) for each in tree_leaves(editor.value(node)))
+    return node.op != "output" and not any(isinstance(leaf, Tensor) for leaf in tree_leaves(editor.value(node)))
 
 
 def _can_be_dense(editor: Editor, picked: list[Node], mask: Node) -> bool:
     inside = set(picked)
     for node in picked:
         if origin.is_kept_on_cpu(node) or any(
-            editor.has_symbols(each) and each not in inside for each in node.all_input_nodes
+            editor.has_symbols(source) and source not in inside for source in node.all_input_nodes
         ):
             return False
         if node.target is operator.getitem or _only_checks_count(editor, node):
             continue
         call = Call.of(node, editor)
-        counts = [each for each in node.all_input_nodes if each in inside and _only_checks_count(editor, each)]
+        counts = [source for source in node.all_input_nodes if source in inside and _only_checks_count(editor, source)]
         if not call or (
-            counts and (call.op not in RESHAPES or any(each.target is not aten.sym_size.int for each in counts))
+            counts and (call.op not in RESHAPES or any(count.target is not aten.sym_size.int for count in counts))
         ):
             return False
         if not _keeps_rows_apart(call, mask):
@@ -147,7 +151,7 @@ def _keeps_rows_apart(call: Call, mask: Node) -> bool:
             and call.x.dtype != torch.bool
             and _target_axis(call) is not None
         )
-    if None in [_row_axis(each) for each in tree_leaves(call.out)]:
+    if None in [_row_axis(leaf) for leaf in tree_leaves(call.out)]:
         return False
     if call.op in _FINDS or call.op in _LOOKS_UP:
         return axis is None and _mask_of(call) in (None, mask)
@@ -158,14 +162,14 @@ def _keeps_rows_apart(call: Call, mask: Node) -> bool:
         return (
             axis is not None
             and axis < call.x.dim() - normed
-            and all(_row_axis(each) is None for each in call.inputs[1:])
+            and all(_row_axis(value) is None for value in call.inputs[1:])
         )
     if call.op in _ON_NAMED_AXES:
         named = tree_leaves(call["dim"])
         return (
             axis is not None
             and None not in named
-            and axis not in [each % call.inputs[0].dim() for each in named or [axis]]
+            and axis not in [dim % call.inputs[0].dim() for dim in named or [axis]]
         )
     return call.op in _ON_EACH_VALUE or torch.Tag.pointwise in call.op.tags
 
@@ -184,7 +188,7 @@ def _make_dense(editor: Editor, picked: list[Node], mask: Node) -> None:
     checks = [node for node in picked if _only_checks_count(editor, node)]
     for node in picked:
         if node not in checks:
-            node.args = map_arg(node.args, lambda each: len(cells) if each in checks else each)
+            node.args = map_arg(node.args, lambda operand: len(cells) if operand in checks else operand)
     for node in reversed(checks):
         editor.graph.erase_node(node)
     for node in picked:
@@ -193,8 +197,8 @@ def _make_dense(editor: Editor, picked: list[Node], mask: Node) -> None:
         call = Call.of(node, editor)
         if call and _mask_of(call):
             columns = [
-                editor.add_constant(each, node)
-                for each in ([cells] if call.op is aten.nonzero.default else cells.unbind(1))
+                editor.add_constant(positions, node)
+                for positions in ([cells] if call.op is aten.nonzero.default else cells.unbind(1))
             ]
             if call.op in _FINDS:
                 editor.replace(node, columns[0] if call.op is aten.nonzero.default else columns)
@@ -222,7 +226,7 @@ def _write_picked_rows(editor: Editor, node: Node, valid: Node, axis: int) -> No
     # A row that was not picked may aim at the same place as one that was, so they are added up.
     zeros = add(aten.zeros_like.default, node.args[0])
     total, hits = (
-        add(aten.index_put.default, zeros, node.args[1], masked(each), True)
-        for each in (values, add(aten.ones_like.default, values))
+        add(aten.index_put.default, zeros, node.args[1], masked(updates), True)
+        for updates in (values, add(aten.ones_like.default, values))
     )
     editor.replace(node, add(aten.where.self, add(aten.gt.Scalar, hits, 0.5), total, node.args[0]))

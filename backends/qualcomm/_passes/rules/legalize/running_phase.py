@@ -52,10 +52,10 @@ def _running_phase(call: Call) -> tuple[Any, ...] | None:
     if total.op is not aten.cumsum.default or not total.x.is_floating_point() or not total.x.dim():
         return None
     axis = total["dim"] % total.rank
-    turns = turns_of([(own if (data := call.data_of(own)) is None else data, power) for own, power in after])
+    turns = turns_of([(factor if (data := call.data_of(factor)) is None else data, power) for factor, power in after])
     first, key, before_sum = _behind_constants(total, axis, bool(((turns - turns.round()).abs() < 1e-6).all()))
     size, length = first.observed(key).size, total.x.shape[axis]
-    has_tables = any(call.number(own) is None for own, _ in before_sum)
+    has_tables = any(call.number(factor) is None for factor, _ in before_sum)
     if not size or first[key].dim() != total.rank or first[key].shape[axis] != length or (views and has_tables):
         return None
     if views and first[key].shape != total.x.shape:
@@ -70,10 +70,10 @@ def _exact_totals(terms: Tensor, axis: int) -> Tensor:
     if (length := rows.shape[1]) <= _BLOCK:
         return from_rows(rows.cumsum(1).int(), terms, axis)
     blocks = between_fills(rows, 1, 0, -length % _BLOCK, 0).reshape(len(rows), -1, _BLOCK).cumsum(2).int()
-    own = totals = part(blocks, 2, _BLOCK - 1, _BLOCK).flatten(1)
+    block_totals = totals = part(blocks, 2, _BLOCK - 1, _BLOCK).flatten(1)
     for level in range((totals.shape[1] - 1).bit_length()):
         totals = totals + between_fills(part(totals, 1, 0, -(1 << level)), 1, 1 << level, 0, 0)
-    return from_rows(part((blocks + (totals - own)[..., None]).flatten(1), 1, 0, length), terms, axis)
+    return from_rows(part((blocks + (totals - block_totals)[..., None]).flatten(1), 1, 0, length), terms, axis)
 
 
 @builtin(
@@ -86,7 +86,11 @@ def _exact_totals(terms: Tensor, axis: int) -> Tensor:
 def accumulated_phase(
     x: Tensor, scale: float, axis: int, views: Views, constants: Sequence[tuple[Any, int]], *, out: Tensor
 ) -> Tensor:
-    """`sin(cumsum(x) * c)`: sums the whole parts and the fractions of `x` in integers, and drops whole turns."""
+    """A running phase outgrows fp16: sums the whole parts and the fractions in integers, and drops whole turns.
+
+    Before: sin(cumsum(x) * c)
+    After:  sin(phase of cumsum(whole parts) + phase of cumsum(fractions))
+    """
     scaled = x * scale
     whole, angles = scaled.round(), []
     for terms, unit in ((whole, scale), (((scaled - whole) * _UNIT).round(), scale * _UNIT)):

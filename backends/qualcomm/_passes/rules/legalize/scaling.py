@@ -49,7 +49,11 @@ _LIKE_RELU = overloads(aten.gelu, aten.silu, aten.hardswish, aten.elu)
 
 @graph_rule
 def scale_into_range(editor: Editor) -> None:
-    """fp16 ends at 65,504: scales by a power of two what the samples take near that, as far as it stays so large."""
+    """fp16 ends at 65,504: scales by a power of two what the samples take near that, as far as it stays so large.
+
+    Before: log(x * x)
+    After:  log((x / 16) * (x / 16)) + log(256)
+    """
     calls = [call for node in editor.graph.nodes if (call := Call.of(node, editor)) and _is_in_fp16(call)]
     if any(call.op in _MAY_OVERFLOW for call in calls):
         editor.observed.forget()
@@ -117,10 +121,10 @@ class _Scaler:
             (observed := self._editor.observed(operand)).is_whole and observed.size == 1 for operand in operands
         )
         for operand in operands:
-            own = self._editor.observed(operand).size
+            observed_size = self._editor.observed(operand).size
             is_given = not isinstance(operand, Node) or operand.op != "call_function"
-            is_fill = is_given and own >= (-MASKED if self._is_stored(operand) else FP16_MAX)
-            is_handed_on = operand in self._fills and (call.op in _LINEAR or size <= own)
+            is_fill = is_given and observed_size >= (-MASKED if self._is_stored(operand) else FP16_MAX)
+            is_handed_on = operand in self._fills and (call.op in _LINEAR or size <= observed_size)
             if is_handed_on or (is_fill and (call.op in _LINEAR or scales_a_flag)):
                 self._fills.add(call.node)
         return call.node in self._fills

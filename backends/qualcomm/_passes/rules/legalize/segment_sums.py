@@ -13,7 +13,7 @@ Views = list[tuple[Any, tuple[Any, ...]]]
 
 
 def viewed(call: Call, key: int) -> tuple[Call | None, Views]:
-    """The call behind an operand's views, and those views in their order."""
+    """Returns the call behind an operand's views, and those views in their order."""
     found, views = seen(call, bare(call, call.operand(key))), Views()
     while found and found.op in _VIEWS:
         views.insert(0, (aten.reshape.default if found.op is aten.view.default else found.op, found.node.args[1:]))
@@ -31,7 +31,11 @@ def _segments(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(DIFFERENCES, when=_segments, operands=_segments)
 def segment_sum(x: Tensor, dim: int, ends: Views, starts: Views) -> Tensor:
-    """Two large totals cancel in fp16. Those of the whole parts are exact up to 2,048, and the rest stays small."""
+    """Two large totals cancel in fp16. Those of the whole parts are exact up to 2,048, and the rest stays small.
+
+    Before: cumsum(x)[i] - cumsum(x)[j]
+    After:  that difference for round(x), plus the same for x - round(x)
+    """
 
     def difference(terms: Tensor) -> Tensor:
         sides = [terms.cumsum(dim)] * 2

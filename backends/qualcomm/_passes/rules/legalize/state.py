@@ -10,7 +10,11 @@ from ...ops import BARRIER, aten
 
 @graph_rule
 def copy_old_state(editor: Editor) -> None:
-    """A result that is a view of a buffer would show the buffer's new value, and stock drops a clone."""
+    """A result that is a view of a buffer would show the buffer's new value, and stock drops a clone.
+
+    Before: return buffer, before it is written
+    After:  return barrier(buffer)
+    """
     writes = editor.graph.find_nodes(op="call_function", target=aten.copy_.default)
     output = editor.graph.output_node()
     for user in [*writes, output]:

@@ -1,4 +1,4 @@
-"""Types that the HTP does not compute in. Inside the graph they become int32 or float32; only the borders keep them."""
+"""Types that the HTP does not compute in. They become int32 or float32, except as the graph's inputs and outputs."""
 
 from typing import Any
 
@@ -21,15 +21,19 @@ _TAKES_BYTES_FOR_A_MASK = (aten.index.Tensor, aten.index_put.default)
 def _computes_in_storage_type(call: Call) -> bool:
     if call.op.namespace not in ("aten", "transformers") or call.op in CASTS or call.op in _READS_BITS:
         return False
-    if call.op in _TAKES_BYTES_FOR_A_MASK and torch.uint8 in [getattr(each, "dtype", None) for each in call[1]]:
+    if call.op in _TAKES_BYTES_FOR_A_MASK and torch.uint8 in [getattr(index, "dtype", None) for index in call[1]]:
         return False
-    dtypes = {each.dtype for each in call.tensors}
-    return not dtypes.isdisjoint(_COMPUTED_IN) and not any(each.is_complex for each in dtypes)
+    dtypes = {tensor.dtype for tensor in call.tensors}
+    return not dtypes.isdisjoint(_COMPUTED_IN) and not any(dtype.is_complex for dtype in dtypes)
 
 
 @builtin(when=_computes_in_storage_type, operands=lambda call: (call.node.args, call.node.kwargs))
 def computing_type(args: tuple[Any, ...], kwargs: dict[str, Any], *, op: OpOverload) -> Any:
-    """The HTP refuses bytes, 16-bit integers and bfloat16, and makes garbage of float64."""
+    """The HTP refuses bytes, 16-bit integers and bfloat16, and makes garbage of float64.
+
+    Before: bytes + 1
+    After:  (bytes.int() + 1).to(uint8)
+    """
 
     def widened(value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -47,7 +51,11 @@ def _cast_behind(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(CASTS, when=_cast_behind, operands=_cast_behind)
 def cast_through_storage_type(x: Tensor, middle: torch.dtype) -> Tensor:
-    """Two casts are one. Floats keep the digits that bfloat16 would drop."""
+    """Merges two casts. Floats keep the digits that bfloat16 would drop.
+
+    Before: x.to(uint8).int()
+    After:  x.int() % 256
+    """
     if middle.is_floating_point:
         return x if x.is_floating_point() else x.float()
     return x if x.dtype == middle else _wrapped(x, middle)
@@ -59,12 +67,16 @@ def _wrapped(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.int() - low) % count + low if low else x.int() % count
 
 
-def _narrows_at_the_border(call: Call) -> bool:
+def _narrows_an_output(call: Call) -> bool:
     narrows = _COMPUTED_IN.get(call.out.dtype) == torch.int32 and call.x.dtype not in (call.out.dtype, torch.bool)
     return narrows and None in call.consumers and not call.x.is_complex()
 
 
-@builtin(CASTS, when=_narrows_at_the_border, operands=first_operand, once=True)
+@builtin(CASTS, when=_narrows_an_output, operands=first_operand, once=True)
 def wrapping_cast(x: Tensor, *, out: Tensor) -> Tensor:
-    """PyTorch's cast to a narrow integer wraps around, and the HTP's saturates."""
+    """PyTorch's cast to a narrow integer wraps around, and the HTP's saturates.
+
+    Before: x.to(uint8)
+    After:  (x.int() % 256).to(uint8)
+    """
     return _wrapped(x, out.dtype)

@@ -65,9 +65,17 @@ def _as_integer(value: Any) -> Any:
 
 @builtin(_CAST, when=_in_integers, operands=_in_integers, measure=lambda call: call.bounds(0).depth)
 def compute_in_integers(before: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """Whole numbers that end as integers are computed as integers, one operator at a time."""
+    """Whole numbers that end as integers are computed as integers, one operator at a time.
+
+    Before: (ids.float() * 3).int()
+    After:  ids.int() * 3
+    """
     return before(
-        *(list(map(_as_integer, each)) if isinstance(each, list) else _as_integer(each) for each in args), **kwargs
+        *(
+            list(map(_as_integer, argument)) if isinstance(argument, list) else _as_integer(argument)
+            for argument in args
+        ),
+        **kwargs,
     )
 
 
@@ -102,7 +110,11 @@ def _integer_division(call: Call) -> tuple[Any, ...] | None:
     operands=_integer_division,
 )
 def divide_as_integers(divide: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """An index that passes through floats is taken apart exactly, as into its row and column."""
+    """An index that passes through floats is taken apart exactly, as into its row and column.
+
+    Before: floor(ids.float() / width)
+    After:  (ids // width).float()
+    """
     return divide(*map(_as_integer, args), **kwargs)
 
 
@@ -110,16 +122,22 @@ def _cancels_large_numbers(call: Call) -> bool:
     if not call.out.is_floating_point() or call["alpha"] != 1 or not (_is_exact(call, 0) and _is_exact(call, 1)):
         return False
     bounds = [call.bounds(key) for key in (0, 1)]
-    if max(own.sentinel for own in bounds) > 2**24 or not all(_fits_int32(own.size) for own in bounds):
+    if max(bound.sentinel for bound in bounds) > 2**24 or not all(_fits_int32(bound.size) for bound in bounds):
         return False
     is_known = _loses_units(call, max(call.observed(key).size for key in (0, 1)))
-    may_be = call.op is aten.sub.Tensor and not call.quantized and _loses_units(call, min(own.size for own in bounds))
+    may_be = (
+        call.op is aten.sub.Tensor and not call.quantized and _loses_units(call, min(bound.size for bound in bounds))
+    )
     return may_be or (is_known and call.observed().size < max(call.observed(key).size for key in (0, 1)) / 2)
 
 
 @builtin(aten.sub.Tensor, aten.add.Tensor, when=_cancels_large_numbers)
 def subtract_as_integers(x: Any, y: Any, *, op: OpOverload) -> Tensor:
-    """The difference of two ids or times is exact, however large they are."""
+    """The difference of two ids or times is exact, however large they are.
+
+    Before: a.float() - b.float()
+    After:  (a - b).float()
+    """
     return op(_as_integer(x), _as_integer(y))
 
 
@@ -136,7 +154,11 @@ def _whole_and_number(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(COMPARISONS, when=_whole_and_number, operands=_whole_and_number, once=True)
 def compare_between_whole_numbers(x: Tensor, number: float, *, op: OpOverload, out: Tensor) -> Tensor:
-    """A quantized label lies near its value, not on it: compares with the halves on either side."""
+    """A quantized label lies near its value, not on it: compares with the halves on either side.
+
+    Before: labels == 3
+    After:  (labels > 2.5) & (labels < 3.5)
+    """
     reaches, stays = x > number - 0.5, x < number + 0.5
     answers = {aten.ge: reaches, aten.le: stays, aten.lt: ~reaches, aten.gt: ~stays, aten.eq: reaches & stays}
     return answers.get(op.overloadpacket, ~(reaches & stays)).reshape(out.shape)
@@ -158,7 +180,11 @@ def _with_number(call: Call) -> tuple[Any, Any]:
 
 @builtin(COMPARISONS, when=_compares_large_numbers, operands=_with_number)
 def compare_as_integers(x: Tensor, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
-    """An id is compared exactly, also with a float."""
+    """An id is compared exactly, also with a float.
+
+    Before: ids.float() > 4000.5
+    After:  ids > 4000
+    """
     compare = op.overloadpacket
     if isinstance(y, Tensor):
         return compare(x.int(), y.int())
@@ -188,7 +214,11 @@ def _with_close_edges(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(COMPARISONS, when=_with_close_edges, operands=_with_close_edges)
 def compare_with_whole_edges(compare: Any, x: Tensor, edges: Any) -> Tensor:
-    """In fp16 an edge of 62.016 is 62, so an id would fall into the next bin: compares integers."""
+    """In fp16 an edge of 62.016 is 62, so an id would fall into the next bin: compares integers.
+
+    Before: ids < 62.016
+    After:  ids < 63
+    """
     edges = torch.as_tensor(edges).clamp(-_FAR, _FAR)
     return compare(x.int(), (edges.ceil() if compare in (aten.lt, aten.ge) else edges.floor()).int())
 
@@ -215,7 +245,11 @@ def _fits_int32(size: float) -> bool:
 
 @builtin(aten.mul.Tensor, aten.div.Tensor, when=_shrunk, operands=_shrunk)
 def scale_large_integer(x: Tensor, factor: float, *, out: Tensor) -> Tensor:
-    """A count or an id above 65,504 comes into range in two halves."""
+    """A count or an id above 65,504 comes into range in two halves.
+
+    Before: count * factor
+    After:  (count // 32768) * (factor * 32768) + (count % 32768) * factor
+    """
     x = x.int()
     high = torch.div(x, _HIGH, rounding_mode="trunc")
     low = (x - high * _HIGH).clamp(-_HIGH, _HIGH).to(out.dtype)
@@ -236,7 +270,11 @@ def _ratio_of_counts(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.div.Tensor, when=_ratio_of_counts, operands=_ratio_of_counts)
 def ratio_of_counts(x: Tensor, y: Tensor, factor: float) -> Tensor:
-    """Both counts are scaled into fp16's range first."""
+    """Both counts are scaled into fp16's range first.
+
+    Before: a / b
+    After:  (a * factor) / (b * factor)
+    """
     return (x * factor) / (y * factor)
 
 
@@ -251,7 +289,11 @@ def _holds_large_count(call: Call) -> bool:
 
 @builtin(when=_holds_large_count, operands=lambda call: ())
 def count_past_fp16() -> None:
-    """A float that counts more than 65,504 things stays on the CPU."""
+    """A float that counts more than 65,504 things stays on the CPU.
+
+    Before: mask.float().sum(), of more than 65,504 elements
+    After:  the same on the CPU
+    """
     raise Decline(
         f"by the shapes it may count past {FP16_MAX:,.0f}, where fp16 ends: keep it an integer, or take a mean"
     )
@@ -264,5 +306,9 @@ def _is_own_remainder(call: Call) -> bool:
 
 @builtin(aten.remainder.Scalar, when=_is_own_remainder, operands=lambda call: (call.operand(0),))
 def needless_remainder(x: Tensor) -> Tensor:
-    """A value that is known to lie under the divisor is its own remainder."""
+    """A value that is known to lie under the divisor is its own remainder.
+
+    Before: x % 256, for x from 0 to 255
+    After:  x
+    """
     return x

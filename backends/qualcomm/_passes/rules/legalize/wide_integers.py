@@ -31,7 +31,11 @@ def _may_outgrow(call: Call | None, depth: int = 4) -> bool:
     if call is None or call.op not in _RING or not depth:
         return False
     is_large = call.op is aten.mul.Tensor and call.bounds().size >= _LIMIT and call.bounds().sentinel >= 2**12
-    return is_large or call.observed().size >= _LIMIT or any(_may_outgrow(own, depth - 1) for own in call.producers)
+    return (
+        is_large
+        or call.observed().size >= _LIMIT
+        or any(_may_outgrow(producer, depth - 1) for producer in call.producers)
+    )
 
 
 def _reduced_early(call: Call) -> tuple[Any, ...] | None:
@@ -50,7 +54,11 @@ def _reduced_early(call: Call) -> tuple[Any, ...] | None:
     measure=lambda call: call.bounds(0).depth,
 )
 def remainder_of_factors(inner: Any, operands: tuple[Any, ...], modulus: int) -> Tensor:
-    """`(a * b) % m` takes the remainders of `a` and `b` first, so that the product fits 32 bits."""
+    """`(a * b) % m` takes the remainders of `a` and `b` first, so that the product fits 32 bits.
+
+    Before: (a * b) % m
+    After:  (a % m) * (b % m) % m
+    """
     first, second = (value % modulus for value in operands)
     return inner(*(value.int() if isinstance(value, Tensor) else value for value in (first, second))) % modulus
 
@@ -75,4 +83,8 @@ def _refuse_wide(call: Call) -> None:
 
 @builtin(when=_refuse_wide, operands=lambda call: ())
 def integer_past_int32() -> None:
-    """Stock narrows every int64 without a word: refuses a model whose samples need more."""
+    """Stock narrows every int64 without a word: refuses a model whose samples need more.
+
+    Before: ids * 2 ** 40
+    After:  an error that names the line
+    """

@@ -1,4 +1,4 @@
-"""Each docstring completes "Repaired ... by"."""
+"""The forms that repair tries. The first paragraph of each docstring completes "Repaired ... by"."""
 
 import math
 from collections.abc import Callable
@@ -22,6 +22,7 @@ _PRODUCTS = overloads(aten.matmul.default, aten.mm.default, aten.bmm.default)
 
 
 def asks_for(call: Call, action: str) -> bool:
+    """Whether the plan names that action of repair for the call."""
     return action in origin.record(call.node).repairs
 
 
@@ -47,7 +48,7 @@ def _computed_operands(call: Call) -> list[int]:
         )
         return fits and not is_barrier(operand) and call.without_encodings.data_of(operand) is None
 
-    return [index for index, each in enumerate(tree_flatten(call.node.args)[0]) if is_open(each)]
+    return [index for index, argument in enumerate(tree_flatten(call.node.args)[0]) if is_open(argument)]
 
 
 @_repair(
@@ -55,7 +56,11 @@ def _computed_operands(call: Call) -> list[int]:
     operands=lambda call: (call.node.args, call.node.kwargs, _computed_operands(call)),
 )
 def barrier(args: tuple[Any, ...], kwargs: dict[str, Any], computed: list[int], *, op: OpOverload) -> Any:
-    """a barrier before it"""
+    """a barrier before it
+
+    Before: f(x)
+    After:  f(barrier(x))
+    """
     leaves, structure = tree_flatten(args)
     for index in computed:
         x = leaves[index]
@@ -71,13 +76,20 @@ def _works_on_rows(call: Call) -> bool:
 
 @_repair(ELEMENTWISE, SOFTMAXES, NORMS, aten.linear.default, when=_works_on_rows)
 def rows(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> Tensor:
-    """the same operator on plain rows, with nothing broadcast"""
+    """the same operator on plain rows, with nothing broadcast
+
+    Before: f(x, y)
+    After:  f(x.reshape(-1, width), y.expand(x.shape).reshape(-1, width)).reshape(x.shape)
+    """
 
     def flat(x: Tensor) -> Tensor:
         return x.reshape(*[1] * (x.dim() == 2), -1, x.shape[-1])
 
     if op in ELEMENTWISE:
-        args = tuple(flat(each.expand(out.shape)) if isinstance(each, Tensor) and each.dim() else each for each in args)
+        args = tuple(
+            flat(argument.expand(out.shape)) if isinstance(argument, Tensor) and argument.dim() else argument
+            for argument in args
+        )
     else:
         args = (flat(args[0]), -1) if op in SOFTMAXES else (flat(args[0]), *args[1:])
     return op(*args[: -1 if op is aten.linear.default and args[2] is None else None], **kwargs).reshape(out.shape)
@@ -89,9 +101,13 @@ def _has_two_outputs(call: Call) -> bool:
 
 @_repair(CONVOLUTIONS, _PRODUCTS, aten.linear.default, when=_has_two_outputs)
 def halves(x: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, op: OpOverload) -> Tensor:
-    """two layers with half of the outputs each, and their own padding"""
+    """two layers with half of the outputs each, and their own padding
+
+    Before: linear(x, weight)
+    After:  cat([linear(x, weight[:half]), linear(x, weight[half:])], -1)
+    """
     if op in _PRODUCTS:
-        return torch.cat([op(x, each) for each in weight.chunk(2, -1)], -1)
+        return torch.cat([op(x, half) for half in weight.chunk(2, -1)], -1)
     biases = (torch.zeros(len(weight), dtype=x.dtype) if bias is None else bias).chunk(2)
     if op is aten.linear.default:
         return torch.cat([op(x, *pair) for pair in zip(weight.chunk(2), biases, strict=True)], -1)
@@ -99,10 +115,10 @@ def halves(x: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, op
     if groups % 2 and groups > 1:
         raise Decline("its groups do not halve")
     if any(padding):
-        padded = aten.pad(x, [side for each in padding[::-1] for side in (each, each)])
+        padded = aten.pad(x, [side for amount in padding[::-1] for side in (amount, amount)])
         x = fenced(padded.flatten(0, 1)).reshape(padded.shape)
     layers = zip(x.chunk(2, 1) if groups > 1 else (x, x), weight.chunk(2), biases, strict=True)
-    return torch.cat([op(*each, stride, [0] * len(padding), dilation, max(groups // 2, 1)) for each in layers], 1)
+    return torch.cat([op(*layer, stride, [0] * len(padding), dilation, max(groups // 2, 1)) for layer in layers], 1)
 
 
 def _normalized(x: Tensor, axes: int, weight: Any, bias: Any, eps: float | None, centres: bool) -> Tensor:
@@ -114,7 +130,7 @@ def _normalized(x: Tensor, axes: int, weight: Any, bias: Any, eps: float | None,
 
 def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, *_: Any) -> Tensor:
     result = _normalized(x.reshape(len(x), groups, -1), 1, None, None, eps, True).reshape(x.shape)
-    return affine(result, *(each if each is None else along(each, 1, x.dim()) for each in (weight, bias)))
+    return affine(result, *(vector if vector is None else along(vector, 1, x.dim()) for vector in (weight, bias)))
 
 
 def _softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
@@ -142,5 +158,9 @@ _BY_FORMULA: dict[OpOverload, Callable[..., Tensor]] = {
 
 @_repair(when=lambda call: call.op in _BY_FORMULA or (call.op not in NATIVE and has_decomposition(call.op)))
 def formula(*args: Any, op: OpOverload, **kwargs: Any) -> Any:
-    """its formula in simpler operators"""
+    """its formula in simpler operators
+
+    Before: sigmoid(x)
+    After:  tanh(x / 2) / 2 + 0.5
+    """
     return _BY_FORMULA[op](*args, **kwargs) if op in _BY_FORMULA else decomposed(op, *args, **kwargs)

@@ -20,7 +20,11 @@ def _adds_zero(call: Call) -> bool:
 
 @builtin(aten.add.Tensor, aten.sub.Tensor, when=_adds_zero, operands=lambda call: (call.operand(0),))
 def drop_zero_term(x: Tensor) -> Tensor:
-    """At rank 5 adding zeros needs a work-around, and not adding them is free."""
+    """At rank 5 adding zeros needs a work-around, and not adding them is free.
+
+    Before: x + zeros
+    After:  x
+    """
     return x
 
 
@@ -47,7 +51,11 @@ def _tables(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.add.Tensor, when=_tables, operands=_tables)
 def merge_tables(x: Tensor, first: Tensor, second: Tensor, view: list[int] | None, *, out: Tensor) -> Tensor:
-    """Two stored terms, such as the tables of positions and token types or a window's bias and mask, add as one."""
+    """Two stored terms, such as the tables of positions and token types or a window's bias and mask, add as one.
+
+    Before: x + positions + token_types
+    After:  x + stored sum of the two
+    """
     if view is None:
         return x + (first + second)
     return (x + (first.expand(x.shape).reshape(view) + second).reshape(x.shape)).reshape(out.shape)
@@ -59,7 +67,11 @@ def _magnitude(call: Call) -> Call | None:
 
 @builtin(aten.pow.Tensor_Scalar, aten.square, when=_magnitude, operands=operands_before)
 def power_spectrum(real: Tensor, imag: Tensor) -> Tensor:
-    """A squared magnitude needs no root."""
+    """A squared magnitude needs no root.
+
+    Before: hypot(real, imag) ** 2
+    After:  real * real + imag * imag
+    """
     return real * real + imag * imag
 
 
@@ -72,5 +84,9 @@ def _gate_comes_first(call: Call) -> bool:
 
 @builtin(aten.mul.Tensor, when=_gate_comes_first)
 def image_before_gate(gate: Tensor, image: Tensor) -> Tensor:
-    """In fp16 a factor for each channel, as in squeeze-and-excitation, is far cheaper as the second operand."""
+    """In fp16 a factor for each channel, as in squeeze-and-excitation, is far cheaper as the second operand.
+
+    Before: gate * image
+    After:  image * gate
+    """
     return image * gate

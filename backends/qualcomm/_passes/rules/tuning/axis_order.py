@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from ... import origin
 from ...engine import Call, Editor, graph_rule
-from ...engine.layout import regions
+from ...engine.layout_analysis import regions
 from ...ops import ELEMENTWISE, REDUCTIONS, RESHAPES, aten, is_barrier, is_float
 from ...qdq import is_encoding
 from ..conv_geometry import TILE_DEPTH
@@ -55,10 +55,10 @@ class _Layout:
     def wanted(self, reader: Node, rank: int) -> set[Order]:
         """In which the reader takes it without one."""
         if order := self._permute(reader):
-            return {_after(order, each) for user in reader.users for each in self.wanted(user, rank)}
+            return {_after(order, wanted) for user in reader.users for wanted in self.wanted(user, rank)}
         return {self._own(reader, rank)}
 
-    def borders(self, region: set[Node], rank: int) -> set[tuple[Node, Order]]:
+    def crossings(self, region: set[Node], rank: int) -> set[tuple[Node, Order]]:
         """Each value that enters or leaves, with the order that it has outside."""
         found = set[tuple[Node, Order]]()
         for node in region:
@@ -71,22 +71,26 @@ class _Layout:
 
     def _ends_a_chain(self, region: set[Node]) -> bool:
         """Whether it reads a permute of a reshape, which `merge_moves` may yet make one Transpose with others."""
-        before = (each for node in region for each in self.calls[node].producers if self._permute(each.node))
-        return any(each.producer(0, RESHAPES) for each in before)
+        before = (
+            producer for node in region for producer in self.calls[node].producers if self._permute(producer.node)
+        )
+        return any(neighbour.producer(0, RESHAPES) for neighbour in before)
 
     def cheapest(self, region: set[Node], rank: int) -> Order:
         """The order that transposes the fewest values. In a tie, the one written.
 
-        A slice, a `cat` or a reduction is dear on the innermost axis. With those an order must keep their axes off
+        A slice, a `cat` or a reduction is slow on the innermost axis. With those an order must keep their axes off
         that one, spare every Transpose, and take no more than twice the tiles.
         """
-        borders = [(at_rank(self._editor.value(node), rank).shape, order) for node, order in self.borders(region, rank)]
-        written, orders = tuple(range(rank)), sorted({order for _, order in borders})
+        crossings = [
+            (at_rank(self._editor.value(node), rank).shape, order) for node, order in self.crossings(region, rank)
+        ]
+        written, orders = tuple(range(rank)), sorted({order for _, order in crossings})
 
         def transposed(inside: Order) -> int:
             return sum(
                 shape.numel()
-                for shape, outside in borders
+                for shape, outside in crossings
                 if [axis for axis in inside if shape[axis] > 1] != [axis for axis in outside if shape[axis] > 1]
             )
 
@@ -97,7 +101,9 @@ class _Layout:
             if self._ends_a_chain(region):
                 return written
             most = 2 * tiles(written)
-            orders = [each for each in orders if each[-1] not in axes and not transposed(each) and tiles(each) <= most]
+            orders = [
+                order for order in orders if order[-1] not in axes and not transposed(order) and tiles(order) <= most
+            ]
         return min([written, *orders], key=transposed)
 
 
@@ -112,7 +118,7 @@ def _tiles(shape: Sequence[int]) -> int:
 
 
 def _takes_any_order(call: Call) -> bool:
-    has_one_rank = {each.dim() for each in call.tensors} == {call.rank}
+    has_one_rank = {tensor.dim() for tensor in call.tensors} == {call.rank}
     return call.op in ELEMENTWISE or (has_one_rank and call[1] not in (None, []))
 
 
@@ -175,6 +181,10 @@ def _reorder_regions(editor: Editor, ops: Container[Any]) -> None:
 
 @graph_rule
 def reorder_region(editor: Editor) -> None:
-    """Operators run in the order of axes that their neighbours hold, if that spares Transposes."""
+    """Operators run in the order of axes that their neighbours hold, if that spares Transposes.
+
+    Before: f(x.permute(order)).permute(inverse)
+    After:  f(x)
+    """
     _reorder_regions(editor, ELEMENTWISE | _ALONG_AXES)
     _reorder_regions(editor, ELEMENTWISE)

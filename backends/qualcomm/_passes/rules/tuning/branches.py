@@ -39,8 +39,8 @@ def _affine_step(call: Call) -> tuple[Node, Tensor | float, Tensor | float] | No
     """Its input, and the factor and the term for each channel."""
     if call.op is aten.batch_norm.default and uses_running_statistics(call):
         *nodes, eps = norm_statistics(call)
-        data = [call.data_of(each) for each in nodes]
-        if any(node is not None and each is None for node, each in zip(nodes, data, strict=True)):
+        data = [call.data_of(node) for node in nodes]
+        if any(node is not None and stored is None for node, stored in zip(nodes, data, strict=True)):
             return None
         return call.operand(0), *scale_and_shift(*data, eps)  # type: ignore[arg-type,call-arg]
     for stored in (0, 1) if call.op in (aten.add.Tensor, aten.mul.Tensor) else ():
@@ -67,31 +67,35 @@ def _weight_like(branch: _Branch, widest: Call) -> Tensor | None:
     outputs, inputs, *kernel = widest[1].shape
     geometry = per_axis(widest["stride"], 2), widest["groups"]
     if (layer := branch.layer) is None:
-        own = [1, 1], widest["groups"] if outputs == widest.x.shape[1] else 0
+        stride_and_groups = [1, 1], widest["groups"] if outputs == widest.x.shape[1] else 0
         weight, padding = torch.eye(inputs).repeat(widest["groups"], 1)[..., None, None], [0, 0]
     else:
-        own = per_axis(layer["stride"], 2), layer["groups"]
+        stride_and_groups = per_axis(layer["stride"], 2), layer["groups"]
         weight, padding = layer.data_of(layer.operand(1)), per_axis(layer["padding"], 2)  # type: ignore[assignment]
     top, left = (wide - narrow for wide, narrow in zip(per_axis(widest["padding"], 2), padding, strict=True))
-    if own != geometry or min(top, left) < 0 or [weight.shape[2] + 2 * top, weight.shape[3] + 2 * left] != kernel:
+    if (
+        stride_and_groups != geometry
+        or min(top, left) < 0
+        or [weight.shape[2] + 2 * top, weight.shape[3] + 2 * left] != kernel
+    ):
         return None
     return F.pad(weight * branch.scale.view(-1, 1, 1, 1), (left, left, top, top))
 
 
 def _merge(editor: Editor, total: Call) -> None:
-    if len(total.inputs) != 2 or any(each.shape != total.out.shape for each in total.inputs):
+    if len(total.inputs) != 2 or any(value.shape != total.out.shape for value in total.inputs):
         return
     first, second = (_branch(total, total.operand(index)) for index in (0, 1))
-    layers = [each.layer for each in (first, second) if each.layer]
+    layers = [branch.layer for branch in (first, second) if branch.layer]
     if first.source is not second.source or not layers:
         return
-    widest, sign = max(layers, key=lambda each: each[1].shape[2:].numel()), _SIGNS[total.op]
-    left, right = (_weight_like(each, widest) for each in (first, second))
+    widest, sign = max(layers, key=lambda layer: layer[1].shape[2:].numel()), _SIGNS[total.op]
+    left, right = (_weight_like(branch, widest) for branch in (first, second))
     if left is None or right is None:
         return
     data = left + sign * right, first.shift + sign * second.shift
-    if all((each.abs() < _SAFE_WEIGHT).all() for each in data):
-        stored = [editor.add_constant(each.float(), total.node) for each in data]
+    if all((tensor.abs() < _SAFE_WEIGHT).all() for tensor in data):
+        stored = [editor.add_constant(tensor.float(), total.node) for tensor in data]
         args = first.source, *stored, *list(widest.operands.values())[3:]
         editor.fired("merge_branches", total.node)
         editor.replace(total.node, editor.add_call(aten.conv2d.default, args, {}, total.node, widest.node))
@@ -99,7 +103,11 @@ def _merge(editor: Editor, total: Call) -> None:
 
 @graph_rule
 def merge_branches(editor: Editor) -> None:
-    """In fp16 a sum of convolutions, batch norms and plain copies of one image becomes one convolution."""
-    for node in [each for each in editor.graph.nodes if each.target in _SIGNS]:
+    """In fp16 a sum of convolutions, batch norms and plain copies of one image becomes one convolution.
+
+    Before: conv3x3(x) + conv1x1(x) + batch_norm(x)
+    After:  conv3x3(x), with the sum of their weights
+    """
+    for node in [node for node in editor.graph.nodes if node.target in _SIGNS]:
         if (total := Call.of(node, editor)) and _is_plain(total):
             _merge(editor, total)

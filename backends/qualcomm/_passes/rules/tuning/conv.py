@@ -24,7 +24,11 @@ def _is_wide_stem(call: Call) -> bool:
 def stem_conv3d(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *unused: Any, out: Tensor
 ) -> Tensor:
-    """In fp16 a wide Conv3d over few channels takes half the cycles in 2-D, with its depths stacked as channels."""
+    """In fp16 a wide Conv3d over few channels takes half the cycles in 2-D, with its depths stacked as channels.
+
+    Before: conv3d(video, weight)
+    After:  conv2d(cat(shifted frames, channels), weight with its depth in the channels)
+    """
     step, depth, taps = stride[0], out.shape[2], weight.shape[2]
     length = (depth + (taps - 1) // step) * step
     phases = pad_axis(x.flatten(3), 2, padding[0], length - padding[0] - x.shape[2]).unflatten(2, (-1, step))
@@ -48,7 +52,11 @@ def _has_many_pixels_as_images(call: Call) -> bool:
 def batch_of_pixels(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
-    """The compiler takes milliseconds for each image of a batch: makes one image of those that have one pixel."""
+    """The compiler takes milliseconds for each image of a batch: makes one image of those that have one pixel.
+
+    Before: conv2d(x), for a shape of (n, c, 1, 1)
+    After:  conv2d(x as (1, c, n / 8, 8))
+    """
     (top, left), image = padding, channels_first(x.reshape(1, -1, math.gcd(len(x), 8), x.shape[1]))
     tap = spread(weight, dilation)[:, :, top : top + 1, left : left + 1]
     return channels_last(aten.conv2d(image, tap, bias, groups=groups)).reshape(len(x), -1, 1, 1)
@@ -85,7 +93,11 @@ def _with_convolution(call: Call) -> tuple[Any, ...]:
 def batch_norm_into_conv(
     conv: OpOverload, groups: int, args: tuple[Any, ...], statistics: tuple[Any, ...], shape: Sequence[int]
 ) -> Tensor:
-    """Folds a batch norm into the weights of the convolution before it; stock skips transposed ones."""
+    """Folds a batch norm into the weights of the convolution before it; stock skips transposed ones.
+
+    Before: batch_norm(conv(x, weight, bias))
+    After:  conv(x, weight * scale, bias * scale + shift)
+    """
     (x, weight, bias, *rest), (scale, shift) = args, scale_and_shift(*statistics)
     if conv in CONVOLUTIONS:
         weight = weight * along(scale, 0, weight.dim())

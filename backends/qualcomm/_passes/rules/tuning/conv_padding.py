@@ -14,7 +14,7 @@ from ..shapes import part
 
 
 def with_border_pad(call: Call) -> tuple[Any, ...] | None:
-    """Of a long 1-D convolution that keeps the length of the input of the pad before it."""
+    """Returns the operands of a long 1-D convolution and of the pad before it, if together they keep the length."""
     if (pad := border_padding(call)) is None:
         return None
     length, plain = pad.x.shape[2], call["stride"] == [1] and call.is_static("weight")
@@ -32,8 +32,11 @@ def with_border_pad(call: Call) -> tuple[Any, ...] | None:
 def border_pad_into_conv1d(
     x: Tensor, pad: Sizes, mode: str, weight: Tensor, bias: Tensor | None, dilation: Sizes, groups: int
 ) -> Tensor:
-    """The compiler spreads a row over its tiles only if the convolution keeps its length: pads with zeros, and
-    redoes the ends.
+    """The compiler spreads a row over its tiles only if the convolution keeps its length: pads with zeros, and redoes
+    the ends.
+
+    Before: conv1d(pad(x, "reflect"))
+    After:  cat([right start, conv1d(x, padding)[middle], right end]), with both ends from a short signal
     """
     x, weight, amounts = x.unsqueeze(2), weight.unsqueeze(2), [*pad, 0, 0]
     end, length = -(-max(*pad, 1) // TILE) * TILE, x.shape[3]
@@ -71,7 +74,11 @@ def uneven_pad_into_conv3d(
     *,
     out: Tensor,
 ) -> Tensor:
-    """The HTP has no fast Pad at rank 5, as before a causal convolution: pads both sides alike, then crops."""
+    """The HTP has no fast Pad at rank 5, as before a causal convolution: pads both sides alike, then crops.
+
+    Before: conv3d(pad(x, depth (2, 0)))
+    After:  conv3d(x, padding=(2, 0, 0))[:, :, :depth]
+    """
     x = aten.conv3d(x, weight, bias, stride, padding, dilation, groups)
     for axis, start in enumerate(surplus, 2):
         x = part(x, axis, start, start + out.shape[axis])

@@ -65,7 +65,7 @@ def _pieces(layer: Call, path: Sequence[Call] = ()) -> list[_Piece | None]:
 
 
 def can_be_split(layer: Call) -> bool:
-    """Weights that another layer shares would be stored twice."""
+    """Whether the layer's weights are stored and its own. Weights that another layer shares would be stored twice."""
     is_stored = all(layer.operand(name) is None or layer.constant(name) is not None for name in ("weight", "bias"))
     is_own = len(layer.operand("weight").users) == 1
     return is_stored and is_own and layer.get("groups", 1) == 1 and not layer.symbolic and layer.out.numel() > 0
@@ -79,6 +79,7 @@ def _usually_pays(layer: Call, pieces: Sequence[_Piece]) -> bool:
 
 
 def layer_of_features(editor: Editor, layer: Call, features: Tensor | slice) -> Node:
+    """Adds a copy of the layer that computes only those output features."""
     args = list(layer.node.args)
     for position, data in ((1, layer.constant("weight")), (2, layer.constant("bias"))):
         if data is not None:
@@ -97,7 +98,11 @@ def _own_layer(editor: Editor, layer: Call, piece: _Piece) -> Node:
 
 @graph_rule
 def split_layer(editor: Editor) -> None:
-    """A layer whose result is only taken apart becomes one layer for each part, so that nothing is sliced."""
+    """A layer whose result is only taken apart becomes one layer for each part, so that nothing is sliced.
+
+    Before: q, k, v = linear(x, weight).chunk(3, -1)
+    After:  q, k, v = linear(x, weight_q), linear(x, weight_k), linear(x, weight_v)
+    """
     for node in [node for op in _FEATURE_AXIS for node in editor.graph.find_nodes(op="call_function", target=op)]:
         layer = Call.of(node, editor)
         readers = _pieces(layer) if layer and can_be_split(layer) else []

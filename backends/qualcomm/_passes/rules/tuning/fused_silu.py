@@ -11,8 +11,8 @@ from torch.fx import Node
 
 from ... import origin
 from ...engine import Call, Editor, graph_rule
+from ...exported_programs import run_watched
 from ...ops import LAYERS, aten
-from ...program import run_watched
 from ..checks import calls_in_fp16
 
 _BUDGET = 0.002  # of relative error, for all layers together: a tenth of the verdict's tolerance
@@ -64,14 +64,18 @@ def _run(editor: Editor, judged: Container[Node], fused: Container[Node]) -> lis
 
 def _is_near(values: list[Tensor], exact: list[Tensor]) -> bool:
     """Zeros show nothing of an error, and so are not near."""
-    if [each.shape for each in values] != [each.shape for each in exact]:
+    if [value.shape for value in values] != [result.shape for result in exact]:
         return False
     return all((got - want).norm() < _BUDGET * want.norm() for got, want in zip(values, exact, strict=True))
 
 
 @graph_rule
 def fuse_silu(editor: Editor) -> None:
-    """The largest fp16 convolutions keep their SiLU fused, while the samples' results move by under 0.2 %."""
+    """The largest fp16 convolutions keep their SiLU fused, while the samples' results move by under 0.2 %.
+
+    Before: silu(idle_clamp(conv2d(x)))
+    After:  silu(conv2d(x))
+    """
     candidates = filter(_could_be_fused, calls_in_fp16(editor, aten.silu.default))
     largest = sorted(candidates, key=lambda call: -call.out.numel())[:_MOST_TRIALS]
     if not largest or editor.context.training or not editor.context.hardware.fuses_activations:

@@ -1,4 +1,4 @@
-"""Attention with several heads, from its projections to where the heads are joined."""
+"""Attention with several heads, from its projections to where the heads are concatenated."""
 
 import functools
 import math
@@ -36,9 +36,13 @@ def _reshaped_from(reshape: Call, axis: int) -> Axes | None:
     before, after = reshape.x.shape, reshape.out.shape
     layer = behind(reshape.producer(), _MOVES_FEATURES)
     if layer and layer.op is aten.linear.default:  # up to here, one axis may hold the heads and their features
-        holding = (own for own in range(-len(before), 0) if math.prod(before[own:]) == math.prod(after[axis:]))
-        if (own := max(holding, default=0)) and before[own] % after[axis] == 0:
-            return {reshape.operand(0): own}
+        holding = (
+            candidate
+            for candidate in range(-len(before), 0)
+            if math.prod(before[candidate:]) == math.prod(after[axis:])
+        )
+        if (before_axis := max(holding, default=0)) and before[before_axis] % after[axis] == 0:
+            return {reshape.operand(0): before_axis}
     if moves := _repetition(reshape, axis):
         return {moves[-1].operand(0): axis}
     return operand_axes(reshape, axis)
@@ -64,12 +68,14 @@ def _region(last: Call, axis: int) -> Axes | None:
         call = last.call_of(node)
         is_plain = call is not None and not call.symbolic and call.precision == last.precision
         operands = _operand_axes(call, axes[node]) if call and is_plain else None
-        if operands is None or any(axes.get(each, own) != own for each, own in operands.items()):
+        if operands is None or any(
+            axes.get(operand, operand_axis) != operand_axis for operand, operand_axis in operands.items()
+        ):
             return None
-        waiting += [each for each in operands if each not in axes]
+        waiting += [operand for operand in operands if operand not in axes]
         axes |= operands
         moves = _repetition(call, axes[node]) if call and call.op in RESHAPES else []
-        inside |= {node, *(each.node for each in moves)}
+        inside |= {node, *(move.node for move in moves)}
     computed = (node for node in axes if node is not last.node and last.data_of(node) is None)
     return axes if all(user in inside for node in computed for user in node.users) else None
 
@@ -98,17 +104,19 @@ def _heads(editor: Editor, last: Call, axes: Axes) -> list[Node]:
         rank, by_head = call.out.dim(), _operand_axes(call, axis) or {}
         left = [call.out.shape[axis] // count] * (call.out.shape[axis] > count)  # of an axis that has features too
         if call.op in RESHAPES:
-            [(source, own)] = by_head.items()
-            groups = editor.value(source).shape[own] if _repetition(call, axis) else count
+            [(source, head_axis)] = by_head.items()
+            groups = editor.value(source).shape[head_axis] if _repetition(call, axis) else count
             piece, shape = head(source, index * groups // count, groups), resized(call.out.shape, axis, *left)
             is_same = list(editor.value(piece).shape) == shape
             return piece if is_same else editor.chain(piece, [(aten.reshape.default, shape)], place, node)
         args = list(
-            map_arg(node.args, lambda each: head(each, index, count) if each in by_head else shared(each, axis))
+            map_arg(
+                node.args, lambda operand: head(operand, index, count) if operand in by_head else shared(operand, axis)
+            )
         )
         if call.op is aten.permute.default and not left:
-            kept = [each % rank for each in resized(call[1], axis)]
-            args[1] = [sorted(kept).index(each) for each in kept]
+            kept = [dim % rank for dim in resized(call[1], axis)]
+            args[1] = [sorted(kept).index(dim) for dim in kept]
             if kept == sorted(kept):
                 return args[0]  # type: ignore[return-value]
         elif call.op in ALONG_AN_AXIS and not left:
@@ -119,31 +127,35 @@ def _heads(editor: Editor, last: Call, axes: Axes) -> list[Node]:
     return [head(last.node, index, count) for index in range(count)]
 
 
-def _joins_heads(permute: Call) -> bool:
+def _merges_heads(permute: Call) -> bool:
     if permute.symbolic or permute.rank != 4:
         return False
-    return [each % 4 for each in permute[1]] == [0, 2, 1, 3] and permute.out.shape[2] > 1 and permute.out.numel() > 0
+    return [dim % 4 for dim in permute[1]] == [0, 2, 1, 3] and permute.out.shape[2] > 1 and permute.out.numel() > 0
 
 
-def _usually_pays(joined: Call, axes: Axes) -> bool:
-    batch, queries, _, width = joined.out.shape
-    keys = max((joined.value_of(each).shape[-1] for each in axes if each.target is aten.softmax.int), default=0)
-    gains = joined.precision.activation_bits == 16 or min(queries, keys) >= (
-        _LONG_IN_8_BITS if joined.quantized else _LONG
+def _usually_pays(merged: Call, axes: Axes) -> bool:
+    batch, queries, _, width = merged.out.shape
+    keys = max((merged.value_of(node).shape[-1] for node in axes if node.target is aten.softmax.int), default=0)
+    gains = merged.precision.activation_bits == 16 or min(queries, keys) >= (
+        _LONG_IN_8_BITS if merged.quantized else _LONG
     )
-    has_windows = batch >= (_WINDOWS_IN_16_BITS if joined.precision.activation_bits == 16 else _WINDOWS)
+    has_windows = batch >= (_WINDOWS_IN_16_BITS if merged.precision.activation_bits == 16 else _WINDOWS)
     return width % TILE_DEPTH == 0 and (has_windows or (queries % _TILE_WIDTH == 0 and gains))
 
 
 @graph_rule
 def heads_apart(editor: Editor) -> None:
-    """Each head gets its own projections and products, so that only its keys are transposed."""
+    """Each head gets its own projections and products, so that only its keys are transposed.
+
+    Before: attention(split_heads(q(x)), ...).transpose(1, 2).flatten(2)
+    After:  cat([attention(q_h(x), k_h(x), v_h(x)) for each head h], -1)
+    """
     for node in editor.graph.find_nodes(op="call_function", target=aten.permute.default):
-        joined = Call.of(node, editor) if is_alive(node) else None
-        axes = _region(joined, -2) if joined and _joins_heads(joined) else None
-        attends = any(each.target is aten.matmul.default for each in axes or ())
-        if joined and axes and attends and joined.pays("heads_apart", _usually_pays(joined, axes)):
+        merged = Call.of(node, editor) if is_alive(node) else None
+        axes = _region(merged, -2) if merged and _merges_heads(merged) else None
+        attends = any(node.target is aten.matmul.default for node in axes or ())
+        if merged and axes and attends and merged.pays("heads_apart", _usually_pays(merged, axes)):
             editor.fired("heads_apart", node)
-            side_by_side = editor.add_call(aten.cat.default, (_heads(editor, joined, axes), 2), {}, node, node)
-            split = aten.reshape.default, list(joined.out.shape)
+            side_by_side = editor.add_call(aten.cat.default, (_heads(editor, merged, axes), 2), {}, node, node)
+            split = aten.reshape.default, list(merged.out.shape)
             editor.replace(node, editor.chain(side_by_side, [split], node, node))

@@ -12,15 +12,19 @@ Axes = dict[Node, int]  # that axis in each value, counted from the end
 
 
 def operand_axes(call: Call, axis: int) -> Axes | None:
-    """Of the operands that differ along `axis` of the result. None if the call mixes its places, or may."""
+    """Maps each operand that differs along `axis` of the result to its own axis. None if the call may mix the
+    places.
+    """
     rank = call.out.dim()
     if call.op in RESHAPES:
-        return {call.operand(0): own} if (own := axis_before_reshape(call.x.shape, call.out.shape, axis)) else None
+        return (
+            {call.operand(0): before} if (before := axis_before_reshape(call.x.shape, call.out.shape, axis)) else None
+        )
     if call.op is aten.permute.default:
         return {call.operand(0): call[1][axis] % rank - rank}
-    is_product = call.op is aten.matmul.default and min(each.dim() for each in call.inputs) > 1
+    is_product = call.op is aten.matmul.default and min(value.dim() for value in call.inputs) > 1
     if (is_product and axis == -2) or (call.op is aten.linear.default and axis < -1):
-        is_shared = call.operand(0) not in call.node.args[1:] and all(each.dim() < 2 for each in call.inputs[2:])
+        is_shared = call.operand(0) not in call.node.args[1:] and all(value.dim() < 2 for value in call.inputs[2:])
         return {call.operand(0): axis} if is_shared and call[1].dim() > 1 else None
     keeps_places_apart = (
         call.op in ELEMENTWISE

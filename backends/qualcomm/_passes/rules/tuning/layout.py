@@ -23,7 +23,12 @@ def _moves_one_head(call: Call) -> bool:
 
 @builtin(_PERMUTE, when=_moves_one_head, moves_data=True)
 def single_head(x: Tensor, order: list[int], *, out: Tensor) -> Tensor:
-    """With one head of attention it is a reshape, and joins its neighbour. A column of tokens wastes the tiles."""
+    """Spells the transpose of a single head as a reshape, which merges with its neighbour. A column of tokens wastes
+    the tiles.
+
+    Before: x.transpose(1, 2), for a shape of (b, n, 1, d)
+    After:  x.reshape(b, 1, n, d)
+    """
     return x.reshape(out.shape)
 
 
@@ -91,46 +96,54 @@ def _on_image(call: Call) -> tuple[Any, ...] | None:
         return None
     holds = [_has_each_token(call[n], out) for n in range(len(args))]
     holds = holds if call.op in ARITHMETIC else [holds[0], *[False] * (len(args) - 1)]
-    others = [call[n] for n, each in enumerate(holds) if not each and call.op in ARITHMETIC]
+    others = [call[n] for n, is_tokens in enumerate(holds) if not is_tokens and call.op in ARITHMETIC]
     if not _treats_tokens_alike(call) or any(
-        isinstance(each, Tensor) and each.shape[:-1].numel() > 1 for each in others
+        isinstance(operand, Tensor) and operand.shape[:-1].numel() > 1 for operand in others
     ):
         return None
-    images = [_image_behind(call[n], call.producer(n)) if each else None for n, each in enumerate(holds)]
+    images = [_image_behind(call[n], call.producer(n)) if is_tokens else None for n, is_tokens in enumerate(holds)]
     if not any(images) or "norm_over_last_axis" in rules_of(call.node) or not out.is_floating_point():
         return None
     if not _stays_in_image(call):
         return None
     shape = list(call.value_of(next(filter(None, images))).shape[:3])
-    return shape, holds, *(image or own for image, own in zip(images, args, strict=True))
+    return shape, holds, *(image or argument for image, argument in zip(images, args, strict=True))
 
 
 @builtin(_BY_TOKEN, when=_on_image, operands=_on_image)
 def tokens_in_image(shape: list[int], holds: list[bool], *args: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """One row of tokens fills an eighth of each tile. What treats each token alike stays in its image."""
+    """One row of tokens fills an eighth of each tile. What treats each token alike stays in its image.
+
+    Before: linear(image.flatten(1, 2))
+    After:  linear(image).flatten(1, 2)
+    """
     operands = [
-        each.reshape(*shape, -1) if is_tokens and list(each.shape[:-1]) != shape else each
-        for each, is_tokens in zip(args, holds, strict=True)
+        operand.reshape(*shape, -1) if is_tokens and list(operand.shape[:-1]) != shape else operand
+        for operand, is_tokens in zip(args, holds, strict=True)
     ]
     if op in (aten.softmax.int, aten.slice.Tensor):
         operands[1] = 3
-    elif op is aten.matmul.default:  # quantized, an image times a batch of one matrix is three times as dear
+    elif op is aten.matmul.default:  # quantized, an image times a batch of one matrix is three times as slow
         operands[1] = operands[1].reshape(operands[1].shape[-2:])
     return op(*operands).reshape(out.shape)
 
 
-def _images_to_join(call: Call) -> tuple[Any, ...] | None:
+def _images_to_concatenate(call: Call) -> tuple[Any, ...] | None:
     if call.rank != 3 or call["dim"] not in (-1, 2) or not call.out.is_floating_point():
         return None
-    images = [_image_behind(call.value_of(each), call.call_of(each)) for each in call.operand(0)]
-    if not all(images) or len({call.value_of(each).shape[:3] for each in filter(None, images)}) > 1:
+    images = [_image_behind(call.value_of(piece), call.call_of(piece)) for piece in call.operand(0)]
+    if not all(images) or len({call.value_of(image).shape[:3] for image in filter(None, images)}) > 1:
         return None
     return (images,) if _stays_in_image(call) else None
 
 
-@builtin(aten.cat.default, when=_images_to_join, operands=_images_to_join, moves_data=True)
+@builtin(aten.cat.default, when=_images_to_concatenate, operands=_images_to_concatenate, moves_data=True)
 def cat_in_image(images: list[Tensor], *, out: Tensor) -> Tensor:
-    """The features of tokens from one image, such as its heads of attention, are joined there."""
+    """Concatenates the features of tokens, such as heads of attention, in the image that they come from.
+
+    Before: cat([a.flatten(1, 2), b.flatten(1, 2)], -1)
+    After:  cat([a, b], -1).flatten(1, 2)
+    """
     return torch.cat(images, -1).reshape(out.shape)
 
 
@@ -139,7 +152,7 @@ def _is_large_layer(call: Call | None) -> bool:
 
 
 def _rows(tokens: Tensor) -> int | None:
-    """Of their image. No row may span two sequences, which is dear to undo. The compiler folds a single row."""
+    """Of their image. No row may span two sequences, which is slow to undo. The compiler folds a single row."""
     batch, length, _ = tokens.shape
     if batch == 1:
         return exact_rows(length)
@@ -149,8 +162,8 @@ def _rows(tokens: Tensor) -> int | None:
 def _wastes_rows(call: Call) -> bool:
     """For a linear layer, or the norm before one. Heads of attention that are joined may yet turn out to be images."""
     is_norm = call.op is not aten.linear.default and len(call[1]) == 1
-    is_dear = any(map(_is_large_layer, call.consumers)) if is_norm else _is_large_layer(call)
-    if not is_dear or call.rank != 3 or _rows(call.x) is None:
+    is_expensive = any(map(_is_large_layer, call.consumers)) if is_norm else _is_large_layer(call)
+    if not is_expensive or call.rank != 3 or _rows(call.x) is None:
         return False
     if len(call.x) > 1:
         return call.pays("tokens_in_rows", _is_short_batch(call))
@@ -161,5 +174,9 @@ def _wastes_rows(call: Call) -> bool:
 
 @builtin(aten.linear.default, aten.layer_norm.default, aten.rms_norm.default, when=_wastes_rows)
 def tokens_in_rows(x: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """Under 8 sequences leave rows of each tile empty: makes one image of them, in which the tokens stay."""
+    """Under 8 sequences leave rows of each tile empty: makes one image of them, in which the tokens stay.
+
+    Before: linear(tokens)
+    After:  linear(tokens.reshape(1, 8, -1, width)).reshape(...)
+    """
     return op(x.reshape(1, _rows(x) or 1, -1, x.shape[2]), *args).reshape(out.shape)

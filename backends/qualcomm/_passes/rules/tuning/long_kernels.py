@@ -29,7 +29,11 @@ def _with_long_kernel(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.conv1d.default, when=_with_long_kernel, operands=_with_long_kernel)
 def kernel_in_rows(x: Tensor, weight: Tensor, bias: Tensor | None, before: int, groups: int, *, out: Tensor) -> Tensor:
-    """Folds the kernel and the signal into rows of 8 steps. Each row of the signal goes on with the next."""
+    """Folds the kernel and the signal into rows of 8 steps. Each row of the signal goes on with the next.
+
+    Before: conv1d(x, kernel of 128)
+    After:  conv2d(x in overlapping rows of 15 steps, kernel of 16 x 8)
+    """
     (batch, channels, length), steps = x.shape, out.shape[2]
     kernel = pad_axis(weight, 2, 0, -weight.shape[2] % TILE).unflatten(2, (-1, TILE))
     count = math.ceil(steps / TILE) + kernel.shape[2]

@@ -25,7 +25,7 @@ def _masked_scores(call: Call) -> tuple[Any, ...] | None:
     A finite fill weights a wholly hidden row evenly, which no term does.
     """
     is_shared = call.is_static(0) or call.x.numel() < call.out.numel()
-    if not is_shared or call.fears_masks or call.precision.activation_bits == 8 or not ends_in_softmax(call):
+    if not is_shared or call.masks_take_the_range or call.precision.activation_bits == 8 or not ends_in_softmax(call):
         return None
     for scores, is_visible in ((1, True), (2, False)):
         fill = call.number(call.operand(3 - scores))
@@ -43,6 +43,10 @@ def _masked_scores(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.where.self, when=_masked_scores, operands=_masked_scores)
 def mask_as_term(condition: Tensor, is_visible: bool, scores: Tensor) -> Tensor:
-    """A select among the scores takes up to half of an attention layer's time, and a sum before the softmax none."""
+    """A select among the scores takes up to half of an attention layer's time, and a sum before the softmax none.
+
+    Before: softmax(where(mask, scores, -inf))
+    After:  softmax(scores + where(mask, 0, -inf))
+    """
     choices = scalar(0, scores), scalar(-math.inf, scores)
     return scores + torch.where(condition, *(choices if is_visible else choices[::-1]))

@@ -25,52 +25,52 @@ class _Move(NamedTuple):
     is_shared: bool = False  # others read its result, so it stays
 
 
-class _Factor(NamedTuple):
+class _AxisPart(NamedTuple):
     """A part of an axis, with its stride where the chain begins."""
 
     size: int
     stride: int
 
 
-def _joined(factors: Sequence[_Factor]) -> list[_Factor]:
-    joined: list[_Factor] = []
+def _merged(factors: Sequence[_AxisPart]) -> list[_AxisPart]:
+    merged: list[_AxisPart] = []
     for size, stride in factors:
-        outer = joined.pop().size if joined and joined[-1].stride == size * stride else 1
-        joined.append(_Factor(outer * size, stride))
-    return joined
+        outer = merged.pop().size if merged and merged[-1].stride == size * stride else 1
+        merged.append(_AxisPart(outer * size, stride))
+    return merged
 
 
-def _by_axis(factors: Sequence[_Factor], shape: Sequence[int]) -> list[list[_Factor]] | None:
+def _by_axis(factors: Sequence[_AxisPart], shape: Sequence[int]) -> list[list[_AxisPart]] | None:
     """None if an axis ends inside a factor that it does not divide."""
-    waiting, axes = _joined(factors)[::-1], [list[_Factor]() for _ in shape]
+    waiting, axes = _merged(factors)[::-1], [list[_AxisPart]() for _ in shape]
     for axis, left in zip(axes, shape, strict=True):
         while left > 1:
             size, stride = waiting.pop()
             taken = min(size, left)
             if size % taken or left % taken:
                 return None
-            axis.append(_Factor(taken, stride * (size // taken)))
-            waiting += [_Factor(size // taken, stride)] * (taken < size)
+            axis.append(_AxisPart(taken, stride * (size // taken)))
+            waiting += [_AxisPart(size // taken, stride)] * (taken < size)
             left //= taken
     return axes
 
 
 def _as_one(moves: Sequence[_Move]) -> tuple[list[int], list[int]] | None:
     """A shape to split the first value into, and the order of those axes that does it all."""
-    factors = [_Factor(math.prod(moves[0].shape), 1)]
+    factors = [_AxisPart(math.prod(moves[0].shape), 1)]
     for shape, order, _ in moves:
         if order:
             if (axes := _by_axis(factors, shape)) is None:
                 return None
             factors = [factor for axis in order for factor in axes[axis]]
-    factors = _joined(factors)
-    at_first = sorted(factors, key=lambda each: -each.stride)
-    return [each.size for each in at_first], [at_first.index(each) for each in factors]
+    factors = _merged(factors)
+    at_first = sorted(factors, key=lambda factor: -factor.stride)
+    return [factor.size for factor in at_first], [at_first.index(factor) for factor in factors]
 
 
 def _transposes(moves: Sequence[_Move]) -> int:
     """That would go with the chain. Permutes that touch become one."""
-    runs = [list(run) for is_permute, run in itertools.groupby(moves, lambda each: bool(each.order)) if is_permute]
+    runs = [list(run) for is_permute, run in itertools.groupby(moves, lambda move: bool(move.order)) if is_permute]
     return sum(not run[-1].is_shared and len((_as_one(run) or ([], []))[1]) > 1 for run in runs)
 
 
@@ -89,7 +89,7 @@ class _Chain(NamedTuple):
 
 def _chain(last: Call) -> _Chain | None:
     """The moves that end in this one."""
-    goes_on = all(each and each.op in RESHAPES_AND_PERMUTES for each in last.consumers)
+    goes_on = all(consumer and consumer.op in RESHAPES_AND_PERMUTES for consumer in last.consumers)
     if goes_on or not is_float(last.out) or last.out.numel() < 2:
         return None
     calls, is_shared, moves = [last], False, list[_Move]()
@@ -117,7 +117,11 @@ def _shorter_chain(call: Call) -> tuple[Any, ...] | None:
 def merge_moves(
     x: Tensor, split: list[int], order: list[int], from_image: bool, to_image: bool, *, out: Tensor
 ) -> Tensor:
-    """Takes one Transpose, or none. Between an image that is channels last and its tokens there is none."""
+    """Merges a chain of reshapes and permutes into one Transpose. Between an image and its tokens it needs none.
+
+    Before: x.permute(a).reshape(b).permute(c)
+    After:  x.reshape(split).permute(order).reshape(...)
+    """
     x = channels_last(x) if from_image else x
     x = x.reshape(split).permute(order) if len(order) > 1 else x
     return channels_first(x.reshape(len(out), *out.shape[2:], -1)) if to_image else x.reshape(out.shape)
@@ -136,5 +140,9 @@ def _shuffled_channels(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(RESHAPES_AND_PERMUTES, when=_shuffled_channels, operands=_shuffled_channels)
 def shuffle_as_convolution(x: Tensor, sources: list[int]) -> Tensor:
-    """A Transpose of the innermost axis is slow: a 1 x 1 convolution picks each channel."""
+    """A Transpose of the innermost axis is slow: a 1 x 1 convolution picks each channel.
+
+    Before: x.reshape(n, groups, -1, h, w).transpose(1, 2).reshape(x.shape)
+    After:  conv2d(x, permutation matrix)
+    """
     return aten.conv2d(x, torch.eye(len(sources), dtype=x.dtype)[sources][..., None, None])

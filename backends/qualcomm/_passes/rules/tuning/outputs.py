@@ -22,7 +22,11 @@ def _usually_pays(call: Call) -> bool:
 
 @graph_rule
 def narrow_output(editor: Editor) -> None:
-    """Channels first, a few columns leave most of each tile empty: transposes all pixels as one row."""
+    """Channels first, a few columns leave most of each tile empty: transposes all pixels as one row.
+
+    Before: return image
+    After:  return image.permute(0, 2, 3, 1).flatten(1, 2).transpose(1, 2).reshape(image.shape)
+    """
     output = editor.graph.output_node()
     for node in [] if has_encodings(editor.graph) else output.all_input_nodes:
         call = Call.of(node, editor)

@@ -41,7 +41,7 @@ def _scaled_layer(call: Call) -> tuple[Any, ...] | None:
             continue
         if not factor and (data is None or not _is_by_feature(data, call.out.dim(), moves)):
             continue
-        sizes = [abs(factor)] if factor else [float(each) for each in data.detach().abs().aminmax()]  # type: ignore[union-attr]
+        sizes = [abs(factor)] if factor else [float(extreme) for extreme in data.detach().abs().aminmax()]  # type: ignore[union-attr]
         if (
             call.out.dtype == step.out.dtype
             and (call.quantized or _SAFE <= min(sizes) <= max(sizes) <= 1 / _SAFE)
@@ -54,13 +54,17 @@ def _scaled_layer(call: Call) -> tuple[Any, ...] | None:
 def _is_by_feature(factor: Tensor, rank: int, permutes: list[Any]) -> bool:
     axis = rank - 1
     for _, order in permutes:
-        axis = [each % rank for each in order].index(axis)
+        axis = [axis % rank for axis in order].index(axis)
     return factor.numel() == (factor.shape[axis - rank] if factor.dim() >= rank - axis else 1)
 
 
 @builtin(aten.mul.Tensor, aten.div.Tensor, when=_scaled_layer, operands=_scaled_layer)
 def scale_into_linear(x: Tensor, weight: Tensor, bias: Any, factor: Any, moves: list[Any], *, op: OpOverload) -> Tensor:
-    """A constant factor after a linear layer, as attention's scale or a layer scale, goes into its weights."""
+    """A constant factor after a linear layer, as attention's scale or a layer scale, goes into its weights.
+
+    Before: linear(x, weight, bias) * factor
+    After:  linear(x, weight * factor, bias * factor)
+    """
     factor = factor.reshape(-1) if isinstance(factor, Tensor) else factor
     x = aten.linear(x, op(weight.t(), factor).t(), *([] if bias is None else [op(bias, factor)]))
     for move, argument in moves:
@@ -73,7 +77,7 @@ def _shared_heads(call: Call) -> tuple[Any, ...] | None:
     if call.x.dim() != 4 or call[1].dim() != 4 or call.x.shape[:2] != call[1].shape[:2]:
         return None
     swap = call.producer(1, [aten.permute.default])
-    if swap and [each % 4 for each in swap[1]] != [0, 1, 3, 2]:
+    if swap and [axis % 4 for axis in swap[1]] != [0, 1, 3, 2]:
         return None
     joined = swap.producer(0, RESHAPES) if swap else call.producer(1, RESHAPES)
     spread = joined and joined.producer(0, [aten.expand.default])
@@ -88,7 +92,11 @@ def _shared_heads(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.matmul.default, when=_shared_heads, operands=_shared_heads)
 def grouped_queries(x: Tensor, shared: Tensor, shape: list[int], is_transposed: bool, *, out: Tensor) -> Tensor:
-    """Heads that share their keys and values become rows of one product, so that the cache is not copied for each."""
+    """Heads that share their keys and values become rows of one product, so that the cache is not copied for each.
+
+    Before: queries @ repeat_kv(keys).mT
+    After:  (queries.reshape(batch, kv_heads, -1, width) @ keys.mT).reshape(...)
+    """
     shared = shared.reshape(shape)
     return (x.reshape(*shape[:2], -1, x.shape[3]) @ (shared.transpose(2, 3) if is_transposed else shared)).reshape(
         out.shape

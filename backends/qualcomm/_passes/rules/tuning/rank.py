@@ -26,7 +26,11 @@ def _folds_channels_last(call: Call) -> bool:
 
 @builtin(ELEMENTWISE, when=_folds_channels_last)
 def elementwise_between_conv3d(*args: Any, op: OpOverload, out: Tensor, **kwargs: Any) -> Tensor:
-    """Many operators stop at rank 4. Between 3-D convolutions, folding frames into the batch costs no Transpose."""
+    """Many operators stop at rank 4. Between 3-D convolutions, folding frames into the batch costs no Transpose.
+
+    Before: gelu(volume)
+    After:  gelu(volume as a batch of frames, channels last), reshaped back
+    """
     return in_frames(functools.partial(op, **kwargs), args, out)
 
 
@@ -41,7 +45,11 @@ def _pads_volume(call: Call) -> bool:
     moves_data=True,
 )
 def pad_rank(x: Tensor, pad: Sequence[int], value: float, between_convolutions: bool) -> Tensor:
-    """At rank 5 the HTP's Pad costs some fifty times what it does at rank 4."""
+    """At rank 5 the HTP's Pad costs some fifty times what it does at rank 4.
+
+    Before: pad(volume)
+    After:  pad(volume.flatten(0, 1)).unflatten(0, ...)
+    """
     amounts = [*pad, *[0] * (10 - len(pad))]
     if between_convolutions and not any(pad[:4]) and not any(pad[6:]) and x[:, :, 0].numel() * max(pad) <= SLAB:
         return between_fills(x, 2, amounts[4], amounts[5], value)
@@ -66,7 +74,11 @@ def _repeats_pixels(call: Call) -> bool:
     moves_data=True,
 )
 def repeat_pixels(x: Tensor, *, out: Tensor) -> Tensor:
-    """Between convolutions a nearest resize does the same with no Transpose."""
+    """Between convolutions a nearest resize does the same with no Transpose.
+
+    Before: image.repeat_interleave(2, -1)
+    After:  interpolate(image, size, mode="nearest")
+    """
     return F.interpolate(x, out.shape[2:])
 
 
@@ -83,22 +95,30 @@ def _normalized_image(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.silu.default, when=_normalized_image, operands=_normalized_image)
 def silu_after_group_norm(image: Tensor, *, out: Tensor) -> Tensor:
-    """In fp16 the compiler fuses the two, if no reshape lies between them."""
+    """In fp16 the compiler fuses the two, if no reshape lies between them.
+
+    Before: silu(as_volume(group_norm(image)))
+    After:  as_volume(silu(group_norm(image)))
+    """
     return from_image(aten.silu(image), out.shape[0], *out.shape[2:])
 
 
-def _borders(call: Call) -> tuple[Any, ...] | None:
+def _graph_ends(call: Call) -> tuple[Any, ...] | None:
     """Whether to fold the input and the output, and then the convolution's own arguments."""
     ends = [(call.x.shape, call.operand(0).op == "placeholder"), (call.out.shape, call.consumers == [None])]
-    folds = [is_border and shape[1] >= _FEWEST_CHANNELS for shape, is_border in ends]
+    folds = [is_end and shape[1] >= _FEWEST_CHANNELS for shape, is_end in ends]
     if not (call.precision in INT8 and call.rank == 5 and any(folds)):
         return None
     usually = len(call.x) == 1 and min(shape[3:].numel() for shape, _ in ends) >= _FEWEST_PIXELS
     return (*folds, *call.operands.values()) if call.pays("volume_at_border", usually) else None
 
 
-@builtin(aten.conv3d.default, when=_borders, operands=_borders)
+@builtin(aten.conv3d.default, when=_graph_ends, operands=_graph_ends)
 def volume_at_border(folds_input: bool, folds_output: bool, x: Tensor, *args: Any) -> Tensor:
-    """In 8 bits, the Transpose of a model's input or output costs as little as half at rank 4."""
+    """In 8 bits, the Transpose of a model's input or output costs as little as half at rank 4.
+
+    Before: conv3d(input)
+    After:  conv3d(input, moved to channels last at rank 4)
+    """
     result = aten.conv3d(from_image(x.flatten(3), len(x), *x.shape[2:]) if folds_input else x, *args)
     return as_image(result, len(x), result.shape[2], -1).reshape(result.shape) if folds_output else result

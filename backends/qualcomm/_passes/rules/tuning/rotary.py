@@ -47,7 +47,11 @@ def _rotation(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.add.Tensor, when=_rotation, operands=_rotation)
 def rotary_in_rows(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotates all heads side by side, as the projection has written them, where no tile is part empty."""
+    """Rotates all heads side by side, as the projection has written them, where no tile is part empty.
+
+    Before: rotate(x.transpose(1, 2))
+    After:  rotate(x.flatten(2), with the tables repeated for each head).unflatten(2, ...).transpose(1, 2)
+    """
     _, tokens, heads, width = x.shape
     shape = (1, TILE, tokens // TILE, -1) if tokens % TILE == 0 else (1, tokens, -1)
     signs = torch.ones(2, width // 2, dtype=x.dtype).index_fill(0, torch.tensor([0]), -1).flatten()

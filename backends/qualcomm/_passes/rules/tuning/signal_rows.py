@@ -19,11 +19,13 @@ def exact_rows(steps: int, unit: int = 1) -> int | None:
 
 
 def rows_of(call: Call, operand: object) -> Node | None:
+    """Returns the image that holds a folded signal, or None if the operand is not folded."""
     found = call.call_of(operand)
     return found.operand(0) if found and found.op is UNFOLD_ROWS else None
 
 
 def is_step(image: Tensor, length: int) -> Tensor:
+    """Returns the mask of the pixels that are real steps, and not surplus."""
     return torch.arange(image[0, 0].numel()).reshape(1, 1, *image.shape[2:]) < length
 
 
@@ -36,7 +38,7 @@ def in_rows(x: Tensor, rows: int, width: int, length: int | None) -> Tensor:
 
 
 def input_in_rows(x: Tensor, rows: int, width: int) -> Tensor:
-    """The same for a signal that lies channels first. Quantized, the Transpose is cheaper after the fold."""
+    """Folds a signal that lies channels first. Quantized, the Transpose is cheaper after the fold."""
     return pad_axis(x, 2, 0, rows * width - x.shape[2]).unflatten(2, (rows, width))
 
 
@@ -62,6 +64,8 @@ def _steps_after(image: Tensor, steps: int, mode: str) -> list[Tensor]:
 
 
 def with_neighbours(image: Tensor, before: int, after: int, modes: tuple[str, str]) -> Tensor:
-    """Each row between the steps before and after it. `modes` pad the two ends: only zeros reach past one row."""
+    """Extends each row by the steps before and after it. `modes` pad the two ends, and only zeros reach past
+    one row.
+    """
     pieces = [*_steps_before(image, before, modes[0]), image, *_steps_after(image, after, modes[1])]
     return torch.cat(pieces, 3) if len(pieces) > 1 else image

@@ -28,7 +28,7 @@ _TILE_WIDTH = 4  # columns in fp16; a `cat` of whole tiles is cheaper
 _NARROW = 128  # channels, up to which that outweighs convolving the extra columns
 _FARTHEST = 2  # rows from which a row takes its neighbours
 _HEAVY = 1 << 17  # weights, from which one quantized convolution gains more than folding and unfolding cost
-_DEAR = {op.default for op in (aten.gelu, aten.sin, aten.cos)}
+_EXPENSIVE = {op.default for op in (aten.gelu, aten.sin, aten.cos)}
 # Finite on any finite value, which the surplus steps need.
 _STEPWISE = overloads(
     [ARITHMETIC - {aten.div.Tensor}, aten.pow.Tensor_Scalar, aten.div.Tensor, aten.prelu.default],
@@ -49,13 +49,13 @@ def _padding(call: Call) -> tuple[Any, int, int, str]:
 
 def _gains_by_rows(call: Call) -> bool:
     if call.op is aten.pad.default:
-        layers = (each for each in call.consumers if each and each.op is aten.conv1d.default)
-        return any(_padding(each)[0] is not call.node for each in layers)
+        layers = (consumer for consumer in call.consumers if consumer and consumer.op is aten.conv1d.default)
+        return any(_padding(layer)[0] is not call.node for layer in layers)
     return call.op in (aten.conv1d.default, aten.conv_transpose1d.default, aten.group_norm.default)
 
 
-def _is_dear(call: Call) -> bool:
-    return call.op in _DEAR
+def _is_expensive(call: Call) -> bool:
+    return call.op in _EXPENSIVE
 
 
 def _is_coarse_when_fused(call: Call | None) -> bool:
@@ -78,13 +78,13 @@ def _feeds(call: Call, is_goal: Callable[[Call], bool]) -> bool:
 
 def _keeps_its_rows(conv: Call) -> bool:
     """Whether a signal that is folded already stays so, however short it is or far the layer reaches."""
-    is_read_in_rows = _feeds(conv, lambda each: _is_dear(each) or _gains_by_rows(each))
+    is_read_in_rows = _feeds(conv, lambda reader: _is_expensive(reader) or _gains_by_rows(reader))
     return is_read_in_rows and not any(map(_is_coarse_when_fused, conv.consumers))
 
 
 def _takes_whole_tiles(conv: Call) -> bool:
     """Its result is then cropped, which would keep an activation from being fused."""
-    fuses_nothing = all(each and each.op in ARITHMETIC for each in conv.consumers)
+    fuses_nothing = all(consumer and consumer.op in ARITHMETIC for consumer in conv.consumers)
     return fuses_nothing and conv["stride"][0] == 1 and not conv.quantized and conv.x.shape[1] <= _NARROW
 
 
@@ -107,16 +107,16 @@ def _long_convolution(call: Call) -> tuple[Any, ...] | None:
     length, span = call.value_of(source).shape[2], call["dilation"][0] * (call[1].shape[2] - 1) + 1
     (rows, width), image = _new_rows(call, max(steps * step, length), _ALIGN * step), rows_of(call, source)
     reach, modes = span - step - before, (mode, mode if after else "constant")
-    own = call.value_of(image).shape[2:] if image else torch.Size([0, 0])
-    if own[1] % step == 0 and own.numel() >= steps * step and (modes[1] == "constant" or own.numel() == length):
-        rows, width = own
+    plane = call.value_of(image).shape[2:] if image else torch.Size([0, 0])
+    if plane[1] % step == 0 and plane.numel() >= steps * step and (modes[1] == "constant" or plane.numel() == length):
+        rows, width = plane
     else:
         image = None
     farthest = _FARTHEST * width if mode == "constant" else width - 1
     if steps < 2 * ROWS or min(before, after) < 0 or max(before, reach) > farthest:
         return None
-    # In fp16 the compiler spreads a row that keeps its length by itself, but not a dear function beside it.
-    is_spread = not call.quantized and step == 1 and steps == length and not _feeds(call, _is_dear)
+    # In fp16 the compiler spreads a row that keeps its length by itself, but not an expensive function beside it.
+    is_spread = not call.quantized and step == 1 and steps == length and not _feeds(call, _is_expensive)
     is_alone = call.quantized and image is None and call[1].numel() < _HEAVY and not _feeds(call, _gains_by_rows)
     # A border pad that the rows cannot take is left to `border_pad_into_conv1d`, where that applies.
     merges_pad = mode == "constant" and with_border_pad(call) is not None
@@ -162,7 +162,11 @@ def conv1d_in_rows(
     *,
     out: Tensor,
 ) -> Tensor:
-    """A long convolution runs on rows, each with a piece of its neighbours. That starts `unused` steps early."""
+    """Runs a long 1-D convolution on the rows of an image, each extended by a piece of its neighbours.
+
+    Before: conv1d(x)
+    After:  unfold_rows(conv2d(with_neighbours(x as 8 rows)))
+    """
     image, columns = input_in_rows(x, rows, width) if is_input else in_rows(x, rows, width, length), width // step
     if in_channels:
         image = channels_first(channels_last(image).reshape(len(out), rows, columns, -1))
@@ -185,7 +189,7 @@ def _long_transposed(call: Call) -> tuple[Any, ...] | None:
     else:
         image = None
     before, after = max(call[1].shape[2] - 1 - crop, 0) // step, -(-crop // step)
-    usually = steps >= SHORTEST and (call.quantized or _feeds(call, _is_dear))
+    usually = steps >= SHORTEST and (call.quantized or _feeds(call, _is_expensive))
     if max(before, after) > width or not call.pays("transposed_in_rows", usually):
         return None
     signal = image or call.operand(0), rows, width, length if image and length < rows * width else None
@@ -207,7 +211,11 @@ def transposed_in_rows(
     *,
     out: Tensor,
 ) -> Tensor:
-    """A plain convolution gives each phase of the result as channels. Channels last, those are the steps in order."""
+    """A plain convolution gives each phase of the result as channels. Channels last, those are the steps in order.
+
+    Before: conv_transpose1d(x, stride=s)
+    After:  unfold_rows(conv2d(x as rows, s times the filters), with each pixel split into s steps)
+    """
     lead, taps = after * step - crop, before + after + 1
     phases = pad_axis(weight, 2, lead, taps * step - lead - weight.shape[2]).unflatten(2, (taps, step)).flip(2)
     kernel = phases.permute(3, 1, 0, 2).flatten(0, 1).unsqueeze(2)
@@ -218,8 +226,8 @@ def transposed_in_rows(
 
 def _on_rows(call: Call) -> tuple[Any, ...] | None:
     """Its arguments, if each is a signal in the same rows, or is the same at every step."""
-    images = [rows_of(call, each) for each in call.node.args]
-    shapes = {call.value_of(each).shape for each in images if each}
+    images = [rows_of(call, argument) for argument in call.node.args]
+    shapes = {call.value_of(image).shape for image in images if image}
     if len(shapes) != 1 or not call.out.is_floating_point() or next(iter(shapes))[:2] != call.out.shape[:2]:
         return None
     is_risky = {aten.div.Tensor: any(images[1:]), aten.pow.Tensor_Scalar: call.get("exponent") != 2}.get(call.op)
@@ -229,18 +237,22 @@ def _on_rows(call: Call) -> tuple[Any, ...] | None:
     return (
         None
         if is_risky
-        else (*(image or own for image, own in zip(images, call.node.args, strict=True)), call.node.kwargs)
+        else (*(image or argument for image, argument in zip(images, call.node.args, strict=True)), call.node.kwargs)
     )
 
 
 @builtin(_STEPWISE, when=_on_rows, operands=_on_rows)
 def stepwise_in_rows(*args: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """What works step by step works on the rows."""
+    """Applies an elementwise operator to the rows of a folded signal, so that it stays folded.
+
+    Before: gelu(unfold_rows(image))
+    After:  unfold_rows(gelu(image))
+    """
     *operands, options = args
     if op is not aten.prelu.default:
         operands = [
-            at_rank(each, 3).unsqueeze(-1) if isinstance(each, Tensor) and 0 < each.dim() < 4 else each
-            for each in operands
+            at_rank(operand, 3).unsqueeze(-1) if isinstance(operand, Tensor) and 0 < operand.dim() < 4 else operand
+            for operand in operands
         ]
     return UNFOLD_ROWS(op(*operands, **options), out.shape[2])
 
@@ -255,7 +267,11 @@ def _normalized_rows(call: Call) -> tuple[Any, ...] | None:
 def group_norm_in_rows(
     image: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, *, out: Tensor
 ) -> Tensor:
-    """The surplus is set to the group's mean, where it only thins the variance, by a known factor."""
+    """Normalizes a folded signal. Its surplus is set to the group's mean, which shrinks the variance by a known factor.
+
+    Before: group_norm(unfold_rows(image))
+    After:  unfold_rows(group_norm(where(is_step, image, mean)))
+    """
     (batch, channels, length), share = out.shape, out.shape[2] / image[0, 0].numel()
     if share < 1:
         is_real = is_step(image, length)
@@ -274,7 +290,11 @@ def _scaled_rows(call: Call) -> tuple[Any, ...] | None:
 
 @builtin(aten.batch_norm.default, when=_scaled_rows, operands=_scaled_rows)
 def batch_norm_in_rows(image: Tensor, *args: Any, out: Tensor) -> Tensor:
-    """There it can fold into the convolution."""
+    """Applies a batch norm to the rows of a folded signal, where it can fold into the convolution.
+
+    Before: batch_norm(unfold_rows(image))
+    After:  unfold_rows(batch_norm(image))
+    """
     return UNFOLD_ROWS(aten.batch_norm(image, *args), out.shape[2])
 
 
@@ -288,11 +308,18 @@ def _follows_a_row(call: Call) -> bool:
     is_signal = call.rank == 3 and not (call.node.kwargs or is_barrier(call.node)) and all(map(is_float, call.tensors))
     if not is_signal or call.out.shape[2] == 1:  # one step lies alike in both layouts
         return False
-    return any(_is_row_of_image(each) and each.out.shape == call.out.shape for each in call.producers)
+    return any(_is_row_of_image(producer) and producer.out.shape == call.out.shape for producer in call.producers)
 
 
 @builtin(ELEMENTWISE, when=_follows_a_row, operands=lambda call: (_is_coarse_when_fused(call), *as_given(call)))
 def signal_in_image(stays_unfused: bool, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """A 1-D convolution gives an image of one row. What follows it stays at that rank, and so channels last."""
-    operands = [at_rank(each, 3).unsqueeze(2) if isinstance(each, Tensor) and each.dim() else each for each in args]
+    """A 1-D convolution gives an image of one row. What follows it stays at that rank, and so channels last.
+
+    Before: relu(conv2d(x).squeeze(2))
+    After:  relu(conv2d(x)).squeeze(2)
+    """
+    operands = [
+        at_rank(argument, 3).unsqueeze(2) if isinstance(argument, Tensor) and argument.dim() else argument
+        for argument in args
+    ]
     return op(idle_clamp(operands[0]) if stays_unfused else operands[0], *operands[1:]).squeeze(2)

@@ -126,8 +126,11 @@ def normalization_into_stem(
 ) -> Tensor:
     """Folds the normalization of an image into the convolution that reads it, or into a small one before that.
 
-    The compiler regroups a strided stem's input into patches, which is cheap only straight from the graph's input.
-    So the small convolution makes the patches too.
+    The compiler regroups a strided stem's input into patches, which is cheap only straight from the graph's input. So
+    the small convolution makes the patches too.
+
+    Before: conv2d((x - mean) / std, weight, bias)
+    After:  conv2d(x, weight / std, bias - sum(weight * mean / std)), if the layer does not pad
     """
     x, scale, shift = source.permute(order), *(torch.tensor(values, dtype=out.dtype) for values in (factors, terms))
     (top, bottom), (left, right) = margins
@@ -163,7 +166,11 @@ def _overlapping_patches(call: Call) -> tuple[Any, ...] | None:
 def stem_of_patches(
     x: Tensor, weight: Tensor, bias: Tensor | None, side: int, margins: list[tuple[int, int]], *, out: Tensor
 ) -> Tensor:
-    """A stem with a stride of 4 and a longer kernel reads patches, made by Transposes that keep the last axis."""
+    """A stem with a stride of 4 and a longer kernel reads patches, made by Transposes that keep the last axis.
+
+    Before: conv2d(x, kernel of 7, stride=4)
+    After:  conv2d(pixel_unshuffle(x, 4), kernel of 2)
+    """
     batch, channels, height, width = x.shape
     rows, columns = height // side, width // side
     # With the rows as the compiler's batch in both Transposes, it regroups nothing between them.

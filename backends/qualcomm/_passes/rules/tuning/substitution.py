@@ -95,7 +95,11 @@ def _substituted(call: Call) -> tuple[Any] | None:
 
 @builtin(aten.select_scatter.default, when=_substituted, operands=_substituted)
 def forward_substitution(lower: Tensor) -> Tensor:
-    """The loop gives `inverse(I - A) - I`. Blocks of twice the size take two products each, in log n steps."""
+    """The loop gives `inverse(I - A) - I`. Blocks of twice the size take two products each, in log n steps.
+
+    Before: the loop over the n rows of A
+    After:  inverse = inverse + inverse @ corners of A @ inverse, for blocks of 2, 4, 8 ...
+    """
     size = lower.shape[-1]
     rows, columns, eye = indices(size)[:, None], indices(size), torch.eye(size, dtype=lower.dtype)
 

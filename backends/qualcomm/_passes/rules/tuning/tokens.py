@@ -20,7 +20,7 @@ from .independent_axes import Axes, operand_axes
 _ON_THE_LAST_AXIS = aten.linear.default, *NORMS
 _FEWEST_TOKENS = 32
 _LARGEST_BATCH = {8: 7, 16: 1, None: 0}  # that gains, by the bits of the activations
-_LAYERS_FOR_A_BORDER = 3  # that make up for its pad or crop
+_LAYERS_FOR_A_BOUNDARY = 3  # that make up for its pad or crop
 
 
 def _starts_a_region(call: Call) -> bool:
@@ -54,7 +54,7 @@ class _Tokens:
             self.read[call.node] = operand_axes(call, found) or {}
 
     def _carries(self, call: Call, axis: int) -> bool:
-        return any(self.axes.get(node) == own for node, own in (operand_axes(call, axis) or {}).items())
+        return any(self.axes.get(node) == wanted for node, wanted in (operand_axes(call, axis) or {}).items())
 
     def stays(self, node: Node, user: Node) -> bool:
         """Whether `user` takes it with the added tokens."""
@@ -70,12 +70,12 @@ class _Tokens:
 def _usually_pays(tokens: _Tokens, region: list[Node]) -> bool:
     first = tokens.calls[region[0]]
     counts = collections.Counter(node.target for node in region)
-    padded = {each for node in region for each in tokens.read[node] if not tokens.stays(each, node)}
+    padded = {operand for node in region for operand in tokens.read[node] if not tokens.stays(operand, node)}
     cropped = [node for node in region if not all(tokens.stays(node, user) for user in node.users)]
     # Each product has a crop of keys or values, which is cheap.
-    borders = sum(first.data_of(each) is None for each in padded) + len(cropped) - counts[aten.matmul.default]
+    boundaries = sum(first.data_of(operand) is None for operand in padded) + len(cropped) - counts[aten.matmul.default]
     is_short_batch = len(first.out) <= _LARGEST_BATCH[first.precision.activation_bits]
-    return is_short_batch and counts[aten.linear.default] >= _LAYERS_FOR_A_BORDER * borders
+    return is_short_batch and counts[aten.linear.default] >= _LAYERS_FOR_A_BOUNDARY * boundaries
 
 
 def _pad(editor: Editor, tokens: _Tokens, region: list[Node]) -> None:
@@ -96,8 +96,8 @@ def _pad(editor: Editor, tokens: _Tokens, region: list[Node]) -> None:
     def operand(node: Node) -> Node:
         if tokens.stays(node, place):
             return longer[node]
-        own = cropped.get(node, node)
-        return padded(own, read[node]) if node in read else own
+        source = cropped.get(node, node)
+        return padded(source, read[node]) if node in read else source
 
     for place in region:
         axis, shape = tokens.axes[place], tokens.calls[place].out.shape
@@ -116,11 +116,17 @@ def _pad(editor: Editor, tokens: _Tokens, region: list[Node]) -> None:
 
 @graph_rule
 def pad_tokens(editor: Editor) -> None:
-    """A transformer runs on a multiple of 8 tokens. The added ones copy the last, and no query attends to them."""
+    """A transformer runs on a multiple of 8 tokens. The added ones copy the last, and no query attends to them.
+
+    Before: blocks(x), for 197 tokens
+    After:  blocks(cat([x, x[:, -3:]], 1))[:, :197], with keys and values cropped to 197
+    """
     if has_encodings(editor.graph) or editor.context.training:
         return
     tokens = _Tokens(editor)
-    found = [each for each in tokens.regions() if any(node.target is aten.matmul.default for node in each)]
-    for region in [each for each in found if tokens.calls[each[0]].pays("pad_tokens", _usually_pays(tokens, each))]:
+    found = [region for region in tokens.regions() if any(node.target is aten.matmul.default for node in region)]
+    for region in [
+        region for region in found if tokens.calls[region[0]].pays("pad_tokens", _usually_pays(tokens, region))
+    ]:
         editor.fired("pad_tokens", region[0])
         _pad(editor, tokens, region)

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 
 from ... import origin
 from ...engine import Call, Editor, graph_rule
-from ...engine.layout import regions
+from ...engine.layout_analysis import regions
 from ...ops import ELEMENTWISE, REDUCTIONS, RESHAPES_AND_PERMUTES, aten, is_float
 from ..conv_geometry import TILE_DEPTH
 from ..decompose.norm import uses_running_statistics
@@ -47,18 +47,18 @@ def _fits(call: Call) -> bool:
     """Whether it has a form on the image."""
     if call.symbolic or origin.is_kept_on_cpu(call.node) or not is_float(call.out) or call.out.dim() != 5:
         return False
-    computed = [call.value_of(each) for each in call.node.all_input_nodes if call.data_of(each) is None]
+    computed = [call.value_of(source) for source in call.node.all_input_nodes if call.data_of(source) is None]
     volumes = [call.out, *computed]
-    if not all(is_float(each) and each.dim() == 5 and each.numel() for each in volumes):
+    if not all(is_float(volume) and volume.dim() == 5 and volume.numel() for volume in volumes):
         return False
     if call.op in ELEMENTWISE:
-        return all(each.shape[1:3] == call.out.shape[1:3] for each in computed)
+        return all(operand.shape[1:3] == call.out.shape[1:3] for operand in computed)
     if call.op is aten.cat.default:
-        return call["dim"] % 5 == 1 and all(each.dim() == 5 for each in call[0])
+        return call["dim"] % 5 == 1 and all(piece.dim() == 5 for piece in call[0])
     if len(computed) != 1 or call.is_static(0):
         return False
     if call.op is aten.pad.default:
-        is_for_layers = all(each and each.op is aten.conv3d.default for each in call.consumers)
+        is_for_layers = all(consumer and consumer.op is aten.conv3d.default for consumer in call.consumers)
         return len(call[1]) <= 6 and (not any(_depth_amounts(call)) or (is_for_layers and not call["value"]))
     if call.op is aten.conv3d.default:
         is_plain = call["groups"] == 1 and all(len(call[name]) == 3 for name in ("stride", "padding", "dilation"))
@@ -69,14 +69,14 @@ def _fits(call: Call) -> bool:
 
 
 def _is_closed(calls: dict[Node, Call]) -> bool:
-    """Beside other layers on volumes, each border would take two Transposes."""
-    outside = [each for call in calls.values() for each in (*call.producers, *call.consumers) if each]
-    volumes = (each for each in outside if each.node not in calls and each.op not in _ENDS_A_VOLUME)
-    return not any(each.rank == 5 and any(value.dim() == 5 for value in each.inputs) for each in volumes)
+    """Beside other layers on volumes, each boundary would take two Transposes."""
+    outside = [neighbour for call in calls.values() for neighbour in (*call.producers, *call.consumers) if neighbour]
+    volumes = (neighbour for neighbour in outside if neighbour.node not in calls and neighbour.op not in _ENDS_A_VOLUME)
+    return not any(volume.rank == 5 and any(value.dim() == 5 for value in volume.inputs) for volume in volumes)
 
 
 def _tiles(*channels: int) -> int:
-    return math.prod(math.ceil(each / TILE_DEPTH) for each in channels)
+    return math.prod(math.ceil(count / TILE_DEPTH) for count in channels)
 
 
 def _usually_pays(calls: Sequence[Call]) -> bool:
@@ -88,8 +88,8 @@ def _usually_pays(calls: Sequence[Call]) -> bool:
     first, bits = layers[0].x, layers[0].precision.activation_bits
     if len(layers) < 2 or first.shape[3:].numel() < _FEWEST_PIXELS or max(norms, default=0) > TILE_DEPTH:
         return False
-    as_images = sum(_tiles(*_channels(each)) for each in layers)
-    as_volumes = sum(_tiles(*each[1].shape[:2]) * each[1].shape[2] * each.out.shape[2] for each in layers)
+    as_images = sum(_tiles(*_channels(layer)) for layer in layers)
+    as_volumes = sum(_tiles(*layer[1].shape[:2]) * layer[1].shape[2] * layer.out.shape[2] for layer in layers)
     worth = _WORTH.get(bits, _WORTH_OTHERWISE)[bool(norms)]
     return (len(first) == 1 or bits == 8) and as_images <= worth * as_volumes
 
@@ -156,12 +156,16 @@ def _as_image(editor: Editor, calls: Sequence[Call]) -> None:
 
 @graph_rule
 def volume_as_image(editor: Editor) -> None:
-    """3-D convolutions on few channels and frames run in 2-D, with the norms, pads and activations between them."""
+    """3-D convolutions on few channels and frames run in 2-D, with the norms, pads and activations between them.
+
+    Before: conv3d(x, weight)
+    After:  conv2d(x.flatten(1, 2), banded weight).unflatten(1, ...)
+    """
     calls = {node: call for node in editor.graph.nodes if (call := Call.of(node, editor)) and _fits(call)}
     for region in list(regions(list(calls))):
-        own = {node: calls[node] for node in sorted(region)}
-        members = list(own.values())
-        layer = next((each for each in members if each.op is aten.conv3d.default), None)
-        is_alike = layer is not None and all(each.precision == layer.precision for each in members)
-        if layer and is_alike and _is_closed(own) and layer.pays("volume_as_image", _usually_pays(members)):
+        volume_calls = {node: calls[node] for node in sorted(region)}
+        members = list(volume_calls.values())
+        layer = next((member for member in members if member.op is aten.conv3d.default), None)
+        is_alike = layer is not None and all(member.precision == layer.precision for member in members)
+        if layer and is_alike and _is_closed(volume_calls) and layer.pays("volume_as_image", _usually_pays(members)):
             _as_image(editor, members)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
-from ...engine.layout import LAYOUT_SENSITIVE
+from ...engine.layout_analysis import LAYOUT_SENSITIVE
 from ...internals import OpOverload
 from ...ops import LAYERS, LEAST_SCORE_SPAN, POWERS, PRODUCTS, RESHAPES, RESHAPES_AND_PERMUTES, aten, is_barrier
 from ...precision import FP16, INT8, INT16, QUANTIZED
@@ -25,7 +25,11 @@ _READ_IMAGES = aten.conv2d.default, aten.mean.dim, aten.adaptive_avg_pool2d.defa
 @fault("The scales of SELU and ELU are dropped", "x = randn(2, 8); F.selu(x * 4)")
 @builtin(aten.elu, when=lambda call: call["scale"] != 1 or call["input_scale"] != 1)
 def scaled_elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
-    """Stock drops both scales of elu, and with them those of SELU."""
+    """Stock drops both scales of elu, and with them those of SELU.
+
+    Before: selu(x)
+    After:  elu(x, alpha) * scale
+    """
     if input_scale == 1:
         return F.elu(x, alpha) * scale
     negative = x.clamp(max=0.0) * input_scale
@@ -37,7 +41,7 @@ def _slopes_miss_their_axis(call: Call) -> bool:
         return True
     if call[1].numel() == 1 or call.rank == 2:
         return False
-    return call.rank < 4 or not any(each.op in LAYOUT_SENSITIVE for each in call.neighbours)
+    return call.rank < 4 or not any(neighbour.op in LAYOUT_SENSITIVE for neighbour in call.neighbours)
 
 
 @fault(
@@ -49,6 +53,9 @@ def prelu(x: Tensor, slope: Tensor, quantized: bool) -> Tensor:
     """The HTP lays the slopes along the last axis, which holds the channels only right beside a convolution.
 
     A select takes half the cycles of the sum in fp16, and more than it when quantized.
+
+    Before: prelu(x, slopes)
+    After:  where(x > 0, x, x * slopes)
     """
     slope = along(slope, 1, x.dim()) if slope.numel() > 1 else slope.reshape(())
     return x.relu() + x.clamp(max=0.0) * slope if quantized else torch.where(x > 0, x, x * slope)
@@ -56,7 +63,7 @@ def prelu(x: Tensor, slope: Tensor, quantized: bool) -> Tensor:
 
 def _adds_both_sides(call: Call) -> bool:
     sides = [behind(call.producer(index), [aten.mul.Tensor]) for index in (0, 1)]
-    clamped = [each.source(0) for each in sides if each and each.op in (aten.relu.default, aten.clamp.default)]
+    clamped = [side.source(0) for side in sides if side and side.op in (aten.relu.default, aten.clamp.default)]
     return len(clamped) == 2 and clamped[0] is clamped[1]
 
 
@@ -74,13 +81,17 @@ def _adds_both_sides(call: Call) -> bool:
 )
 @builtin(aten.add.Tensor, aten.sub.Tensor, when=_adds_both_sides, operands=as_given, once=True)
 def written_prelu(*sides: Tensor, op: OpOverload) -> Tensor:
-    """It fuses them into one operator, which it cannot split or scale: puts a barrier after them."""
+    """The compiler fuses the two sides into one operator, which it cannot split or scale: puts a barrier after them.
+
+    Before: relu(x) + clamp(x, max=0) * slope
+    After:  barrier(relu(x) + clamp(x, max=0) * slope)
+    """
     return barrier(op(*sides))
 
 
 def _gates_its_input(call: Call) -> bool:
-    products = [each for each in call.consumers if each and each.op is aten.mul.Tensor]
-    gates = any(call.source(0) in (each.source(0), each.source(1)) for each in products)
+    products = [consumer for consumer in call.consumers if consumer and consumer.op is aten.mul.Tensor]
+    gates = any(call.source(0) in (product.source(0), product.source(1)) for product in products)
     if call.op is aten.silu.default:
         return call.rank <= 4 and not _keeps_its_rows(call, call.consumers)
     readers = [reader for product in products for reader in product.consumers]
@@ -106,6 +117,9 @@ def silu_in_16_bits(x: Tensor, *, op: OpOverload) -> Tensor:
     """In 16 bits the compiler refolds a narrow or low image for its fused SiLU, and mixes up rows: scales the gate.
 
     The factor is within half a step of 1. A barrier would cost eight times the layer.
+
+    Before: silu(x)
+    After:  x * (sigmoid(x) * (1 - 2 ** -17))
     """
     gate = x.sigmoid() * (1 - 2.0**-17)
     return x * gate if op is aten.silu.default else gate
@@ -116,14 +130,22 @@ def silu_in_16_bits(x: Tensor, *, op: OpOverload) -> Tensor:
 @fault("The same for a batch of them", "x = randn(2, 1, 16, 4); nn.Linear(4, 4)(x).tanh()", INT16)
 @builtin(aten.tanh.default, when=lambda call: call.x.shape[-3:-1] in ((16,), (1, 16)))
 def tanh_of_16_rows(x: Tensor) -> Tensor:
-    """In 16 bits the compiler refolds the rows for its kernel, and forgets it in a fusion: takes two halves."""
+    """In 16 bits the compiler refolds the rows for its kernel, and forgets it in a fusion: takes two halves.
+
+    Before: tanh(x), for 16 rows
+    After:  tanh(x.reshape(-1, 8, width)).reshape(x.shape)
+    """
     return x.reshape(-1, 8, x.shape[-1]).tanh().reshape(x.shape)
 
 
 @fault("`log_softmax` is wrong far under the greatest value", "x = randn(4, 8); (x * 120).log_softmax(-1)", FP16)
 @builtin(aten.log_softmax.int, when=lambda call: call.rank)
 def wide_log_softmax(x: Tensor, dim: int, dtype: Any) -> Tensor:
-    """The HTP takes the logarithm of probabilities that fp16 has lost: subtracts that of their total."""
+    """The HTP takes the logarithm of probabilities that fp16 has lost: subtracts that of their total.
+
+    Before: log_softmax(x)
+    After:  shifted - log(sum(exp(shifted))), where shifted = x - amax(x)
+    """
     shifted, spare = x - x.amax(dim, keepdim=True), max(1, x.shape[dim] // 4096)
     terms = shifted.exp() if spare == 1 else shifted.exp() * (1 / spare)
     total = terms.sum(dim, keepdim=True).log()
@@ -159,7 +181,11 @@ def _has_nearly_equal_scores(call: Call) -> bool:
 )
 @builtin(aten.softmax.int, aten.log_softmax.int, when=_follows_a_factor)
 def softmax_after_factor(x: Tensor, dim: int, dtype: Any, *, op: OpOverload) -> Tensor:
-    """The compiler folds the factor into the kernel, whatever encoding lies between them: puts a barrier there."""
+    """The compiler folds the factor into the kernel, whatever encoding lies between them: puts a barrier there.
+
+    Before: softmax(x * factor)
+    After:  softmax(barrier(x * factor))
+    """
     return op(barrier(x), dim)
 
 
@@ -167,7 +193,7 @@ def _floor_under_fp16(call: Call) -> float | None:
     """What PyTorch has where the HTP has zero: an epsilon that fp16 cannot hold, or zero. None if it has none."""
     before, bounds = call.producer(0, [aten.add.Tensor]), call.bounds(0)
     terms = [before.number(before.operand(index)) for index in (0, 1)] if before else []
-    floors = [each for each in (*terms, bounds.low) if each is not None and 0 < each < 2**-24]
+    floors = [number for number in (*terms, bounds.low) if number is not None and 0 < number < 2**-24]
     return floors[0] if floors else None if bounds.low > 0 else 0.0
 
 
@@ -179,7 +205,11 @@ def _floor_under_fp16(call: Call) -> float | None:
     once=True,
 )
 def log_of_zero(x: Tensor, floor: float) -> Tensor:
-    """An epsilon under 6e-8 is zero in fp16, and the HTP's logarithm of that is an ordinary number: selects."""
+    """An epsilon under 6e-8 is zero in fp16, and the HTP's logarithm of that is an ordinary number: selects.
+
+    Before: log(x + 1e-10)
+    After:  where(x == 0, log(1e-10), log(x))
+    """
     return torch.where(x == 0, math.log(floor) if floor else -math.inf, x.log())
 
 
@@ -190,7 +220,11 @@ _DOMAINS = {aten.exp.default: (-87.0, 88.0), aten.atan.default: (-32000.0, 32000
 @fault("`atan` is wrong beyond 32,768", "x = tensor([-4e4, 1, 5e4, 6e4]); x.atan()", FP16)
 @builtin(_DOMAINS, when=lambda call: not call.bounds(0).within(*_DOMAINS[call.op]))
 def within_domain(x: Tensor, *, op: OpOverload) -> Tensor:
-    """Clamps the argument to where the HTP's kernel works. The result is the same in fp16."""
+    """Clamps the argument to where the HTP's kernel works. The result is the same in fp16.
+
+    Before: exp(x)
+    After:  exp(clamp(x, -87, 88))
+    """
     return op(x.clamp(*_DOMAINS[op]))
 
 
@@ -233,7 +267,11 @@ def _follows_rank_5(call: Call) -> bool:
 )
 @builtin([op.default for op in (aten.sigmoid, aten.silu, aten.leaky_relu, aten.prelu)], when=_follows_rank_5)
 def activation_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
-    """The compiler moves it before the reshape, where its kernel is wrong or missing: puts a barrier between them."""
+    """The compiler moves it before the reshape, where its kernel is wrong or missing: puts a barrier between them.
+
+    Before: sigmoid(volume.flatten(0, 1))
+    After:  sigmoid(barrier(volume.flatten(0, 1)))
+    """
     return op(barrier(x), *args)
 
 
@@ -249,7 +287,11 @@ def _reads_moved_volume(call: Call) -> bool:
 )
 @builtin(aten.sigmoid.default, aten.silu.default, when=lambda call: _reads_moved_volume(call) and len(call.x) > 1)
 def sigmoid_after_volume(x: Tensor, *, op: OpOverload) -> Tensor:
-    """It moves the sigmoid before the reshape, and has no kernel for that rank: puts a barrier between them."""
+    """The compiler moves the sigmoid before the reshape, and has no kernel for that rank: puts a barrier between them.
+
+    Before: sigmoid(volume.permute(order).flatten(2))
+    After:  sigmoid(barrier(volume.permute(order).flatten(2)))
+    """
     return op(barrier(x))
 
 
@@ -261,7 +303,11 @@ def _may_underflow(call: Call) -> bool:
 @fault("A power under `exp(-88)` is garbage", "x = torch.rand(64); x**100", FP16)
 @builtin(POWERS, when=_may_underflow, once=True)
 def vanishing_power(x: Tensor, exponent: Any) -> Tensor:
-    """The HTP takes a power by way of `exp`: selects zero where that would leave its domain."""
+    """The HTP takes a power by way of `exp`: selects zero where that would leave its domain.
+
+    Before: x ** 100
+    After:  where(log(abs(x)) * 100 < -60, 0, x ** 100)
+    """
     power = torch.where((x.abs().log() * exponent).clamp(min=-100.0) < -60, 0.0, x.pow(exponent))
     return torch.where(exponent == 0, 1.0, power) if isinstance(exponent, Tensor) else power
 
@@ -284,7 +330,11 @@ def _is_small_with_one_exponent(call: Call) -> bool:
 )
 @builtin(POWERS, when=_is_small_with_one_exponent)
 def small_power(x: Tensor, exponent: Any, *, out: Tensor) -> Tensor:
-    """The kernel for one exponent depends on what ran before it: gives each value its own."""
+    """The kernel for one exponent depends on what ran before it: gives each value its own.
+
+    Before: x ** 3
+    After:  x ** full(x.shape, 3)
+    """
     row = x.flatten().expand(max(x.numel(), 2))
     exponents = as_tensor(exponent, row).flatten() * torch.ones(row.shape, dtype=row.dtype)
     return part(row.pow(exponents), 0, 0, x.numel()).reshape(out.shape)
@@ -304,7 +354,11 @@ def _is_faint(call: Call) -> bool:
 )
 @builtin(aten.tanh.default, aten.atan.default, aten.sin.default, when=_is_faint, once=True)
 def faint_argument(x: Tensor, *, op: OpOverload) -> Tensor:
-    """Where all samples are near zero, selects the argument itself."""
+    """Where all samples are near zero, selects the argument itself.
+
+    Before: sin(x)
+    After:  where(abs(x) < 1 / 32, x, sin(x))
+    """
     return torch.where(x.abs() < _FAINT, x, op(x))
 
 
@@ -316,7 +370,9 @@ def _ends_a_layer(call: Call | None, depth: int = 4) -> bool:
     if call is None or not call.has_one_consumer or not depth:
         return False
     is_layer = call.op is aten.conv2d.default
-    return is_layer or (call.op in _FUSED_THROUGH and any(_ends_a_layer(each, depth - 1) for each in call.producers))
+    return is_layer or (
+        call.op in _FUSED_THROUGH and any(_ends_a_layer(producer, depth - 1) for producer in call.producers)
+    )
 
 
 def _follows_a_layer(call: Call) -> bool:
@@ -340,7 +396,10 @@ def _follows_a_layer(call: Call) -> bool:
 def activation_after_layer(x: Tensor, *, op: OpOverload) -> Tensor:
     """The fused kernel is coarse: gives the layer an idle clamp to fuse instead.
 
-    GELU and what follows a linear layer stay fused. Few models show their error, and apart they are far dearer.
+    GELU and what follows a linear layer stay fused. Few models show their error, and apart they are far slower.
+
+    Before: silu(conv2d(x))
+    After:  silu(clamp(conv2d(x), min=-65504))
     """
     return op(idle_clamp(x))
 
@@ -369,7 +428,11 @@ def _follows_a_linear_layer(call: Call | None, depth: int = 5) -> bool:
 )
 @builtin(aten.tanh.default)
 def tanh_after_linear(x: Tensor) -> Tensor:
-    """The fused kernel is coarse: puts a barrier before it."""
+    """The fused kernel is coarse: puts a barrier before it.
+
+    Before: tanh(linear(x))
+    After:  tanh(barrier(linear(x)))
+    """
     return barrier(x).tanh()
 
 
@@ -389,7 +452,11 @@ def _follows_narrow_weights(call: Call) -> bool:
 )
 @builtin(aten.relu.default, when=_follows_narrow_weights)
 def relu_after_4_bits(x: Tensor) -> Tensor:
-    """The compiler loses the weights' shift where it moves ReLU across the reshape: clamps instead."""
+    """The compiler loses the weights' shift where it moves ReLU across the reshape: clamps instead.
+
+    Before: relu(linear(x).reshape(shape))
+    After:  clamp(linear(x).reshape(shape), min=0)
+    """
     return x.clamp(min=0.0)
 
 
@@ -400,7 +467,11 @@ def relu_after_4_bits(x: Tensor) -> Tensor:
 )
 @builtin(aten.hardsigmoid.default, when=lambda call: call.x.shape[2:].numel() > 1)
 def hardsigmoid_of_image(x: Tensor) -> Tensor:
-    """Writes it out. A gate with one value for each channel keeps the kernel."""
+    """Writes `hardsigmoid` out. A gate with one value for each channel keeps the kernel.
+
+    Before: hardsigmoid(x)
+    After:  clamp(x, -3, 3) / 6 + 0.5
+    """
     return x.clamp(-3.0, 3.0) * (1 / 6) + 0.5
 
 
@@ -414,7 +485,11 @@ def hardsigmoid_of_image(x: Tensor) -> Tensor:
     when=lambda call: call.rank and call["dim"] in (-1, call.rank - 1) and call.x.shape[-1] % 64 == 1,
 )
 def log_softmax_past_a_vector(x: Tensor, *unused: Any) -> Tensor:
-    """Takes it over two copies, which halves each probability."""
+    """Takes `log_softmax` over two copies, which halves each probability.
+
+    Before: log_softmax(x)
+    After:  log_softmax(cat([x, x], -1))[..., :width] + log(2)
+    """
     return torch.cat([x, x], -1).log_softmax(-1)[..., : x.shape[-1]] + math.log(2)
 
 
@@ -433,7 +508,11 @@ def _excludes_zero(call: Call) -> bool:
 )
 @builtin(aten.clamp.default, aten.hardtanh.default, when=_excludes_zero)
 def clamp_without_zero(x: Tensor, low: float | None, high: float | None, *, op: OpOverload) -> Tensor:
-    """The compiler leaves the clamp to the encoding, which always holds zero: puts a barrier before it."""
+    """The compiler leaves the clamp to the encoding, which always holds zero: puts a barrier before it.
+
+    Before: clamp(x, min=1)
+    After:  clamp(barrier(x), min=1)
+    """
     return op(barrier(x), low, high)
 
 
@@ -449,14 +528,18 @@ def _is_mostly_negative(call: Call) -> bool:
 )
 @builtin(aten.hardswish.default, when=_is_mostly_negative)
 def negative_hardswish(x: Tensor) -> Tensor:
-    """The fused kernel clips its input: puts a barrier before it."""
+    """The fused kernel clips its input: puts a barrier before it.
+
+    Before: hardswish(conv2d(x))
+    After:  hardswish(barrier(conv2d(x)))
+    """
     return F.hardswish(barrier(x))
 
 
 def _refolds_a_broadcast(call: Call) -> bool:
     """Rows and columns are the last two axes beside a convolution, and else the two before the last."""
     shapes = call.x.shape, *shapes_before(call.producer())
-    planes = [each[-3:-1] for each in shapes if len(each) > 2] + [each[-2:] for each in shapes if len(each) == 4]
+    planes = [shape[-3:-1] for shape in shapes if len(shape) > 2] + [shape[-2:] for shape in shapes if len(shape) == 4]
     is_flat = any(1 < rows < TILE < columns and columns % TILE == 0 for rows, columns in planes)
     return is_flat and follows_a_broadcast(call.producer(), lambda operand: operand.numel() > 1)
 
@@ -468,7 +551,11 @@ def _refolds_a_broadcast(call: Call) -> bool:
 )
 @builtin(aten.sigmoid.default, when=_refolds_a_broadcast)
 def sigmoid_after_broadcast(x: Tensor) -> Tensor:
-    """It refolds its rows to fill a tile, and with them those of the sum or product before it: puts a barrier there."""
+    """The compiler refolds a sigmoid's rows, and with them those of the sum or product before it: puts a barrier there.
+
+    Before: sigmoid(x + table)
+    After:  sigmoid(barrier(x + table))
+    """
     return barrier(x).sigmoid()
 
 
@@ -484,5 +571,9 @@ def _is_relu6(call: Call) -> bool:
 )
 @builtin(aten.clamp.default, aten.hardtanh.default, when=_is_relu6)
 def exact_relu6(x: Tensor, *limits: float) -> Tensor:
-    """It has a kernel of its own for exactly 0 and 6: moves the upper limit by less than fp16 resolves."""
+    """The compiler has a kernel of its own for exactly 0 and 6: moves the upper limit by less than fp16 resolves.
+
+    Before: clamp(x, 0, 6)
+    After:  clamp(x, 0, 6.0001)
+    """
     return x.clamp(0.0, 6.0001)

@@ -36,7 +36,11 @@ _BLOCK = 64  # terms of a cumulative sum
 )
 @builtin(aten.add.Tensor, aten.sub.Tensor, when=lambda call: largest_term(call) < FP16_TINY)
 def vanishing_term(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
-    """At rank 5 the compiler makes garbage of adding a constant that is zero in fp16: adds it at rank 4."""
+    """At rank 5 the compiler makes garbage of adding a constant that is zero in fp16: adds it at rank 4.
+
+    Before: volume + 1e-9
+    After:  (volume as a batch of frames + 1e-9), reshaped back
+    """
     return in_frames(op, (x, y), out)
 
 
@@ -51,7 +55,7 @@ def _multiplies_halves(call: Call) -> bool:
     first, second = (_slice_behind(call.producer(index)) for index in (0, 1))
     if first is None or second is None or first.source(0) is not second.source(0):
         return False
-    starts = [slice(each["start"], None).indices(each.x.shape[each["dim"]])[0] for each in (first, second)]
+    starts = [slice(cut["start"], None).indices(cut.x.shape[cut["dim"]])[0] for cut in (first, second)]
     return starts[0] < starts[1]
 
 
@@ -62,14 +66,22 @@ def _multiplies_halves(call: Call) -> bool:
 )
 @builtin(aten.mul.Tensor, when=_multiplies_halves)
 def product_of_halves(first: Tensor, second: Tensor) -> Tensor:
-    """In fp16 the first half of a tensor times its second is wrong from 256 values on. The other order is right."""
+    """In fp16 the first half of a tensor times its second is wrong from 256 values on. The other order is right.
+
+    Before: x[:, :half] * x[:, half:]
+    After:  x[:, half:] * x[:, :half]
+    """
     return second * first
 
 
 @fault("A cumulative sum is wrong", "x = randn(2, 600); x.abs().cumsum(-1)", INT8)
 @builtin(aten.cumsum.default, when=lambda call: call.x.is_floating_point() and call.rank)
 def quantized_cumulative_sum(x: Tensor, dim: int) -> Tensor:
-    """An 8-bit CumulativeSum can be wrong: multiplies by a triangle of ones, and a long one in blocks."""
+    """An 8-bit CumulativeSum can be wrong: multiplies by a triangle of ones, and a long one in blocks.
+
+    Before: cumsum(x)
+    After:  x @ triu(ones)
+    """
     if (size := x.shape[dim]) > 4 * _BLOCK:
         return long_cumulative_sum(x, dim)
     return apply_matrix(x, dim, torch.ones(size, size).triu())
@@ -81,7 +93,11 @@ def quantized_cumulative_sum(x: Tensor, dim: int) -> Tensor:
     when=lambda call: call.x.is_floating_point() and call.rank and call.x.shape[call["dim"]] > 4 * _BLOCK,
 )
 def long_cumulative_sum(x: Tensor, dim: int) -> Tensor:
-    """Sums within blocks, and adds the running total of the blocks before, which ReduceSum keeps in a wider type."""
+    """Sums within blocks, and adds the running total of the blocks before, which ReduceSum keeps in a wider type.
+
+    Before: cumsum(x)
+    After:  cumsum(blocks of 64) + the total of the blocks before each
+    """
     rows = as_rows(x, dim)
     blocks = pad_axis(rows, 1, 0, -rows.shape[1] % _BLOCK).reshape(len(rows), -1, _BLOCK)
     before = pad_axis(blocks.sum(2).cumsum(1), 1, 1, -1)
@@ -93,7 +109,7 @@ def _scales_and_shifts_after_reshape(call: Call) -> bool:
         is_permute = before is not None and before.op is aten.permute.default
         return before is not None and (before.op in RESHAPES or (is_permute and is_reshaped(before.producer())))
 
-    shifts = any(each and each.op is aten.add.Tensor and each.is_static(1) for each in call.consumers)
+    shifts = any(consumer and consumer.op is aten.add.Tensor and consumer.is_static(1) for consumer in call.consumers)
     return (
         shifts and call.rank <= 4 and call.is_static(1) and call.x.is_floating_point() and is_reshaped(call.producer())
     )
@@ -106,7 +122,11 @@ def _scales_and_shifts_after_reshape(call: Call) -> bool:
 )
 @builtin(aten.mul.Tensor, when=_scales_and_shifts_after_reshape)
 def affine_after_reshape(x: Tensor, scale: Any) -> Tensor:
-    """In 8 bits the compiler loses the shift when it moves the two across the reshape: puts a barrier between them."""
+    """In 8 bits the compiler loses the shift when it moves the two across the reshape: puts a barrier between them.
+
+    Before: x.reshape(shape) * scale + shift
+    After:  barrier(x.reshape(shape) * scale) + shift
+    """
     return barrier(x * scale)
 
 
@@ -131,7 +151,11 @@ def _shifts_a_matrix(call: Call) -> bool:
 @fault("The same before `tanh`, as in `erf`", "x = randn(32, 64); nn.Linear(64, 8)((x.cos() + 1).tanh())", INT8)
 @builtin(aten.add.Tensor, when=_shifts_a_matrix)
 def shift_before_product(x: Any, y: Any) -> Tensor:
-    """The compiler keeps the shift in the encoding alone, and drops it at a reshape: puts a barrier after it."""
+    """The compiler keeps the shift in the encoding alone, and drops it at a reshape: puts a barrier after it.
+
+    Before: (x + 1) @ y
+    After:  barrier(x + 1) @ y
+    """
     return barrier(x + y)
 
 
@@ -153,8 +177,12 @@ def _idle_height(call: Call) -> tuple[Any, ...] | None:
 @fault("The same for `tanh`", "x = randn(2, 1, 16392, 1); x.tanh()", INT8 + INT16)
 @builtin(ARITHMETIC, FLOAT_FUNCTIONS, when=_idle_height, operands=_idle_height)
 def batch_of_long_signals(axis: int, *operands: Any, op: OpOverload) -> Tensor:
-    """Computes it at rank 3."""
-    squeezed = (at_rank(each, 4).squeeze(axis) if isinstance(each, Tensor) else each for each in operands)
+    """Computes an elementwise operator on a batch of long signals at rank 3.
+
+    Before: x * y, for a shape of (n, 1, steps, c)
+    After:  (x.squeeze(1) * y.squeeze(1)).unsqueeze(1)
+    """
+    squeezed = (at_rank(operand, 4).squeeze(axis) if isinstance(operand, Tensor) else operand for operand in operands)
     return op(*squeezed).unsqueeze(axis)
 
 
@@ -173,7 +201,11 @@ def _adds_to_itself(call: Call) -> bool:
 @fault("A slice that is added to itself loses its offset", "x = randn(1, 64, 128); x[:, 1:] + x[:, 1:]", FP16)
 @builtin(aten.add.Tensor, when=_adds_to_itself)
 def sum_with_itself(x: Tensor, same: Tensor) -> Tensor:
-    """One tensor as both operands can fail: doubles it."""
+    """One tensor as both operands can fail: doubles it.
+
+    Before: x + x
+    After:  x * 2
+    """
     return x * 2
 
 
@@ -209,7 +241,11 @@ def _is_fragile_at_rank_5(call: Call) -> bool:
 )
 @builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_is_fragile_at_rank_5)
 def constant_before_cat(x: Any, y: Any, *, op: OpOverload, out: Tensor) -> Tensor:
-    """Quantized, a constant operand at rank 5 has several faults: computes the result at rank 4."""
+    """Quantized, a constant operand at rank 5 has several faults: computes the result at rank 4.
+
+    Before: volume + constant
+    After:  (volume as a batch of frames + constant), reshaped back
+    """
     return in_frames(op, (x, y), out)
 
 
@@ -220,8 +256,8 @@ def _has_several_values(operand: Any) -> bool:
 def _is_scaled(call: Call) -> bool:
     """By one number, also past moves that the compiler may cancel."""
     users = list(filter(None, call.consumers))
-    moves = [each for each in users if each.op in RESHAPES_AND_PERMUTES]
-    factors = [each[key] for each in users if each.op is aten.mul.Tensor for key in (0, 1)]
+    moves = [user for user in users if user.op in RESHAPES_AND_PERMUTES]
+    factors = [user[key] for user in users if user.op is aten.mul.Tensor for key in (0, 1)]
     return not all(map(_has_several_values, factors)) or any(map(_is_scaled, moves))
 
 
@@ -237,7 +273,11 @@ def _adds_stored_tensor(call: Call) -> bool:
 )
 @builtin(aten.add.Tensor, when=lambda call: _adds_stored_tensor(call) and _is_scaled(call))
 def term_before_factor(x: Tensor, term: Tensor) -> Tensor:
-    """The compiler takes the term for a number in a sum, but not in a difference."""
+    """The compiler takes the term for a number in a sum, but not in a difference.
+
+    Before: (x + stored) * 0.25
+    After:  (x - negated stored) * 0.25
+    """
     return x - (-term)
 
 
@@ -255,7 +295,11 @@ def _number_before_volume(call: Call, tensor: int, factor: int) -> bool:
 )
 @builtin(aten.mul.Tensor, when=_number_before_volume, operands=_number_before_volume)
 def factor_before_rank_5(x: Tensor, factor: Any) -> Tensor:
-    """It moves the product behind the reshape, and has no kernel there: repeats the number along an axis."""
+    """The compiler moves the product behind the reshape, and has no kernel there: repeats the number along an axis.
+
+    Before: (x * 3).reshape(rank 5)
+    After:  (x * full([width], 3)).reshape(rank 5)
+    """
     axis = max(axis for axis, size in enumerate(x.shape) if size > 1)
     return x * along(as_tensor(factor, x).reshape(1).repeat(x.shape[axis]), axis, x.dim())
 
@@ -274,5 +318,9 @@ def _selects_a_short_sum(call: Call) -> bool:
 )
 @builtin(aten.where.self, when=_selects_a_short_sum)
 def select_after_sum(condition: Tensor, total: Tensor, other: Tensor) -> Tensor:
-    """The compiler refolds the rows of the sum, and not those of the condition: puts a barrier between them."""
+    """The compiler refolds the rows of the sum, and not those of the condition: puts a barrier between them.
+
+    Before: where(mask, a + b, c)
+    After:  where(mask, barrier(a + b), c)
+    """
     return torch.where(condition, barrier(total), other)

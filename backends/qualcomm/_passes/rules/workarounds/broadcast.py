@@ -21,11 +21,15 @@ from ..shapes import at_rank, barrier
 @builtin(
     aten.mul.Tensor,
     when=lambda call: (
-        len(call.inputs) == 2 and call.rank <= 5 and broadcasts_both(call, [each.shape for each in call.inputs])
+        len(call.inputs) == 2 and call.rank <= 5 and broadcasts_both(call, [value.shape for value in call.inputs])
     ),
 )
 def outer_product(x: Tensor, y: Tensor, *, out: Tensor) -> Tensor:
-    """A quantized Multiply can be wrong when both operands broadcast: expands one of them."""
+    """A quantized Multiply can be wrong when both operands broadcast: expands one of them.
+
+    Before: column * row
+    After:  column.expand(shape) * row
+    """
     return x.expand(out.shape) * y
 
 
@@ -46,7 +50,11 @@ def _column_and_row(call: Call, column: int, row: int) -> bool:
 )
 @builtin(aten.mul.Tensor, aten.add.Tensor, when=_column_and_row, operands=_column_and_row)
 def column_before_row(column: Tensor, row: Tensor, *, op: OpOverload) -> Tensor:
-    """The compiler refolds the column to fill a tile, and with it the result: puts a barrier between them."""
+    """The compiler refolds the column to fill a tile, and with it the result: puts a barrier between them.
+
+    Before: column * row
+    After:  barrier(column) * row
+    """
     return op(barrier(column), row)
 
 
@@ -56,7 +64,7 @@ def _behind_reshapes(call: Call, key: int) -> Any:
 
 
 def _multiplies_by_itself(call: Call) -> bool:
-    both_broadcast = len(call.inputs) == 2 and all(each.numel() < call.out.numel() for each in call.inputs)
+    both_broadcast = len(call.inputs) == 2 and all(value.numel() < call.out.numel() for value in call.inputs)
     return (
         both_broadcast
         and call.rank <= 4
@@ -71,7 +79,11 @@ def _multiplies_by_itself(call: Call) -> bool:
 )
 @builtin(aten.mul.Tensor, when=_multiplies_by_itself)
 def outer_square(x: Tensor, y: Tensor) -> Tensor:
-    """The compiler looks through the reshapes and sees one operand twice: puts a barrier before one."""
+    """The compiler looks through the reshapes and sees one operand twice: puts a barrier before one.
+
+    Before: x[:, None] * x[None]
+    After:  x[:, None] * barrier(x[None])
+    """
     return x * barrier(y)
 
 
@@ -80,7 +92,7 @@ def _adds_all_pairs(call: Call) -> bool:
     if len(call.inputs) != 2 or not call.inputs[0].numel() == call.inputs[1].numel() < call.out.numel():
         return False
     sources = [behind(call.producer(key), RESHAPES) for key in (0, 1)]
-    return call.rank <= 5 and all(each and not is_barrier(each.node) for each in sources)
+    return call.rank <= 5 and all(source and not is_barrier(source.node) for source in sources)
 
 
 @fault(
@@ -89,12 +101,16 @@ def _adds_all_pairs(call: Call) -> bool:
 )
 @builtin(aten.add.Tensor, when=_adds_all_pairs)
 def outer_sum(x: Tensor, y: Tensor, *, out: Tensor) -> Tensor:
-    """The compiler adds before the transposes, where the two have one shape: puts a barrier before one."""
+    """The compiler adds before the transposes, where the two have one shape: puts a barrier before one.
+
+    Before: x[:, None] + y[None]
+    After:  x[:, None] + barrier(y[None])
+    """
     return x + barrier(at_rank(y, out.dim()))
 
 
 def _selects_scaled_planes(call: Call) -> bool:
-    is_scaled = any(each.op is aten.mul.Tensor for each in call.producers)
+    is_scaled = any(producer.op is aten.mul.Tensor for producer in call.producers)
     return call.op is aten.where.self and is_scaled and call.rank == 4 and call.out.shape[1] == 1
 
 
@@ -103,7 +119,7 @@ def _scales_narrow_planes(call: Call) -> bool:
     if call.op is not aten.mul.Tensor or call.rank < 4:
         return False
     *batch, channels, rows, columns = call.out.shape
-    factors = {tuple(each.shape) for each in call.inputs if each.numel() < call.out.numel()}
+    factors = {tuple(value.shape) for value in call.inputs if value.numel() < call.out.numel()}
     is_plane = channels == 1 and columns < TILE and (*batch, 1, 1, columns) in factors
     return is_plane or (rows == 1 and channels < TILE and (*batch, channels, 1, 1) in factors)
 
@@ -122,9 +138,13 @@ def _scales_narrow_planes(call: Call) -> bool:
 )
 @builtin(aten.where.self, aten.mul.Tensor, when=lambda call: call.out.shape[:-3].numel() > 1)
 def batch_of_planes(*operands: Tensor, op: OpOverload, out: Tensor) -> Tensor:
-    """The compiler reshapes one operand and not the others: computes without the axis of size 1."""
+    """The compiler reshapes one operand and not the others: computes without the axis of size 1.
+
+    Before: x * y, for a shape of (n, 1, h, w)
+    After:  (x.squeeze(1) * y.squeeze(1)).unsqueeze(1)
+    """
     axis = -3 if out.shape[-3] == 1 else -2
-    return op(*(at_rank(each, out.dim()).squeeze(axis) for each in operands)).unsqueeze(axis)
+    return op(*(at_rank(operand, out.dim()).squeeze(axis) for operand in operands)).unsqueeze(axis)
 
 
 def _compares_an_extreme(call: Call) -> bool:
@@ -146,5 +166,9 @@ def _compares_an_extreme(call: Call) -> bool:
     when=_compares_an_extreme,
 )
 def comparison_of_extreme(x: Tensor, y: Tensor, *, op: OpOverload, out: Tensor) -> Tensor:
-    """Broadcasts both sides first, by a sum with zeros."""
+    """Broadcasts both sides first, by a sum with zeros.
+
+    Before: row < minimum(a, column)
+    After:  (row + zeros) < (minimum(a, column) + zeros)
+    """
     return op(*(side if side.shape == out.shape else side + side.new_zeros(out.shape) for side in (x, y)))

@@ -13,7 +13,11 @@ from ...precision import QUANTIZED
 )
 @graph_rule
 def unshare_constants(editor: Editor) -> None:
-    """Stock lays a constant out for its first user, which is wrong for a second one in another layout."""
+    """Stock lays a constant out for its first user, which is wrong for a second one in another layout.
+
+    Before: image + c, x + c
+    After:  image + c, x + copy of c
+    """
     for node in list(editor.graph.nodes):
         data = editor.constant(node)
         if data is None or data.dim() < 4 or sum(size > 1 for size in data.shape) == 0:
@@ -31,9 +35,13 @@ def unshare_constants(editor: Editor) -> None:
 )
 @graph_rule
 def unshare_biases(editor: Editor) -> None:
-    """A bias is quantized by its input's scale, so a per-channel layer is wrong the second time that it runs."""
+    """A bias is quantized by its input's scale, so a per-channel layer is wrong the second time that it runs.
+
+    Before: linear(x, weight, bias), linear(y, weight, bias)
+    After:  linear(x, weight, bias), linear(y, weight, copy of bias)
+    """
     seen: set[Node] = set()
-    for node in [each for each in editor.graph.nodes if each.target in LAYERS]:
+    for node in [node for node in editor.graph.nodes if node.target in LAYERS]:
         call = Call.of(node, editor)
         bias = node.args[2] if len(node.args) > 2 else None
         if call and call.quantized and isinstance(bias, Node) and (data := editor.constant(bias)) is not None:

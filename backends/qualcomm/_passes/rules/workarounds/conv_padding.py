@@ -53,8 +53,10 @@ def padding_beyond_kernel(
     op: OpOverload,
     out: Tensor,
 ) -> Tensor:
-    """A convolution is wrong when a window lies wholly in its padding: leaves those windows out, and pads the
-    result.
+    """A convolution is wrong when a window lies wholly in its padding: leaves those windows out, and pads the result.
+
+    Before: conv2d(x, kernel of 3, bias, padding=3)
+    After:  pad(conv2d(x, kernel of 3, padding=2), 1) + bias
     """
     inner: list[int] = []
     outer: list[int] = []
@@ -92,6 +94,9 @@ def short_conv1d(
     """In fp16 a convolution of height 1 is wrong when 8 divides its width and its padding exceeds an eighth of it.
 
     The pad is made at rank 3, where the compiler does not fuse it back.
+
+    Before: conv2d(row, padding=(0, 9))
+    After:  conv2d(pad(row.squeeze(2), [9, 9]).unsqueeze(2))
     """
     return aten.conv2d(F.pad(x.squeeze(2), columns).unsqueeze(2), weight, bias, stride, [0, 0], dilation, groups)
 
@@ -100,17 +105,17 @@ def short_conv1d(
 _PASS_THROUGH_CAT = (ELEMENTWISE - {aten.mul.Tensor}) | {aten.cat.default, aten.slice.Tensor}
 
 
-def _joins_rows(call: Call | None, depth: int = 4) -> bool:
+def _concatenates_rows(call: Call | None, depth: int = 4) -> bool:
     """Whether a value is a cat along the height, perhaps cropped and widened after, as by a border pad."""
     if call is None or not depth or call.op not in _PASS_THROUGH_CAT or is_barrier(call.node):
         return False
     joins = call.op is aten.cat.default and call["dim"] % call.rank == 2
-    return joins or any(_joins_rows(each, depth - 1) for each in call.producers)
+    return joins or any(_concatenates_rows(producer, depth - 1) for producer in call.producers)
 
 
 def _is_flat_after_cat(call: Call) -> bool:
     height, width = call[1].shape[2:]
-    return height <= 2 and height * width > 1 and _joins_rows(call.producer())
+    return height <= 2 and height * width > 1 and _concatenates_rows(call.producer())
 
 
 @fault(
@@ -119,7 +124,11 @@ def _is_flat_after_cat(call: Call) -> bool:
 )
 @builtin(aten.conv2d.default, when=_is_flat_after_cat)
 def flat_kernel_after_cat(x: Tensor, *args: Any) -> Tensor:
-    """A kernel of one or two rows reads garbage from a cat along the height: puts a barrier between them."""
+    """A kernel of one or two rows reads garbage from a cat along the height: puts a barrier between them.
+
+    Before: conv2d(cat(pieces, 2))
+    After:  conv2d(barrier(cat(pieces, 2)))
+    """
     return aten.conv2d(barrier(x), *args)
 
 
@@ -134,7 +143,11 @@ def _strides_and_dilates(call: Call) -> bool:
 )
 @builtin(aten.conv2d.default, when=_strides_and_dilates)
 def strided_and_dilated(*args: Any) -> Tensor:
-    """In 16 bits it has no Transpose for that kernel's result: spreads the kernel with zeros."""
+    """In 16 bits the compiler has no Transpose for that kernel's result: spreads the kernel with zeros.
+
+    Before: conv2d(x, weight, stride=2, dilation=2)
+    After:  conv2d(x, weight with zeros between its taps, stride=2)
+    """
     return conv_with_spread_kernel(*args)
 
 
@@ -151,7 +164,11 @@ def strided_and_dilated(*args: Any) -> Tensor:
 )
 @builtin(aten.conv2d.default, when=lambda call: call[1].shape[2:] == (9, 9) and max(call["dilation"]) == 1)
 def kernel_of_9(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *args: Any) -> Tensor:
-    """The compiler has faulty forms for that size alone: puts zeros around the kernel."""
+    """The compiler has faulty forms for that size alone: puts zeros around the kernel.
+
+    Before: conv2d(x, kernel of 9, padding=p)
+    After:  conv2d(x, kernel of 11, padding=p + 1)
+    """
     return conv_with_zero_rim(x, weight, bias, stride, padding, *args)
 
 
@@ -174,7 +191,11 @@ def _strides_across_a_line(call: Call) -> bool:
 )
 @builtin(aten.conv2d.default, when=_strides_across_a_line)
 def idle_stride(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *args: Any) -> Tensor:
-    """Drops the stride, as there is one window anyway."""
+    """Drops the stride, as there is one window anyway.
+
+    Before: conv2d(column, stride=(1, 2))
+    After:  conv2d(column, stride=1)
+    """
     return aten.conv2d(x, weight, bias, [1, 1], padding, *args)
 
 
@@ -182,7 +203,7 @@ def _skips_steps_of_few_rows(call: Call) -> bool:
     rows, columns = call.x.shape[2:]
     if call[1].shape[2:] != (1, 1) or any(call["padding"]) or is_depthwise(call):
         return False
-    is_strided = any(min(each) > 1 for each in zip(call["stride"], (rows, columns), strict=True))
+    is_strided = any(min(pair) > 1 for pair in zip(call["stride"], (rows, columns), strict=True))
     return is_strided and (rows == 1 or rows < TILE <= columns)
 
 
@@ -200,7 +221,11 @@ def _skips_steps_of_few_rows(call: Call) -> bool:
 def strided_pointwise(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
-    """The compiler refolds the rows, as if there were no stride: widens the kernel with zeros."""
+    """The compiler refolds the rows, as if there were no stride: widens the kernel with zeros.
+
+    Before: conv2d(x, kernel of 1 x 1, stride=2)
+    After:  conv2d(x, kernel of 1 x 2 that ends in zero, stride=2)
+    """
     stride = [step if size > 1 else 1 for step, size in zip(stride, x.shape[2:], strict=True)]
     axis = int(stride[1] > 1)
     before = int((x.shape[2 + axis] - 1) % stride[axis] == 0)  # the last window ends on the last step
@@ -224,7 +249,11 @@ def _has_idle_dilation(call: Call) -> bool:
 )
 @builtin(aten.conv2d.default, when=_has_idle_dilation)
 def idle_dilation(*args: Any) -> Tensor:
-    """Drops the dilation: spreads the kernel with zeros, if it has several taps."""
+    """Drops the dilation: spreads the kernel with zeros, if it has several taps.
+
+    Before: conv2d(x, kernel of 1, dilation=2)
+    After:  conv2d(x, kernel of 1)
+    """
     return conv_with_spread_kernel(*args)
 
 
@@ -243,7 +272,11 @@ def _has_one_padded_window(call: Call) -> bool:
 def one_padded_window(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
-    """The compiler takes it for a linear layer: keeps the part of the kernel that lies on the input."""
+    """The compiler takes such a convolution for a linear layer: keeps the part of the kernel that lies on the input.
+
+    Before: conv2d(x, weight, stride=3, padding=1)
+    After:  conv2d(x, weight shifted by the padding)
+    """
     (top, left), (rows, columns) = padding, x.shape[2:]
     kernel = F.pad(spread(weight, dilation), [0, left, 0, top])
     return aten.conv2d(x, kernel[:, :, top : top + rows, left : left + columns], bias)
@@ -262,7 +295,11 @@ def _makes_one_column(call: Call) -> bool:
 def column_as_row(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
-    """Swaps the two axes, as the kernel for one row is right."""
+    """Swaps the two axes, as the kernel for one row is right.
+
+    Before: conv2d(column, weight)
+    After:  conv2d(column.mT, weight.mT).mT
+    """
     return aten.conv2d(x.mT, weight.mT, bias, stride[::-1], padding[::-1], dilation[::-1], groups).mT
 
 
@@ -273,8 +310,8 @@ def _shapes_of_signal(call: Call) -> list[Sizes]:
 
 def _is_folded_after(call: Call) -> bool:
     batch, channels, *sizes = call.out.shape
-    shapes = [each for each in _shapes_of_signal(call) if len(each) == 4] if any(call["padding"]) else []
-    return any((each[0], each[3]) == (batch, channels) and [*each[1:3]] != sizes for each in shapes)
+    shapes = [shape for shape in _shapes_of_signal(call) if len(shape) == 4] if any(call["padding"]) else []
+    return any((shape[0], shape[3]) == (batch, channels) and [*shape[1:3]] != sizes for shape in shapes)
 
 
 @fault(
@@ -291,5 +328,9 @@ def _is_folded_after(call: Call) -> bool:
 )
 @builtin(aten.conv2d.default, operands=as_given)
 def signal_before_chunks(*args: Any) -> Tensor:
-    """The compiler moves the reshape before it, as for a kernel of one: puts a barrier between them."""
+    """The compiler moves the reshape before it, as for a kernel of one: puts a barrier between them.
+
+    Before: conv1d(x).mT.reshape(chunks)
+    After:  barrier(conv1d(x)).mT.reshape(chunks)
+    """
     return barrier(aten.conv2d(*args))

@@ -46,7 +46,11 @@ def depthwise_multiplier(
     *,
     op: OpOverload,
 ) -> Tensor:
-    """A depthwise convolution can be wrong if a channel has several filters: repeats it."""
+    """A depthwise convolution can be wrong if a channel has several filters: repeats each channel.
+
+    Before: conv2d(x, 2 * c filters, groups=c)
+    After:  conv2d(x.repeat_interleave(2, 1), groups=2 * c)
+    """
     return op(x.repeat_interleave(len(weight) // groups, 1), weight, bias, stride, padding, dilation, len(weight))
 
 
@@ -77,7 +81,11 @@ def _only_scales_channels(call: Call) -> bool:
 )
 @builtin(aten.conv2d.default, when=_only_scales_channels)
 def depthwise_of_one_tap(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, *unused: Any) -> Tensor:
-    """It is a product and a sum."""
+    """Writes a 1 x 1 depthwise convolution as a product and a sum.
+
+    Before: conv2d(x, weight, bias, groups=channels)
+    After:  x * weight + bias
+    """
     return with_bias(x[:, :, :: stride[0], :: stride[1]] * weight.transpose(0, 1), bias)
 
 
@@ -127,7 +135,11 @@ def thin_depthwise(
     *,
     op: OpOverload,
 ) -> Tensor:
-    """Some kernels are wrong on a thin last tile of channels: makes that tile dense."""
+    """Some kernels are wrong on a thin last tile of channels: makes that tile dense.
+
+    Before: conv2d(x, groups=68)
+    After:  cat([conv2d(x[:, :64], groups=64), conv2d(x[:, 64:], diagonal weight)], 1)
+    """
     whole = groups - groups % _TILE
     weights = weight[:whole], weight[whole:]
     biases = (None, None) if bias is None else (bias[:whole], bias[whole:])
@@ -165,7 +177,11 @@ def _has_long_kernel(call: Call) -> bool:
 def long_depthwise(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, dilation: Sizes, groups: int
 ) -> Tensor:
-    """Fills the kernel with zeros: between its taps in place of the dilation, or else around it."""
+    """Fills the kernel with zeros: between its taps in place of the dilation, or else around it.
+
+    Before: conv2d(x, weight, dilation=2, groups=channels)
+    After:  conv2d(x, weight with zeros between its taps, groups=channels)
+    """
     convolve = conv_with_spread_kernel if max(dilation) > 1 else conv_with_zero_rim
     return convolve(x, weight, bias, stride, padding, dilation, groups)
 
@@ -188,7 +204,11 @@ def _is_large_depthwise(call: Call) -> bool:
 )
 @builtin(aten.conv2d.default, when=lambda call: len(call.x) > 1 and max(call["stride"]) > 1)
 def strided_by_image(x: Tensor, *args: Any) -> Tensor:
-    """Takes one image at a time."""
+    """Convolves one image of the batch at a time.
+
+    Before: conv2d(x, stride=2)
+    After:  cat([conv2d(x[i : i + 1], stride=2) for each i])
+    """
     return torch.cat([aten.conv2d(x[index : index + 1], *args) for index in range(len(x))])
 
 
@@ -206,7 +226,12 @@ def _strides_over_signals(call: Call) -> bool:
 def signals_as_image(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *args: Any
 ) -> Tensor:
-    """It has no Transpose for the joined results of the batch: lays the signals side by side in one image."""
+    """The compiler has no Transpose for the concatenated results of the batch: lays the signals side by side in one
+    image.
+
+    Before: conv2d(x), for a shape of (n, c, 1, steps)
+    After:  conv2d(x as (1, c, n, steps)), moved back
+    """
     is_row = x.shape[2] == 1 and not padding[0]
     order, stride = ([2, 1, 0, 3], [1, stride[1]]) if is_row else ([3, 1, 2, 0], [stride[0], 1])
     return aten.conv2d(x.permute(order), weight, bias, stride, padding, *args).permute(order)
@@ -231,5 +256,9 @@ def _layer_and_factor(call: Call, layer: int, factor: int) -> bool:
 )
 @builtin(aten.mul.Tensor, when=_layer_and_factor, operands=_layer_and_factor)
 def factor_after_long_depthwise(x: Tensor, factor: Any) -> Tensor:
-    """The compiler splits the kernel, and does not fold the factor into all pieces: puts a barrier between them."""
+    """The compiler splits the kernel, and does not fold the factor into all pieces: puts a barrier between them.
+
+    Before: conv2d(x) * 0.25
+    After:  barrier(conv2d(x)) * 0.25
+    """
     return barrier(x) * factor

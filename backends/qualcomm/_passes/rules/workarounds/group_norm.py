@@ -29,7 +29,11 @@ def _affine_by_channel(x: Tensor, weight: Any, bias: Any) -> Tensor:
 )
 @builtin(aten.group_norm.default, when=lambda call: len(call.x) > _MOST_IMAGES)
 def group_norm_of_many(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unused: Any) -> Tensor:
-    """A layer norm, with each group as a row."""
+    """Computes the group norm as a layer norm, with each group as a row.
+
+    Before: group_norm(x, groups)
+    After:  layer_norm(x.reshape(batch * groups, -1)).reshape(x.shape) * weight + bias
+    """
     rows = x.reshape(len(x) * groups, -1)
     result = aten.layer_norm(rows, rows.shape[1:], None, None, eps).reshape(x.shape)
     return _affine_by_channel(result, weight, bias)
@@ -46,7 +50,11 @@ def _has_deep_groups(call: Call) -> bool:
 )
 @builtin(aten.group_norm.default, when=_has_deep_groups)
 def deep_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unused: Any) -> Tensor:
-    """Folds the channels of a group into its pixels, down to the depth of one tile."""
+    """Folds the channels of a group into its pixels, down to the depth of one tile.
+
+    Before: group_norm(x, groups), with 96 channels in each
+    After:  group_norm(x as 32 channels in each and 3 times the rows, groups) * weight + bias
+    """
     (batch, channels, height, width), per_group = x.shape, x.shape[1] // groups
     depth = max(size for size in range(1, TILE_DEPTH + 1) if per_group % size == 0)
     if groups == 1:  # channels-last, this needs no Transpose
@@ -79,7 +87,11 @@ def _has_groups_across_tiles(call: Call) -> bool:
 )
 @builtin(aten.group_norm.default, when=_has_groups_across_tiles)
 def uneven_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unused: Any) -> Tensor:
-    """Takes up to two tiles of channels at a time, or one of fewer than three."""
+    """Takes up to two tiles of channels at a time, or one of fewer than three.
+
+    Before: group_norm(x)
+    After:  cat([group_norm(x[:, piece]) for each piece of whole groups], 1)
+    """
     size, tiles = x.shape[1] // groups, 2 if x.shape[1] >= 3 * TILE_DEPTH else 1
     step, pieces = tiles * TILE_DEPTH // size * size, []
     for start in range(0, x.shape[1], step):
@@ -114,7 +126,11 @@ def _follows_a_cat_inside_tiles(call: Call) -> bool:
 )
 @builtin(aten.group_norm.default, operands=as_given)
 def group_norm_of_partial_tiles(x: Tensor, *args: Any) -> Tensor:
-    """The norm reads the rest of the tile, which those kernels do not write: puts a barrier between them."""
+    """The norm reads the rest of the tile, which those kernels do not write: puts a barrier between them.
+
+    Before: group_norm(cat([x, y], 1))
+    After:  group_norm(barrier(cat([x, y], 1)))
+    """
     return aten.group_norm(barrier(x), *args)
 
 
@@ -132,6 +148,11 @@ def _has_constant_image(call: Call) -> bool:
 )
 @builtin(aten.group_norm.default, when=_has_constant_image)
 def group_norm_of_padded_batch(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, *unused: Any) -> Tensor:
-    """It takes each image by itself, and has no norm for a constant: takes the batch as more groups of one image."""
+    """The compiler takes each image by itself, and has no norm for a constant: takes the batch as more groups of one
+    image.
+
+    Before: group_norm(x, groups)
+    After:  group_norm(x.reshape(1, -1, h, w), groups * batch).reshape(x.shape)
+    """
     vectors = (vector if vector is None else vector.repeat(len(x)) for vector in (weight, bias))
     return aten.group_norm(x.reshape(1, -1, *x.shape[2:]), groups * len(x), *vectors, eps).reshape(x.shape)

@@ -38,7 +38,11 @@ def _with_infinite(call: Call) -> tuple[Any, ...] | None:
 )
 @builtin(_ORDERING, when=_with_infinite, operands=_with_infinite, once=True)
 def infinite_operand(keys: list[int], *args: Any, op: OpOverload) -> Any:
-    """The chip takes infinity for NaN: selects the end of fp16's range in its place."""
+    """The chip takes infinity for NaN: selects the end of fp16's range in its place.
+
+    Before: clamp(x, -7, 7)
+    After:  clamp(where(x == x, x, sign(x / 4) * 65504), -7, 7)
+    """
     return op(*(saturated(value) if key in keys else value for key, value in enumerate(args)))
 
 
@@ -53,7 +57,11 @@ def _has_tiny_divisor(call: Call) -> bool:
 )
 @builtin(aten.div.Tensor, when=_has_tiny_divisor, once=True)
 def tiny_divisor(x: Tensor, y: Tensor, *, out: Tensor) -> Tensor:
-    """The HTP multiplies by the reciprocal, which must fit fp16: lifts both operands where the divisor is small."""
+    """The HTP multiplies by the reciprocal, which must fit fp16: lifts both operands where the divisor is small.
+
+    Before: x / y
+    After:  (x * lift) / (y * lift), where lift = where(abs(y) < 1 / 1024, 1024, 1)
+    """
     lift = torch.where(y.abs() < _SMALL, scalar(1 / _SMALL, out), scalar(1, out))
     return (x * lift) / (y * lift)
 
@@ -72,5 +80,9 @@ def _divisor_may_round_to_zero(call: Call) -> bool:
 )
 @builtin(aten.div.Tensor, when=_divisor_may_round_to_zero, once=True)
 def guarded_division(x: Tensor, y: Tensor) -> Tensor:
-    """An epsilon is less than a step: selects the zero that it was there to keep."""
+    """An epsilon is less than a step: selects the zero that it was there to keep.
+
+    Before: x / (y + eps)
+    After:  where(x == 0, 0, x / (y + eps))
+    """
     return torch.where(x == 0, 0.0, x / y)

@@ -73,7 +73,7 @@ def _kernel_pieces(weight: Tensor, kernel: Sizes, dilation: Sizes) -> list[tuple
         taps = [slice(start, start + size) for start, size in zip(starts, kernel, strict=True)]
         piece = weight[(slice(None), slice(None), *taps)]
         axes = zip(starts, piece.shape[2:], weight.shape[2:], dilation, strict=True)
-        sides = [(start * step, (size - start - own) * step) for start, own, size, step in axes]
+        sides = [(start * step, (size - start - length) * step) for start, length, size, step in axes]
         pieces.append((piece, [amount for side in sides[::-1] for amount in side]))
     return pieces
 
@@ -97,7 +97,11 @@ def large_kernel(
     *,
     op: OpOverload,
 ) -> Tensor:
-    """Sums over pieces of the input channels, and of the kernel where 32 channels are still too many."""
+    """Sums over pieces of the input channels, and of the kernel where 32 channels are still too many.
+
+    Before: conv2d(x, weight)
+    After:  sum(conv2d(x[:, piece], weight[:, piece]) for each piece)
+    """
     if list(kernel) != list(weight.shape[2:]):
         x, padding = F.pad(x, [amount for amount in padding[::-1] for _ in range(2)]), [0] * len(padding)
     first, *others = (
@@ -127,7 +131,11 @@ def large_transposed_kernel(
     *,
     op: OpOverload,
 ) -> Tensor:
-    """Sums over such pieces, each moved to its place in the result."""
+    """Sums over pieces of the input channels and of the kernel, each moved to its place in the result.
+
+    Before: conv_transpose2d(x, weight)
+    After:  sum(pad(conv_transpose2d(x[:, piece], weight[piece])) for each piece)
+    """
     none = [0] * len(stride)
     first, *others = (
         F.pad(
@@ -148,7 +156,7 @@ def _with_stretch(call: Call) -> tuple[Any, ...] | None:
         return None
     channels, count = _whole(call.x.shape[1], TILE_DEPTH), call.out.shape[3]
     weights, halo, step = (
-        2 * each for each in (channels * TILE_DEPTH, channels * TILE, (channels + TILE_DEPTH) * TILE)
+        2 * size for size in (channels * TILE_DEPTH, channels * TILE, (channels + TILE_DEPTH) * TILE)
     )
     weights, halo = weights * kernel.numel(), halo * kernel[1]
     is_taken_whole = vtcm - weights < halo + step * (count + 2 * TILE) < vtcm * 1.02
@@ -165,7 +173,11 @@ def _with_stretch(call: Call) -> tuple[Any, ...] | None:
 def long_filter(
     count: int, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, *args: Any
 ) -> Tensor:
-    """It cuts a signal only if that outgrows VTCM by itself: filters one stretch at a time."""
+    """The compiler cuts a signal only if that outgrows VTCM by itself: filters one stretch at a time.
+
+    Before: conv1d(x, weight)
+    After:  cat([conv1d(stretch, weight) for each overlapping stretch of x], -1)
+    """
     x, reach = F.pad(x, [padding[1]] * 2), weight.shape[3] - 1
     stretches = (x[..., start : start + count + reach] for start in range(0, x.shape[3] - reach, count))
-    return torch.cat([aten.conv2d(each, weight, bias, stride, [padding[0], 0], *args) for each in stretches], 3)
+    return torch.cat([aten.conv2d(stretch, weight, bias, stride, [padding[0], 0], *args) for stretch in stretches], 3)

@@ -27,7 +27,11 @@ from ..shapes import barrier, pad_axis, part
 def product_over_one_value(
     left: Tensor, right: Tensor, bias: Tensor | None = None, *, op: OpOverload, out: Tensor
 ) -> Tensor:
-    """The compiler fails on some products with nothing to sum: multiplies by broadcasting."""
+    """The compiler fails on some products with nothing to sum: multiplies by broadcasting.
+
+    Before: linear(x, weight), with one input feature
+    After:  x * weight.T
+    """
     product = left * (right.t() if op is aten.linear.default else right)
     return (product if bias is None else product + bias).reshape(out.shape)
 
@@ -46,7 +50,11 @@ def _resembles_hadamard(call: Call) -> bool:
 )
 @builtin(aten.linear.default, aten.matmul.default, aten.conv2d.default, when=_resembles_hadamard)
 def hadamard_weight(x: Tensor, weight: Tensor, bias: None = None, *args: Any, op: OpOverload) -> Tensor:
-    """Stock's quantizer makes a Haar or Hadamard matrix an operator that is refused or wrong. A bias stops it."""
+    """Stock's quantizer makes a Haar or Hadamard matrix an operator that is refused or wrong. A bias stops it.
+
+    Before: linear(x, weight)
+    After:  linear(x, weight, zeros)
+    """
     zeros = torch.zeros(len(weight), dtype=x.dtype)
     return aten.linear(x, weight.t(), zeros) if op is aten.matmul.default else op(x, weight, zeros, *args)
 
@@ -56,13 +64,13 @@ def _may_lose_its_reshapes(call: Call) -> bool:
     if not call.out.is_floating_point() or not call.out.dim():
         return False
     rows = call.out.shape[:-1].numel()
-    results = [each for each in (call.out.shape, *shapes_after(call)) if math.prod(each[-2:-1]) != rows]
-    batches = {math.prod(each[:-2]) for each in results}
-    planes = {tuple(each[1:-1]) for each in results if len(each) > 3}
+    results = [shape for shape in (call.out.shape, *shapes_after(call)) if math.prod(shape[-2:-1]) != rows]
+    batches = {math.prod(result[:-2]) for result in results}
+    planes = {tuple(result[1:-1]) for result in results if len(result) > 3}
     sources = shapes_before(call.producer())
-    is_squeezed = any(len(each) == 5 and 1 in each[2:4] for each in sources) and 4 in map(len, results)
-    recut = [each for each in sources if each[-1:] != call.x.shape[-1:]]
-    is_cut = any(math.prod(each[:-2]) in batches or tuple(each[1:-1]) in planes for each in recut)
+    is_squeezed = any(len(source) == 5 and 1 in source[2:4] for source in sources) and 4 in map(len, results)
+    recut = [source for source in sources if source[-1:] != call.x.shape[-1:]]
+    is_cut = any(math.prod(shape[:-2]) in batches or tuple(shape[1:-1]) in planes for shape in recut)
     return is_cut or (is_squeezed and call.op is not aten.linear.default)
 
 
@@ -88,8 +96,12 @@ def _may_lose_its_reshapes(call: Call) -> bool:
 )
 @builtin(aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default, when=_may_lose_its_reshapes)
 def product_between_reshapes(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
-    """In fp16 the compiler drops the reshapes around a product even if they change its rows: puts a barrier there."""
-    return op(barrier(x), *(each for each in args if each is not None))
+    """In fp16 the compiler drops the reshapes around a product even if they change its rows: puts a barrier there.
+
+    Before: (x.reshape(a) @ y).reshape(b)
+    After:  (barrier(x.reshape(a)) @ y).reshape(b)
+    """
+    return op(barrier(x), *(argument for argument in args if argument is not None))
 
 
 def _becomes_a_cube(call: Call) -> bool:
@@ -116,7 +128,11 @@ def _is_cut_into_a_volume(call: Call) -> bool:
 @fault("The same if its last two sizes are 1", "x = randn(1, 4, 8, 1, 12); x @ randn(12, 1)", FP16)
 @builtin(aten.matmul.default, aten.mm.default, aten.bmm.default, when=_is_cut_into_a_volume)
 def product_before_rank_5(left: Tensor, right: Tensor, *, op: OpOverload) -> Tensor:
-    """In fp16 a reshape to rank 5 that cuts the rows of a product can give garbage: puts a barrier before it."""
+    """In fp16 a reshape to rank 5 that cuts the rows of a product can give garbage: puts a barrier before it.
+
+    Before: (x @ y).reshape(rank 5)
+    After:  barrier(x @ y).reshape(rank 5)
+    """
     return barrier(op(left, right))
 
 
@@ -132,7 +148,11 @@ def product_before_rank_5(left: Tensor, right: Tensor, *, op: OpOverload) -> Ten
 )
 @builtin(aten.linear.default, when=_becomes_a_cube, operands=lambda call: call.node.args)
 def linear_before_rank_5(*args: Tensor) -> Tensor:
-    """The compiler takes the reshape for a change of layout: puts a barrier before it."""
+    """The compiler takes the reshape for a change of layout: puts a barrier before it.
+
+    Before: linear(x).reshape(rank 5)
+    After:  barrier(linear(x)).reshape(rank 5)
+    """
     return barrier(aten.linear(*args))
 
 
@@ -154,7 +174,11 @@ def _has_few_rows(call: Call) -> bool:
 )
 @builtin(aten.matmul.default, aten.bmm.default, when=_has_few_rows)
 def product_of_few_rows(left: Tensor, right: Tensor, *, op: OpOverload) -> Tensor:
-    """Fills up a tile of rows, and drops them from the result."""
+    """Fills up a tile of rows, and drops them from the result.
+
+    Before: left @ right
+    After:  (barrier(left padded to 32 rows) @ right)[..., :rows, :]
+    """
     rows = left.shape[-2]
     return part(op(barrier(pad_axis(left, -2, 0, _ROW_TILE - rows)), right), -2, 0, rows)
 
@@ -170,7 +194,11 @@ def _multiplies_planes(call: Call) -> bool:
 )
 @builtin(aten.matmul.default, when=_multiplies_planes)
 def product_of_planes(left: Tensor, right: Tensor) -> Tensor:
-    """The compiler loses the change of layout, which is only a reshape: multiplies at rank 3."""
+    """The compiler loses the change of layout, which is only a reshape: multiplies at rank 3.
+
+    Before: planes @ matrix
+    After:  (planes.flatten(0, 1) @ matrix).unsqueeze(1)
+    """
     return (left.flatten(0, 1) @ right).unsqueeze(1)
 
 
@@ -186,7 +214,11 @@ def _has_rows_as_long_as_the_batch(call: Call) -> bool:
 )
 @builtin(aten.matmul.default, when=_has_rows_as_long_as_the_batch)
 def product_of_square_batch(left: Tensor, right: Tensor) -> Tensor:
-    """The compiler takes the reshape for a change of layout: puts a barrier after it."""
+    """The compiler takes the reshape for a change of layout: puts a barrier after it.
+
+    Before: x[:, :, None] @ y
+    After:  barrier(x[:, :, None]) @ y
+    """
     return barrier(left) @ right
 
 
@@ -195,7 +227,7 @@ def _has_square_of_tokens(call: Call) -> bool:
     return is_square and bool(call.producer(0, RESHAPES)) and call.precision != A16W8
 
 
-def _joins_no_heads(call: Call) -> bool:
+def _merges_no_heads(call: Call) -> bool:
     """Nor windows. There the barrier would be a third of the time of Swin V2."""
     move = behind(call.producer(), RESHAPES)
     return move is None or move.op is not aten.permute.default or move[1] != [0, 2, 1, 3]
@@ -211,28 +243,34 @@ def _joins_no_heads(call: Call) -> bool:
     "The compiler fails on such a layer after a 1-D convolution, if its tokens are then joined",
     "x = randn(2, 2, 48); nn.Linear(48, 16)(nn.Conv1d(2, 2, 1)(x)).view(2, 1, 32)",
     FP16,
-    when=_joins_no_heads,
+    when=_merges_no_heads,
 )
 @builtin(aten.linear.default, when=_has_square_of_tokens, operands=as_given)
 def linear_of_square_batch(x: Tensor, *args: Tensor) -> Tensor:
-    """The compiler takes the reshape for a change of layout: puts a barrier after it."""
+    """The compiler takes the reshape for a change of layout: puts a barrier after it.
+
+    Before: linear(x.reshape(n, n, -1))
+    After:  linear(barrier(x.reshape(n, n, -1)))
+    """
     return aten.linear(barrier(x), *args)
 
 
 def _makes_one_head(call: Call) -> bool:
-    has_one_head = any(len(each) == 4 and each[2] == 1 < each[1] for each in shapes_after(call))
+    has_one_head = any(len(shape) == 4 and shape[2] == 1 < shape[1] for shape in shapes_after(call))
     return has_one_head and call.precision != A16W8
 
 
 def _splits_the_batch(call: Call) -> bool:
-    return any(len(each) == 4 and min(each[:2]) > 1 and each[2:] == call.out.shape[1:] for each in shapes_after(call))
+    return any(
+        len(shape) == 4 and min(shape[:2]) > 1 and shape[2:] == call.out.shape[1:] for shape in shapes_after(call)
+    )
 
 
 def _trades_features_for_batch(call: Call) -> bool:
     """The compiler sees every value at rank 4, and then this reshape changes only the first and the last axis."""
     *rows, features = (1, 1, 1, *call.out.shape)[-3:]
-    shapes = ((1, 1, 1, *each)[-3:] for each in shapes_after(call))
-    return any(list(each[:2]) == rows and each[2] < features for each in shapes)
+    shapes = ((1, 1, 1, *shape)[-3:] for shape in shapes_after(call))
+    return any(list(shape[:2]) == rows and shape[2] < features for shape in shapes)
 
 
 @fault(
@@ -262,7 +300,11 @@ def _trades_features_for_batch(call: Call) -> bool:
 )
 @builtin(aten.linear.default, operands=as_given)
 def linear_before_one_head(*args: Tensor) -> Tensor:
-    """The compiler moves the reshape before the layer, and loses the layout: puts a barrier between them."""
+    """The compiler moves the reshape before the layer, and loses the layout: puts a barrier between them.
+
+    Before: linear(x).view(batch, -1, 1, width)
+    After:  barrier(linear(x)).view(batch, -1, 1, width)
+    """
     return barrier(aten.linear(*args))
 
 
@@ -280,11 +322,15 @@ def _reads_cropped_rows(call: Call) -> bool:
 )
 @builtin(aten.linear.default, when=_reads_cropped_rows, operands=as_given)
 def linear_after_crop(x: Tensor, *args: Tensor) -> Tensor:
-    """That kernel loses the offset of the slice: puts a barrier between them."""
+    """That kernel loses the offset of the slice: puts a barrier between them.
+
+    Before: linear(x[:, 1:])
+    After:  linear(barrier(x[:, 1:]))
+    """
     return aten.linear(barrier(x), *args)
 
 
-def _joins_many_rows(call: Call) -> bool:
+def _merges_many_rows(call: Call) -> bool:
     """Into a batch, and from an axis that holds more than one token's heads."""
     width, sources = call.x.shape[-1], shapes_before(call.producer())
     if call.x.shape[:-2].numel() == 1 or not sources or len(source := sources[-1]) < 2:
@@ -297,13 +343,17 @@ def _joins_many_rows(call: Call) -> bool:
     "x = randn(1248, 16); nn.Linear(512, 32)((x * x.sin()).reshape(3, 13, 512))",
     FP16,
 )
-@builtin(aten.linear.default, when=_joins_many_rows, operands=as_given)
+@builtin(aten.linear.default, when=_merges_many_rows, operands=as_given)
 def linear_of_joined_rows(x: Tensor, *args: Tensor, out: Tensor) -> Tensor:
-    """The compiler refolds those rows, and loses that in the reshape: copies them into one matrix."""
+    """The compiler refolds those rows, and loses that in the reshape: copies them into one matrix.
+
+    Before: linear(x.reshape(batch, tokens, width))
+    After:  linear(barrier(x.reshape(-1, width))).reshape(batch, tokens, -1)
+    """
     return aten.linear(barrier(x.flatten(0, -2)), *args).reshape(out.shape)
 
 
-def _joins_a_shifted_product(call: Call) -> bool:
+def _concatenates_a_shifted_product(call: Call) -> bool:
     for stored, other in ((0, 1), (1, 0)):
         is_broadcast = (
             call.is_static(stored) and 1 < getattr(call[stored], "shape", torch.Size()).numel() < call.out.numel()
@@ -319,7 +369,11 @@ def _joins_a_shifted_product(call: Call) -> bool:
     "torch.cat([x @ y, x @ z + randn(16, 8)], 3)",
     QUANTIZED,
 )
-@builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_joins_a_shifted_product)
+@builtin(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, when=_concatenates_a_shifted_product)
 def shifted_product_before_cat(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
-    """Puts a barrier before the `cat`."""
+    """Puts a barrier before the `cat`.
+
+    Before: cat([x @ y, x @ z + mask])
+    After:  cat([x @ y, barrier(x @ z + mask)])
+    """
     return barrier(op(x, y))

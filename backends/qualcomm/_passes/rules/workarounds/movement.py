@@ -36,7 +36,11 @@ def _scatter_is_at_risk(call: Call) -> bool:
 )
 @builtin(aten.index_put.default, when=_scatter_is_at_risk, moves_data=True)
 def put_by_select(x: Tensor, index: Sequence[Any], values: Tensor, accumulate: bool) -> Tensor:
-    """Stock's ScatterNd fails or is wrong on many shapes: selects, up to a limit."""
+    """Stock's ScatterNd fails or is wrong on many shapes: selects, up to a limit.
+
+    Before: x[index] = values
+    After:  where(is_written, values[writer of each row], x)
+    """
     axis, count = len(index) - 1, len(index[-1])
     within_limit(x.shape[axis] * count, "the one-hot table")
     hits = indices(x.shape[axis])[:, None] == wrap(index[-1], x.shape[axis])[None]
@@ -58,7 +62,11 @@ def _gathers_from_odd_rows(call: Call) -> bool:
 )
 @builtin(aten.index_select.default, when=_gathers_from_odd_rows, moves_data=True)
 def gather_from_odd_rows(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """In 8 bits that kernel misreads a row that begins at an odd byte: adds a column."""
+    """In 8 bits that kernel misreads a row that begins at an odd byte: adds a column.
+
+    Before: x.index_select(-1, index)
+    After:  cat([x, x[..., :1]], -1).index_select(-1, index)
+    """
     return torch.cat([x, x[..., :1]], -1).index_select(dim, index)
 
 
@@ -101,7 +109,11 @@ def _makes_plane_of_image(call: Call) -> bool:
 )
 @builtin(RESHAPES, when=lambda call: call.rank == 5, operands=first_operand)
 def column_of_plane(x: Tensor, *, out: Tensor) -> Tensor:
-    """The compiler takes this reshape for a Transpose that it cannot create: goes by way of a vector, and a barrier."""
+    """The compiler takes this reshape for a Transpose that it cannot create: goes by way of a vector, and a barrier.
+
+    Before: plane.reshape(-1, 1)
+    After:  barrier(plane.flatten()).reshape(-1, 1)
+    """
     return barrier(x.flatten()).reshape(out.shape)
 
 
@@ -116,7 +128,11 @@ def _makes_plane_of_two_rows(call: Call) -> bool:
 )
 @builtin(RESHAPES, when=_makes_plane_of_two_rows, operands=first_operand)
 def plane_of_two_rows(x: Tensor, *, out: Tensor) -> Tensor:
-    """Goes by way of a matrix of those rows, and a barrier."""
+    """Reshapes by way of a matrix of those two rows, and a barrier.
+
+    Before: x.reshape(1, 1, 2, 64, 1)
+    After:  barrier(x.reshape(2, 64)).reshape(1, 1, 2, 64, 1)
+    """
     return barrier(x.reshape(2, -1)).reshape(out.shape)
 
 
@@ -134,7 +150,11 @@ def _regroups_a_square_signal(call: Call) -> bool:
 )
 @builtin(RESHAPES, when=_regroups_a_square_signal, operands=first_operand, moves_data=True)
 def reshape_of_square_signal(x: Tensor, *, out: Tensor) -> Tensor:
-    """The compiler takes the reshape for the inverse transpose: puts a barrier between them."""
+    """The compiler takes the reshape for the inverse transpose: puts a barrier between them.
+
+    Before: x.permute(order).flatten()
+    After:  barrier(x.permute(order)).flatten()
+    """
     return barrier(x).reshape(out.shape)
 
 
@@ -148,13 +168,17 @@ def reshape_of_square_signal(x: Tensor, *, out: Tensor) -> Tensor:
     moves_data=True,
 )
 def long_topk(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tuple[Tensor, Tensor]:
-    """TopK counts in 16 bits: takes the best of each piece, and the best of those."""
+    """TopK counts in 16 bits: takes the best of each piece, and the best of those.
+
+    Before: topk(x, k)
+    After:  topk(cat([topk(piece, k) for each piece of 65,536]), k)
+    """
     pieces = x.split(_LONGEST_TOPK, -1)
-    if sum(min(k, each.shape[-1]) for each in pieces) > _LONGEST_TOPK:
+    if sum(min(k, piece.shape[-1]) for piece in pieces) > _LONGEST_TOPK:
         raise Decline(f"the best {k:,} of each piece are more than {_LONGEST_TOPK:,} together: ask for fewer")
-    best = [each.topk(min(k, each.shape[-1]), -1, largest) for each in pieces]
+    best = [piece.topk(min(k, piece.shape[-1]), -1, largest) for piece in pieces]
     places = torch.cat([index.int() + number * _LONGEST_TOPK for number, (_, index) in enumerate(best)], -1)
-    values, among = torch.cat([each for each, _ in best], -1).topk(k, -1, largest)
+    values, among = torch.cat([top for top, _ in best], -1).topk(k, -1, largest)
     return values, places.gather(-1, among)
 
 
@@ -170,7 +194,11 @@ def _has_rows_of_whole_vectors(call: Call) -> bool:
 )
 @builtin(aten.topk.default, when=_has_rows_of_whole_vectors)
 def topk_of_whole_vectors(x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> tuple[Tensor, Tensor]:
-    """Puts a copy of the worst value before each row. Of equal values that kernel takes the later."""
+    """Puts a copy of the worst value before each row. Of equal values that kernel takes the later.
+
+    Before: topk(x, k)
+    After:  topk(cat([amin(x), x], -1), k), with each index less 1
+    """
     worst = x.amin(-1, keepdim=True) if largest else x.amax(-1, keepdim=True)
     values, places = torch.cat([worst, x], -1).topk(k, -1, largest)
     return values, (places.int() - 1).clamp(min=0)
@@ -294,7 +322,11 @@ def _with_moved_slices(call: Call) -> tuple[Any, ...] | None:
 )
 @builtin(aten.cat.default, when=_with_moved_slices, operands=_with_moved_slices, moves_data=True)
 def cat_of_moved_slices(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
-    """The compiler moves the rescaling up to the slice, and drops it there: puts a barrier before the cat."""
+    """The compiler moves the rescaling up to the slice, and drops it there: puts a barrier before the cat.
+
+    Before: cat([y, x[:, ::2].T])
+    After:  cat([y, barrier(x[:, ::2].T)])
+    """
     return cat_with_barriers(tensors, dim, flags)
 
 
@@ -316,7 +348,11 @@ def _gathers_short_rows(call: Call) -> bool:
 @fault("The same for an embedding", "x = torch.arange(64)[None]; nn.Embedding(64, 8)(x)", INT16)
 @builtin(aten.index_select.default, aten.embedding.default, when=_gathers_short_rows, moves_data=True)
 def gather_short_rows(x: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """Rows of these sizes have a kernel of their own: makes them one value longer."""
+    """Rows of these sizes have a kernel of their own: makes them one value longer.
+
+    Before: x.index_select(1, index)
+    After:  cat([x, x[..., :1]], -1).index_select(1, index)[..., :-1]
+    """
     if op is aten.embedding.default:
         return aten.embedding(torch.cat([x, x[:, :1]], 1), args[0])[..., :-1]
     dim, index = args
@@ -326,10 +362,10 @@ def gather_short_rows(x: Tensor, *args: Any, op: OpOverload, out: Tensor) -> Ten
 
 def _has_grouped_convolution(call: Call) -> bool:
     layers = map(call.call_of, call.node.graph.find_nodes(op="call_function", target=aten.conv2d.default))
-    return any(each and each["groups"] > 1 and each[1].shape[1] > 1 for each in layers)
+    return any(layer and layer["groups"] > 1 and layer[1].shape[1] > 1 for layer in layers)
 
 
-def _joins_stored_volume(call: Call) -> bool:
+def _concatenates_stored_volume(call: Call) -> bool:
     is_stored = call.rank == 5 and any(call.data_of(piece) is not None for piece in call.operand(0))
     return is_stored and _has_grouped_convolution(call)
 
@@ -340,7 +376,11 @@ def _joins_stored_volume(call: Call) -> bool:
     "torch.cat([randn(1, 8, 8, 4, 4), x * x], 2), nn.Conv2d(96, 96, 3, 1, 1, groups=4)(y)",
     INT16 + INT8,
 )
-@builtin(aten.cat.default, when=_joins_stored_volume, moves_data=True)
+@builtin(aten.cat.default, when=_concatenates_stored_volume, moves_data=True)
 def cat_of_stored_volume(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
-    """It crashes while it folds constants: joins at rank 3."""
-    return torch.cat([around(each, dim) for each in tensors], 1).reshape(out.shape)
+    """The compiler crashes while it folds constants: concatenates at rank 3.
+
+    Before: cat([stored, volume], dim)
+    After:  cat(both reshaped to (before, size, after), 1).reshape(...)
+    """
+    return torch.cat([around(tensor, dim) for tensor in tensors], 1).reshape(out.shape)

@@ -53,7 +53,11 @@ def _follows_a_product(call: Call) -> bool:
 )
 @builtin(NORMS, aten.group_norm.default, when=_with_stray_size, operands=_with_stray_size)
 def blank_row(stray: float, x: Tensor, *args: Any, op: OpOverload) -> Tensor:
-    """Clears the rows that are within the HTP's rounding of zero, and far under every other row of the samples."""
+    """Clears the rows that are within the HTP's rounding of zero, and far under every other row of the samples.
+
+    Before: rms_norm(x)
+    After:  rms_norm(where(amax(abs(x), -1) > a few steps, x, 0))
+    """
     rows = x.reshape(len(x), args[0], -1) if op is aten.group_norm.default else x
     return op(torch.where(rows.abs().amax(-1, keepdim=True) > stray, rows, 0.0).reshape(x.shape), *args)
 
@@ -71,7 +75,11 @@ def blank_row(stray: float, x: Tensor, *args: Any, op: OpOverload) -> Tensor:
 )
 @builtin(aten.rms_norm, when=lambda call: call.rank > 2)
 def narrow_rms_norm(x: Tensor, *args: Any) -> Tensor:
-    """An RmsNorm over few values or few rows can be wrong, except on a matrix."""
+    """An RmsNorm over few values or few rows can be wrong, except on a matrix.
+
+    Before: rms_norm(x)
+    After:  rms_norm(x.flatten(0, -2)).reshape(x.shape)
+    """
     return aten.rms_norm(x.flatten(0, -2), *args).reshape(x.shape)
 
 
@@ -79,7 +87,11 @@ def narrow_rms_norm(x: Tensor, *args: Any) -> Tensor:
 @fault("The same for one value past a multiple of 256", "x = randn(1, 4, 257); nn.RMSNorm(257, 1e-5)(x)", QUANTIZED)
 @builtin(aten.rms_norm, when=lambda call: call.x.shape[-1] % 256 == 1 and call["weight"] is not None)
 def rms_norm_of_one_value(x: Tensor, shape: Sequence[int], weight: Tensor, eps: float) -> Tensor:
-    """The compiler cuts the rows into pieces of 256, and fails on a piece of one value: takes it over two copies."""
+    """The compiler cuts the rows into pieces of 256, and fails on a piece of one value: takes it over two copies.
+
+    Before: rms_norm(x)
+    After:  rms_norm(cat([x, x], -1))[..., :width]
+    """
     width = x.shape[-1]
     return part(aten.rms_norm(torch.cat([x, x], -1), [2 * width], weight.repeat(2), eps), -1, 0, width)
 
@@ -91,7 +103,11 @@ def rms_norm_of_one_value(x: Tensor, shape: Sequence[int], weight: Tensor, eps: 
 )
 @graph_rule
 def round_rms_norm(editor: Editor) -> None:
-    """A quantized RmsNorm rounds down: gives it a bias of half a step, which costs no cycles."""
+    """A quantized RmsNorm rounds down: gives it a bias of half a step, which costs no cycles.
+
+    Before: rms_norm(x)
+    After:  rms_norm(x) + half a step, in one operator
+    """
     for node in editor.graph.nodes:
         call = Call.of(node, editor) if aten_op(node.target) is aten.rms_norm.default else None
         if call and call.precision.is_among(INT8) and not origin.record(node).adds_half_step:
@@ -113,7 +129,11 @@ _LONGEST = 2**15  # values under one norm
     operands=lambda call: (call.operand(0), call[1], call.operand("weight"), call.operands.get("bias"), call["eps"]),
 )
 def long_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float, *, op: OpOverload) -> Tensor:
-    """Quantized, their sums overflow: writes the norm out."""
+    """Quantized, the sums of a long norm overflow: writes the norm out.
+
+    Before: rms_norm(x)
+    After:  x * rsqrt(mean(barrier(x * x)) + eps)
+    """
     axes = list(range(x.dim() - len(shape), x.dim()))
     x = x - x.mean(axes, keepdim=True) if op is aten.layer_norm.default else x
     spread = barrier(x * x).mean(axes, keepdim=True)  # or the compiler makes it one norm again
@@ -139,14 +159,18 @@ def _least_eps(call: Call) -> float:
     operands=lambda call: (*map(call.operand, range(4)), _least_eps(call)),
 )
 def constant_row(x: Tensor, *args: Any) -> Tensor:
-    """In 8 bits the mean is a 64th of a step too low there: raises `eps` to what rounding hides anyway."""
+    """In 8 bits the mean is a 64th of a step too low there: raises `eps` to what rounding hides anyway.
+
+    Before: layer_norm(x, eps=1e-12)
+    After:  layer_norm(x, eps=(step / 2) ** 2)
+    """
     return aten.layer_norm(x, *args)
 
 
 def _repeats_rows(call: Call) -> bool:
     """Whether an operand has several rows, and is broadcast over more."""
     rows = call.out.shape[:-1].numel()
-    return call.out.is_floating_point() and any(1 < each.shape[:-1].numel() < rows for each in call.inputs)
+    return call.out.is_floating_point() and any(1 < value.shape[:-1].numel() < rows for value in call.inputs)
 
 
 def _with_table(call: Call) -> tuple[Any, ...]:
@@ -181,8 +205,11 @@ def broadcast_before_norm(x: Tensor, y: Tensor, is_table: bool, *, op: OpOverloa
     """A norm regroups its rows, and with them those of a sum or product before it, whose broadcast is then lost.
 
     A table is copied for each of a few sequences, where a barrier can cost ten times as much.
+
+    Before: layer_norm(x + table)
+    After:  layer_norm(x + table.repeat(batch, 1, 1)), or layer_norm(barrier(x + table))
     """
     if is_table:
-        x, y = (at_rank(each, 3) for each in (x, y))
-        return op(*(each.repeat(len(out) // len(each), 1, 1) for each in (x, y)))
+        x, y = (at_rank(operand, 3) for operand in (x, y))
+        return op(*(operand.repeat(len(out) // len(operand), 1, 1) for operand in (x, y)))
     return barrier(op(x, y))

@@ -34,7 +34,11 @@ def _gates_a_shifted_value(call: Call) -> bool:
 )
 @builtin(aten.mul.Tensor, when=lambda call: call.out.is_floating_point())
 def swap_factors(first: Tensor, second: Tensor) -> Tensor:
-    """Hides them from that rewrite, at no cost."""
+    """Swaps the factors, which hides them from the faulty rewrite at no cost.
+
+    Before: first * second
+    After:  second * first
+    """
     return second * first
 
 
@@ -53,5 +57,9 @@ def _shifts_scaled_channels(call: Call) -> bool:
 )
 @builtin(aten.add.Tensor, when=_shifts_scaled_channels)
 def swap_terms(product: Tensor, shift: Tensor) -> Tensor:
-    """Keeps the two from being fused."""
+    """Swaps the terms, which keeps the product and the sum from being fused.
+
+    Before: x * scale + shift
+    After:  shift + x * scale
+    """
     return shift + product

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...engine import Call, builtin, fault
-from ...engine.layout import LAYOUT_SENSITIVE
+from ...engine.layout_analysis import LAYOUT_SENSITIVE
 from ...internals import OpOverload
 from ...ops import ARITHMETIC, CONSTANT_PADS, ELEMENTWISE, PRODUCTS, RESHAPES, aten
 from ...precision import FP16, INT8, INT16
@@ -23,7 +23,7 @@ _SHORT_ROW = 32  # columns, up to which the compiler leaves a row as it is
 
 def _may_be_innermost(call: Call, axis: int) -> bool:
     """In memory, where stock holds what touches a convolution or a pool channels-last."""
-    beside = {each.op for each in call.neighbours}
+    beside = {neighbour.op for neighbour in call.neighbours}
     if call.rank >= 4 and (axis == 1 or beside & LAYOUT_SENSITIVE):
         return axis == 1
     if call.rank == 3 and axis == 1 and beside & RESHAPES:  # a 1-D convolution lies behind a reshape
@@ -87,8 +87,11 @@ def _innermost_end(call: Call) -> tuple[Any, ...] | None:
 )
 @builtin(aten.pad.default, aten.constant_pad_nd, when=_innermost_end, operands=_innermost_end, moves_data=True)
 def innermost_end_pad(x: Tensor, pad: Sequence[int], value: float, axis: int, is_line: bool) -> Tensor:
-    """The compiler does not fill the end of the innermost axis when only that end is padded: pads it in another
-    shape, or at both ends.
+    """The compiler does not fill the end of the innermost axis when only that end is padded: pads it in another shape,
+    or at both ends.
+
+    Before: pad(x, [0, 3])
+    After:  pad(x[..., None], [0, 0, 0, 3]).reshape(...)
     """
     others, at = list(pad), 2 * (x.dim() - 1 - axis) + 1
     if _has_many_rows(x, axis):
@@ -120,10 +123,14 @@ def _ends_in_fill(call: Call) -> bool:
 )
 @builtin(aten.cat.default, when=_ends_in_fill, moves_data=True)
 def innermost_end_fill(tensors: Sequence[Tensor], dim: int, *, out: Tensor) -> Tensor:
-    """The compiler takes a cat that ends in a uniform constant for such a pad."""
+    """The compiler takes a cat that ends in a uniform constant for a pad of the innermost axis: uses another shape.
+
+    Before: cat([x, zeros], -1)
+    After:  cat([x[..., None], zeros[..., None]], -2).reshape(...)
+    """
     if _has_many_rows(out, dim):
         return torch.cat([tensors[-1], *tensors], dim).narrow(dim, tensors[-1].shape[dim], out.shape[dim])
-    first, *rest = (_off_innermost(each, dim) for each in tensors if each.numel())
+    first, *rest = (_off_innermost(tensor, dim) for tensor in tensors if tensor.numel())
     return torch.cat([barrier(first) if _are_channels_of_a_line(out, dim) else first, *rest], -2).reshape(out.shape)
 
 
@@ -144,7 +151,11 @@ def _rewraps_wide_rows(call: Call) -> bool:
 )
 @builtin(RESHAPES, when=_rewraps_wide_rows, operands=first_operand, moves_data=True)
 def reshape_after_pad(x: Tensor, *, out: Tensor) -> Tensor:
-    """In 8 bits the compiler loses the pad's offset: puts a barrier between them."""
+    """In 8 bits the compiler loses the pad's offset: puts a barrier between them.
+
+    Before: pad(x).reshape(shape)
+    After:  barrier(pad(x)).reshape(shape)
+    """
     return barrier(x).reshape(out.shape)
 
 
@@ -161,7 +172,11 @@ def _pads_the_batch(call: Call) -> bool:
 )
 @builtin(aten.pad.default, when=_pads_the_batch, moves_data=True)
 def batch_pad(x: Tensor, pad: Sequence[int], mode: str, value: float | None) -> Tensor:
-    """It folds those images into constants: pads the batch as the rows of a matrix."""
+    """The compiler folds the added images into constants: pads the batch as the rows of a matrix.
+
+    Before: pad(x, along the batch)
+    After:  pad(x.flatten(1), along the rows).unflatten(1, ...)
+    """
     x = aten.pad(x, pad[:6], mode, value) if any(pad[:6]) else x
     return aten.pad(x.flatten(1), [0, 0, *pad[6:]], mode, value).unflatten(1, x.shape[1:])
 
@@ -183,13 +198,17 @@ def _surrounds_a_transpose(call: Call) -> bool:
 )
 @builtin(aten.pad.default, when=_surrounds_a_transpose, moves_data=True)
 def pad_around_transpose(x: Tensor, pad: Sequence[int], *rest: Any) -> Tensor:
-    """The compiler moves it before the transpose, where that kernel is wrong: pads the rows, and then the columns."""
+    """The compiler moves the pad before the transpose, where its kernel is wrong: pads the rows, and then the columns.
+
+    Before: pad(x.mT, [1, 1, 3, 3])
+    After:  pad(barrier(pad(x.mT, [0, 0, 3, 3])), [1, 1])
+    """
     return aten.pad(barrier(aten.pad(x, [0, 0, *pad[2:]], *rest)), pad[:2], *rest)
 
 
 def _follows_a_pad(call: Call | None, depth: int = 6) -> bool:
     if call and depth and call.op in ELEMENTWISE | RESHAPES:
-        return any(_follows_a_pad(each, depth - 1) for each in call.producers)
+        return any(_follows_a_pad(producer, depth - 1) for producer in call.producers)
     if call and call.op is aten.conv2d.default:  # with a stride and a dilation it acts like one
         return max(call["stride"]) > 1 and max(call["dilation"]) > 1
     return call is not None and call.op in CONSTANT_PADS
@@ -207,7 +226,11 @@ def _follows_a_pad(call: Call | None, depth: int = 6) -> bool:
 )
 @builtin(aten.amin.default, when=lambda call: call.x.is_floating_point() and _follows_a_pad(call.producer()))
 def least_after_pad(x: Tensor, *args: Any) -> Tensor:
-    """Only the kernel for the greatest takes the offset of the pad: negates twice."""
+    """Only the kernel for the greatest takes the offset of the pad: negates twice.
+
+    Before: amin(pad(x) * y)
+    After:  -amax(-(pad(x) * y))
+    """
     return -aten.amax(-x, *args)
 
 
@@ -224,7 +247,7 @@ def _shifts_a_long_axis(before: Call | None) -> bool:
 
 
 def _with_shifted_operands(call: Call) -> tuple[Any, ...] | None:
-    is_of_tensors = all(isinstance(each, Tensor) and each.numel() > 1 for each in (call[0], call[1]))
+    is_of_tensors = all(isinstance(operand, Tensor) and operand.numel() > 1 for operand in (call[0], call[1]))
     if not is_of_tensors or call.node.kwargs or not call.out.is_floating_point():
         return None
     shifted = [_shifts_a_long_axis(call.producer(index)) for index in (0, 1)]
@@ -249,5 +272,11 @@ def _with_shifted_operands(call: Call) -> tuple[Any, ...] | None:
 )
 @builtin(ARITHMETIC, PRODUCTS, when=_with_shifted_operands, operands=_with_shifted_operands)
 def arithmetic_after_shift(shifted: Sequence[bool], *operands: Tensor, op: OpOverload) -> Tensor:
-    """The compiler refolds the rows of both operands, and loses the pad's offset: puts a barrier after the pad."""
-    return op(*(barrier(each) if is_shifted else each for each, is_shifted in zip(operands, shifted, strict=True)))
+    """The compiler refolds the rows of both operands, and loses the pad's offset: puts a barrier after the pad.
+
+    Before: y + pad(x, [0, 0, 1, -1])
+    After:  y + barrier(pad(x, [0, 0, 1, -1]))
+    """
+    return op(
+        *(barrier(operand) if is_shifted else operand for operand, is_shifted in zip(operands, shifted, strict=True))
+    )

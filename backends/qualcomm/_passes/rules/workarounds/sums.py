@@ -31,8 +31,12 @@ def _has_many_terms(call: Call) -> bool:
 )
 @builtin(aten.sum.dim_IntList, aten.mean.dim, when=_has_many_terms)
 def long_sum(x: Tensor, dim: Sequence[int] | None, keepdim: bool, *, op: OpOverload, out: Tensor) -> Tensor:
-    """In 16 bits a sum of more than 32,768 values overflows: reduces one axis at a time, and a long one in blocks."""
-    for axis in sorted({each % x.dim() for each in dim or range(x.dim())}, reverse=True):
+    """In 16 bits a sum of more than 32,768 values overflows: reduces one axis at a time, and a long one in blocks.
+
+    Before: x.mean((2, 3))
+    After:  barrier(x.mean(3)).mean(2)
+    """
+    for axis in sorted({axis % x.dim() for axis in dim or range(x.dim())}, reverse=True):
         size = x.shape[axis]
         if size > _MOST_TERMS:
             padded = pad_axis(x, axis, 0, -size % _BLOCK)
@@ -57,7 +61,11 @@ def _sums_an_idle_axis(call: Call) -> bool:
 )
 @builtin(aten.sum.dim_IntList, aten.mean.dim, when=_sums_an_idle_axis)
 def idle_axis(x: Tensor, dim: Sequence[int] | None, *unused: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """Leaves out the axes of size 1."""
+    """Leaves the axes of size 1 out of the reduction.
+
+    Before: column.mean((2, 3))
+    After:  column.mean(2).reshape(...)
+    """
     return op(x, [axis for axis in axes_of(x, dim) if x.shape[axis] > 1], True).reshape(out.shape)
 
 
@@ -76,7 +84,11 @@ def _has_few_terms(call: Call) -> bool:
 )
 @builtin(aten.sum.dim_IntList, aten.mean.dim, when=_has_few_terms)
 def short_sum(x: Tensor, dim: Sequence[int] | None, *unused: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """That kernel rounds up: adds the slices."""
+    """That kernel rounds up: adds the slices.
+
+    Before: x.sum(1), of two rows
+    After:  x[:, 0] + x[:, 1]
+    """
     axis = max(axes_of(x, dim), key=x.size)
     total = functools.reduce(torch.add, [part(x, axis, index, index + 1) for index in range(x.shape[axis])])
     return (total * (1 / x.shape[axis]) if op is aten.mean.dim else total).reshape(out.shape)
@@ -107,7 +119,11 @@ def _sums_short_rows(call: Call) -> bool:
 )
 @builtin(aten.sum.dim_IntList, aten.mean.dim, when=_sums_short_rows)
 def sum_of_short_rows(x: Tensor, dim: Sequence[int] | None, *unused: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """A matrix product, which is also faster."""
+    """Sums with a matrix product, which is also faster.
+
+    Before: x.sum(-1)
+    After:  x @ ones(width, 1)
+    """
     (axis,) = axes_of(x, dim)
     width = x.shape[axis]
     return apply_matrix(x, axis, torch.full((width, 1), 1 / width if op is aten.mean.dim else 1.0)).reshape(out.shape)
@@ -140,7 +156,11 @@ def _is_pooled_in_stages(call: Call) -> bool:
 def large_average(
     x: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], *args: Any
 ) -> Tensor:
-    """A quantized average over a large window overflows or clips: pools the columns, and then the rows."""
+    """A quantized average over a large window overflows or clips: pools the columns, and then the rows.
+
+    Before: avg_pool2d(x, 8)
+    After:  avg_pool2d(barrier(avg_pool2d(x, (8, 1))), (1, 8))
+    """
     stride = stride or kernel
     x = barrier(aten.avg_pool2d(x, [kernel[0], 1], [stride[0], 1], [padding[0], 0], *args))
     return aten.avg_pool2d(x, [1, kernel[-1]], [1, stride[-1]], [0, padding[-1]], *args)
@@ -154,5 +174,9 @@ def _before_transpose(call: Call) -> tuple[Any, ...] | None:
 @fault("The compiler fails on the sums of a transposed matrix of 8 rows or fewer", "x = randn(4, 8); x.T.sum(1)", INT16)
 @builtin(aten.sum.dim_IntList, when=_before_transpose, operands=_before_transpose)
 def sum_of_transposed(x: Tensor, axis: int) -> Tensor:
-    """Sums along the other axis, with no transpose."""
+    """Sums along the other axis, with no transpose.
+
+    Before: x.T.sum(1)
+    After:  x.sum(0)
+    """
     return x.sum(axis)

@@ -26,7 +26,11 @@ def _strides_unevenly(call: Call) -> bool:
 )
 @builtin(aten.conv_transpose3d.input, when=lambda call: _strides_unevenly(call) and not any(call["output_padding"]))
 def uneven_transposed_stride(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, *args: Any) -> Tensor:
-    """TransposeConv3d is wrong when height and width differ in stride: spreads the input by the difference."""
+    """TransposeConv3d is wrong when height and width differ in stride: spreads the input by the difference.
+
+    Before: conv_transpose3d(x, stride=(2, 2, 1))
+    After:  conv_transpose3d(x with zeros between its rows, stride=(2, 1, 1))
+    """
     common = math.gcd(*stride[1:])
     x = spread_image(x, [1, stride[1] // common, stride[2] // common])
     return aten.conv_transpose3d(x, weight, bias, [stride[0], common, common], *args)
@@ -56,7 +60,11 @@ def transposed_padding(
     *,
     op: OpOverload,
 ) -> Tensor:
-    """Wide output padding is refused or wrong, as is 3-D padding that differs by axis: crops and pads the result."""
+    """Wide output padding is refused or wrong, as is 3-D padding that differs by axis: crops and pads the result.
+
+    Before: conv_transpose3d(x, padding=p, output_padding=q)
+    After:  pad(conv_transpose3d(x), [-p, q - p]), for each axis
+    """
     none = [0] * len(stride)
     amounts = transposed_margins(padding, extra)
     if max(amounts) <= 0:
@@ -75,7 +83,11 @@ def transposed_padding(
 )
 @builtin(aten.conv_transpose2d.input, when=views_of_image)
 def transposed_after_pad(x: Tensor, *args: Any) -> Tensor:
-    """The compiler takes the pad for the layer's own padding: puts a barrier between them."""
+    """The compiler takes the pad for the layer's own padding: puts a barrier between them.
+
+    Before: conv_transpose2d(pad(x))
+    After:  conv_transpose2d(barrier(pad(x)))
+    """
     return aten.conv_transpose2d(barrier(x), *args)
 
 
@@ -99,7 +111,11 @@ def _layer_and_vector(call: Call, layer: int, vector: int) -> bool:
 )
 @builtin(aten.add.Tensor, when=_layer_and_vector, operands=_layer_and_vector)
 def bias_after_transposed(x: Tensor, vector: Tensor) -> Tensor:
-    """The compiler folds it into the layer, at the wrong scale: puts a barrier between them."""
+    """The compiler folds the vector into the layer, at the wrong scale: puts a barrier between them.
+
+    Before: conv_transpose2d(x) + vector
+    After:  barrier(conv_transpose2d(x)) + vector
+    """
     return barrier(x) + vector
 
 
@@ -116,6 +132,10 @@ def _multiplies_channels(call: Call) -> bool:
 def transposed_multiplier(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes, extra: Sizes, groups: int, *args: Any
 ) -> Tensor:
-    """Repeats each channel, as `depthwise_multiplier` does."""
+    """Repeats each channel, as `depthwise_multiplier` does.
+
+    Before: conv_transpose2d(x, 4 * c filters, groups=c)
+    After:  conv_transpose2d(x.repeat_interleave(4, 1), groups=4 * c)
+    """
     x, weight = x.repeat_interleave(weight.shape[1], 1), weight.flatten(0, 1)[:, None]
     return aten.conv_transpose2d(x, weight, bias, stride, padding, extra, len(weight), *args)

@@ -31,7 +31,7 @@ _WIDENING = 4  # an encoding may be wider than the samples, as where other tenso
 
 
 def fill_of(cat: Call, piece: Any) -> float | None:
-    """The one value that a constant piece holds once it is rounded, as a faint class token is all zeros."""
+    """Returns the one value that a constant piece of a cat holds once it is rounded, or None if it holds several."""
     data = cat.data_of(piece)
     if data is None or not data.numel():
         return None
@@ -45,7 +45,7 @@ def _coarsest_step(cat: Call) -> float:
 
 
 def is_pad(call: Call) -> bool:
-    """The compiler takes a cat with a uniform constant for one too."""
+    """Whether the compiler takes the call for a pad, as it does a cat with a uniform constant."""
     if call.op is aten.cat.default:
         return any(fill_of(call, piece) is not None for piece in call.operand(0))
     return call.op is aten.pad.default
@@ -94,7 +94,7 @@ def _sources(move: Call) -> list[Any]:
 
 
 def views_of_image(call: Call) -> list[Call]:
-    """Those that shift the rows or the columns of the first operand."""
+    """Returns the pads, crops and cats before the call that shift the rows or the columns of its first operand."""
     return list(_views(call.producer(), {call.x.dim() - 2, call.x.dim() - 1}))
 
 
@@ -166,11 +166,16 @@ def _reads_unusual_view(call: Call) -> bool:
 )
 @builtin(WINDOWS, when=_reads_unusual_view, operands=as_given)
 def window_after_view(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
-    """A convolution or a pool loses the offset of a view: puts a barrier between them."""
+    """A convolution or a pool loses the offset of a view: puts a barrier between them.
+
+    Before: conv2d(pad(x, value=-2))
+    After:  conv2d(barrier(pad(x, value=-2)))
+    """
     return op(barrier(x), *args)
 
 
 def reads_a_pad(call: Call) -> bool:
+    """Whether the first operand comes from a pad, by operators that the compiler looks through."""
     return call.out.is_floating_point() and any(_views(call.producer(), set()))
 
 
@@ -186,7 +191,11 @@ def reads_a_pad(call: Call) -> bool:
     operands=as_given,
 )
 def sum_after_pad(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
-    """So does a reduction, a norm or a linear layer with that of a pad: puts a barrier between them."""
+    """A reduction, a norm or a linear layer loses the offset of a pad: puts a barrier between them.
+
+    Before: mean(pad(x))
+    After:  mean(barrier(pad(x)))
+    """
     return op(barrier(x), *args)
 
 
@@ -205,7 +214,11 @@ def _shifts_a_moved_pad(call: Call, padded: int, term: int) -> bool:
 )
 @builtin(aten.add.Tensor, when=_shifts_a_moved_pad, operands=_shifts_a_moved_pad)
 def term_after_pad(x: Tensor, term: Any) -> Tensor:
-    """The sum reads the pad in place: puts a barrier between them."""
+    """The sum reads the pad in place: puts a barrier between them.
+
+    Before: pad(x).permute(order) + stored
+    After:  barrier(pad(x).permute(order)) + stored
+    """
     return barrier(x) + term
 
 
@@ -237,7 +250,11 @@ def _pads_a_view(call: Call) -> bool:
 )
 @builtin(aten.pad.default, when=_pads_a_view, moves_data=True)
 def pad_after_view(x: Tensor, *args: Any) -> Tensor:
-    """The compiler merges the two, and loses the offset of the first: puts a barrier between them."""
+    """The compiler merges a pad with the view before it, and loses the view's offset: puts a barrier between them.
+
+    Before: pad(x[..., 1:])
+    After:  pad(barrier(x[..., 1:]))
+    """
     return aten.pad(barrier(x), *args)
 
 
@@ -253,7 +270,11 @@ def _with_filled_views(call: Call) -> tuple[Any, ...] | None:
 )
 @builtin(aten.cat.default, when=_with_filled_views, operands=_with_filled_views, moves_data=True)
 def fill_after_view(tensors: Sequence[Tensor], dim: int, flags: Sequence[bool]) -> Tensor:
-    """The compiler takes the cat for a pad: puts a barrier before it."""
+    """The compiler takes the cat for a pad: puts a barrier before it.
+
+    Before: cat([fill, pad(x)])
+    After:  cat([fill, barrier(pad(x))])
+    """
     return cat_with_barriers(tensors, dim, flags)
 
 
@@ -268,18 +289,22 @@ def _crops_a_pad(call: Call) -> bool:
 )
 @builtin(aten.slice.Tensor, when=_crops_a_pad, moves_data=True)
 def crop_after_pad(x: Tensor, *args: Any) -> Tensor:
-    """The compiler merges the two, and loses the offset of the slice: puts a barrier between them."""
+    """The compiler merges a slice with the pad before it, and loses the slice's offset: puts a barrier between them.
+
+    Before: pad(x)[..., 1:]
+    After:  barrier(pad(x))[..., 1:]
+    """
     return aten.slice.Tensor(barrier(x), *args)
 
 
 def _takes_a_first_quarter(call: Call) -> bool:
     """Along any axis, as a transpose or a layout may make it the innermost."""
-    size, kept = (each.shape[call["dim"]] for each in (call.x, call.out))
+    size, kept = (tensor.shape[call["dim"]] for tensor in (call.x, call.out))
     start, _, step = slice(call["start"], call["end"], call["step"]).indices(size)
     if (start, step) != (0, 1) or kept not in (1, 2, 4, 8, 16) or kept == size or call.x.dtype == torch.bool:
         return False
     whole = call.producer(0, [aten.slice.Tensor]) or call  # the compiler merges two slices
-    others = [each for axis, each in enumerate(call.x.shape) if axis != call["dim"] % call.rank]
+    others = [size for axis, size in enumerate(call.x.shape) if axis != call["dim"] % call.rank]
     tile = TILE if call.x.is_floating_point() else TILE // 2
     has_lone_row = any(rows % tile == 1 < rows for rows in (math.prod(others), math.prod(others[-2:])))
     return has_lone_row and 4 * kept in (size, whole.x.shape[call["dim"]])
@@ -291,7 +316,11 @@ def _takes_a_first_quarter(call: Call) -> bool:
 )
 @builtin(aten.slice.Tensor, when=_takes_a_first_quarter, moves_data=True)
 def first_quarter(x: Tensor, dim: int, *unused: Any, out: Tensor) -> Tensor:
-    """That kernel leaves out a last tile of one row: takes half of the first half."""
+    """That kernel leaves out a last tile of one row: takes half of the first half.
+
+    Before: x[:, :8], of 32 columns
+    After:  barrier(x[:, :16])[:, :8]
+    """
     kept = out.shape[dim]
     return part(barrier(part(x, dim, 0, min(2 * kept, x.shape[dim]))), dim, 0, kept)
 
@@ -310,5 +339,9 @@ def _cuts_rows_of_a_split_batch(call: Call) -> bool:
 )
 @builtin(aten.slice.Tensor, when=_cuts_rows_of_a_split_batch, moves_data=True)
 def rows_of_split_batch(x: Tensor, *args: Any) -> Tensor:
-    """The compiler moves the slice before both, where its axis holds the whole batch: puts a barrier between them."""
+    """The compiler moves the slice before both, where its axis holds the whole batch: puts a barrier between them.
+
+    Before: x.reshape(shape).transpose(1, 2)[:, :8]
+    After:  barrier(x.reshape(shape).transpose(1, 2))[:, :8]
+    """
     return aten.slice.Tensor(barrier(x), *args)

@@ -35,7 +35,11 @@ def _splits_rows_into_a_batch(call: Call) -> bool:
 )
 @builtin(WINDOWS, when=_splits_rows_into_a_batch, operands=as_given)
 def batch_of_rows(x: Tensor, *args: Any, op: OpOverload) -> Tensor:
-    """The compiler reads each image in place, from the middle of a tile: puts a barrier before the layer."""
+    """The compiler reads each image in place, from the middle of a tile: puts a barrier before the layer.
+
+    Before: conv2d(x.reshape(batch of images).permute(0, 3, 1, 2))
+    After:  conv2d(barrier(x.reshape(batch of images).permute(0, 3, 1, 2)))
+    """
     return op(barrier(x), *args)
 
 
@@ -64,7 +68,11 @@ def _leaves_a_rest(call: Call) -> bool:
 )
 @builtin(aten.max_pool2d.default, when=_has_touching_windows)
 def padded_max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, *unused: Any, out: Tensor) -> Tensor:
-    """Repeats the edge in place of the padding, which changes no maximum, and crops what no window reads."""
+    """Repeats the edge in place of the padding, which changes no maximum, and crops what no window reads.
+
+    Before: max_pool2d(x, 2, 2, padding=1)
+    After:  max_pool2d(barrier(pad(x, 1, "replicate")), 2, 2)
+    """
     axes = zip(x.shape[2:], out.shape[2:], per_axis(kernel, 2), per_axis(padding, 2), strict=True)
     rows, columns = ([before, count * window - size - before] for size, count, window, before in axes)
     return aten.max_pool2d(barrier(F.pad(x, [*columns, *rows], "replicate")), kernel, stride)
@@ -84,7 +92,11 @@ def _halves_with_odd_columns(call: Call) -> bool:
 )
 @builtin(aten.max_pool2d.default, when=_halves_with_odd_columns)
 def halving_max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool) -> Tensor:
-    """That kernel is only for a stride on both axes: pools the rows, and then the columns."""
+    """That kernel is only for a stride on both axes: pools the rows, and then the columns.
+
+    Before: max_pool2d(x, 7, 2)
+    After:  max_pool2d(max_pool2d(x, (7, 1), (2, 1)), (1, 7), (1, 2))
+    """
     (rows, columns), (top, left) = per_axis(kernel, 2), per_axis(padding, 2)
     x = aten.max_pool2d(x, [rows, 1], [2, 1], [top, 0], dilation, ceil)
     return aten.max_pool2d(x, [1, columns], [1, 2], [0, left], dilation, ceil)
@@ -100,7 +112,11 @@ def _skips_columns(call: Call) -> bool:
 )
 @builtin(aten.max_pool2d.default, when=_skips_columns)
 def narrow_max_pool(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, *unused: Any) -> Tensor:
-    """Skips them by a slice."""
+    """Skips the columns with a slice.
+
+    Before: max_pool2d(x, (2, 1), 2)
+    After:  max_pool2d(x[..., ::2], (2, 1), (2, 1))
+    """
     rows, columns = per_axis(stride or kernel, 2)
     return aten.max_pool2d(x[..., ::columns], kernel, [rows, 1], padding)
 
@@ -117,13 +133,17 @@ def _spreads_corners_eightfold(call: Call) -> bool:
 )
 @builtin(aten.upsample_bilinear2d.vec, when=_spreads_corners_eightfold)
 def eightfold_resize(x: Tensor, *unused: Any, out: Tensor) -> Tensor:
-    """Adds the midpoints first, which lie on the same lines."""
+    """Adds the midpoints first, which lie on the same lines.
+
+    Before: interpolate(x, 25), from 4
+    After:  interpolate(interpolate(x, 7), 25)
+    """
     halves = aten.upsample_bilinear2d.vec(x, [2 * size - 1 for size in x.shape[2:]], True, None)
     return aten.upsample_bilinear2d.vec(halves, list(out.shape[2:]), True, None)
 
 
 def _is_one_value_of_rank_5(call: Call) -> bool:
-    return call.out.numel() == 1 and any(len(each) >= 5 for each in shapes_after(call))
+    return call.out.numel() == 1 and any(len(shape) >= 5 for shape in shapes_after(call))
 
 
 @fault(
@@ -133,7 +153,11 @@ def _is_one_value_of_rank_5(call: Call) -> bool:
 )
 @builtin(aten.max_pool2d.default, aten.avg_pool2d.default, when=_is_one_value_of_rank_5, operands=as_given)
 def pool_to_one_value(*args: Any, op: OpOverload, out: Tensor) -> Tensor:
-    """Puts a barrier between them, at rank 1."""
+    """Puts a barrier between the pool and the reshape, at rank 1.
+
+    Before: max_pool2d(x).reshape(rank 5)
+    After:  barrier(max_pool2d(x).flatten()).reshape(rank 5)
+    """
     return barrier(op(*args).flatten()).reshape(out.shape)
 
 
@@ -151,5 +175,9 @@ def _strides_before_pointwise(call: Call) -> bool:
 )
 @builtin(aten.conv2d.default, when=_strides_before_pointwise, operands=as_given)
 def stride_before_pointwise(*args: Any) -> Tensor:
-    """Puts a barrier between them."""
+    """Puts a barrier between the two convolutions.
+
+    Before: conv1x1(relu(conv2d(x, stride=3)))
+    After:  conv1x1(relu(barrier(conv2d(x, stride=3))))
+    """
     return barrier(aten.conv2d(*args))

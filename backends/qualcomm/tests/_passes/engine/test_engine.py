@@ -17,9 +17,9 @@ from qnn_passes._passes.engine.driver import ENDLESS, Phase, Schedule
 from qnn_passes._passes.engine.rule import Kind, Rule
 from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.phases import select
-from qnn_passes._passes.pipeline import rewrite_program
 from qnn_passes._passes.plan import Plan
 from qnn_passes._passes.qdq import encoding_of, is_quantize
+from qnn_passes._passes.rewriting import rewrite_program
 
 aten = torch.ops.aten
 VOLUME = (1, 4, 4, 8, 8)
@@ -91,7 +91,7 @@ def test_constants_fold_up_to_a_limit():
     program = export(Fn(spread, torch.rand(2048)), (1, 2048))
     rewritten = rewrite(program)
     assert not {"exp.default", "amax.default"} & set(ops(rewritten))
-    assert [each.numel() for each in rewritten.state_dict.values()] == [2048, 2048]
+    assert [tensor.numel() for tensor in rewritten.state_dict.values()] == [2048, 2048]
     assert_same(program, rewritten)
 
 

@@ -33,7 +33,7 @@ def test_sigmoid_after_a_broadcast_in_any_spelling():
         "(x - x[:1].cos()).sigmoid()",
         "F.silu(x + randn(16, 64))",
     ]
-    assert_reproducers_pass([f"x = randn(3, 16, 64); {each}" for each in spellings], "fp16")
+    assert_reproducers_pass([f"x = randn(3, 16, 64); {spelling}" for spelling in spellings], "fp16")
 
 
 def test_4_bit_layer_after_any_slice():
@@ -46,7 +46,7 @@ def test_4_bit_layer_after_any_slice():
 def test_group_norm_of_any_width(precision):
     form = "x = randn(1, {1}, 8, 8); F.group_norm(F.avg_pool2d(x, 2) * x[..., ::2, ::2], {0}, randn({1}), randn({1}))"
     sizes = [(4, 96), (6, 108), (16, 112), (3, 120), (32, 160), (32, 224), (32, 288), (32, 992)]
-    assert_reproducers_pass([form.format(*each) for each in sizes], precision)
+    assert_reproducers_pass([form.format(*size) for size in sizes], precision)
 
 
 def test_group_norm_of_few_rows_on_v81():
@@ -63,7 +63,7 @@ def test_chunks_of_any_padded_signal():
 @pytest.mark.parametrize("precision", ["fp16", "8a8w"])
 def test_end_pad_of_many_rows(precision):
     forms = ["F.pad(x, (0, 1), value=1.0)", "F.pad(x, (0, 2, -1, 3))", "torch.cat([x, torch.zeros(1, 100000, 1)], -1)"]
-    assert_reproducers_pass([f"x = randn(1, 100000, 3); {each}" for each in forms], precision, timeout=120)
+    assert_reproducers_pass([f"x = randn(1, 100000, 3); {form}" for form in forms], precision, timeout=120)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
@@ -77,14 +77,14 @@ def test_strided_pointwise_convolution_of_tokens(precision):
     form = "x = randn(1, {}, 64); nn.Conv1d(64, 32, 1, {}, groups={})(nn.RMSNorm(64, 1e-5)(x * 3).mT)"
     sizes = [(32, 2, 1), (88, 2, 1), (33, 2, 2), (32, 3, 2)]
     image = "x = randn(2, {}, 24, 32); nn.Conv2d(32, 16, 1, {})(nn.LayerNorm(32)(x).permute(0, 3, 1, 2))"
-    images = [image.format(*each) for each in [(4, 2), (7, (2, 1)), (6, (2, 1)), (2, 3)]]
-    assert_reproducers_pass([form.format(*each) for each in sizes] + images, precision)
+    images = [image.format(*sizes) for sizes in [(4, 2), (7, (2, 1)), (6, (2, 1)), (2, 3)]]
+    assert_reproducers_pass([form.format(*size) for size in sizes] + images, precision)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
 def test_first_quarter_in_any_spelling(precision):
     spellings = ["x.T[:2]", "x[:, :4][:, :2]", "x.chunk(4, 1)[0]"]
-    texts = [f"x = randn(17, 8); {each}" for each in spellings]
+    texts = [f"x = randn(17, 8); {spelling}" for spelling in spellings]
     texts += [f"x = randn{shape}; x[..., :{shape[-1] // 4}]" for shape in [(2, 2, 1, 17, 8), (2, 3, 11, 32), (65, 64)]]
     assert_reproducers_pass(texts, precision)
 
@@ -98,7 +98,7 @@ def test_blank_rows_stay_blank_under_any_norm():
         "F.instance_norm((x @ x.mT @ randn(16, 64)).view(2, 16, 4, 4, 4))",
         "(lambda y: y * (y.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt())(nn.Linear(64, 32, bias=False)(x))",
     ]
-    assert_reproducers_pass([form.format(each) for each in norms], "16a8w")
+    assert_reproducers_pass([form.format(norm) for norm in norms], "16a8w")
 
 
 def test_short_sum_in_8_bits_is_right_on_average():
@@ -120,7 +120,7 @@ def test_classes_that_8_bits_round_to_zero_keep_their_order():
 
 def test_shifted_matrix_before_any_product():
     forms = ["x.erf() @ y", "(1 + x).sin() @ y", "((x + torch.ones(1)) * x) @ y", "(x + 9).view(1, 1, 32, 64) @ y"]
-    assert_reproducers_pass([f"x = randn(32, 64); y = randn(64, 32); {each}" for each in forms], "8a8w")
+    assert_reproducers_pass([f"x = randn(32, 64); y = randn(64, 32); {form}" for form in forms], "8a8w")
 
 
 def test_8_bit_sum_of_any_tall_matrix():
@@ -130,13 +130,13 @@ def test_8_bit_sum_of_any_tall_matrix():
 
 def test_batch_of_long_signals():
     forms = ["F.silu(x)", "x / (x.abs() + 1)", "x.tanh() * randn(2)", "F.adaptive_avg_pool2d(x + 1, (6, 2))"]
-    assert_reproducers_pass([f"x = randn(2, 1, 20000, 2); {each}" for each in forms], "fp16")
+    assert_reproducers_pass([f"x = randn(2, 1, 20000, 2); {form}" for form in forms], "fp16")
 
 
 @pytest.mark.parametrize("precision", ["16a8w", "8a8w"])
 def test_norm_after_any_join_of_channels(precision):
     forms = ["F.instance_norm(x.sin().roll(3, 1))", "F.group_norm(x.sin().repeat(1, 2, 1, 1), 4)"]
-    assert_reproducers_pass([f"x = randn(1, 16, 8, 8); {each}" for each in forms], precision)
+    assert_reproducers_pass([f"x = randn(1, 16, 8, 8); {form}" for form in forms], precision)
 
 
 def test_any_power_of_few_values():
@@ -192,7 +192,7 @@ def test_tokens_that_are_padded_in_front_in_any_spelling():
         "nn.Linear(64, 64)(x[0]) - F.pad(x[0].cos(), (0, 0, 1, -1))",
         "F.pad(x.cos(), (0, 0, 1, -1)) @ x.sin().mT",
     ]
-    assert_reproducers_pass([f"x = randn(1, 77, 64); {each}" for each in spellings], "16a8w")
+    assert_reproducers_pass([f"x = randn(1, 77, 64); {spelling}" for spelling in spellings], "16a8w")
 
 
 def test_16_bit_functions_of_faint_values():

@@ -10,20 +10,20 @@ from torch import nn
 
 def norm(channels=8):
     layer = nn.BatchNorm2d(channels).eval()
-    for each in (layer.weight.data, layer.bias.data, layer.running_mean, layer.running_var):
-        each.uniform_(0.5, 1.5)
+    for tensor in (layer.weight.data, layer.bias.data, layer.running_mean, layer.running_var):
+        tensor.uniform_(0.5, 1.5)
     return layer
 
 
 def block(groups=1, stride=1, kernel=3):
     """As FastViT mixes tokens."""
 
-    def mix(x, wide, narrow, own, gain):
+    def mix(x, wide, narrow, identity, gain):
         total = 0 + wide(x) - narrow(x) * 0.5
-        return x + gain * (own(x) + total) if stride == 1 else total
+        return x + gain * (identity(x) + total) if stride == 1 else total
 
     convs = (nn.Conv2d(8, 8, size, stride, size // 2, groups=groups, bias=size > 1) for size in (kernel, 1))
-    return Fn(mix, *(nn.Sequential(each, norm()) for each in convs), norm(), torch.rand(8, 1, 1)).eval()
+    return Fn(mix, *(nn.Sequential(conv, norm()) for conv in convs), norm(), torch.rand(8, 1, 1)).eval()
 
 
 @given(st.sampled_from([1, 2, 8]), st.integers(1, 2), st.sampled_from([3, 5, 7]), st.integers(7, 10))
@@ -57,4 +57,4 @@ def test_quantized_branches_keep_their_own_scales(precision):
 
 
 def test_on_the_simulator():
-    assert_right_and_whole([(block(*each), (2, 8, 12, 12)) for each in ((1, 1, 3), (8, 1, 7), (8, 2, 3), (2, 2, 5))])
+    assert_right_and_whole([(block(*sizes), (2, 8, 12, 12)) for sizes in ((1, 1, 3), (8, 1, 7), (8, 2, 3), (2, 2, 5))])

@@ -45,7 +45,9 @@ def mixing_rows(y, x, expert, weights, picks):
 
 def test_loops_over_experts_run_densely():
     scores = torch.randperm(18).view(6, 3) / 16
-    lowered = assert_right_and_whole([(Experts(each), (6, 8), scores) for each in (by_where, by_mask, by_nonzero)])
+    lowered = assert_right_and_whole(
+        [(Experts(routing), (6, 8), scores) for routing in (by_where, by_mask, by_nonzero)]
+    )
     assert "every expert computes all rows" in lowered.report.notes[0]
 
 
@@ -79,7 +81,7 @@ def test_split_by_counts():
     def experts(x, choice, weights):
         counts = (choice[:, None] == torch.arange(3)).sum(0).tolist()
         rows = x[choice.sort()[1]].split(counts)
-        return torch.cat([nn.functional.linear(own, weights[index]) for index, own in enumerate(rows)]).tanh()
+        return torch.cat([nn.functional.linear(row, weights[index]) for index, row in enumerate(rows)]).tanh()
 
     assert_right_and_whole([(Fn(experts, torch.randn(3, 5, 4)), (6, 4), torch.tensor([2, 0, 2, 2, 0, 2]))])
 
@@ -170,7 +172,7 @@ def test_fp16_router_tells_apart_experts_whose_weights_round_alike(shape, best):
     model = Fn(lambda x, router: x.gather(-1, best(router(x))), router)
     assert "exact_choice" in rules_for(model, x)
     results = (compiled(model, x, skip=skip).run(x)[0] for skip in ([], ["exact_choice"]))
-    exact, plain = (each.isclose(model(x), rtol=1e-3).all(-1).float().mean() for each in results)
+    exact, plain = (result.isclose(model(x), rtol=1e-3).all(-1).float().mean() for result in results)
     assert exact > 0.95
     assert plain < 0.8
 

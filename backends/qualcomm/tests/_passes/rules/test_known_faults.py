@@ -30,8 +30,8 @@ from qnn_passes import sdk
 from qnn_passes._passes.engine.driver import Phase, Schedule
 from qnn_passes._passes.hardware import Hardware
 from qnn_passes._passes.phases import REGISTRY
-from qnn_passes._passes.pipeline import rewrite_program
 from qnn_passes._passes.plan import Plan
+from qnn_passes._passes.rewriting import rewrite_program
 from qnn_passes._passes.rules.shapes import barrier
 from qnn_passes.verification.snippets import Reproducer
 
@@ -69,7 +69,7 @@ def test_rules_avoid_them(precision):
     texts = faults.reproducers_in(precision) + list(ENCODING_FAULTS.values()) * (precision in ENCODING_FAULTS)
     wrong, report = faults.wrong_ones(texts, precision)
     assert not wrong
-    assert all("casts the stored integers" in each.reason for each in report.cpu_ops), str(report)
+    assert all("casts the stored integers" in cpu_op.reason for cpu_op in report.cpu_ops), str(report)
 
 
 def test_faint_channel_of_a_strided_depthwise_layer_spares_the_others():
@@ -128,7 +128,7 @@ def test_workaround_that_declines_leaves_its_node_on_the_cpu():
     text = "x = randn(1, 140000); x.sin().topk(40000)[1]"
     model = Reproducer(text)
     report = qnn_passes.check(model, model.inputs)
-    assert [each.op for each in report.cpu_ops] == ["aten.topk.default"]
+    assert [cpu_op.op for cpu_op in report.cpu_ops] == ["aten.topk.default"]
     assert re.search("gets this form wrong; rule long_topk declined: .* fewer", report.cpu_ops[0].reason)
     with pytest.warns(UserWarning, match="aten.topk.default.*gets this form wrong"):
         qnn_passes.rewrite(export(model, *model.inputs))
@@ -138,12 +138,12 @@ def test_workaround_that_declines_leaves_its_node_on_the_cpu():
 @pytest.mark.usefixtures("no_qat_folding")
 def test_graph_that_stock_quantized_gets_the_workaround_or_the_cpu(precision):
     names = "silu_in_16_bits broadcast_before_norm outer_product thin_depthwise quantized_cumulative_sum batch_norm"
-    texts = [each.reproducer for name in names.split() for each in REGISTRY[name].faults]
+    texts = [fault.reproducer for name in names.split() for fault in REGISTRY[name].faults]
     model = faults.Reproducers([*texts, "x = randn(1, 32, 16); nn.Conv1d(32, 64, 3, dilation=3, groups=32)(x)"])
     lowered = compiled(routes.quantized(export(model, *model.inputs), model.inputs, precision, QnnQuantizer))
     assert lowered.verify(tolerance=0.05, locate_fault=False).ok
     assert {"broadcast_before_norm", "outer_product"} <= set(lowered.report.rewrites)
-    assert all("gets this form wrong" in each.reason for each in lowered.report.cpu_ops), str(lowered.report)
+    assert all("gets this form wrong" in cpu_op.reason for cpu_op in lowered.report.cpu_ops), str(lowered.report)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "16a8w", "8a8w"])
@@ -175,7 +175,7 @@ def test_table_before_a_norm_in_any_spelling(precision):
         "F.normalize(x + randn(16, 128), dim=-1)",
         f"{rms}(x + randn(16, 128))",
     ]
-    assert_reproducers_pass([f"x = randn(3, 16, 128); {each}" for each in spellings], precision)
+    assert_reproducers_pass([f"x = randn(3, 16, 128); {spelling}" for spelling in spellings], precision)
 
 
 @pytest.mark.parametrize("soc", ["SM8450", "SM8650", "SM8850"])
@@ -250,14 +250,21 @@ def test_fp16_neither_overflows_nor_cancels():
         torch.std,
         lambda x: x * 1e6,
     ]
-    assert_right_and_whole([(each, large) for each in on_large] + [(each, small) for each in on_small], tolerance=0.01)
+    assert_right_and_whole(
+        [(function, large) for function in on_large] + [(function, small) for function in on_small], tolerance=0.01
+    )
 
 
 def test_indices_above_2048_stay_exact():
     peak = (torch.arange(5001) == 4999).float()[None]
     forms = [
-        (each, peak)
-        for each in (lambda x: x.argmax(1), lambda x: x.topk(1)[1], lambda x: (x == 0).sum(), lambda x: x.max(1)[1] * 3)
+        (function, peak)
+        for function in (
+            lambda x: x.argmax(1),
+            lambda x: x.topk(1)[1],
+            lambda x: (x == 0).sum(),
+            lambda x: x.max(1)[1] * 3,
+        )
     ]
     assert_right_and_whole([*forms, (lambda x, i, j: x[i, j], (70, 71), tensor([69, -2]), tensor([70, 33]))])
 
@@ -268,7 +275,7 @@ def test_end_pad_beside_a_permute_in_a_batch_of_one(precision):
         lambda x: F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, 5), value=1.5),
         lambda x: torch.cat([x, torch.zeros(1, x.shape[1], 3, 11)], -2).permute(0, 3, 1, 2),
     ]
-    forms = [(each, shape) for each in functions for shape in ((1, 8, 6, 11), (1, 1, 1, 11))]
+    forms = [(function, shape) for function in functions for shape in ((1, 8, 6, 11), (1, 1, 1, 11))]
     assert_right_and_whole(forms, precision=precision, tolerance=0.02)
 
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from qnn_passes._passes.engine.layout import UNKNOWN_TO_LAYOUT_PASS
+from qnn_passes._passes.engine.layout_analysis_analysis import UNKNOWN_TO_LAYOUT_PASS
 from qnn_passes._passes.internals import aten_op
 
 
@@ -40,7 +40,7 @@ def test_any_chain_of_moves_keeps_its_values(chain, after_layer, before_layer, i
         for shape, order in chain:
             values.append(values[-1].reshape(shape).permute(order))
         image = values[-1].reshape(2, 6, 3, 4)
-        return second(image) if before_layer else image, *(each.sin() for each in values[1:2] if is_shared)
+        return second(image) if before_layer else image, *(value.sin() for value in values[1:2] if is_shared)
 
     rules_for(Fn(move, nn.Conv2d(6, 6, 1), nn.Conv2d(6, 6, 1)), torch.randn(2, 6, 3, 4))
 
@@ -139,7 +139,7 @@ def test_on_the_simulator(precision, tolerance):
 @pytest.mark.parametrize("rule", forms())
 def test_it_spares_transposes_and_costs_no_cycles(rule):
     model, shape = forms()[rule]
-    tuned, plain = (compiled(model, torch.randn(shape), skip=each).estimate() for each in (None, rule))
+    tuned, plain = (compiled(model, torch.randn(shape), skip=skipped).estimate() for skipped in (None, rule))
     assert tuned.transposes <= 2 and tuned.transposes < plain.transposes
     assert tuned.cycles <= plain.cycles
 
@@ -151,7 +151,7 @@ def test_gelu_of_a_short_signal_stays_exact():
 
 def test_one_head_is_right_with_no_barrier_at_8_bit_weights():
     def attend(x, query, key, value, last):
-        heads = (each.unsqueeze(2).transpose(1, 2) for each in (query(x), key(x[:, :64]), value(x[:, :64])))
+        heads = (tensor.unsqueeze(2).transpose(1, 2) for tensor in (query(x), key(x[:, :64]), value(x[:, :64])))
         return last(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
 
     model, x = Fn(attend, *(nn.Linear(64, 64) for _ in range(4))), torch.randn(1, 512, 64)

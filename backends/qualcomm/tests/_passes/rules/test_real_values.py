@@ -98,7 +98,7 @@ def test_what_the_htp_cannot_hold_runs_on_the_cpu(text, reason):
     wrong, report = faults.wrong_ones([text], "fp16")
     assert not wrong
     assert report.cpu_ops
-    assert all(reason in each.reason for each in report.cpu_ops), str(report)
+    assert all(reason in cpu_op.reason for cpu_op in report.cpu_ops), str(report)
 
 
 def test_channels_last_weights():

@@ -38,7 +38,7 @@ def check(program, quantized=False, **tolerance):
 
 def check_if_valid(function, *inputs, quantized=False):
     try:
-        values = [torch.randn(each) for each in inputs]
+        values = [torch.randn(value) for value in inputs]
         function(*values)
     except (RuntimeError, ValueError):
         assume(False)
@@ -49,7 +49,7 @@ def check_if_valid(function, *inputs, quantized=False):
 def spatial(draw, *ranges):
     """The number of axes, a shape, and one tuple for each range."""
     count = draw(st.integers(1, 3))
-    tuples = [tuple(draw(st.integers(*each)) for _ in range(count)) for each in ((4, 9), *ranges)]
+    tuples = [tuple(draw(st.integers(*limits)) for _ in range(count)) for limits in ((4, 9), *ranges)]
     return count, (draw(st.integers(1, 2)), 4, *tuples[0]), *tuples[1:]
 
 
@@ -218,7 +218,7 @@ def test_axes_that_move_together_take_one_transpose():
 
 @given(
     st.lists(st.sampled_from([None, (2,), (3, 1), (1,)]), min_size=1, max_size=4).filter(
-        lambda each: set(each) != {None}
+        lambda values: set(values) != {None}
     )
 )
 def test_indexing(shapes):
@@ -266,10 +266,10 @@ def test_random_graphs(rng, quantized):
     ("function", "low", "high"),
     [
         *[
-            (each, -8, 8)
-            for each in (torch.erf, torch.erfc, torch.expm1, torch.sinh, torch.cosh, torch.asinh, F.softplus)
+            (function, -8, 8)
+            for function in (torch.erf, torch.erfc, torch.expm1, torch.sinh, torch.cosh, torch.asinh, F.softplus)
         ],
-        *[(each, -0.999, 0.999) for each in (torch.asin, torch.acos, torch.atanh, torch.log1p)],
+        *[(function, -0.999, 0.999) for function in (torch.asin, torch.acos, torch.atanh, torch.log1p)],
         (torch.acosh, 1, 1000),
         (F.mish, -100, 100),
     ],

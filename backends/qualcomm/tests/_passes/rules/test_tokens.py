@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from qnn_passes._passes.rows import READ_RUN
-from qnn_passes.verification.layers import errors_along
+from qnn_passes.verification.layer_errors import errors_along
 
 
 def rotary(x):
@@ -80,7 +80,7 @@ def test_the_error_along_the_layers_leaves_them_out():
     layers = errors_along(
         evaluator.program.exported["forward"], evaluator.prepare(lowered.plan).programs["forward"], [x]
     )
-    assert len(layers) >= 10 and min(each.sqnr_db for each in layers) > 25
+    assert len(layers) >= 10 and min(layer.sqnr_db for layer in layers) > 25
 
 
 class Rotary(nn.Module):

@@ -74,7 +74,7 @@ def test_a_codec_stays_in_rows(precision, tolerance):
     units = [nn.Conv1d(16, 16, 7, 1, 3 * dilation, dilation) for dilation in (1, 9)]
     model = Fn(decoder, torch.rand(16, 1) + 0.5, nn.ConvTranspose1d(32, 16, 8, 4, 2), *units)
     x = torch.randn(1, 32, 31)
-    folded, plain = (compiled(model, x, precision=precision, skip=each) for each in (None, "signals"))
+    folded, plain = (compiled(model, x, precision=precision, skip=skipped) for skipped in (None, "signals"))
     assert folded.verify(tolerance=tolerance, locate_fault=False).ok
     assert folded.estimate().transposes == 2 and folded.estimate().cycles < plain.estimate().cycles
 
@@ -99,7 +99,7 @@ def test_border_pads_in_rows_eagerly(length, amounts, mode, layer):
 @pytest.mark.rule_off
 def test_border_pads_in_rows_are_right_and_cheaper(amounts, mode, length):
     model, x = nn.Sequential(*(codec(128, amounts, mode, 3) for _ in range(2))), torch.randn(1, 128, length)
-    folded, plain = (compiled(model, x, precision="16a8w", skip=each) for each in (None, "signals"))
+    folded, plain = (compiled(model, x, precision="16a8w", skip=skipped) for skipped in (None, "signals"))
     assert folded.verify(tolerance=0.01, locate_fault=False).ok
     assert folded.estimate().cycles < 0.85 * plain.estimate().cycles
 
@@ -120,7 +120,7 @@ def test_volume_at_border_eagerly(depth, width, before, after):
 def test_volume_at_border_is_right_and_cheaper():
     model = nn.Sequential(nn.Conv3d(24, 16, 3, padding=1), nn.ReLU(), nn.Conv3d(16, 40, 3, padding=1))
     x = torch.randn(1, 24, 3, 18, 29)
-    folded, plain = (compiled(model, x, precision="8a8w", skip=each) for each in (None, "volume_at_border"))
+    folded, plain = (compiled(model, x, precision="8a8w", skip=skipped) for skipped in (None, "volume_at_border"))
     assert torch.equal(folded(x), plain(x))
     assert folded.estimate().cycles < plain.estimate().cycles
 
@@ -144,13 +144,13 @@ def mix(x, embed, norm, q, kv, up, spread, down):
 def two_heads(x, embed, first, second, q, k, v):
     x = first(embed(x).flatten(2).mT)
     y, batch = second(x), len(x)
-    heads = (each.view(batch, -1, 2, 32).transpose(1, 2) for each in (q(y), k(y[:, ::20]), v(y[:, ::20])))
+    heads = (tensor.view(batch, -1, 2, 32).transpose(1, 2) for tensor in (q(y), k(y[:, ::20]), v(y[:, ::20])))
     joined = F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
     return x + joined, torch.cat([x.softmax(2), y.tanh()], 2)
 
 
 def decode(q, keys, values):
-    keys, values = (each[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for each in (keys, values))
+    keys, values = (tensor[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for tensor in (keys, values))
     return F.scaled_dot_product_attention(q, keys, values)
 
 
@@ -162,7 +162,7 @@ def forms(batch):
         nn.Conv1d(32, 32, 5, 1, 4, 2),
         torch.rand(32, 1),
     )
-    linears = [nn.Linear(*each) for each in ((32, 32), (32, 32), (32, 64), (64, 32))]
+    linears = [nn.Linear(*sizes) for sizes in ((32, 32), (32, 32), (32, 64), (64, 32))]
     mixer = nn.Conv2d(3, 32, 2, 2), nn.LayerNorm(32), *linears[:3], nn.Conv2d(64, 64, 3, 1, 1, groups=64), linears[3]
     attention = nn.Conv2d(3, 64, 2, 2), nn.LayerNorm(64), nn.LayerNorm(64), *(nn.Linear(64, 64) for _ in "qkv")
     scaled = Fn(
@@ -214,7 +214,7 @@ def test_short_batch_eagerly(batch, tokens):
 
 @pytest.mark.parametrize("precision", ["fp16", "16a8w"])
 def test_short_batch_on_the_simulator(precision):
-    assert_right_and_whole([short_batch(*each) for each in ((2, 16), (3, 13), (4, 1), (4, 6))], precision)
+    assert_right_and_whole([short_batch(*sizes) for sizes in ((2, 16), (3, 13), (4, 1), (4, 6))], precision)
 
 
 @given(st.integers(32, 130))
@@ -357,7 +357,7 @@ def test_norm_of_an_image_before_operators_that_reach_a_convolution(precision):
         lambda y, conv: F.layer_norm(y, [16]) + y,
     ]
     blocks = [Fn(lambda x, conv, end=end: end(F.layer_norm(x, [16]), conv), nn.Conv2d(8, 8, 1)) for end in ends]
-    assert_right_and_whole([(each, (1, 8, 8, 16)) for each in blocks], precision)
+    assert_right_and_whole([(model, (1, 8, 8, 16)) for model in blocks], precision)
 
 
 @pytest.mark.rule_off
@@ -366,8 +366,8 @@ def test_profile_finds_the_dear_module_and_tuning_makes_it_cheap(tmp_path):
     x = torch.randn(1, 64, 1024)
     plain = compiled(model, x, skip="signals")
     profile = plain.estimate(profile=True)
-    assert max(profile.parts, key=lambda each: each.floor_cycles).module == "1"
-    assert sum(each.cycles for each in profile.parts) == pytest.approx(profile.cycles, abs=10)
+    assert max(profile.parts, key=lambda part: part.floor_cycles).module == "1"
+    assert sum(part.cycles for part in profile.parts) == pytest.approx(profile.cycles, abs=10)
     assert profile.floor_cycles < compiled(model, x).estimate().cycles < 0.7 * profile.cycles
     plain.save_html(tmp_path / "page.html", estimate=profile)
     assert (tmp_path / "page.html").read_text().count('<i class="rewritten" style="width') == len(profile.parts)
@@ -376,7 +376,7 @@ def test_profile_finds_the_dear_module_and_tuning_makes_it_cheap(tmp_path):
 def test_tune_overrules_a_default_and_the_plan_replays_it():
     """A wide convolution with a stride is cheaper in rows also where it is too short for the default."""
     model, x = nn.Sequential(nn.Conv1d(512, 512, 3, 2), nn.GELU()), torch.randn(1, 512, 129)
-    plain, tuned = (compiled(model, x, tune=each) for each in (False, True))
+    plain, tuned = (compiled(model, x, tune=tune) for tune in (False, True))
     assert tuned.plan.tuned == {"conv1d": {"conv1d_in_rows": True}}
     again = compiled(model, x, plan=tuned.plan.to_json())
     assert again.estimate().cycles < plain.estimate().cycles

@@ -16,9 +16,9 @@ layers = st.tuples(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.i
 
 
 def with_random_vectors(layer):
-    for each in (*layer.parameters(), *layer.buffers()):
-        if each.is_floating_point():
-            each.data = torch.rand_like(each) + 0.5
+    for tensor in (*layer.parameters(), *layer.buffers()):
+        if tensor.is_floating_point():
+            tensor.data = torch.rand_like(tensor) + 0.5
     return layer
 
 

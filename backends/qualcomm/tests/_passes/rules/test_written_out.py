@@ -55,7 +55,7 @@ def named_operators(text, precision="fp16"):
     program = export(model, *model.inputs)
     result = rewritten(program, precision).program
     assert_same(program, result, atol=2e-4)
-    return [name for each in ops(result) if (name := each.split(".")[0]) in SPELLINGS]
+    return [name for op in ops(result) if (name := op.split(".")[0]) in SPELLINGS]
 
 
 @pytest.mark.parametrize("name", SPELLINGS)

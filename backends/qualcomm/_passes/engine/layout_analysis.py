@@ -30,7 +30,7 @@ Edge = Callable[[Node, Node], bool]  # asked of a node and its neighbour
 
 
 def regions(nodes: Sequence[Node]) -> Iterable[set[Node]]:
-    """Those that are connected among themselves."""
+    """Splits the nodes into their connected components."""
     graph = networkx.Graph()
     graph.add_nodes_from(nodes)
     graph.add_edges_from((node, user) for node in nodes for user in node.users if user in graph)
@@ -42,7 +42,7 @@ def _operands(node: Node) -> list[Node]:
 
 
 def _calls(nodes: Iterable[Node]) -> list[Node]:
-    return [each for each in nodes if each.op == "call_function" and aten_op(each.target)]
+    return [node for node in nodes if node.op == "call_function" and aten_op(node.target)]
 
 
 def _is_in(ops: Container[Any]) -> Edge:
@@ -60,12 +60,15 @@ class _Reach:
     A node that a rule has made since takes the answer of the regions that it touches.
     """
 
-    def __init__(self, joins: Edge, is_goal: Edge) -> None:
-        self._joins, self._is_goal, self._known = joins, is_goal, dict[Node, bool]()
+    def __init__(self, connects: Edge, is_goal: Edge) -> None:
+        self._connects, self._is_goal, self._known = connects, is_goal, dict[Node, bool]()
 
     def __call__(self, node: Node, neighbours: Iterable[Node] | None = None) -> bool:
         beside = _calls([*_operands(node), *real_users(node)] if neighbours is None else neighbours)
-        return any(self._is_goal(node, each) or (self._joins(node, each) and self._region(each)) for each in beside)
+        return any(
+            self._is_goal(node, neighbour) or (self._connects(node, neighbour) and self._region(neighbour))
+            for neighbour in beside
+        )
 
     def _region(self, start: Node) -> bool:
         if start in self._known:
@@ -74,7 +77,7 @@ class _Reach:
         for node in members:
             for other in _calls([*_operands(node), *real_users(node)]):
                 found = found or self._is_goal(node, other)
-                if other not in seen and self._joins(node, other):
+                if other not in seen and self._connects(node, other):
                     seen.add(other)
                     found = found or self._known.get(other, False)
                     members += [] if other in self._known else [other]
@@ -83,6 +86,8 @@ class _Reach:
 
 
 class Layouts:
+    """Answers which values lie channels last. Each region is walked once."""
+
     def __init__(self, value: Callable[[Node], Any]) -> None:
         self._value = value
         self._tied = _Reach(self._keeps_layout, self._is_channels_last)
@@ -90,21 +95,24 @@ class Layouts:
         self._open = _Reach(_is_in(ELEMENTWISE), _may_take_a_layout)
 
     def is_tied_to_channels_last(self, node: Node) -> bool:
-        """By operators that can run in any layout. The value then lies so, once regions have taken their order."""
+        """Whether operators that run in any layout connect the node to one that needs channels last."""
         return self._tied(node)
 
     def is_held_last(self, node: Node) -> bool:
-        """By stock's pass, on the graph as it is."""
+        """Whether stock's layout pass would hold the node channels last, on the graph as it is now."""
         op = aten_op(node.target)
         return op in LAYOUT_SENSITIVE or (op in _KNOWN_TO_LAYOUT_PASS and self._by_stock(node))
 
     def may_be_read_channels_last(self, node: Node) -> bool:
-        """Only elementwise operators that end at reshapes, permutes, products and norms surely keep the pass away."""
+        """Whether stock's layout pass may reach the node from its readers.
+
+        Only elementwise operators that end at reshapes, permutes, products and norms surely keep the pass away.
+        """
         return self._open(node, real_users(node))
 
     def _rank(self, node: Node) -> int:
-        values = tree_leaves([self._value(each) for each in (node, *node.all_input_nodes)])
-        return max((each.dim() for each in values if isinstance(each, Tensor)), default=0)
+        values = tree_leaves([self._value(source) for source in (node, *node.all_input_nodes)])
+        return max((value.dim() for value in values if isinstance(value, Tensor)), default=0)
 
     def _keeps_layout(self, node: Node, other: Node) -> bool:
         return aten_op(other.target) in KEEP_LAYOUT and self._rank(node) == self._rank(other)
@@ -116,4 +124,5 @@ class Layouts:
 
 
 def to_channels_first(order: Any) -> bool:
+    """Whether a permutation moves the last axis to position 1."""
     return list(order) == [0, len(order) - 1, *range(1, len(order) - 1)]

@@ -12,8 +12,8 @@ _DEVIATIONS, _HEADROOM = 4.0, 1.1
 _WORTH_SCALING = 2.0  # the step of one range for all channels, over the root mean square of their own steps
 
 
-class Slots(torch.nn.Module):
-    """Keys and values as transformers has them, which a delegate reads and writes whole."""
+class WholeCache(torch.nn.Module):
+    """A cache in transformers' own layout, which a delegate reads and writes whole."""
 
     keys: Tensor
     values: Tensor
@@ -25,11 +25,12 @@ class Slots(torch.nn.Module):
             self.register_buffer(name, torch.zeros(batch, heads, length or seen, width))
 
 
-class Rows(torch.nn.Module):
-    """Keys and values for our own attention, which writes only the new rows. The keys are transposed.
+class RowCache(torch.nn.Module):
+    """A cache for our own attention, in which a call writes only its new rows. The keys are transposed.
 
-    A sliding layer keeps its `window`, and room for the padding of one chunk. A quantized cache has one range, so where
-    channels differ much, each is stored over its own scale, and the keys less their centre, which no softmax sees.
+    A sliding layer keeps its `window`, and room for the padding of one chunk. A quantized cache has one range for all
+    channels. Where they differ much, each is divided by its own scale, and the keys are centred, which no softmax
+    notices.
     """
 
     keys: Tensor
@@ -50,15 +51,17 @@ class Rows(torch.nn.Module):
         self.key_limit = self.value_limit = 0.0
 
     def as_stored(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns new keys and values centred, scaled and transposed, as the cache holds them."""
         keys = keys if self.key_centre is None else keys - self.key_centre
         keys = keys if self.key_scale is None else keys * self.key_scale.reciprocal()
         return keys.mT, values if self.value_scale is None else values * self.value_scale.reciprocal()
 
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Stores new keys and values at those slots."""
         self.keys.copy_(WRITE_ROWS(self.keys, slots, keys, 3, self.key_limit))
         self.values.copy_(WRITE_ROWS(self.values, slots, values, 2, self.value_limit))
 
-    def fit(self, keys: "Spread", values: "Spread", may_centre: bool) -> None:
+    def fit(self, keys: "ChannelStatistics", values: "ChannelStatistics", may_centre: bool) -> None:
         """Chooses the ranges from those of the keys and values that calibration has seen."""
         zero = torch.zeros(())
         centre = (
@@ -80,24 +83,26 @@ def _scale_and_limit(reach: Tensor) -> tuple[Tensor | None, float]:
     return (reach.clamp(min=limit / 64), 1.0) if limit > _WORTH_SCALING * _rms(reach) else (None, limit)
 
 
-class Spread:
-    """Of each channel of each head, over tokens."""
+class ChannelStatistics:
+    """Running statistics over tokens, for each channel of each head."""
 
     def __init__(self) -> None:
         self._count, self._sum, self._squares = 0, torch.zeros(()), torch.zeros(())
         self._low, self._high = torch.full((), torch.inf), torch.full((), -torch.inf)
 
     def add(self, x: Tensor) -> None:
+        """Takes in the keys or values of one call."""
         self._count += x.shape[2]
         self._sum, self._squares = self._sum + x.sum(2, True), self._squares + x.square().sum(2, True)
         self._low, self._high = self._low.minimum(x.amin(2, True)), self._high.maximum(x.amax(2, True))
 
     @property
     def middle(self) -> Tensor:
+        """Halfway between the least and the greatest value."""
         return (self._low + self._high) / 2
 
     def reach(self, centre: Tensor) -> Tensor:
-        """How far from `centre` the values of other texts may lie."""
+        """Returns how far from `centre` the values of other texts may lie."""
         mean = self._sum / self._count
         deviation = (self._squares / self._count - mean.square()).clamp(min=0).sqrt()
         seen = (self._high - centre).maximum(centre - self._low)

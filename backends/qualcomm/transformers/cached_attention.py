@@ -14,7 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from ..errors import QnnPassesError
-from .cache import Rows
+from .cache_buffers import RowCache
 from .positions import Positions
 
 NAME = "qnn_passes"
@@ -24,16 +24,16 @@ NAME = "qnn_passes"
 class Attended:
     """What the cache hands to the attention, as the attribute `attended` of the keys that it returns."""
 
-    rows: Rows
+    rows: RowCache
     positions: Positions
     keys: Tensor  # the new ones, as the cache stores them
     values: Tensor
     is_read: bool = False
-    sees_centre: bool = False  # as a cap on the scores does, and a sink beside them
+    is_shift_sensitive: bool = False  # a cap on the scores, or a sink beside them, would notice centred keys
 
 
 def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
-    """An encoder's attention and cross-attention are left to transformers."""
+    """Attends to the cache and the new tokens. An encoder's attention and cross-attention are left to transformers."""
     attended: Attended | None = getattr(key, "attended", None)
     if attended is None:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
@@ -46,7 +46,7 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any,
     def grouped(by_head: Tensor) -> Tensor:
         return by_head.reshape(1, groups, -1, by_head.shape[-1])
 
-    attended.sees_centre = bool(options.get("softcap")) or options.get("s_aux") is not None
+    attended.is_shift_sensitive = bool(options.get("softcap")) or options.get("s_aux") is not None
     factor = options.get("scaling") or width**-0.5
     queries = grouped(query) * (factor if rows.key_scale is None else rows.key_scale * factor)
     scores = [queries @ rows.keys, queries @ attended.keys]
@@ -55,7 +55,7 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any,
     if cap := options.get("softcap"):
         scores = [(part / cap).tanh() * cap for part in scores]
     masks = positions.masks(rows.size, rows.window, groups, heads // groups)
-    scores = [part + own for part, own in zip(scores, masks, strict=True)]
+    scores = [part + mask for part, mask in zip(scores, masks, strict=True)]
     if (sinks := options.get("s_aux")) is not None:
         scores.append(grouped(sinks[:, None, None].expand(-1, count, 1)))
     weights = torch.cat(scores, 3).softmax(3)

@@ -23,15 +23,15 @@ _SATURATE_THEIR_INPUT = SOFTMAXES | {aten.exp.default}  # far below its greatest
 
 
 @dataclass(frozen=True)
-class Layer:
-    """`sqnr_db` is of this operator's result, with all the error before it."""
+class LayerError:
+    """The error at one operator's result, which includes all the error before it."""
 
     origin: Origin
     sqnr_db: float
 
 
-def errors_along(original: ExportedProgram, quantized: ExportedProgram, inputs: list[Any]) -> list[Layer]:
-    """Of each operator that computes, and that the rules have left with the same result."""
+def errors_along(original: ExportedProgram, quantized: ExportedProgram, inputs: list[Any]) -> list[LayerError]:
+    """Returns the error at each operator that computes, and whose result the rules have left the same."""
     wanted = _results(original, inputs, {})
     got, found = _results(quantized, inputs, {name: shape for name, (_, shape, _) in wanted.items()}), []
     for name, (node, shape, want) in wanted.items():
@@ -41,12 +41,12 @@ def errors_along(original: ExportedProgram, quantized: ExportedProgram, inputs: 
             ordinary, ends = want.abs() < _MASKED, range_that_matters(node)  # the rest is clipped on purpose
             want, result = (values[ordinary].clamp(*ends) for values in (want, got[name][2]))
             if math.isfinite(decibels := sqnr_db(want, result - want)):
-                found.append(Layer(origin.origin_of(node), decibels))
+                found.append(LayerError(origin.origin_of(node), decibels))
     return found
 
 
 def _without_added_tokens(value: Tensor, shape: Any) -> Tensor:
-    """Those of a single sequence come last, in whatever rows it is folded."""
+    """Drops the tokens that a rule has added. In a single sequence they come last, however it is folded."""
     is_sequence = len(shape) == 3 and shape[0] == 1 and value.shape[-1] == shape[2] and value.numel() > shape.numel()
     return value.flatten()[: shape.numel()].view(shape) if is_sequence else value
 
@@ -60,10 +60,10 @@ def _results(
         source = unquantized(node) if is_dequantize(node) else node
         if is_operator(source) and is_float(value) and value.numel() > 0:
             record = origin.record(source)
-            own = _without_added_tokens(value, shapes.get(record.node, ())) if record.has_added_tokens else value
-            flat = own.flatten()
+            unpadded = _without_added_tokens(value, shapes.get(record.node, ())) if record.has_added_tokens else value
+            flat = unpadded.flatten()
             kept = flat if len(flat) <= _KEPT else flat[:: len(flat) // _KEPT | 1]
-            found[record.node] = source, own.shape, kept.double()
+            found[record.node] = source, unpadded.shape, kept.double()
         return value
 
     watch(program, inputs, {}, see)

@@ -10,13 +10,15 @@ from torch import Tensor
 from ..core.language import CHUNK, STEP
 
 ALIASES = {"decode": STEP, "prefill": CHUNK}
-Call = tuple[str, tuple[Tensor, ...]]
+TokenCall = tuple[str, tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """A recurrent state takes in every token, so there nothing `pads` a chunk. Neither that nor the ring of a sliding
-    window `rewinds` to an earlier position.
+class TokenSchedule:
+    """Splits a text into chunks and single steps.
+
+    `pads` says that a short chunk may be padded, which a recurrent state does not allow. `rewinds` says that a call may
+    start at an earlier position, which neither a recurrent state nor a sliding window allows.
     """
 
     chunk: int
@@ -30,10 +32,11 @@ class Schedule:
         after = min(self.chunk, self.max_length - 1)
         return dict([self.call([1] * self.chunk, 0, self.chunk), self.call([1], after, 1)])
 
-    def call(self, tokens: Sequence[int], start: int, width: int) -> Call:
-        """What pads the text lands behind it in the cache, where the causal mask hides it.
+    def call(self, tokens: Sequence[int], start: int, width: int) -> TokenCall:
+        """Returns the call that reads `width` tokens from `start`.
 
-        It is the text again, as calibration would overrate one token that is repeated.
+        Padding lands behind the text in the cache, where the causal mask hides it. It repeats the text, as calibration
+        would overrate a single repeated token.
         """
         padded = itertools.islice(itertools.cycle(tokens), start, start + width)
         inputs = torch.tensor([list(padded)]), torch.tensor([start])
@@ -41,8 +44,8 @@ class Schedule:
             return STEP, inputs
         return CHUNK, (*inputs, torch.tensor([min(len(tokens) - start, width) - 1])) if self.pads else inputs
 
-    def calls(self, tokens: Sequence[int], held: Sequence[int] = ()) -> Iterator[Call]:
-        """The last of them gives the logits after `tokens`."""
+    def calls(self, tokens: Sequence[int], held: Sequence[int] = ()) -> Iterator[TokenCall]:
+        """Yields the calls that take the cache from `held` to `tokens`. The last gives the logits after `tokens`."""
         pairs = enumerate(zip(tokens, held, strict=False))
         done = min(next((index for index, (new, old) in pairs if new != old), len(held)), len(tokens) - 1)
         done = done if self.rewinds or done == len(held) else 0

@@ -31,7 +31,7 @@ _ABSORB: dict[Any, frozenset[int]] = {
 
 
 class Masks:
-    """Caps the huge constants among the tensors that may hold a fill."""
+    """Finds the tensors of a graph that may hold a mask's fill, and caps the huge constants among them."""
 
     def __init__(self, module: GraphModule) -> None:
         editor, nodes = Editor(module), list(module.graph.nodes)
@@ -39,17 +39,21 @@ class Masks:
         for node in nodes:
             sources = node.all_input_nodes if node.target in _PASS else []
             data = editor.constant(node)
-            size = max(abs(float(each)) for each in data.detach().aminmax()) if is_float(data) and data.numel() else 0
+            size = (
+                max(abs(float(extreme)) for extreme in data.detach().aminmax())
+                if is_float(data) and data.numel()
+                else 0
+            )
             if size > _FILL or not self._infinite.isdisjoint(sources):
                 self._infinite.add(node)
             is_origin = size >= Use.HUGE or node.op == "placeholder" or node.target is aten.log.default
             if is_origin or not reached.isdisjoint(sources):
                 reached.add(node)
         self._may_hold = set[Node]()
-        for node in reversed([each for each in nodes if each in reached and is_float(editor.value(each))]):
+        for node in reversed([node for node in nodes if node in reached and is_float(editor.value(node))]):
             if all(self._sides(user, node) for user in node.users):
                 self._may_hold.add(node)
-        for node in [each for each in nodes if each.op == "get_attr" and each in self._infinite & self._may_hold]:
+        for node in [node for node in nodes if node.op == "get_attr" and node in self._infinite & self._may_hold]:
             capped = editor.add_constant(editor.constant(node).clamp(-_FILL, _FILL), node)  # type: ignore[union-attr]
             node.replace_all_uses_with(capped)
             editor.erase_unused([node])
@@ -68,7 +72,7 @@ class Masks:
         return _ABSORB.get(user.target, frozenset())
 
     def describe(self, use: Use, tensors: set[Node], observers: Mapping[Any, Any]) -> None:
-        """For an observer that `tensors` share."""
+        """Notes in `use` which fills the readers absorb, for an observer that `tensors` share."""
         if not (held := tensors & self._may_hold):
             return
         edges = [(node, user) for node in held for user in node.users]
@@ -78,5 +82,7 @@ class Masks:
 
 
 def _onward(node: Node, user: Node, observers: Mapping[Any, Any]) -> Onward:
-    others = [each for each in user.all_input_nodes if each is not node and is_float(each.meta.get("val"))]
-    return Onward(observers.get(user), [observers.get((each, user)) for each in others], _SCALINGS.get(user.target, 0))
+    others = [source for source in user.all_input_nodes if source is not node and is_float(source.meta.get("val"))]
+    return Onward(
+        observers.get(user), [observers.get((other, user)) for other in others], _SCALINGS.get(user.target, 0)
+    )

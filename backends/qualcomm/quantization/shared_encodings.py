@@ -15,16 +15,18 @@ from .observers import ActivationRange
 
 
 def tie_ranges(methods: Sequence[Observed]) -> None:
-    """In place, after calibration. Methods share a layer's weights and bias only if its input has the same scale."""
+    """Ties the observers in place, after calibration. Methods share a layer's weights only if its input has the same
+    scale.
+    """
     links = networkx.Graph()
     for observed in methods:
         links.add_edges_from(_roles(observed, len(methods) > 1))
         if len(methods) > 1 and any(node.target is READ_ROWS for node in observed.module.graph.nodes):
             links.add_edges_from(_operators(observed))
     for group in networkx.connected_components(links):
-        tied = [each for each in group if isinstance(each, ActivationRange)]
-        for each in tied:
-            each.tied = tied
+        tied = [observer for observer in group if isinstance(observer, ActivationRange)]
+        for observer in tied:
+            observer.tied = tied
 
 
 def _roles(observed: Observed, with_layers: bool) -> Iterator[tuple[Hashable, ActivationRange]]:
@@ -66,4 +68,4 @@ def _weights(observed: Observed, node: Node) -> tuple[bytes, ...]:
 
 
 def _observers(observed: Observed, role: Hashable, nodes: list[Node]) -> Iterator[tuple[Hashable, ActivationRange]]:
-    return ((role, each) for each in map(observed.observer, nodes) if isinstance(each, ActivationRange))
+    return ((role, observer) for observer in map(observed.observer, nodes) if isinstance(observer, ActivationRange))

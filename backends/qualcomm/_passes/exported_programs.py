@@ -28,12 +28,12 @@ def _copy_graph(graph: Graph) -> Graph:
 def _own_subgraphs(module: GraphModule) -> None:
     for name, child in list(module.named_children()):
         if isinstance(child, GraphModule):
-            setattr(module, name, own := GraphModule(child, _copy_graph(child.graph)))
-            _own_subgraphs(own)
+            setattr(module, name, copied := GraphModule(child, _copy_graph(child.graph)))
+            _own_subgraphs(copied)
 
 
 def copy_program(program: ExportedProgram, verifier: Any = None) -> ExportedProgram:
-    """With graphs of its own, the same node names and the same tensors."""
+    """Returns a copy with graphs of its own, the same node names and the same tensors."""
     signature, graph = copy.deepcopy(program.graph_signature), _copy_graph(program.graph)
     result = _rebuilt(program, program.graph_module, graph, signature, {}, verifier)
     _own_subgraphs(result.graph_module)
@@ -60,7 +60,9 @@ def _rebuilt(
 def assemble(
     like: ExportedProgram, graph: Graph, stored: Mapping[Node, tuple[str, Tensor]], outputs: list[Any], call: Any
 ) -> ExportedProgram:
-    """From a new graph. Each placeholder is an input, unless `stored` has the name and the data of its buffer."""
+    """Makes a program of a new graph. Each placeholder is an input, unless `stored` has the name and data of its
+    buffer.
+    """
     inputs = [_input_spec(node, *stored.get(node, ())[:1]) for node in graph.find_nodes(op="placeholder")]
     parts = graph, ExportGraphSignature(inputs, outputs), dict(stored.values()), dict(like.range_constraints), [call]
     return ExportedProgram(like.graph_module, *parts, verifiers=like.verifiers)
@@ -72,21 +74,25 @@ def _input_spec(node: Node, buffer: str | None = None) -> InputSpec:
 
 
 def placeholders(program: ExportedProgram) -> dict[Node, InputSpec]:
+    """Returns each placeholder with its entry in the signature."""
     return dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
 
 
 def results_of(graph: Graph) -> list[Any]:
+    """Returns what the graph returns, as a flat list."""
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def flatten_outputs(program: ExportedProgram) -> None:
-    """In place, after outputs were added or removed: it returns a flat tuple."""
+    """Makes the program return a flat tuple, in place, after outputs were added or removed."""
     flat = tuple(range(len(program.graph_signature.user_outputs)))
     program.module_call_graph[0].signature.out_spec = tree_flatten(flat)[1]
 
 
 def run_watched(module: GraphModule, arguments: Any, see: Callable[[Node, Any], Any], observers: bool = True) -> Any:
-    """Node by node. `see` returns the value to go on with. Without `observers`, each hands its input on unseen."""
+    """Runs the graph node by node, and passes each result through `see`. Without `observers`, submodules are
+    skipped.
+    """
 
     class Watch(Interpreter):
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -109,6 +115,7 @@ def stored_tensors(program: ExportedProgram) -> dict[str, Tensor]:
 
 
 def graph_arguments(program: ExportedProgram, inputs: list[Any], state: Mapping[str, Tensor]) -> list[Any]:
+    """Returns a value for each placeholder, from the inputs, the state and the stored tensors."""
     stored, supply = stored_tensors(program), iter(inputs)
     return [
         next(supply) if spec.kind == InputKind.USER_INPUT else state.get(str(spec.target), stored[spec.arg.name])
@@ -117,7 +124,10 @@ def graph_arguments(program: ExportedProgram, inputs: list[Any], state: Mapping[
 
 
 def row_major(program: ExportedProgram, inputs_too: bool = True) -> ExportedProgram:
-    """A delegate reads all memory in row-major order, also channels_last weights. `program` must be a copy."""
+    """Makes stored tensors and inputs contiguous, as a delegate reads all memory in row-major order.
+
+    `program` must be the caller's own copy.
+    """
     changed = False
     for node, spec in placeholders(program).items():
         value = node.meta.get("val")
@@ -138,7 +148,7 @@ def row_major(program: ExportedProgram, inputs_too: bool = True) -> ExportedProg
 
 
 def lifted_constants(program: ExportedProgram) -> dict[str, Tensor | None]:
-    """The stored tensors, with None for those that the program writes to."""
+    """Returns the stored tensors by placeholder, with None for those that the program writes to."""
     signature = program.graph_signature
     written = {spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT}
     mutable = [spec.arg.name for spec in signature.input_specs if spec.target and spec.target in written]
@@ -146,7 +156,10 @@ def lifted_constants(program: ExportedProgram) -> dict[str, Tensor | None]:
 
 
 def finish(program: ExportedProgram, module: GraphModule | None = None) -> ExportedProgram:
-    """After an edit, or with a new `module`: lifts new constants to inputs, drops unused ones, renames the outputs."""
+    """Rebuilds a program after an edit, or around a new `module`.
+
+    It lifts new constants to inputs, drops unused ones, and renames the outputs in the signature.
+    """
     module = module or program.graph_module
     graph, signature = module.graph, program.graph_signature
     unused = {name for name, data in lifted_constants(program).items() if data is not None}
@@ -179,7 +192,7 @@ def finish(program: ExportedProgram, module: GraphModule | None = None) -> Expor
 
 
 def symbolic_dimensions(program: ExportedProgram) -> list[str]:
-    """Such as "dimension 3 of input x"."""
+    """Describes each symbolic size of the inputs, as in "dimension 3 of input x"."""
     return [
         f"dimension {axis} of input {node.name}"
         for node in placeholders(program)
@@ -189,5 +202,5 @@ def symbolic_dimensions(program: ExportedProgram) -> list[str]:
 
 
 def example_shape(value: Tensor) -> list[int]:
-    """With each symbolic size as it was in the example. Reading it adds no guard and no node."""
+    """Returns the shape with each symbolic size as it was in the example. It adds no guard and no node."""
     return [cast(int, size.node.hint) if isinstance(size, torch.SymInt) else size for size in value.shape]

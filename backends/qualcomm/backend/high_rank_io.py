@@ -15,7 +15,9 @@ _VIEW = torch.ops.aten.view_copy.default
 
 
 def cast_below_rank_5(program: ExportedProgram) -> None:
-    """Stock casts an int64 input or output, and at a high rank that crashes the compiler: reshapes around the cast."""
+    """Reshapes around each cast of a high rank. Stock casts int64 inputs and outputs, which there crashes the
+    compiler.
+    """
     graph, view = program.graph, aten_to_edge(_VIEW)
     casts = [node for node in graph.nodes if aten_op(node.target) is torch.ops.aten._to_copy.default]
     for cast in [node for node in casts if node.meta["val"].dim() > 4]:
@@ -25,7 +27,7 @@ def cast_below_rank_5(program: ExportedProgram) -> None:
             converted = graph.call_function(cast.target, (flat,), cast.kwargs)
         if source.target is view and len(source.users) == 2:
             flat.replace_input_with(source, source.all_input_nodes[0])
-        flat.meta, converted.meta = (cast.meta | {"val": each.flatten()} for each in (source.meta["val"], value))
+        flat.meta, converted.meta = (cast.meta | {"val": tensor.flatten()} for tensor in (source.meta["val"], value))
         cast.target, cast.args, cast.kwargs = view, (converted, list(value.shape)), {}
         for user in [user for user in cast.users if user.target is view]:
             user.replace_input_with(cast, converted)

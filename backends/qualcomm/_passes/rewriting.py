@@ -15,13 +15,13 @@ from . import origin
 from .engine.driver import Schedule, apply_rules
 from .engine.editor import Context, Journal, Lifted
 from .engine.rule import Kind, Rule
+from .exported_programs import copy_program, finish, graph_arguments, lifted_constants, row_major
 from .functional import functional_program
 from .hardware import Hardware
 from .internals import is_edge, tree_leaves
-from .phases import REGISTRY, Names, select
+from .phases import REGISTRY, RuleNames, select
 from .plan import Plan
 from .precision import ANY_QUANTIZED, FLOAT
-from .program import copy_program, finish, graph_arguments, lifted_constants, row_major
 from .qdq import has_encodings
 from .refusal import KNOWN_FAULT, refusal_of
 from .repairs import with_repairs
@@ -29,6 +29,8 @@ from .repairs import with_repairs
 
 @dataclass(frozen=True)
 class Rewritten:
+    """A rewritten program, and what the rules did to it."""
+
     program: ExportedProgram
     journal: Journal
 
@@ -36,7 +38,9 @@ class Rewritten:
 def rewrite_program(
     program: ExportedProgram, schedule: Schedule, plan: Plan, hardware: Hardware, samples: Sequence[Iterable[Any]] = ()
 ) -> Rewritten:
-    """A rewritten copy, which shares the weights. `samples` has sets of flat inputs, and by default the example."""
+    """Returns a rewritten copy, which shares the weights. `samples` has sets of flat inputs, and defaults to the
+    example.
+    """
 
     def arguments() -> Iterator[list[Any]]:
         return (graph_arguments(program, inputs, {}) for inputs in itertools.chain(*samples or [example]))
@@ -46,7 +50,7 @@ def rewrite_program(
         program = copy_program(program)
         context = Context(hardware, masks_saturate=plan.precision != ANY_QUANTIZED, samples=arguments)
         if any(is_edge(node.target) for node in program.graph.nodes):
-            schedule = schedule.only(each for each in schedule.rules if each.family in ("pad", "user"))
+            schedule = schedule.only(rule for rule in schedule.rules if rule.family in ("pad", "user"))
         elif schedule.rules:
             program = functional_program(row_major(program, inputs_too=False))
         modified = rewrite_module(program.graph_module, schedule, plan, context, lifted_constants(program))
@@ -56,17 +60,17 @@ def rewrite_program(
 def rewrite_module(
     module: GraphModule, schedule: Schedule, plan: Plan, context: Context, lifted: Lifted | None = None
 ) -> bool:
-    """The same in place, on a functional graph. Returns whether it changed."""
+    """Rewrites a functional graph in place. Returns whether it changed."""
     graph, scope = module.graph, context.hardware.architectures
     if has_encodings(graph) and any(scope.issubset(origin.record(node).rewritten_for) for node in graph.nodes):
         # Our Quantizer has been here.
-        schedule = schedule.only(each for each in schedule.rules if each.kind is Kind.USER)
+        schedule = schedule.only(rule for rule in schedule.rules if rule.kind is Kind.USER)
     plan.apply(module)
     schedule = with_repairs(schedule, plan) if plan.repairs else schedule
     if not schedule.rules:
         return False
     modified = apply_rules(module, schedule, context, lifted)
-    is_complete = not context.training and {each.name for each in schedule.rules} >= set(REGISTRY)
+    is_complete = not context.training and {rule.name for rule in schedule.rules} >= set(REGISTRY)
     for node in graph.nodes:
         if node.op == "call_function":  # a module with no lifted weights comes from the Quantizer
             origin.stamp(node, rewritten_for=sorted(scope) if is_complete and lifted is None else ())
@@ -76,16 +80,21 @@ def rewrite_module(
 def rewrite(
     program: ExportedProgram,
     *,
-    rules: Names = None,
-    skip: Names = None,
+    rules: RuleNames = None,
+    skip: RuleNames = None,
     strategy: str = "auto",
     extra_rules: Iterable[Rule] = (),
     for_quantization: bool = False,
 ) -> ExportedProgram:
-    """A new program that computes the same with operators that the HTP runs right. It shares the weights of `program`.
+    """Returns a program that computes the same with operators that the HTP runs right. It needs no SDK.
 
-    `rules` and `skip` choose rules by name or family, and `extra_rules` adds your own. `strategy` is how pads are
-    built: "auto", "index_select", "slice" or "aligned". Set `for_quantization` if you quantize the result.
+    Args:
+        program: The exported model. It is not changed, and the result shares its weights.
+        rules: The only rules, families or kinds to apply. None means all.
+        skip: Rules, families or kinds to leave out.
+        strategy: How pads are built: "auto", "index_select", "slice" or "aligned".
+        extra_rules: Rules of your own, which go first.
+        for_quantization: Set it if you quantize the result.
     """
     if not isinstance(program, ExportedProgram):
         given = type(program).__name__

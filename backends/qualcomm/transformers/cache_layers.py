@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
-from .attention import Attended
-from .cache import Recurrence, Rows, Slots
+from .cache_buffers import Recurrence, RowCache, WholeCache
+from .cached_attention import Attended
 from .positions import Positions
 
 
 class AttentionLayer(CacheLayerMixin):
-    """Slots are written at `positions`, or everywhere without them, and a sliding window is left to the model's mask.
+    """The cache layer of an attention. It writes at `positions`, or everywhere without them.
 
-    `seen` stands in for the count of earlier tokens where there are no positions.
+    `seen` is the count of earlier tokens where there are no positions.
     """
 
     is_compileable, is_sliding = True, False
@@ -27,11 +27,13 @@ class AttentionLayer(CacheLayerMixin):
         self.attended: Attended | None = None
 
     def lazy_initialization(self, *_: Any, **__: Any) -> None:
+        """Does nothing, as the buffers exist already."""
         pass
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Returns the keys and values to attend to. For our own attention it writes nothing yet."""
         positions = self._positions
-        if isinstance(self.stored, Rows) and positions:
+        if isinstance(self.stored, RowCache) and positions:
             self.attended = Attended(self.stored, positions, *self.stored.as_stored(key_states, value_states))
             keys: Any = key_states[:, :, :1].expand(-1, -1, self.get_max_length(), -1)  # only its shape counts
             keys.attended = self.attended
@@ -41,23 +43,26 @@ class AttentionLayer(CacheLayerMixin):
         return self.keys, self.values
 
     def store(self) -> None:
-        """After the call, as a later layer may attend to the same rows."""
+        """Writes the new rows. It comes after the call, as a later layer may attend to the same cache."""
         if attended := self.attended:
             rows = attended.rows
             rows.write(attended.positions.slots(rows.size, rows.window), attended.keys, attended.values)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """Returns the length and the offset of the mask."""
         return self.get_max_length(), 0
 
     def get_seq_length(self) -> Any:
+        """Returns the count of earlier tokens."""
         return self._positions.start[0] if self._positions else self._seen
 
     def get_max_length(self) -> int:
+        """Returns the size of the cache."""
         return self.values.shape[2]
 
 
 class RecurrentLayer(LinearAttentionLayer):
-    """At position 0 its states count as zero."""
+    """The cache layer of a convolution or a recurrence. At position 0 its states count as zero."""
 
     def __init__(self, recurrence: Recurrence, positions: Positions) -> None:
         LinearAttentionLayer.__init__(self, recurrence.count)
@@ -70,6 +75,7 @@ class RecurrentLayer(LinearAttentionLayer):
                 self.conv_kernel_size[index] = buffer.shape[-1]
 
     def store(self) -> None:
+        """Copies the new states to their buffers."""
         for name, buffer in self._recurrence.named_buffers():
             kind, index = _place(name)
             buffer.copy_(getattr(self, kind)[index])
@@ -81,19 +87,20 @@ def _place(name: str) -> tuple[str, int]:
 
 
 class HybridLayer(AttentionLayer, RecurrentLayer):
-    """Of a layer that has both kinds of state."""
+    """The cache layer of a block that has both kinds of state."""
 
-    def __init__(self, stored: Rows | Slots, recurrence: Recurrence, positions: Positions) -> None:
+    def __init__(self, stored: RowCache | WholeCache, recurrence: Recurrence, positions: Positions) -> None:
         AttentionLayer.__init__(self, stored, positions)
         RecurrentLayer.__init__(self, recurrence, positions)
 
     def store(self) -> None:
+        """Stores both kinds."""
         AttentionLayer.store(self)
         RecurrentLayer.store(self)
 
 
 def layer_of(state: Any, positions: Positions) -> AttentionLayer | RecurrentLayer:
-    """`state` maps "attention" to Rows or Slots, and "recurrence" to a Recurrence. It may lack either."""
+    """Returns the cache layer for a `state`, which has an "attention" cache, a "recurrence", or both."""
     if "attention" not in state:
         return RecurrentLayer(state["recurrence"], positions)
     if "recurrence" not in state:

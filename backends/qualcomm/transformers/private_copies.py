@@ -11,13 +11,13 @@ from ..capture.widened import Widened
 _LARGE = 1 << 16  # values of a weight that is worth keeping in 16 bits
 
 
-def own_model(model: Any) -> Any:
-    """It computes in float32, and shares all its large weights with the model."""
+def private_model(model: Any) -> Any:
+    """Returns a copy that computes in float32, and shares all its large weights with the model."""
     tensors = {id(tensor): _in_float32(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
-    own = copy.deepcopy(model, tensors)
-    if (head := own.get_output_embeddings()) is not None and head.weight is own.get_input_embeddings().weight:
+    copied = copy.deepcopy(model, tensors)
+    if (head := copied.get_output_embeddings()) is not None and head.weight is copied.get_input_embeddings().weight:
         head.weight = torch.nn.Parameter(head.weight.detach(), False)  # the CPU has the one, and the HTP the other
-    return own
+    return copied
 
 
 def _in_float32(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,11 @@ _MASKED = 1e4
 
 
 def near_tie(scores: Tensor, axis: int, quantized: bool) -> Tensor:
-    """The gap that counts as a tie. It is small beside the scores' spread, unless their size leaves it no digits."""
+    """Returns the largest gap between two scores that counts as a tie.
+
+    It is a quarter of their standard deviation, but at most 1 % of the largest score (10 % if quantized). It is never
+    below what the number format resolves at that size.
+    """
     visible = scores.abs() < _MASKED
     visible |= ~visible.any(axis, keepdim=True) | (visible.double().mean() < 0.01)
     scores, count = scores.double().where(visible, 0), visible.sum(axis, keepdim=True)
@@ -30,7 +34,7 @@ def near_tie(scores: Tensor, axis: int, quantized: bool) -> Tensor:
 
 
 def chosen_by_floats(method: Method) -> list[bool]:
-    """For each of the model's outputs, whether a float lies on the way to it."""
+    """Says for each of the model's outputs whether it depends on a float."""
     reached: set[Node] = set()
     for node in method.exported.graph.nodes:
         if is_float(node.meta.get("val")) or not reached.isdisjoint(node.all_input_nodes):
@@ -39,7 +43,7 @@ def chosen_by_floats(method: Method) -> list[bool]:
 
 
 def without_ties(method: Method, got: list[Any], want: list[Any], quantized: bool) -> list[Any]:
-    """`got`, with PyTorch's integers wherever its own are as good. Both are the model's outputs."""
+    """Returns the outputs `got`, with PyTorch's integers wherever the two differ only by a near tie."""
     program, nodes = method.exported, output_nodes(method.exported)[method.written_inputs :]
     editor, choices = Editor(program.graph_module), {}
     for index, (node, ours, theirs) in enumerate(zip(nodes, got, want, strict=True)):
@@ -47,7 +51,7 @@ def without_ties(method: Method, got: list[Any], want: list[Any], quantized: boo
         differs = is_whole and getattr(ours, "shape", None) == theirs.shape and bool((ours != theirs).any())
         if differs and (call := _choice(node, editor)):
             choices[index] = call
-    values, wanted = dict[Node, Any](), {each for call in choices.values() for each in call.node.all_input_nodes}
+    values, wanted = dict[Node, Any](), {source for call in choices.values() for source in call.node.all_input_nodes}
     if choices:
         watch(program, method.inputs, method.state, lambda node, v: values.setdefault(node, v) if node in wanted else v)
     tied = {index: _is_tied(call, values, got[index], want[index], quantized) for index, call in choices.items()}
@@ -55,7 +59,7 @@ def without_ties(method: Method, got: list[Any], want: list[Any], quantized: boo
 
 
 def _choice(node: Any, editor: Editor) -> Call | None:
-    """The operator that turns floats into these integers."""
+    """Returns the operator that turns floats into these integers."""
     if getattr(node, "target", None) is operator.getitem:
         node = node.args[0]
     if not (call := Call.of(node, editor)) or not call.node.all_input_nodes:
@@ -75,8 +79,8 @@ def _is_tied(call: Call, values: dict[Node, Tensor], got: Tensor, want: Tensor, 
         return (got.double() - want.double()).abs() <= gap.ceil() * (is_rounded and want.dtype != torch.bool)
     axis = call["dim"]
     scores, axis = (scores.flatten(), 0) if axis is None else (scores, axis % scores.dim())
-    shape = [-1 if each == axis else size for each, size in enumerate(scores.shape)]
-    ours, theirs = (each.long().reshape(shape) for each in (got, want))
+    shape = [-1 if dim == axis else size for dim, size in enumerate(scores.shape)]
+    ours, theirs = (indices.long().reshape(shape) for indices in (got, want))
     inside = ours.clamp(0, scores.shape[axis] - 1)
     is_near = (scores.gather(axis, inside) - scores.gather(axis, theirs)).abs() <= near_tie(scores, axis, quantized)
     repeats = (ours.sort(axis).values.diff(dim=axis) == 0).any(axis, keepdim=True)

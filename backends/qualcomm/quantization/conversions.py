@@ -1,4 +1,4 @@
-"""Puts a conversion wherever a value goes from one width of activations to another."""
+"""Puts a conversion at each boundary between two widths of activations."""
 
 import collections
 import operator
@@ -12,8 +12,10 @@ from .._passes.precision import planned_precision
 from .._passes.qdq import encoding_of, is_dequantize, is_quantize, unquantized
 
 
-def insert_borders(module: GraphModule) -> None:
-    """Each takes the precision of those who read it. An input or the CPU's result is in floats."""
+def insert_conversions(module: GraphModule) -> None:
+    """Inserts the conversions in place. Each takes the precision of its readers. Inputs and the CPU's results are
+    floats.
+    """
     editor = Editor(module)
     for node in [node for node in module.graph.nodes if is_float(editor.value(node))]:
         readers = collections.defaultdict(list)
@@ -38,7 +40,9 @@ def _is_planned(node: Node) -> bool:
 
 
 def convert_signs(module: GraphModule) -> None:
-    """After conversion, where stock would not requantize between unsigned and signed integers."""
+    """Adds a conversion wherever stock would not requantize between unsigned and signed integers. It runs
+    after PT2E.
+    """
     for node in filter(is_quantize, list(module.graph.nodes)):
         source = node.all_input_nodes[0]
         old, new = encoding_of(source) if is_dequantize(source) else None, encoding_of(node)
@@ -47,7 +51,7 @@ def convert_signs(module: GraphModule) -> None:
         is_cast = abs(old[0] - new[0]) < 1e-6 and abs(old[1] - new[1]) in (2**7, 2**15)  # it takes the scales for equal
         if is_cast or unquantized(source).target is aten.sigmoid.default:  # which it never requantizes
             with module.graph.inserting_before(node):
-                border = module.graph.call_function(CONVERT, (source,))
-            origin.inherit(border, unquantized(source))
-            node.replace_input_with(source, border)
+                conversion = module.graph.call_function(CONVERT, (source,))
+            origin.inherit(conversion, unquantized(source))
+            node.replace_input_with(source, conversion)
     module.recompile()
