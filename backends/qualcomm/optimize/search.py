@@ -41,6 +41,7 @@ _AIM = 0.5  # of the tolerance, on the CPU
 _NEAR_ENOUGH = 0.6  # of the aim
 _AS_ACCURATE = 1.1
 _LEAST_GAIN = 1.1  # of a mixed plan over a uniform one. The estimate's own bounds are as wide
+_FAR_OFF = 2.0  # times the tolerance
 _SLACK = 0.06
 _ROUNDS = 4
 _SURVEYED, _SIFTED, _WITH_LEADS = 4, 8, 48  # samples at most
@@ -90,6 +91,7 @@ class _Search:
         self._start, self._seconds = time.monotonic(), evaluator.config.search_timeout
         self._seen, self._unseen = evaluator.calibration(plan), evaluator.dataset.for_verdict(plan.held_out)
         self._tried: list[_Candidate] = []
+        self._in_8_bits: _Candidate | None = None
         self._roles: dict[str, dict[str, Hashable]] = {}
         self._tradeoff, self._too_noisy = Tradeoff(), math.inf
         outputs = (value for exported in evaluator.program.exported.values() for value in output_values(exported))
@@ -97,8 +99,12 @@ class _Search:
 
     def run(self) -> Plan:
         self._survey()
-        for precision in [A8W8, A16W8, *[FLOAT] * self._evaluator.chips.hardware.has_fp16]:
-            self._try_uniform(precision)
+        # 8a8w takes longest to build. Where 16 bits are far off, that time is better spent on mixes.
+        if self._try_uniform(A16W8).loss <= _FAR_OFF * self._goal.limit:
+            self._in_8_bits = self._try_uniform(A8W8)
+            self._tried.reverse()  # the report lists the narrowest first
+        if self._evaluator.chips.hardware.has_fp16:
+            self._try_uniform(FLOAT)
         self._explore(_AIM * self._goal.limit)
         chosen = self._cheapest() or self._widest() or self._repaired()
         while not chosen or chosen.verdict is None:
@@ -185,16 +191,18 @@ class _Search:
         seen = itertools.chain.from_iterable(floats.run_calls(self._seen.spread(_WITH_LEADS).calls()))
         return expected_changes((pair for outputs in results for pair in zip(*outputs, strict=True)), seen)
 
-    def _try_uniform(self, precision: Precision) -> None:
-        self._try(precision, self._plan.everywhere(precision=precision), self._tradeoff.uniform(precision))
+    def _try_uniform(self, precision: Precision) -> _Candidate:
+        return self._try(precision, self._plan.everywhere(precision=precision), self._tradeoff.uniform(precision))
 
     def _try_mixed(self, noise: float) -> _Candidate | None:
         """None if that plan has been tried, or cannot gain enough on 8 bits that are right."""
-        choice, plan, narrow = self._tradeoff.within(noise), self._plan, self._tried[0]
-        cycles, of_8_bits = (self._tradeoff.figures(option).cycles for option in (choice, narrow.choice))
-        gains_little = self._meets(narrow) and cycles * _LEAST_GAIN > of_8_bits
-        if gains_little or any(candidate.choice == choice for candidate in self._tried):
+        choice, plan, narrow = self._tradeoff.within(noise), self._plan, self._in_8_bits
+        if any(candidate.choice == choice for candidate in self._tried):
             return None
+        if narrow and self._meets(narrow):
+            cycles, of_8_bits = (self._tradeoff.figures(option).cycles for option in (choice, narrow.choice))
+            if cycles * _LEAST_GAIN > of_8_bits:
+                return None
         for name, graph in self._graphs.items():
             precisions = {node: choice[role] for node, role in self._roles[name].items() if role in choice}
             plan = plan.with_method(name, with_choice(plan.of(name), graph, precisions))
