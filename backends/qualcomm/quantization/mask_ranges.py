@@ -20,6 +20,7 @@ _PASS = overloads(
     [MOVES, EXTREMES, CONVERT, _SCALINGS, aten.add.Tensor, aten.sub.Tensor, aten.neg.default],
     [aten.where.self, aten.cat.default, aten.log_softmax.int],
 )
+_SOURCES = aten.log.default, aten._to_copy.default  # the logarithm of 0, and a mask that was computed in integers
 _BELOW, _ABOVE = frozenset([-1]), frozenset([1])
 _ABSORB: dict[Any, frozenset[int]] = {
     **dict.fromkeys([aten.softmax.int, aten.exp.default, aten.relu.default, aten.amax.default], _BELOW),
@@ -46,7 +47,7 @@ class Masks:
             )
             if size > _FILL or not self._infinite.isdisjoint(sources):
                 self._infinite.add(node)
-            is_origin = size >= Use.HUGE or node.op == "placeholder" or node.target is aten.log.default
+            is_origin = size >= Use.HUGE or node.op == "placeholder" or node.target in _SOURCES
             if is_origin or not reached.isdisjoint(sources):
                 reached.add(node)
         self._may_hold = set[Node]()

@@ -177,7 +177,9 @@ class ActivationRange(MinMaxObserver):
         # An output is rounded once, so that room costs it next to nothing.
         least, most = (high - low) * (_OUTPUT_ROOM if use.is_output and bits > 8 else 0), (high - low) / 2
         lows, highs = self._ordinary if holds_fill else self._all
-        below, above = (self.depth if holds_fill and side in self._fills else 0 for side in (-1, 1))
+        # A plain mask goes deeper than the room of the sum after it, so that a row that it hides entirely is even.
+        depth = self.depth * (2 if bits > 8 and use.onward and low == high else 1) if holds_fill else 0
+        below, above = (depth if side in self._fills else 0 for side in (-1, 1))
         low = -(lows.beyond(deviations, least, most) if lows.top else 0) - below
         high = max(highs.beyond(deviations, least, most) + above, low + self._least_span(bits))
         if use.in_softmax and (holds_fill or not self._fills):

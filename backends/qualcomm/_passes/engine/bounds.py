@@ -133,6 +133,7 @@ _TRANSFER: dict[Any, tuple[slice, Callable[..., Bounds]]] = {
     **dict.fromkeys([aten.tanh.default, aten.sin.default, aten.cos.default], (slice(0), lambda: Bounds(-1, 1))),
 }
 _NO_DEFAULTS = {aten.hardtanh.default: 3}  # arguments that must be written out
+_LARGEST_INTEGER_FILL = 1 << 14  # a greater integer is more likely the factor of a hash
 _LARGEST_READ = 1 << 24  # elements of a constant
 
 
@@ -215,7 +216,8 @@ class BoundsCache:
             return Bounds(0, 1, Wholeness.EXACT)
         if value.dtype.itemsize < 4 and not found.within((info := torch.iinfo(value.dtype)).min, info.max):
             return Bounds(info.min, info.max, Wholeness.EXACT)
-        return replace(_rounded(found), whole=Wholeness.EXACT)
+        fill = found.sentinel if found.sentinel <= _LARGEST_INTEGER_FILL else 0.0
+        return replace(_rounded(found), whole=Wholeness.EXACT, sentinel=fill)
 
 
 def _is_real(value: Any) -> bool:

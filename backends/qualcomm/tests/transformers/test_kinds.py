@@ -9,7 +9,7 @@ from tiny_models import IMAGE_TOKEN, KINDS, case, prompt, same_text, tiny
 from qnn_passes import QnnPassesError
 from qnn_passes.core.language import ENCODE
 from qnn_passes.transformers import lower_for_generation
-from qnn_passes.transformers.cache_buffers_buffers import RowCache
+from qnn_passes.transformers.cache_buffers import RowCache
 from qnn_passes.transformers.choice import choose_steps
 from qnn_passes.transformers.steps import Probe
 

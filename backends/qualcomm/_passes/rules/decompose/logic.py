@@ -50,19 +50,19 @@ def extreme_ignoring_nan(x: Tensor, y: Tensor, *, op: OpOverload) -> Tensor:
 
 
 def _has_no_negative_zero(call: Call) -> bool:
-    if call.observed(int(call.op is aten.copysign.Tensor)).has_negative_zero:
-        raise Decline("the samples hold -0.0, whose sign the HTP cannot read")
+    if call.quantized and call.observed(int(call.op is aten.copysign.Tensor)).has_negative_zero:
+        raise Decline("the samples hold -0.0, whose sign a quantized tensor loses")
     return True
 
 
 @builtin(aten.signbit, when=_has_no_negative_zero)
-def signbit(x: Tensor) -> Tensor:
-    """The HTP cannot read a sign bit, so -0.0 counts as positive.
+def signbit(x: Tensor, *, quantized: bool) -> Tensor:
+    """The HTP cannot read a sign bit, but the reciprocal of -0.0 is negative.
 
     Before: signbit(x)
-    After:  x < 0
+    After:  (x < 0) | (1 / x < 0)
     """
-    return x < 0
+    return (x < 0) | (x.reciprocal() < 0) if x.is_floating_point() and not quantized else x < 0
 
 
 @builtin(
@@ -71,13 +71,13 @@ def signbit(x: Tensor) -> Tensor:
     when=lambda call: call.op is aten.copysign.Scalar or _has_no_negative_zero(call),
 )
 def copysign(x: Tensor, sign: Any, *, out: Tensor) -> Tensor:
-    """The HTP cannot read a sign bit, so -0.0 counts as positive.
+    """The HTP cannot read a sign bit, nor copy one.
 
     Before: copysign(x, y)
-    After:  where(y < 0, -abs(x), abs(x))
+    After:  where(signbit(y), -abs(x), abs(x))
     """
     size = x.to(out.dtype).abs()
-    return torch.where(sign < 0, -size, size) if isinstance(sign, Tensor) else size * math.copysign(1, sign)
+    return torch.where(sign.signbit(), -size, size) if isinstance(sign, Tensor) else size * math.copysign(1, sign)
 
 
 @builtin(aten.heaviside)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...engine import Call, builtin
 from ...internals import OpOverload
-from ...ops import ARG_REDUCTIONS, COMPARISONS, RESHAPES, aten
+from ...ops import ARG_REDUCTIONS, COMPARISONS, MOVES, RESHAPES, aten
 from ...origin import rules_of
 from ..decompose.attention import MARGIN, hide
 from ..shapes import FILL, FP16_MAX, HIDDEN
@@ -61,23 +61,39 @@ def quantized_masked_fill(hidden: Tensor, fill: Tensor, scores: Tensor) -> Tenso
     return torch.where(hidden, scores.amin(-1, keepdim=True) - MARGIN, scores)
 
 
+def _fill(call: Call, position: int) -> float:
+    """The size of an operand's fill. That of an input is the one that calibration sees."""
+    is_calibrated = call.quantized and _is_input(call, position)
+    return max(-call.observed(position).low, 0) if is_calibrated else call.bounds(position).sentinel
+
+
+def _is_input(call: Call, position: int) -> bool:
+    if move := call.producer(position, MOVES):
+        return _is_input(move, 0)
+    return call.operand(position).op == "placeholder" and not call.is_static(position)
+
+
 def _mask_of_whole_rows(call: Call) -> tuple[Any, ...] | None:
     """The scores, the mask and the sizes of their fills, if the mask may hide a whole row."""
     is_settled = {"mask_as_term", "pair_of_masks"} & set(rules_of(call.node))
-    if call.quantized or not call.out.is_floating_point() or is_settled:
+    if not call.out.is_floating_point() or is_settled:
         return None
     if not ends_in_softmax(call) or not all(isinstance(call[index], Tensor) for index in (0, 1)):
         return None
-    index = max((0, 1), key=lambda position: call.bounds(position).sentinel)
-    fill, stored = call.bounds(index).sentinel, call.constant(index)
+    if not call.quantized and call[1].dim() and _is_input(call, 1) and call.bounds(0).sentinel < LEAST_FILL:
+        return call.operand(0), call.operand(1), 0.0, None
+    index = max((0, 1), key=lambda position: _fill(call, position))
+    fill, stored = _fill(call, index), call.constant(index)
     spares_each_row = stored is not None and stored.dim() and bool((stored.amax(-1) > -LEAST_FILL).all())
     if fill < LEAST_FILL or spares_each_row or not call[index].dim():
+        return None
+    if call.quantized and fill >= ABSORBING:  # it saturates, which weights the row evenly
         return None
     return call.operand(1 - index), call.operand(index), call.bounds(1 - index).sentinel, fill
 
 
 @builtin(aten.add.Tensor, when=_mask_of_whole_rows, operands=_mask_of_whole_rows, once=True)
-def fully_masked_row(scores: Tensor, mask: Tensor, other_fill: float, fill: float) -> Tensor:
+def fully_masked_row(scores: Tensor, mask: Tensor, other_fill: float, fill: float | None) -> Tensor:
     """Where a mask hides a whole row, PyTorch weights it evenly, or under a small fill as if there were no mask.
 
     Where `pair_of_masks` did not take an earlier mask, what the deeper one hides stays under the rest, and if they are
@@ -86,6 +102,9 @@ def fully_masked_row(scores: Tensor, mask: Tensor, other_fill: float, fill: floa
     Before: softmax(scores + mask)
     After:  softmax(clamp(scores + mask, min=-12288)), or softmax(scores + (mask - amax(mask))) for a small fill
     """
+    if fill is None:  # the mask is an input, and may bring either kind
+        top = mask.amax(-1, keepdim=True).clamp(min=-HIDDEN)
+        return (scores + (mask - torch.where(top > -HIDDEN, top, 0.0))).clamp(min=-HIDDEN)
     if fill < ABSORBING:
         return scores + (mask - mask.amax(-1, keepdim=True))
     level = (scores + mask).clamp(min=-HIDDEN)

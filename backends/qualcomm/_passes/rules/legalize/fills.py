@@ -151,7 +151,7 @@ def is_added_to_scores(node: Node) -> bool:
     """Whether the value is added to the scores of a softmax, and so may be a mask even if the example hides nothing."""
     return any(
         is_added_to_scores(user)
-        if user.target in MOVES
+        if user.target in MOVES or (user.target is aten.sub.Tensor and user.args[0] is node)
         else user.target is aten.add.Tensor and user.args[1] is node and _is_before_softmax(user)
         for user in node.users
     )

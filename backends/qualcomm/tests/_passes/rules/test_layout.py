@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from qnn_passes._passes.engine.layout_analysis_analysis import UNKNOWN_TO_LAYOUT_PASS
+from qnn_passes._passes.engine.layout_analysis import UNKNOWN_TO_LAYOUT_PASS
 from qnn_passes._passes.internals import aten_op
 
 

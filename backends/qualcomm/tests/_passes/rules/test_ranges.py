@@ -135,9 +135,17 @@ def test_integer_past_32_bits_is_refused(text):
         compiled(model, model.inputs)
 
 
-def test_negative_zero_keeps_its_sign():
+@pytest.mark.parametrize("soc", ["SM8450", "SM8650", "SM8850"])
+def test_negative_zero_keeps_its_sign_though_no_sample_has_one(soc):
+    model, x = Fn(lambda x: (x.signbit(), torch.ones(8).copysign(x))), torch.tensor([0.0, 1e-7, 1, 6e4])
+    lowered, x = qnn_passes.lower(model, torch.randn(8), soc, repair=False), torch.cat([x, -x])
+    assert lowered.report.fully_delegated and lowered.verify(x)
+    torch.testing.assert_close(lowered(x), model(x))
+
+
+def test_negative_zero_keeps_a_quantized_sign_on_the_cpu():
     program = export(lambda x: torch.ones(2).copysign(x), torch.tensor([-0.0, 1]))
-    assert "-0.0" in "".join(rewritten(program).journal.declined.values())
+    assert "-0.0" in "".join(rewritten(program, "16a8w").journal.declined.values())
 
 
 def test_mask_that_the_example_does_not_have():
