@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 import random
+import re
 import sys
 import time
 
@@ -67,6 +68,11 @@ def random_step(rng, shape, kept, kind):
     if small or chance < 0.4 or len(shape) not in (3, 4):
         return steps.operator_step(rng, shape)
     return (steps.token_step if len(shape) == 3 else steps.image_step)(rng, shape)
+
+
+def inputs_read_by(text):
+    """Beside `x`, a step may read a padding mask and a position in a text."""
+    return set(re.findall(r"\b(?:m|start)\b", text))
 
 
 def is_affordable(text, values, largest=LARGEST):
@@ -129,16 +135,16 @@ def random_graph(rng, kinds=KINDS):
     while True:
         if math.prod(shape := first_shape(rng, kind)) > (LARGEST if kind == "blocks" else LARGEST // 5):
             continue
-        inputs = f"x = randn{shape}"
+        inputs = {"x": f"randn{shape}"}
         if len(shape) == 3 and kind == "blocks":
             lengths = [[rng.randint(1, shape[1])] for _ in range(shape[0])]
-            inputs += f"; m = (torch.arange({shape[1]}) < tensor({lengths})).long()"
-        values, lines, length = {}, [], rng.randint(3, 6)
-        exec(inputs, dict(NAMES), values)
+            inputs |= {"m": f"(torch.arange({shape[1]}) < tensor({lengths})).long()", "start": f"tensor({lengths[0]})"}
+        values = {name: eval(source, dict(NAMES)) for name, source in inputs.items()}
+        lines, length = [], rng.randint(3, 6)
         for _ in range(60):
             kept = [name for name in values if name.startswith("v")]
             text = random_step(rng, tuple(values["x"].shape), kept, kind)
-            if "m[" in text and "m" not in values:
+            if not inputs_read_by(text) <= inputs.keys():
                 continue
             if is_affordable(text, values) and (result := evaluated(text, values)) is not None:
                 name = f"v{len(lines)}"
@@ -148,7 +154,8 @@ def random_graph(rng, kinds=KINDS):
                 break
         used = " ".join(text for _, text in lines)
         body = ", ".join(f"{f'{name} := x, ' * (name in used)}x := {text}" for name, text in lines)
-        text = f"{inputs if 'm[' in used else inputs.split(';')[0]}; [{body}][-1]"
+        given = "".join(f"{name} = {inputs[name]}; " for name in inputs if name in {"x", *inputs_read_by(used)})
+        text = f"{given}[{body}][-1]"
         if len(lines) == length and is_fair(text):
             return text
 

@@ -1,4 +1,4 @@
-"""Random steps for the fuzzer, as text. Each reads `x`, and may read the padding mask `m` and values kept earlier.
+"""Random steps for the fuzzer, as text. Each reads `x`, and may read the mask `m`, the position `start` and kept values.
 
 A step need not be valid: the caller tries it.
 """
@@ -123,6 +123,16 @@ def _attention(rng, batch, tokens, width):
     return f"nn.Linear({heads * head}, {width})({joined}.transpose(1, 2).flatten(2))"
 
 
+def _rotary_at_position(rng, batch, tokens, width):
+    """As in a language model with a cache, whose CPU reads the angles from the input `start` on."""
+    head, heads = rng.choice((64, 64, 128)), rng.choice((1, 2, 3, 8))
+    angles = f"torch.ops.qnn_passes.read_run(randn({max(TOKENS) + tokens}, {2 * head}), start, {tokens})"
+    queries = f"nn.Linear({width}, {heads * head})(x).view({batch}, {tokens}, {heads}, {head}).transpose(1, 2)"
+    rotated = f"torch.cat([-t[..., {head // 2}:], t[..., :{head // 2}]], -1)"
+    turned = f"(lambda t, cos, sin: t * cos + {rotated} * sin)({queries}, *{angles}[None, None].chunk(2, 3))"
+    return f"({turned} @ randn({heads}, {head}, 32)).transpose(1, 2).flatten(2) * 0.1"
+
+
 def token_step(rng, shape):
     """A block of a transformer, on (batch, tokens, width)."""
     (batch, tokens, width), pick = shape, rng.choice
@@ -132,6 +142,7 @@ def token_step(rng, shape):
         _norm(rng, width),
         _attention(rng, batch, tokens, width),
         _attention(rng, batch, tokens, width),
+        _rotary_at_position(rng, batch, tokens, width),
         f"nn.Linear({width}, {other}, bias={pick((True, False))})(x)",
         f"nn.Linear({other}, {width})({act}(nn.Linear({width}, {other})(x)))",
         f"(lambda a, b: {pick((f'{act}(a) * b', f'a * {act}(b)'))})(*nn.Linear({width}, {2 * other})(x).chunk(2, -1))",
