@@ -176,5 +176,7 @@ def logit(x: Tensor, eps: float | None) -> Tensor:
     """
     if eps is None or eps < 0:
         return x.log() - (1 - x).log()
-    low, high = min(eps, 1 - eps), 1 - eps
-    return x.clamp(low, high).log() - (1 - x).clamp(eps, 1 - low).log()
+    if eps > 0.5:  # The bounds cross. Unlike clamp, logit then takes the lower one first, which makes a step.
+        bound = torch.where(x < eps, eps, 1 - eps)
+        return bound.log() - (1 - bound).log()
+    return x.clamp(eps, 1 - eps).log() - (1 - x).clamp(eps, 1 - eps).log()

@@ -67,6 +67,7 @@ IN_FP16 = {
     ],
     "ends": [
         "p = tensor([0.0, 0.5, 1]); (p.logit(1e-6), (lambda q: (q / (1 - q)).log())(p.clamp(1e-5, 1 - 1e-5)), p.log().clamp(min=-20))",
+        "p = tensor([0.1, 0.45, 0.55, 0.75, 0.9]); (p.logit(0.25), p.logit(0.6), p.logit(0.75))",
         "x = tensor([[2.0, 0, 0]]); p = tensor([[0.0, 0.5, 0.5]]); (x * 4 + p.log()).softmax(-1)",
         "x = tensor([1.0, 3, -9]) / 2**22; y = tensor([2.0, 8, 9]) / 2**22; x / y",
         "x = tensor([1.0, 100, -100]); (x * 1000).isfinite()",
@@ -89,6 +90,7 @@ QUANTIZED = [
     "x = tensor([0.0, 1, 2]); n = tensor([0.0, 2, 4]); torch.where((x / n).isnan(), -1.0, x / n)",
     f"{MASK}; (x / 4).masked_fill(m == 0, -torch.inf).softmax(-1).nan_to_num()",
     "x = tensor([torch.nan, 1, -1, 2]); x.nan_to_num(0.0) * 2",
+    "p = tensor([0.1, 0.45, 0.55, 0.7, 0.9]); p.logit(0.6)",
     "x = tensor([0.3, -100, 7.25, 55.1]); torch.where(x == -100, 0.0, x)",
 ]
 
