@@ -81,6 +81,8 @@ def photographs(side=224):
 
 
 def clips(length=24000):
+    if not SPEECH.is_dir():
+        raise FileNotFoundError(f"{SPEECH} is missing: install Debian's pocketsphinx-testdata.")
     found = []
     for path in sorted(SPEECH.glob("*.wav")):
         with wave.open(str(path)) as file:
