@@ -65,7 +65,7 @@ class FileOptions(BaseModel, frozen=True, strict=True, extra="forbid"):
     skip: Annotated[NameList, Flag(Strings, "Rules or families to switch off, with commas.")] = None
     strategy: Annotated[str, Flag(str, "How pads are built: auto, index_select, slice or aligned.")] = "auto"
     share_weights: Annotated[
-        bool | None, Flag(bool, "Between methods, which is the default, and between chips. Only a device loads them.")
+        bool | None, Flag(bool, "One copy of the weights for all methods and chips. Only a device loads that.")
     ] = None
     contexts: Annotated[int, Field(ge=1), Flag(int, "Split the model by layers into this many delegates.")] = 1
     input_format: Annotated[

@@ -213,6 +213,7 @@ class Evaluator:
             overwritten={name: overwritten(program) for name, program in exported.items()},
             input_names={name: input_names(program) for name, program in exported.items()},
             constants=self.program.constants,
+            may_take_prompts=self.program.has_chunks,
             formats=FileFormats(formats, plan.narrowest if looks_like_fp16 else None, config.nms_candidates),
         )
 
@@ -231,7 +232,7 @@ class Evaluator:
         """Compiles the same graphs with static shapes and unshared weights, and if asked with int32 inputs
         for int64.
         """
-        job = replace(self.prepare(plan).job, constants={})
+        job = replace(self.prepare(plan).job, may_take_prompts=False)
         programs = {
             name: with_int32_inputs(program) if narrows_inputs else program for name, program in job.programs.items()
         }

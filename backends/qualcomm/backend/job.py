@@ -10,7 +10,6 @@ from torch.export import ExportedProgram
 from .._passes.precision import Precision
 from ..core.chips import Chips
 from ..core.formats import FileFormats
-from ..core.language import CHUNK, MAX_LENGTH, STEP
 from .memory import Overwritten
 from .row_reads import RowRead, without_reads
 from .row_writes import RowWrite, Storage, storage_of, without_writes
@@ -36,7 +35,10 @@ class Detached:
 
 @dataclass(frozen=True)
 class Job:
-    """The programs of one .pte by method, with the compiler's options. `precision` is the widest that they have."""
+    """The programs of one .pte by method, with the compiler's options. `precision` is the widest that they have.
+
+    With `may_take_prompts`, a language model's step and chunk become one method, unless they share their weights.
+    """
 
     programs: Mapping[str, ExportedProgram]
     chips: Chips
@@ -49,6 +51,7 @@ class Job:
     input_names: Mapping[str, list[str]] = field(default_factory=dict)
     formats: FileFormats = field(default_factory=FileFormats)
     constants: Mapping[str, Any] = field(default_factory=dict)
+    may_take_prompts: bool = False
 
     @functools.cached_property
     def storage(self) -> Storage:
@@ -59,11 +62,6 @@ class Job:
     def detached(self) -> dict[str, Detached]:
         """Each method as its delegates get it."""
         return {name: Detached.of(program, self.storage) for name, program in self.programs.items()}
-
-    @property
-    def may_take_prompts(self) -> bool:
-        """Whether it is a language model for ExecuTorch's runner, whose step and chunk can be one method."""
-        return MAX_LENGTH in self.constants and {STEP, CHUNK} <= self.programs.keys()
 
     @property
     def shares_spill(self) -> bool:

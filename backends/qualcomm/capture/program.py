@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from .._passes.internals import tree_leaves, tree_map_only
 from .._passes.qdq import has_encodings
 from ..config import NMS_CANDIDATES
+from ..core.language import CHUNK, MAX_LENGTH, STEP
 from ..errors import QnnPassesError
 from ..support import progress
 from .calls import Methods, signature_of
@@ -47,6 +48,11 @@ class Program:
     def has_state(self) -> bool:
         """Whether any method writes to a buffer."""
         return any(map(written_buffers, self.exported.values()))
+
+    @property
+    def has_chunks(self) -> bool:
+        """Whether it is a language model for ExecuTorch's runner, with a chunk beside its step."""
+        return MAX_LENGTH in self.constants and {STEP, CHUNK} <= self.methods.keys()
 
     @property
     def is_quantized(self) -> bool:

@@ -131,11 +131,19 @@ def _merged(methods: Mapping[str, Report], notes: list[str]) -> Report:
 
 
 def _sharing_notes(evaluator: Evaluator, compiled: Compiled) -> Iterator[str]:
-    """What it costs if methods with the same weights each have their own copy."""
+    """What it costs that methods with the same weights share them, or have a copy each."""
+    has_chunks = evaluator.program.has_chunks
+    if has_chunks and compiled.shares_weights:
+        yield (
+            "ExecuTorch's runner will read a prompt one token a call. With share_weights=False it reads chunks, and "
+            "the file holds the weights twice."
+        )
     if evaluator.program.shares_weights and not compiled.shares_weights:
         why = "Methods share weights only if they have as many delegates"
         if not evaluator.chips.shares_weights:
             why = f"{evaluator.chips.oldest} cannot share weights, which needs HTP v73"
+        elif evaluator.config.share_weights is False and has_chunks:
+            why = "So that ExecuTorch's runner reads a prompt in chunks, share_weights is off"
         elif evaluator.config.share_weights is False:
             why = "Sharing is switched off"
         size, count = f"{len(compiled.buffer) / 1e6:.3g} MB, " * bool(compiled.buffer), len(compiled.delegates)

@@ -20,6 +20,7 @@ from .token_schedule import ALIASES
 
 CONTEXT_BYTES = 4 << 30  # that the HTP can address
 _LARGE, _PARTS = 1 << 26, 8  # weights. The compiler's time and memory grow faster than a context does.
+_MOST_STORED_TWICE = 512 << 20  # bytes of weights. Past that, a phone's memory matters more than a prompt's speed.
 _JUDGED = 12  # calls
 
 
@@ -43,7 +44,8 @@ def lower_for_generation(
         source: The longest inputs of an encoder, or the pixel values of a vision-language model's image.
         calibration: Token ids, or the sources of an encoder-decoder model. With None, a causal model writes its own
             texts.
-        options: Any other arguments of `qnn_passes.lower`.
+        options: Any other arguments of `qnn_passes.lower`. A causal model with up to 512 MiB of weights has
+            `share_weights=False` by default, so that an app reads its prompts in chunks.
     """
     default, modules = precision_map(options.get("precision"))
     plan, contexts = options.get("plan") and read_plan(options["plan"]), options.get("contexts") or 1
@@ -74,6 +76,10 @@ def lower_for_generation(
         options["precision"] = {"": default, **dict.fromkeys(paths, f"{default.activation_bits}a8w"), **modules}
     if not plan and options.get("contexts") is None and model.num_parameters() > _LARGE:
         options["contexts"] = _PARTS
+    # ExecuTorch's runner calls one method, which reads a prompt in chunks only if each graph has its own weights.
+    is_small = _weight_bytes(model, default or A16W8) <= _MOST_STORED_TWICE
+    if not plan and options.get("share_weights") is None and is_small and not source:
+        options["share_weights"] = False
     lowered = lower(steps.methods | _for_the_runner(model, max_length), inputs, **options)
     lowered.aliases = {alias: name for alias, name in ALIASES.items() if name in inputs}
     return Generator(exact, lowered, source, steps.schedule)
@@ -116,12 +122,17 @@ def _check(model: Any, max_length: int, prefill_length: int) -> None:
         raise QnnPassesError(f"The model knows {positions} positions, and max_length is {max_length}. Lower it.")
 
 
-def _check_size(model: Any, cached_values: int, precision: Precision, contexts: int) -> None:
-    """Refuses a model that is too large for its contexts. The cache counts, and the CPU's embedding table does not."""
+def _weight_bytes(model: Any, precision: Precision) -> int:
+    """Returns the size of the weights on the HTP, which are all but the CPU's embedding table."""
     head, table = model.get_output_embeddings(), model.get_input_embeddings().weight
     count = model.num_parameters() - table.numel() * (getattr(head, "weight", None) is not table)
+    return count * (precision.weight_bits or 16) // 8
+
+
+def _check_size(model: Any, cached_values: int, precision: Precision, contexts: int) -> None:
+    """Refuses a model that is too large for its contexts, with its cache."""
     cache_bytes = cached_values * (1 if precision.is_quantized and precision.weight_bits != 16 else 2)
-    if (size := count * (precision.weight_bits or 16) // 8 + cache_bytes) > CONTEXT_BYTES * contexts:
+    if (size := _weight_bytes(model, precision) + cache_bytes) > CONTEXT_BYTES * contexts:
         raise QnnPassesError(
             f"In {precision} the weights{' and the cache' * bool(cached_values)} take {size / 2**30:.1f} GiB, and one "
             f"context of the HTP holds at most {CONTEXT_BYTES >> 30} GiB. Split it by layers with "

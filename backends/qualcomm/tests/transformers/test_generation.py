@@ -25,7 +25,7 @@ COPIES = {"aten::index_select.out", "dim_order_ops::_to_dim_order_copy.out", "at
 @pytest.fixture(scope="module")
 def llama():
     model = tiny("llama")
-    return lower_for_generation(model, max_length=20, prefill_length=8), model
+    return lower_for_generation(model, max_length=20, prefill_length=8, share_weights=True), model
 
 
 @pytest.mark.xdist_group("llama")
@@ -62,9 +62,7 @@ def test_past_max_length_is_refused(llama, length, arguments):
 def test_quantized_by_the_models_own_paths():
     model, ids = tiny("llama", num_hidden_layers=1), prompt(1, 10)
     precision = {"": "16a8w", "lm_head": "fp16"}
-    generator = lower_for_generation(
-        model, 16, prefill_length=8, precision=precision, share_weights=False, repair=False
-    )
+    generator = lower_for_generation(model, 16, prefill_length=8, precision=precision, repair=False)
     assert generator.report.fully_delegated
     assert generator.lowered.verify(
         samples=TokenSchedule(8, 16).calls(ids[0, :9].tolist()), metric="kl", tolerance=0.003
@@ -75,7 +73,7 @@ def test_quantized_by_the_models_own_paths():
 def test_large_model_is_split_by_layers(monkeypatch):
     monkeypatch.setattr(generation, "_LARGE", 1000)
     model = tiny("llama", num_hidden_layers=1)
-    generator = lower_for_generation(model, 12, prefill_length=4, verify=False)
+    generator = lower_for_generation(model, 12, prefill_length=4, share_weights=True, verify=False)
     decode = Pte(generator.buffer).of("forward")
     assert len(decode.plan.delegates) > 4
     assert set(decode.cpu_kernels) == COPIES

@@ -31,7 +31,7 @@ def kl_after(generator, model, ids, target="simulator"):
     [("16a8w", 1, 0.001), ("16a4w_block", 1, 0.03), pytest.param("16a16w", 2, 1e-4, marks=pytest.mark.sweep)],
 )
 def test_far_past_the_calibrated_positions(precision, cache_bytes, limit):
-    model, options = tiny("llama", **WIDE), {"prefill_length": 16, "share_weights": False, "verify": False}
+    model, options = tiny("llama", **WIDE), {"prefill_length": 16, "verify": False}
     generator = lower_for_generation(model, 256, precision=precision, calibration=prompt(8, 24), **options)
     assert generator.report.fully_delegated and "rotary_in_rows" in generator.report.rewrites
     assert Pte(generator.buffer).plan.non_const_buffer_sizes[-1] // (2 * 64 * 256) == cache_bytes
