@@ -175,6 +175,7 @@ def image_step(rng, shape):
         f"{act}(F.group_norm(x, {groups}, randn({channels}), randn({channels})))",
         f"(lambda x: {_norm(rng, channels)})(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)",
         "(lambda c: c / (c.pow(2).mean(1, keepdim=True) + 1e-6).sqrt())(x - x.mean(1, keepdim=True))",
+        "F.max_pool2d(x + 40, 3, 1, 1) - 40",
         "(lambda g: x * g / (g.mean(1, keepdim=True) + 1e-6))(x.norm(dim=(2, 3), keepdim=True))",
         f"nn.Linear({channels}, {other})(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)",
         f"x {pick('+*')} randn{pick(((channels, 1, 1), (1, channels, height, width), (batch, channels, 1, 1), (height, width)))}",

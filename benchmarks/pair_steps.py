@@ -13,7 +13,7 @@ x.mean((-2,-1),keepdim=True) x.softmax({axis}) x.log_softmax({axis}) x.cumsum({a
 x+x.mean({axis},keepdim=True) x*x.amax({axis},keepdim=True) x-x.mean()""".split()
 ARITHMETIC = """x+randn({channels}) x+randn({broadcast}) randn({broadcast})+x x*randn({broadcast}) x-randn({broadcast})
 randn({broadcast})-x x/(randn({broadcast}).abs()+0.5) torch.maximum(x,randn({broadcast})) x*{number} x+{number}
-x/{number} {number}-x -x x*x x+x.sin() x/(x.abs()+1) torch.where(x>0.3,x,x*0.5+0.15)
+x/{number} x-{number} {number}-x -x x*x x+x.sin() x/(x.abs()+1) torch.where(x>0.3,x,x*0.5+0.15)
 x.masked_fill(randn({broadcast})>0,{number})""".split()
 ACTIVATIONS = """x.relu() x.clamp({limits}) F.leaky_relu(x,0.2) nn.PReLU({c})(x) F.hardswish(x) F.gelu(x) F.silu(x) F.elu(x)
 x.sigmoid() x.tanh() x.abs() x.abs().sqrt() x.clamp(max=2).exp() (x.abs()+0.5).log() (x*x+1).rsqrt() x**3""".split()

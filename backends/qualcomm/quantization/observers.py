@@ -18,6 +18,8 @@ _UNOBSERVED = 200.0  # taken for the spread of scores in fp16
 _OUTPUT_ROOM = 0.5
 _EVEN = 8
 _MOST_REFINED = 32  # from 64 on, the compiler has no kernel for a 16-bit clamp between two sums
+_MOST_REFINED_SUM = 2**12  # nor for a sum whose range is 2 ** 15 times under a term's, as when a ReLU leaves only zeros
+_WIDEST_FLOOR = 8.0  # a term past that is a mask's fill, beside which the other must keep its digits
 _BIAS_LIMIT = 2**30
 _SOFTMAX_UNIT = 2.0**-16  # an 8-bit softmax rounds its step down to a multiple of this, and so is too large
 GREATEST_FACTOR = 0x7F7F  # a product takes a signed 16-bit operand as two signed bytes
@@ -96,6 +98,7 @@ class Use:
     onward: list[Onward] = field(default_factory=list)
     unclamped: list["ActivationRange"] = field(default_factory=list)  # the inputs of the clamps that write it
     converted: list[Any] = field(default_factory=list)  # the observers before the conversions that write it
+    terms: list["ActivationRange"] = field(default_factory=list)  # of the sums that write it, also through a clamp
 
 
 class ActivationRange(MinMaxObserver):
@@ -192,7 +195,9 @@ class ActivationRange(MinMaxObserver):
         if bits <= 8:
             return self.use.least_spans[0]
         ends = [observer.range(bits) for observer in self.use.unclamped if observer.has_values]
-        return max([self.use.least_spans[1], *((high - low) / _MOST_REFINED for low, high in ends)])
+        terms = [term.ends for term in self.use.terms if term.has_values]
+        of_sums = [min((high - low) / _MOST_REFINED_SUM, _WIDEST_FLOOR) for low, high in terms]
+        return max([self.use.least_spans[1], *of_sums, *((high - low) / _MOST_REFINED for low, high in ends)])
 
     @property
     def _bits(self) -> int:

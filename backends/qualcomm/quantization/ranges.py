@@ -52,6 +52,7 @@ def refine(module: GraphModule, observers: Observers, masks: Masks, has_short_fa
             ends = [end for user in users for end in _behind_moves(user)]
             observer.use = _use(ends, tensors[observer])
             observer.use.unclamped = list(_before_clamps(tensors[observer], observers))
+            observer.use.terms = list(_terms(tensors[observer], observers))
             sources = (observers.get(node.all_input_nodes[0]) for node in tensors[observer] if node.target is CONVERT)
             observer.use.converted = list(filter(None, sources))
             masks.describe(observer.use, tensors[observer], observers)
@@ -79,6 +80,14 @@ def _before_clamps(tensors: set[Node], observers: Observers) -> Iterator[Activat
         before = observers.get((source, clamp))
         if len(source.users) > 1 and isinstance(before, ActivationRange) and source < min(tensors):
             yield before
+
+
+def _terms(tensors: set[Node], observers: Observers) -> Iterator[ActivationRange]:
+    for tensor in tensors:
+        writer = tensor.all_input_nodes[0] if tensor.target in CLAMPS else tensor
+        for term in writer.all_input_nodes if writer.target is aten.add.Tensor else ():
+            if isinstance(observer := observers.get((term, writer)), ActivationRange):
+                yield observer
 
 
 def _result_size(node: Node) -> int:

@@ -10,6 +10,7 @@ from ...engine import Call, builtin, fault
 from ...internals import OpOverload
 from ...ops import ARITHMETIC, FLOAT_FUNCTIONS, PRODUCTS, RESHAPES, RESHAPES_AND_PERMUTES, aten
 from ...precision import FP16, INT8, INT16
+from ...qdq import output_encoding
 from ..checks import behind, either_order, is_channels_last, largest_term, reaches, shapes_after
 from ..shapes import (
     FP16_TINY,
@@ -157,6 +158,37 @@ def shift_before_product(x: Any, y: Any) -> Tensor:
     After:  barrier(x + 1) @ y
     """
     return barrier(x + y)
+
+
+def _subtracted_number(call: Call) -> tuple[Any, float] | None:
+    number = call.number(call.operand(1))
+    is_plain = call.x.is_floating_point() and call.x.shape == call.out.shape and call["alpha"] == 1
+    return (call.operand(0), number) if number and is_plain else None
+
+
+def _may_cancel(call: Call) -> bool:
+    """It shows from about four times the result's range on, and only a quantized graph has that range yet."""
+    if not (operands := _subtracted_number(call)) or not (encoding := output_encoding(call.node)):
+        return bool(operands)
+    scale, _, least, greatest, _ = encoding
+    return abs(operands[1]) > 2 * scale * (greatest - least)
+
+
+@fault(
+    "Subtracting a number that is far larger than the result gives a constant, beside a layer, a pool or a norm",
+    "x = randn(1, 8, 24, 24); F.max_pool2d(x + 60, 2) - 60",
+    INT16,
+    when=_may_cancel,
+)
+@builtin(aten.sub.Tensor, when=_subtracted_number, operands=_subtracted_number)
+def add_the_negative(x: Tensor, number: float) -> Tensor:
+    """The HTP's 16-bit kernel for subtracting one value saturates where the two nearly cancel, and that for adding does
+    not.
+
+    Before: x - 60
+    After:  x + -60
+    """
+    return x + -number
 
 
 _LONGEST_SIGNAL = 2**14

@@ -123,6 +123,24 @@ def test_shifted_matrix_before_any_product():
     assert_reproducers_pass([f"x = randn(32, 64); y = randn(64, 32); {form}" for form in forms], "8a8w")
 
 
+def test_large_offset_is_taken_off():
+    forms = [
+        "nn.Conv2d(8, 8, 1)((x + 60) - 60)",
+        "nn.Linear(24, 8)((x[0] - 60).relu() + (x[0] + 60).abs() - tensor([60.0]))",
+        "F.avg_pool2d(x - 150, 3, 1) - -150",
+        "torch.sub(F.interpolate(x + 60, scale_factor=2.0, mode='bilinear'), 30, alpha=2)",
+        "(F.layer_norm(x, [24], torch.ones(24), torch.full([24], 60.0)) - 60).relu()",
+        "(x * 0.02).softmax(-1) - 1 / 24",
+    ]
+    assert_reproducers_pass([f"x = randn(1, 8, 24, 24); {form}" for form in forms], "16a8w")
+
+
+def test_sum_that_a_relu_makes_zero():
+    forms = ["(x - 6).relu()", "(x + -1e4).clamp(0, 6)", "(x - 60).relu() + x.abs()", "(x + (-x.abs() - 1)).relu()"]
+    forms += ["(x.clamp(max=1) - 0.99999).relu()"]
+    assert_reproducers_pass([f"x = randn(8, 24, 24); nn.Linear(24, 8)({form})" for form in forms], "16a8w")
+
+
 def test_8_bit_sum_of_any_tall_matrix():
     texts = [f"x = randn{shape}; x.mean(-1)" for shape in [(8128, 5), (4, 2048, 16), (16384, 20)]]
     assert_reproducers_pass([*texts, "x = randn(1, 8, 1, 8192); nn.Conv2d(8, 16, 1)(x).mean(1, True)"], "8a8w")
