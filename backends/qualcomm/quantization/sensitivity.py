@@ -67,6 +67,8 @@ def gradients(
 def _run(observed: Observed, call: tuple[str, Sample], layers: set[Node]) -> tuple[Values, list[Tensor], list[Tensor]]:
     """The tensors to ask about, the outputs, and the floats that no gradient passes as they decide on integers."""
     values, decisive = {}, []
+    # A layer's input may have a fixed range, as after tanh, and its weights are rounded all the same.
+    around_layers = layers | {layer.all_input_nodes[0] for layer in layers}
 
     def see(node: Node, value: Any) -> Any:
         value = value.clone() if isinstance(value, Tensor) and value.is_inference() else value
@@ -75,7 +77,7 @@ def _run(observed: Observed, call: tuple[str, Sample], layers: set[Node]) -> tup
         if node.op == "get_attr":
             return value.detach().clone() if observed.editor.is_mutable(node) else value.detach()
         is_small = observed.source(node).op != "get_attr" or value.numel() <= _LARGEST_CONSTANT
-        if node in layers or (is_small and rounds_values(observed.observer(node))):
+        if node in around_layers or (is_small and rounds_values(observed.observer(node))):
             values[node] = value = value.view_as(value) if value.requires_grad else value.detach().requires_grad_()
         if value.requires_grad and any(map(_decides, node.users)):
             decisive.append(value)
@@ -130,7 +132,7 @@ def _squares(observed: Observed, values: Values, gradients: Values, shifts: Any)
             effect = (gradients[layer] * shift).movedim(-1 if layer.target is aten.linear.default else 1, 0)
             yield (layer, bits), _finite(effect.reshape(len(effect), -1).sum(1).square().sum())
     for node, gradient in gradients.items():
-        for bits in WIDTHS if (observer := observed.observer(node)) else ():
+        for bits in WIDTHS if rounds_values(observer := observed.observer(node)) else ():
             effect = gradient * _error(values[node], observer, bits)
             # The first is exact for errors that are independent, and the second also sees those that add up.
             yield (node, bits), _finite((effect.square().sum() + effect.sum().square()) / 2)
