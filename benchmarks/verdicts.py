@@ -1,4 +1,4 @@
-"""The networks whose cycles are measured, on the simulator and with no repair. With trained weights where published."""
+"""The networks whose cycles are measured, on the simulator. With trained weights where published."""
 
 import functools
 
@@ -90,6 +90,10 @@ def judge(make, precision):
     outcome = "ok" if verdict.ok else "quantization" if verdict.blames_quantization else "wrong"
     (output,) = verdict.outputs
     figures = {"sqnr": output.sqnr_db, "htp": output.htp_error, "why": output.problem or verdict.decided_by}
+    if not verdict.ok:
+        repaired = qnn_passes.lower(model, seen[0], precision=precision, calibration=seen, cache="")
+        again, cycles = repaired.verify(samples=unseen, locate_fault=False), repaired.estimate("QCS9100").cycles
+        figures["repaired"] = again.ok and (again.outputs[0].sqnr_db, cycles / lowered.estimate("QCS9100").cycles)
     return figures | {"outcome": outcome if lowered.report.fully_delegated else "cpu"}
 
 
@@ -97,7 +101,10 @@ def cell(result):
     if "sqnr" not in result:
         return "fails" if result else ""
     words = {"ok": "{}", "quantization": "{}, too coarse", "wrong": "**wrong: {}**", "cpu": "{}, partly on the CPU"}
-    return words[result["outcome"]].format(f"{result['sqnr']:.0f}")
+    repaired = (
+        "; repaired: {:.0f}, at {:.2f} of the cycles".format(*result["repaired"]) if result.get("repaired") else ""
+    )
+    return words[result["outcome"]].format(f"{result['sqnr']:.0f}") + repaired
 
 
 def tables():

@@ -86,7 +86,7 @@ def _write_findings(given: dict[str, Any], result: Any, verdict: Any) -> None:
     path, fault = given["reproducer"], None if verdict is None else verdict.fault
     if given["html"]:
         result.save_html(given["html"], verdict)
-    if path and (fault or result.report.repairs):
+    if path and (fault or result.report.repaired_faults):
         result.save_reproducer(path, fault)
     elif path:
         print(f"{path} was not written: no operator was found at fault.", file=sys.stderr)

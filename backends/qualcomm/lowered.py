@@ -181,7 +181,7 @@ class Lowered:
             fault: The `fault` of a verification, or one of `report.repairs`. None means the first repair, or else what
                 `verify` finds.
         """
-        fault = fault or getattr(self.verdict, "fault", None) or next(iter(self.report.repairs), None)
+        fault = fault or getattr(self.verdict, "fault", None) or next(iter(self.report.repaired_faults), None)
         fault = fault or self.verify().fault
         for name in sorted(self.methods, key=lambda name: not self.plan.of(name).repairs) if fault else ():
             regions = Regions(self._methods[name])

@@ -13,7 +13,7 @@ from . import runtime
 from ._passes.engine.editor import Journal
 from ._passes.phases import select
 from ._passes.plan import Plan
-from ._passes.precision import A8W8, FLOAT
+from ._passes.precision import A8W8, A16W8, FLOAT
 from ._passes.rewriting import Rewritten, rewrite_program
 from .backend.app_formats import pin_inputs, with_formats, with_int32_inputs
 from .backend.compiler import Compiled, compile_job
@@ -29,12 +29,12 @@ from .core.dataset import Dataset
 from .core.formats import FileFormats, RequestedFormats
 from .cost.estimate import Estimate, estimate
 from .errors import QnnPassesError
-from .quantization.algorithms import NAMES, Algorithms
+from .quantization.algorithms import NAMES, SURVEYED, Algorithms, can_learn
 from .quantization.calibration import calibrate, convert, quantizing
 from .quantization.concats import WIDENED, widen_concats
 from .quantization.observed import Observed
 from .quantization.weights import Memo
-from .quantization.widening import MOST_CYCLES, Needs, with_folded_layers
+from .quantization.widening import MOST_CYCLES, Needs, noisiest_activations, with_folded_layers
 from .report.report import Tried
 from .runtime.executable import Executable
 from .runtime.pte import Pte
@@ -168,17 +168,30 @@ class Evaluator:
     def _needs(self, plan: Plan, method: str, observed: Observed, algorithms: Algorithms) -> Needs:
         """Returns the operators that calibration wants in more bits.
 
-        A plan with precisions for single nodes or modules has been widened already, or is the user's choice.
+        A plan with precisions for single nodes or modules has been widened or repaired, or is the user's choice.
         """
         graph, wishes = self.program.exported[method].graph, []
-        if plan.precision == A8W8 and not (plan.precisions or plan.modules):
+        has_wider = plan.precision == A8W8 or (plan.precision == A16W8 and self.chips.hardware.has_16_bit_weights)
+        if has_wider and plan.used == {plan.precision} and not (plan.precisions or plan.modules):
             with quantizing("Measuring how much each layer matters"):
-                wishes = [with_folded_layers(wish, graph, observed) for wish in algorithms.widen(observed)]
+                wishes = algorithms.widen(observed, plan.precision, self.rounded)
+                wishes = [with_folded_layers(wish, graph, observed) for wish in wishes]
         for_concats = {
             place: (precision, WIDENED) for place, precision in widen_concats(observed, self.chips.hardware).items()
         }
         sensitive = self._first_affordable(plan, method, wishes) if wishes else {}
         return sensitive | with_folded_layers(for_concats, graph, observed)
+
+    def noisiest(self, plan: Plan) -> list[str]:
+        """Returns the operators of a plan in 8a8w that most of its rounding error comes from, if they are few."""
+        samples = self.calibration(plan)
+        if plan.precision != A8W8 or plan.modules or not can_learn(self.program.exported, samples):
+            return []
+        ((method, observed),) = self.calibrate(plan).items()
+        with quantizing("Measuring how much each layer matters"):
+            wishes = noisiest_activations(observed, samples.spread(SURVEYED), self.goal.metric)
+        graph = self.program.exported[method].graph
+        return [place.node for wish in wishes for place in with_folded_layers(wish, graph, observed)]
 
     def _first_affordable(self, plan: Plan, method: str, wishes: list[Needs]) -> Needs:
         """Returns the first of `wishes` that adds few enough cycles, in quick builds that are calibrated on the example

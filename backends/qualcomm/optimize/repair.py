@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from .._passes import origin
 from .._passes.plan import ON_CPU, WIDER, Plan, Repair, fingerprint
-from .._passes.precision import A16W16, FLOAT, Precision, planned_precision
+from .._passes.precision import A16W8, A16W16, FLOAT, Precision, planned_precision
 from .._passes.repairs import ACTIONS, ALL_RULES
 from .._passes.rewriting import rewrite_program
 from ..backend.placement import is_operator
@@ -22,6 +22,7 @@ from ..verification.locate import NEAR, locate
 from ..verification.metrics import Goal
 from ..verification.regions import Region, Regions, name_of
 from ..verification.trials import Trial, find_fault, limits_inside, try_region
+from ..verification.verdict import Verification
 
 LARGEST_REGION = 24  # operators. An error that needs more is rounding that adds up, and no fault
 _NEAR_THE_END = 4  # operators of a region that are tried one by one
@@ -59,7 +60,13 @@ def repair(evaluator: Evaluator, plan: Plan, seconds: float) -> Plan:
                 calls = [call]
             evaluator.forget_reference(plan)
             deadline = min(deadline, time.monotonic() + seconds)
-            plan = _repaired(evaluator, plan, calls, deadline, verdict is not None and verdict.blames_quantization)
+            noisy = verdict if verdict is not None and verdict.blames_quantization else None
+            try:
+                plan = _repaired(evaluator, plan, calls, deadline, noisy is not None)
+            except GoalMissed:
+                if noisy is None or time.monotonic() > deadline or not (wider := _wider(evaluator, plan, noisy)):
+                    raise
+                plan = wider
     except GoalMissed as missed:
         if crash and not tried:
             crash.details += f"\nRepair gave up: {missed}.\n{missed.fault or ''}".rstrip()
@@ -79,6 +86,16 @@ def _repaired(evaluator: Evaluator, plan: Plan, calls: Iterable[Method], deadlin
         if found:
             return plan.with_method(call.name, method_plan.with_repair(found))
     raise GoalMissed("no part of the model is wrong by itself" + _advice(plan))
+
+
+def _wider(evaluator: Evaluator, plan: Plan, verdict: Verification) -> Plan | None:
+    """Returns the plan with its noisiest operators in 16 bits, for an error that no region shows by itself.
+
+    Such a repair has no region, and a plan gets one at most.
+    """
+    if any(not done.region for done in plan.repairs) or not (nodes := evaluator.noisiest(plan)):
+        return None
+    return plan.with_repair(Repair(A16W8, tuple(nodes), problem=verdict.decided_by))
 
 
 class _Repairer:

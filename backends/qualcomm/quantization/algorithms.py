@@ -1,4 +1,4 @@
-"""The algorithms for 8-bit activations, in their order. Each is kept only where a trial shows that it helps."""
+"""The algorithms for 8 bits, in their order. Each is kept only where a trial shows that it helps."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from .._passes.engine import Editor
-from .._passes.precision import planned_precision
+from .._passes.precision import A8W8, Precision, planned_precision
 from .._passes.rows import READ_ROWS
 from ..capture.samples import Samples
 from ..capture.state import first_state
@@ -18,22 +18,22 @@ from .refitting import Refit
 from .rotation import rotate
 from .rounded_run import LossProbe
 from .weights import Memo, round_all, saved_layers
-from .widening import Needs, widening_candidates
+from .widening import Needs, activations_to_widen, weights_to_widen
 
 Transform = Callable[[Editor, Samples], bool]
 TRANSFORMS: dict[str, Transform] = {"rotation": rotate, "equalization": equalize}
 NAMES = (*TRANSFORMS, "clipping", "widening", "bias correction", "refitting")
-_FEWEST_SAMPLES = 8
-_JUDGED, _FOR_A_TRIAL, _FITTED, _SURVEYED = 8, 8, 32, 6  # samples at most
+_FEWEST_SAMPLES, _FEWEST_FOR_WEIGHTS = 8, 4
+_JUDGED, _FOR_A_TRIAL, _FITTED, SURVEYED = 8, 8, 32, 6  # samples at most
 
 
-def can_learn(programs: Mapping[str, ExportedProgram], samples: Samples) -> bool:
+def can_learn(programs: Mapping[str, ExportedProgram], samples: Samples, fewest: int = _FEWEST_SAMPLES) -> bool:
     """Whether the algorithms can learn from the samples.
 
     They cannot with several methods, which share their weights and ranges, nor with state, which needs its calls in a
     row.
     """
-    return len(programs) == 1 and len(samples) >= _FEWEST_SAMPLES and not first_state(programs.values())
+    return len(programs) == 1 and len(samples) >= fewest and not first_state(programs.values())
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,10 @@ class Algorithms:
         has_8_bits = any(precision and precision.activation_bits == 8 for precision in map(planned_precision, nodes))
         if any(node.target is READ_ROWS for node in nodes):
             return Algorithms(self.samples, names={"rotation"}.intersection(self.names), has_trials=False)
-        return self if has_8_bits and can_learn(programs, self.samples) else Algorithms(self.samples, names=())
+        if has_8_bits:
+            return self if can_learn(programs, self.samples) else Algorithms(self.samples, names=())
+        may_widen = can_learn(programs, self.samples, _FEWEST_FOR_WEIGHTS)
+        return Algorithms(self.samples, self.metric, {"widening"}.intersection(self.names) if may_widen else ())
 
     def transform(self, fresh: Callable[[], Editor], observe: Callable[[Editor], Observed]) -> Editor:
         """Returns the float graph after the transforms that lower the loss.
@@ -98,13 +101,16 @@ class Algorithms:
             for observer in () if trial.loss(observed).is_under(before) else ranges:
                 observer.clipped = None
 
-    def widen(self, observed: Observed) -> list[Needs]:
-        """Returns sets of operators that would gain from 16 bits, the most expensive first."""
-        return (
-            widening_candidates(observed, self.samples.spread(_SURVEYED), self.metric)
-            if "widening" in self.names
-            else []
-        )
+    def widen(self, observed: Observed, precision: Precision, memo: Memo) -> list[Needs]:
+        """Returns sets of operators that would gain from 16 bits, the most expensive first: for their activations in
+        8a8w, and for their weights in 16a8w.
+        """
+        if "widening" not in self.names:
+            return []
+        surveyed = self.samples.spread(SURVEYED)
+        if precision == A8W8:
+            return activations_to_widen(observed, surveyed, self.metric)
+        return weights_to_widen(observed, self.samples, surveyed, self.metric, memo)
 
     def round(self, observed: Observed, memo: Memo) -> None:
         """Rounds the weights. Then it refits weights and biases, or else the biases alone."""

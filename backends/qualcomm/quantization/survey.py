@@ -32,7 +32,7 @@ def survey(
     observed: Observed, seen: Samples, unseen: Samples, metric: Any, hardware: Hardware, fixed: Choice, memo: Memo
 ) -> Tradeoff:
     """Returns the tradeoff among all precisions. `fixed` has the operators whose precision the user has named."""
-    weights = _rounded(observed, seen, memo)
+    weights = _rounded(observed, seen, memo, with_4_bits=True)
 
     def offered(layers: list[Node]) -> list[Precision]:
         wide = [FLOAT] * hardware.has_fp16 + [A16W16] * (bool(layers) and hardware.has_16_bit_weights)
@@ -44,6 +44,12 @@ def survey(
 def survey_activations(observed: Observed, samples: Samples, metric: Any) -> Tradeoff:
     """Returns the tradeoff between 8-bit and 16-bit activations, with the weights as they are."""
     return _tradeoff(observed, _noise(observed, {}, samples, metric), lambda _: [A8W8, A16W8], {})
+
+
+def survey_weights(observed: Observed, seen: Samples, samples: Samples, metric: Any, memo: Memo) -> Tradeoff:
+    """Returns the tradeoff between 8-bit and 16-bit weights, with activations in 16 bits."""
+    noise = _noise(observed, _rounded(observed, seen, memo, with_4_bits=False), samples, metric)
+    return _tradeoff(observed, noise, lambda layers: [A16W8, *[A16W16] * bool(layers)], {})
 
 
 def _noise(observed: Observed, weights: dict[tuple[Node, int], Rounded], samples: Samples, metric: Any) -> Noise:
@@ -91,7 +97,9 @@ def _weight(observed: Observed, node: Node) -> Tensor | None:
     return observed.editor.value(observed.source(node.all_input_nodes[node.target in LAYERS]))
 
 
-def _rounded(observed: Observed, calibration: Samples, memo: Memo) -> dict[tuple[Node, int], Rounded]:
+def _rounded(
+    observed: Observed, calibration: Samples, memo: Memo, with_4_bits: bool
+) -> dict[tuple[Node, int], Rounded]:
     """The weights of each layer in 8 bits, and in 4 where loading them is what takes its time."""
     wanted: dict[tuple[Node, int], Any] = {}
     for node, layers in roundable(observed).items():
@@ -101,7 +109,8 @@ def _rounded(observed: Observed, calibration: Samples, memo: Memo) -> dict[tuple
         narrow, wide = (
             operator_cycles(layers[0].node, observed.stored(node), precision) for precision in (_NARROW[0], A8W8)
         )
-        if narrow < _WORTH_4_BITS * wide and layers[0].get("groups", 1) == 1 and observed.stored(node).dim() < 5:
+        is_faster = with_4_bits and narrow < _WORTH_4_BITS * wide
+        if is_faster and layers[0].get("groups", 1) == 1 and observed.stored(node).dim() < 5:
             wanted[node, 4] = layers, observer.with_bits(4)
     found = rounded_weights(observed, wanted, calibration, memo)
     return {(call.node, bits): rounded for (node, bits), rounded in found.items() for call in wanted[node, bits][0]}

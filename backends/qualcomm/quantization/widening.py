@@ -1,4 +1,4 @@
-"""Holds in 16 bits the few tensors that cause most of the loss of 8 bits."""
+"""Holds in 16 bits the few tensors or weights that cause most of the loss of 8 bits."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,32 +8,60 @@ from torch.fx import Graph
 
 from .._passes import origin
 from .._passes.ops import aten
-from .._passes.precision import A8W8, A16W8, Precision, planned_precision
+from .._passes.precision import A8W8, A16W8, A16W16, Precision, planned_precision
 from ..capture.samples import Samples
 from .observed import Observed
-from .survey import survey_activations
+from .rounded_run import LossProbe
+from .survey import survey_activations, survey_weights
 from .tradeoff import Choice, Tradeoff
+from .weights import Memo
 
 Needs = dict[origin.Origin, tuple[Precision, str]]  # the operators that get more bits, and why
 MOST_CYCLES = 1.15  # of those that 8 bits take
 _SENSITIVE = "it causes much of the loss of 8 bits, so it is computed in {}"
 _BUDGETS, _LAST_BUDGET = (1.12, 1.05), 1.25  # the same by the rough costs, which can be far off
+_REPAIR_BUDGET = 1.5  # past that, all of the model might as well have 16 bits
 _CONVERSION_DISCOUNT = 4
 _RETURN = 2.0  # the share of the noise that must go, for each share of the cycles
 _LEAST_GAIN = 0.3  # of the noise
 _HARMLESS = 1e-3  # a noise of 30 dB under the outputs, or that many nats
+_RISKY_MEAN, _RISKY_PEAK = 0.01, 0.15  # half of what fails a default verdict
 
 
-def widening_candidates(observed: Observed, samples: Samples, metric: Any) -> list[Needs]:
-    """Returns sets of operators that would gain from 16 bits, the most expensive first."""
+def activations_to_widen(observed: Observed, samples: Samples, metric: Any) -> list[Needs]:
+    """Returns sets of operators in 8a8w that would gain from 16a8w, the most expensive first."""
     tradeoff = survey_activations(observed, samples, metric)
-    places = [origin.origin_of(node) for node in observed.module.graph.nodes if planned_precision(node)]
     whole = [_choice(tradeoff, budget) for budget in _BUDGETS]
     whole = whole if _gains(tradeoff, whole[0]) else [_choice(tradeoff, _LAST_BUDGET)]
     choices = [option for choice in whole for option in (choice, _best_region(tradeoff, choice))]
     choices = [choice for choice in (*choices, _tightest(tradeoff)) if _gains(tradeoff, choice)]
-    wide = dict.fromkeys(tuple(place for place in places if choice.get(place.node) == A16W8) for choice in choices)
-    return [dict.fromkeys(group, (A16W8, _SENSITIVE)) for group in wide if group]
+    return _as_needs(observed, choices, A16W8)
+
+
+def weights_to_widen(observed: Observed, seen: Samples, samples: Samples, metric: Any, memo: Memo) -> list[Needs]:
+    """Returns sets of layers in 16a8w that would gain from 16a16w, the most expensive first.
+
+    Most models lose little to 8-bit weights, and a quick run spares those the survey.
+    """
+    losses = LossProbe(observed, samples, metric).losses(observed)
+    if all(loss.mean < _RISKY_MEAN and loss.peak < _RISKY_PEAK for loss in losses):
+        return []
+    tradeoff = survey_weights(observed, seen, samples, metric, memo)
+    choices = (_choice(tradeoff, budget, A16W8) for budget in _BUDGETS)
+    return _as_needs(observed, [choice for choice in choices if _gains(tradeoff, choice, A16W8)], A16W16)
+
+
+def noisiest_activations(observed: Observed, samples: Samples, metric: Any) -> list[Needs]:
+    """Returns the operators in 8a8w that a repair would widen, which may cost more than the default allows."""
+    tradeoff = survey_activations(observed, samples, metric)
+    choice = _choice(tradeoff, _REPAIR_BUDGET)
+    return _as_needs(observed, [choice] * _gains(tradeoff, choice), A16W8)
+
+
+def _as_needs(observed: Observed, choices: list[Choice], wide: Precision) -> list[Needs]:
+    places = [origin.origin_of(node) for node in observed.module.graph.nodes if planned_precision(node)]
+    groups = dict.fromkeys(tuple(place for place in places if choice.get(place.node) == wide) for choice in choices)
+    return [dict.fromkeys(group, (wide, _SENSITIVE)) for group in groups if group]
 
 
 def with_folded_layers(needs: Needs, original: Graph, observed: Observed) -> Needs:
@@ -54,8 +82,8 @@ def with_folded_layers(needs: Needs, original: Graph, observed: Observed) -> Nee
     return needs
 
 
-def _choice(tradeoff: Tradeoff, budget: float) -> Choice:
-    narrow = tradeoff.figures(choice := tradeoff.uniform(A8W8))
+def _choice(tradeoff: Tradeoff, budget: float, start: Precision = A8W8) -> Choice:
+    narrow = tradeoff.figures(choice := tradeoff.uniform(start))
     if narrow.noise >= _HARMLESS:
         price = narrow.cycles / narrow.noise / _RETURN
         while tradeoff.figures(choice := tradeoff.at_price(price)).cycles > budget * narrow.cycles:
@@ -81,5 +109,5 @@ def _best_region(tradeoff: Tradeoff, choice: Choice) -> Choice:
     return min(alone, key=lambda choice: tradeoff.figures(choice).noise, default=narrow)
 
 
-def _gains(tradeoff: Tradeoff, choice: Choice) -> bool:
-    return tradeoff.figures(choice).noise < (1 - _LEAST_GAIN) * tradeoff.figures(tradeoff.uniform(A8W8)).noise
+def _gains(tradeoff: Tradeoff, choice: Choice, start: Precision = A8W8) -> bool:
+    return tradeoff.figures(choice).noise < (1 - _LEAST_GAIN) * tradeoff.figures(tradeoff.uniform(start)).noise

@@ -153,6 +153,11 @@ class Report(Prediction, Document):
         """Whether nothing runs on the CPU, and there are no more delegates than were asked for."""
         return not self.cpu_ops and self.delegates <= self.contexts
 
+    @property
+    def repaired_faults(self) -> list[Repaired]:
+        """Those of `repairs` that fix a faulty region, and not rounding that adds up."""
+        return [repair for repair in self.repairs if repair.region]
+
     def _outcome(self) -> list[str]:
         lines = [f"{'Chose' if plan.chosen else 'Tried'} {plan}" for plan in self.tried]
         return list(map(_wrap, lines + [f"GAVE UP: {self.gave_up}."] * bool(self.gave_up)))

@@ -177,7 +177,8 @@ def with_sensitive_stem():
 def build(model, shape, names, monkeypatch, **options):
     monkeypatch.setattr(pipeline, "NAMES", names)
     samples = [(x,) for x in torch.randn(12, *shape, generator=torch.Generator().manual_seed(1))]
-    return qnn_passes.lower(model, samples[0], precision="8a8w", calibration=samples, verify=False, cache="", **options)
+    options = {"precision": "8a8w", "verify": False} | options
+    return qnn_passes.lower(model, samples[0], calibration=samples, cache="", **options)
 
 
 @torch.no_grad()
@@ -215,6 +216,41 @@ def test_widening_is_reported_and_bounded_and_planned(monkeypatch):
     assert "much of the loss of 8 bits" in str(wide.report) and wide.report.precisions["8a8w"] >= 3
     assert wide.estimate().cycles <= 1.15 * plain.estimate().cycles
     assert noise(build(model, IMAGE, NAMES, monkeypatch, plan=wide.plan), model, IMAGE) == noise(wide, model, IMAGE)
+
+
+def with_sensitive_weights():
+    """The first layer's largest weights read a dead channel, and leave the others few steps."""
+    first, wide = nn.Conv2d(8, 8, 1), [nn.Conv2d(8, 256, 1), nn.Conv2d(256, 256, 3), nn.Conv2d(256, 8, 1)]
+    first.weight.data[:, 0] = 60
+    return nn.Sequential(Fn(lambda x, alive: (x * alive).tanh(), torch.arange(8).sign().view(8, 1, 1)), first, *wide)
+
+
+def test_sensitive_weights_get_16_bits(monkeypatch):
+    torch.manual_seed(0)
+    model = with_sensitive_weights().eval()
+    plain, wide = (build(model, IMAGE, names, monkeypatch, precision="16a8w") for names in ((), NAMES))
+    assert wide.plan.precisions["conv2d"] == "16a16w" and "conv2d_2" not in wide.plan.precisions
+    assert (plain.verify(locate_fault=False).ok, wide.verify().ok) == (False, True)
+    assert wide.estimate().cycles <= 1.15 * plain.estimate().cycles
+
+
+@pytest.mark.parametrize(("make", "soc"), [(with_rare_peaks, "SM8650"), (with_sensitive_weights, "SM8450")])
+def test_weights_keep_8_bits_if_those_do_or_the_chip_has_no_more(make, soc, monkeypatch):
+    torch.manual_seed(0)
+    assert build(make().eval(), IMAGE, NAMES, monkeypatch, precision="16a8w", soc=soc).plan.name == "16a8w"
+
+
+def test_repair_widens_what_calibration_could_not_afford(monkeypatch):
+    monkeypatch.setattr(pipeline, "MOST_CYCLES", 0)
+    torch.manual_seed(0)
+    steps = [Fn(lambda x: x + 24), nn.AvgPool2d(3, 1), Fn(lambda x: (x - 24).tanh())]
+    model = nn.Sequential(*steps, nn.Conv2d(8, 256, 1), nn.Conv2d(256, 256, 3), nn.Conv2d(256, 8, 1)).eval()
+    lowered = build(model, IMAGE, ("widening",), monkeypatch, verify=True, metric="cosine", tolerance=5e-4)
+    (repair,) = lowered.report.repairs
+    assert lowered.verdict.ok and (repair.action, lowered.report.repaired_faults) == ("16a8w", [])
+    assert lowered.report.precisions["8a8w"] >= 2
+    again = build(model, IMAGE, ("widening",), monkeypatch, plan=lowered.plan.to_json())
+    assert noise(again, model, IMAGE) == noise(lowered, model, IMAGE)
 
 
 def test_a_stem_that_normalizes_is_widened_whole(monkeypatch):
